@@ -1,0 +1,30 @@
+"""All that a check may look at."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from preflight.records.estimate import Estimates
+from preflight.records.job import Job
+from preflight.records.live import Outcome
+from preflight.records.machine import Machine
+from preflight.records.sizes import Sizes
+
+
+@dataclass(frozen=True)
+class Context:
+    job: Job
+    machine: Machine  # as the job will find it: with `launch.env` and `resources.*` applied
+    estimates: Estimates
+    is_local: bool  # the machine is the one that we are on
+    sizes: Sizes
+    live: tuple[Outcome, ...] | None  # None without `--live`
+    runs_elsewhere: bool  # this machine only submits the job, so its hardware was set aside as unknown
+    is_trial: bool  # made by `what_if`: only verdicts are wanted, so searching for fixes is wasted
+    _retry: Callable[[Mapping[str, Any]], Context] = field(repr=False, compare=False)
+
+    def what_if(self, changes: Mapping[str, Any]) -> Context:
+        """The same machine with these job keys changed, estimated again."""
+        return self._retry(changes)

@@ -1,0 +1,43 @@
+"""A machine as a value. The field names are the keys of a machine file, and None is always "unknown"."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from preflight.records.gpu import Driver, Gpu, visible
+from preflight.records.host import Disk, Limits, Memory, Network, Shm, Wsl
+from preflight.records.software import Extension, Jit, Python, Torch
+
+
+@dataclass(frozen=True)
+class Machine:
+    hostname: str | None = None
+    taken_at: str | None = None  # snapshots only: what was free or busy then is old news
+    platform: str | None = None  # linux, darwin, win32
+    runtime: str | None = None  # docker, kubernetes, slurm, wsl or host: words the fixes
+    login_node: bool | None = None  # has `sbatch`, no allocation and no GPU
+    cpus: float | None = None  # the least of affinity and quota
+    memory: Memory = field(default_factory=Memory)
+    shm: Shm = field(default_factory=Shm)
+    accelerator: str | None = None  # amd, apple or intel, where the GPUs are not NVIDIA's
+    gpus: tuple[Gpu, ...] | None = None  # in NVML's order; empty means none
+    driver: Driver = field(default_factory=Driver)
+    python: Python = field(default_factory=Python)
+    torch: Torch = field(default_factory=Torch)
+    extensions: tuple[Extension, ...] | None = None
+    jit: Jit | None = None
+    wsl: Wsl | None = None  # None: not WSL
+    network: Network = field(default_factory=Network)
+    disks: tuple[Disk, ...] | None = None
+    limits: Limits = field(default_factory=Limits)
+    env: Mapping[str, str] | None = None  # only variables that matter, and never a secret
+    unread: Mapping[str, str] | None = None  # probes that stalled or broke, and why
+
+    @cached_property
+    def visible_gpus(self) -> tuple[Gpu, ...] | None:
+        """The GPUs as the job numbers them, after `CUDA_VISIBLE_DEVICES` and MIG."""
+        return None if self.gpus is None else visible(self.gpus, self.env or {})
+
+    @property
+    def is_snapshot(self) -> bool:
+        return self.taken_at is not None

@@ -1,0 +1,68 @@
+"""The outcome of a whole run."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from preflight.records.errors import ChecksFailed
+from preflight.records.estimate import Estimates
+from preflight.records.job import Job
+from preflight.records.machine import Machine
+from preflight.records.result import Fix, Result, Status, worst
+
+
+class Verdict(NamedTuple):
+    """All that one check found, worst first."""
+
+    id: str
+    findings: tuple[Result, ...]
+
+    @property
+    def status(self) -> Status:
+        return self.findings[0].status
+
+    @property
+    def problems(self) -> tuple[Result, ...]:
+        return tuple(finding for finding in self.findings if finding.status in ("warn", "fail"))
+
+    @property
+    def summary(self) -> str:
+        others = len(self.problems) - 1
+        return self.findings[0].summary + (f" (and {others} more)" if others > 0 else "")
+
+    @property
+    def details(self) -> tuple[str, ...]:
+        lines: list[str] = []
+        for number, finding in enumerate(self.findings):
+            lines += [finding.summary] if number else []
+            lines += [term.arithmetic for term in finding.gauge.terms] if finding.gauge else []
+            lines += finding.details
+        return tuple(lines)
+
+    @property
+    def fixes(self) -> tuple[Fix, ...]:
+        return tuple({fix.full_text: fix for finding in self.findings for fix in finding.fixes}.values())
+
+
+@dataclass(frozen=True)
+class Report:
+    job: Job
+    machine: Machine
+    estimates: Estimates
+    checks: tuple[Verdict, ...]
+
+    @property
+    def status(self) -> Status:
+        return worst(verdict.status for verdict in self.checks)
+
+    def exit_code(self, strict: bool = False) -> int:
+        return int(self.status == "fail" or (strict and self.status == "warn"))
+
+    def raise_for_failure(self) -> None:
+        """Raise `ChecksFailed` if any check failed."""
+        failed = [verdict for verdict in self.checks if verdict.status == "fail"]
+        lines = [f"preflight failed: {', '.join(verdict.id for verdict in failed)}"]
+        for verdict in failed:
+            lines.append(f"{verdict.id}: {verdict.summary}")
+            lines += ["  fix: " + fix.full_text.replace("\n", "\n    ") for fix in verdict.fixes]
+        if failed:
+            raise ChecksFailed("\n".join(lines))

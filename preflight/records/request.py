@@ -1,0 +1,23 @@
+"""What a caller asks for, from the command line or from Python."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from preflight.records.reading import Reading, Setting
+
+
+@dataclass(frozen=True)
+class Request:
+    configs: tuple[str, ...] = ()
+    command: tuple[str, ...] = ()  # the launch command, which is read and not run
+    settings: Mapping[str, Setting] = field(default_factory=dict)  # `--set`, `--nproc` and `--nnodes`
+    measurement: Reading | None = None  # what `measure` has just seen; it comes before `settings`
+    machine: str | None = None
+    python: str | None = None
+    sysroot: str | None = None
+    select: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    plugins: tuple[str, ...] = ()
+    live: bool = False
+    trace: bool = False
+    online: bool = False

@@ -1,0 +1,76 @@
+"""What a check says."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from preflight.records.estimate import Term
+
+Status = Literal["skip", "pass", "warn", "fail"]
+SEVERITY: dict[Status, int] = {"skip": 0, "pass": 1, "warn": 2, "fail": 3}
+
+
+def worst(statuses: Iterable[Status]) -> Status:
+    return max(statuses, key=SEVERITY.__getitem__, default="skip")
+
+
+@dataclass(frozen=True)
+class Fix:
+    text: str
+    set: Mapping[str, Any] | None = None  # job keys to change; the engine tries them before they are offered
+    paste: str = ""  # lines to copy as they are; filled from `set`, in the user's own key names, when empty
+
+    @property
+    def full_text(self) -> str:
+        return f"{self.text}:\n{self.paste}" if self.paste else self.text
+
+
+class Gauge(NamedTuple):
+    """What fills a memory, for the bar and the arithmetic under a finding."""
+
+    terms: tuple[Term, ...]
+    room: int | None
+
+
+Fixes = Fix | str | Iterable[Fix | str] | None
+
+
+@dataclass(frozen=True)
+class Result:
+    status: Status
+    summary: str  # one line, with the need and the limit
+    details: tuple[str, ...] = ()
+    fixes: tuple[Fix, ...] = ()
+    subject: str | None = None  # lets `--ignore cuda.extensions:apex` silence this finding alone
+    gauge: Gauge | None = None
+
+    @classmethod
+    def ok(cls, summary: str, *, details: Iterable[str] = (), subject: str | None = None) -> Result:
+        return cls("pass", summary, _lines(details), subject=subject)
+
+    @classmethod
+    def skip(cls, summary: str, *, details: Iterable[str] = (), subject: str | None = None) -> Result:
+        return cls("skip", summary, _lines(details), subject=subject)
+
+    @classmethod
+    def warn(
+        cls, summary: str, fix: Fixes = None, *, details: Iterable[str] = (), subject: str | None = None
+    ) -> Result:
+        return cls("warn", summary, _lines(details), _fixes(fix), subject)
+
+    @classmethod
+    def fail(
+        cls, summary: str, fix: Fixes = None, *, details: Iterable[str] = (), subject: str | None = None
+    ) -> Result:
+        return cls("fail", summary, _lines(details), _fixes(fix), subject)
+
+
+def _lines(details: Iterable[str]) -> tuple[str, ...]:
+    return (details,) if isinstance(details, str) else tuple(str(line) for line in details)
+
+
+def _fixes(fix: Fixes) -> tuple[Fix, ...]:
+    several = [fix] if isinstance(fix, Fix | str) else fix or ()
+    return tuple(one if isinstance(one, Fix) else Fix(str(one)) for one in several)

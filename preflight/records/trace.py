@@ -1,0 +1,20 @@
+"""One training step, as traced on fake tensors."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from preflight.records.job import Job
+
+
+class Trace(NamedTuple):
+    parameters: int
+    trainable_parameters: int
+    activations: int  # the most that forward and backward hold beyond weights, gradients and optimizer state
+    batch_size: int
+    settings: Mapping[str, Any]  # the other job values that shaped the step
+
+    def activations_for(self, job: Job) -> int | None:
+        """Scaled to the job's batch size; None once any other traced value differs."""
+        if any(job.value(key) != value for key, value in self.settings.items()):
+            return None
+        return self.activations * (job.train.batch_size or self.batch_size) // self.batch_size

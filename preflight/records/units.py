@@ -1,0 +1,52 @@
+"""Units of size, and how sizes and counts are worded."""
+
+KiB = 2**10
+MiB = 2**20
+GiB = 2**30
+TiB = 2**40
+UNLIMITED = 2**63 - 1
+
+DTYPE_BYTES = {
+    "bool": 1,
+    "uint8": 1,
+    "int8": 1,
+    "uint16": 2,
+    "int16": 2,
+    "float16": 2,
+    "bfloat16": 2,
+    "uint32": 4,
+    "int32": 4,
+    "float32": 4,
+    "uint64": 8,
+    "int64": 8,
+    "float64": 8,
+}
+
+
+def _three_digits(number: float) -> str:
+    decimals = 0 if number >= 99.95 else 1 if number >= 9.995 else 2
+    text = f"{number:.{decimals}f}"
+    return text.rstrip("0").rstrip(".") if "." in text else text
+
+
+def size_text(size: float) -> str:
+    """`86.7 GiB`"""
+    if size == UNLIMITED:
+        return "unlimited"
+    for unit, name in ((TiB * 1024, "PiB"), (TiB, "TiB"), (GiB, "GiB"), (MiB, "MiB"), (KiB, "KiB")):
+        if size >= unit:
+            return f"{_three_digits(size / unit)} {name}"
+    return f"{size:.0f} B"
+
+
+def count_text(count: float) -> str:
+    """`8.03B`"""
+    for unit, name in ((10**12, "T"), (10**9, "B"), (10**6, "M"), (10**3, "K")):
+        if count >= unit:
+            return f"{_three_digits(count / unit)}{name}"
+    return f"{count:.0f}"
+
+
+def plural(count: int, noun: str, nouns: str = "") -> str:
+    """`1 rank`, `6 ranks`"""
+    return f"{count:,} {noun if count == 1 else nouns or noun + 's'}"
