@@ -1,1 +1,1 @@
-"""The frozen records that every other part passes around. Nothing here touches the outside world."""
+"""The frozen records that everything else passes around. They import nothing else of ours."""

@@ -1,0 +1,99 @@
+"""The steps of a check, in order: read the job, probe the machine, size files; then resolve, estimate and judge."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from preflight.estimate import estimate
+from preflight.estimate.placement import place
+from preflight.job import read_job
+from preflight.job.merge import merge_settings
+from preflight.job.native import read_settings
+from preflight.job.resolve import resolve
+from preflight.judge import Selection, judge
+from preflight.plugins import Check, load_checks
+from preflight.records.context import Context
+from preflight.records.errors import InputError
+from preflight.records.live import Outcome
+from preflight.records.machine import Machine
+from preflight.records.reading import Reading
+from preflight.records.report import Report
+from preflight.records.request import Request
+from preflight.records.sizes import Sizes
+from preflight.sizing import size_files
+
+Say = Callable[[str], None]  # told what is being done, for a progress line
+
+
+class Facts(NamedTuple):
+    """All that was read from the outside world. The rest is pure."""
+
+    request: Request
+    checks: list[Check]
+    reading: Reading
+    machine: Machine
+    sizes: Sizes
+    live: tuple[Outcome, ...] | None = None
+
+
+def run(request: Request, say: Say = lambda step: None) -> Report:
+    return report_on(gather(request, say))
+
+
+def gather(request: Request, say: Say = lambda step: None) -> Facts:
+    if request.machine and (request.live or request.sysroot):
+        other = "--live" if request.live else "--sysroot"
+        raise InputError(f"{other} looks at this machine and --machine at another; pass only one")
+    checks = load_checks(request.plugins)
+    Selection(request.select, request.ignore).refuse_unknown(checks)
+    say("reading the job")
+    reading = read_job(request)
+    say("reading the machine")
+    machine = read_machine(request, reading)
+    say("sizing the model and the dataset")
+    facts = Facts(request, checks, reading, machine, size_files(reading, request.online))
+    if request.trace:
+        from preflight.live.trace import trace_step
+
+        facts = facts._replace(sizes=trace_step(context_of(facts), request.python, say))
+    if request.live:
+        from preflight.live.smoke import run_tests
+
+        facts = facts._replace(live=run_tests(context_of(facts), say))
+    return facts
+
+
+def read_machine(request: Request, reading: Reading) -> Machine:
+    if request.machine:
+        from preflight.machine.file import load_machine
+
+        return load_machine(request.machine)
+    from preflight.machine.probe import probe
+    from preflight.machine.target import Target
+
+    if request.sysroot and not os.path.isdir(request.sysroot):
+        raise InputError(f"--sysroot {request.sysroot}: no such folder")
+    return probe(Target(reading, dict(os.environ), request.python, request.sysroot))
+
+
+def context_of(facts: Facts, is_trial: bool = False) -> Context:
+    is_local = facts.request.machine is None
+    machine, runs_elsewhere = place(facts.machine, facts.reading, is_local, bool(facts.request.python))
+    job = resolve(facts.reading, machine, facts.sizes)
+
+    def retry(changes: Mapping[str, Any]) -> Context:
+        settings = merge_settings(facts.reading.settings, read_settings(changes, "a fix"))
+        reading = replace(facts.reading, settings=settings, sources=facts.reading.sources or ("a fix",))
+        return context_of(facts._replace(reading=reading), is_trial=True)
+
+    estimates = estimate(job, facts.sizes, machine)
+    return Context(job, machine, estimates, is_local, facts.sizes, facts.live, runs_elsewhere, is_trial, retry)
+
+
+def report_on(facts: Facts) -> Report:
+    ctx = context_of(facts)
+    # These may name plugins that only some machines have, so an unknown id is no error.
+    standing = (*os.environ.get("PREFLIGHT_IGNORE", "").replace(",", " ").split(), *ctx.job.value("ignore"))
+    verdicts = judge(ctx, facts.checks, Selection(facts.request.select, facts.request.ignore + standing))
+    return Report(ctx.job, ctx.machine if ctx.job.is_described else facts.machine, ctx.estimates, verdicts)

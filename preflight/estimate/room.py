@@ -1,0 +1,64 @@
+"""How much of each memory there is for the job, and whether an estimate fits in it."""
+
+from typing import NamedTuple
+
+from preflight.records.estimate import Estimate
+from preflight.records.gpu import Gpu
+from preflight.records.job import Job
+from preflight.records.machine import Machine
+from preflight.records.result import Status
+from preflight.records.units import UNLIMITED
+
+
+class Room(NamedTuple):
+    free: int  # now, under the tightest limit
+    capacity: int  # if nothing else ran
+    most: int  # what the job can hope for: beyond it, it dies for certain
+    swap: int = 0  # the part of `most` that is swap
+    limited: bool = False  # a cgroup or a scheduler is tighter than the RAM
+
+    def status(self, estimate: Estimate) -> Status:
+        if estimate.low > self.most:
+            return "fail"
+        return "warn" if estimate.high is None or estimate.high > self.free else "pass"
+
+
+def _room(free: int, capacity: int, job: Job, machine: Machine, swap: int = 0, limited: bool = False) -> Room:
+    free = capacity if job.inside_rank else min(free, capacity)  # the other ranks already hold their share
+    return Room(free, capacity, (capacity if machine.is_snapshot else free) + swap, swap, limited)
+
+
+def _least(*sizes: int | None) -> int | None:
+    return min((size for size in sizes if size is not None), default=None)
+
+
+def host_room(job: Job, machine: Machine) -> Room | None:
+    memory = machine.memory
+    limit = None if memory.limit == UNLIMITED else memory.limit
+    ram = memory.available if memory.total is None else memory.total
+    capacity = _least(ram, limit)
+    if capacity is None:
+        return None
+    free_ram, headroom = _least(ram, memory.available), _least(limit, memory.limit_available)
+    limited = headroom is not None and (free_ram is None or headroom < free_ram)
+    return _room(_least(free_ram, headroom) or 0, capacity, job, machine, memory.swap or 0, limited)
+
+
+def shm_room(job: Job, machine: Machine) -> Room | None:
+    size, free = machine.shm.size, _least(machine.shm.size, machine.shm.free)
+    return None if free is None else _room(free, free if size is None else size, job, machine)
+
+
+def gpus_in_use(job: Job, machine: Machine) -> tuple[Gpu, ...]:
+    return (machine.visible_gpus or ())[: job.launch.nproc]
+
+
+def gpu_room(job: Job, machine: Machine) -> tuple[int, Room] | None:
+    """The number and room of the tightest GPU that gets a rank."""
+    rooms = []
+    for number, gpu in enumerate(gpus_in_use(job, machine)):
+        free = _least(gpu.memory, gpu.free)
+        if free is not None and not gpu.unified:
+            capacity = free if gpu.memory is None else max(gpu.memory - (gpu.reserved or 0), free if gpu.free else 0)
+            rooms.append((number, _room(free, capacity, job, machine)))
+    return min(rooms, key=lambda entry: (entry[1].most, entry[1].free), default=None)

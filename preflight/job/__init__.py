@@ -1,0 +1,29 @@
+"""Turning configs and commands into a job."""
+
+import os
+from dataclasses import replace
+
+from preflight.job.merge import merge
+from preflight.records.reading import Reading
+from preflight.records.request import Request
+
+
+def read_job(request: Request) -> Reading:
+    """Later sources win: the configs, the launch command, the rank that we run in, a measurement, our own flags."""
+    from preflight.job.configs import read_config
+    from preflight.job.rank import read_rank
+
+    readings = [read_config(path) for path in request.configs]
+    if request.command:
+        from preflight.job.launchers import read_command
+
+        readings.append(read_command(request.command))
+    flags = tuple(dict.fromkeys(setting.source for key, setting in request.settings.items() if key != "ignore"))
+    if request.machine is None:
+        readings.append(read_rank(os.environ, merge(*readings)))
+    reading = merge(*readings, request.measurement or Reading(), Reading(request.settings, sources=flags))
+    if reading.value("launch.script"):
+        from preflight.job.script import read_script
+
+        reading = read_script(reading)
+    return reading if reading.sources else replace(reading, foreign=False)

@@ -1,0 +1,46 @@
+"""A change of job keys, in the words of the user's own files and flags. Pure."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from preflight.records.job import Job
+
+
+def yaml_value(value: Any) -> str:
+    """One line of YAML that reads back as the value."""
+    if isinstance(value, str) and re.fullmatch(r"[A-Za-z/][\w./+-]*", value):
+        return value
+    return json.dumps(dict(value) if isinstance(value, Mapping) else value, ensure_ascii=False)
+
+
+def can_apply(keys: Iterable[str], changed: Job) -> bool:
+    """False where the user's framework is known to have no way to say it."""
+    spellings = changed.reading.spellings
+    return all(key not in spellings or spellings[key](changed.value(key), changed) is not None for key in keys)
+
+
+def spell(keys: Iterable[str], job: Job, changed: Job) -> str:
+    """The lines that turn `job` into `changed`. A key that their own format has no known name for gets none."""
+    lines = (_line(key, job, changed) for key in keys)
+    return "\n".join(dict.fromkeys(line for line in lines if line))
+
+
+def _line(key: str, job: Job, changed: Job) -> str | None:
+    value = changed.value(key)
+    source = job.settings[key].source if key in job.settings else ""
+    if key == "launch.env":
+        return "\n".join(
+            f"export {name}={shlex.quote(text)}" for name, text in value.items() if job.launch.env.get(name) != text
+        )
+    if key in job.reading.spellings:
+        return job.reading.spellings[key](value, changed)
+    if source in ("--nproc", "--nnodes"):
+        return f"{source} {value}"
+    if source == "--set":
+        return "--set " + shlex.quote(f"{key}={yaml_value(value)}")
+    if job.reading.foreign and job.origin(key) != "stated":
+        return None
+    return f"{key}: {yaml_value(value)}"

@@ -1,0 +1,115 @@
+"""Turning what a user wrote for a job key into its value."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from preflight.inputs import scalars
+from preflight.records.keys import KEYS
+from preflight.records.units import DTYPE_BYTES
+
+MAX_DIMENSIONS = 16
+
+_DTYPE_ALIASES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+_DTYPE_ALIASES |= {"fp64": "float64", "double": "float64", "long": "int64", "int": "int32", "byte": "uint8"}
+
+_ALIASES: dict[str, dict[str, Any]] = {
+    "launch.device": {"gpu": "cuda"},
+    "dataset.cache": {"true": "ram", "false": "none"},
+    "train.offload": {"false": "none"},
+    "train.precision": {"32": "fp32", "32true": "fp32", "float32": "fp32", "16mixed": "fp16-mixed"}
+    | {"16true": "fp16-true"},
+}
+
+
+def parse_value(key: str, written: Any) -> Any:
+    """Raises ValueError with what the key expects."""
+    kind = KEYS[key].kind
+    if isinstance(kind, tuple):
+        return _choice(written, kind, _ALIASES.get(key, {}))
+    return _PARSERS[kind](written)
+
+
+def _bare(value: Any) -> str:
+    return re.sub(r"[-_ ]", "", scalars.text(value).lower())
+
+
+def _choice(written: Any, choices: tuple[Any, ...], aliases: Mapping[str, Any]) -> Any:
+    known = {_bare(choice): choice for choice in choices} | dict(aliases)
+    word = _bare(written) if isinstance(written, str | int | float) else ""
+    if word not in known and "true" in known:
+        word = {"yes": "true", "on": "true", "1": "true", "no": "false", "off": "false", "0": "false"}.get(word, word)
+    if word not in known:
+        raise ValueError("one of " + ", ".join(scalars.text(choice) for choice in choices))
+    return known[word]
+
+
+def _ranks(written: Any) -> int | str:
+    if isinstance(written, str) and written.strip().lower() in ("auto", "gpu"):
+        return "auto"
+    return scalars.integer(written, least=1)
+
+
+def _fraction(written: Any) -> float:
+    if (value := scalars.number(written)) > 1:
+        raise ValueError("a number from 0 to 1")
+    return float(value)
+
+
+def _dtype(written: Any) -> str:
+    name = str(written).strip().lower().removeprefix("torch.").removeprefix("np.")
+    name = _DTYPE_ALIASES.get(name, name)
+    if name not in DTYPE_BYTES:
+        raise ValueError("one of " + ", ".join(DTYPE_BYTES))
+    return name
+
+
+def _shape(written: Any) -> tuple[int, ...]:
+    parts = re.split(r"\s*[,x×]\s*", written.strip("[]() ,")) if isinstance(written, str) else written
+    parts = parts if isinstance(parts, list | tuple) else [parts]
+    try:
+        shape = tuple(scalars.integer(part, least=1) for part in parts)
+    except ValueError:
+        shape = ()
+    if not 0 < len(shape) <= MAX_DIMENSIONS:
+        raise ValueError("a list of positive whole numbers, such as [3, 224, 224]")
+    return shape
+
+
+def _names(written: Any) -> tuple[str, ...]:
+    parts = re.split(r"[,\s]+", written) if isinstance(written, str) else written
+    if not isinstance(parts, list | tuple) or not all(isinstance(part, str) for part in parts):
+        raise ValueError("a list of names")
+    return tuple(dict.fromkeys(part.strip() for part in parts if part.strip()))
+
+
+def _variables(written: Any) -> dict[str, str]:
+    if not isinstance(written, Mapping) or any(isinstance(value, dict | list) for value in written.values()):
+        raise ValueError("a mapping of variables to values, such as {NCCL_DEBUG: INFO}")
+    return {str(name): "" if value is None else scalars.text(value) for name, value in written.items()}
+
+
+def _text(written: Any) -> str:
+    text = written.__fspath__() if hasattr(written, "__fspath__") else scalars.text(written)
+    if "\0" in text:
+        raise ValueError("text without a NUL character")
+    return str(text).strip()
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "boolean": scalars.boolean,
+    "count": scalars.count,
+    "dtype": _dtype,
+    "fraction": _fraction,
+    "names": _names,
+    "natural": scalars.integer,
+    "number": scalars.number,
+    "path": _text,
+    "port": lambda written: scalars.integer(written, most=65535),
+    "positive": lambda written: scalars.integer(written, least=1),
+    "ranks": _ranks,
+    "shape": _shape,
+    "size": scalars.size,
+    "text": _text,
+    "variables": _variables,
+}

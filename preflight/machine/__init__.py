@@ -1,0 +1,1 @@
+"""Turning the host into a `Machine`, one module per source."""

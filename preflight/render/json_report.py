@@ -1,0 +1,59 @@
+"""The JSON report."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from preflight.machine.file import machine_data
+from preflight.records.estimate import Estimate
+from preflight.records.report import Report, Verdict
+
+SCHEMA = 1
+
+
+def json_text(data: Any) -> str:
+    return (
+        json.dumps(data, indent=2, default=lambda value: dict(value) if isinstance(value, Mapping) else str(value))
+        + "\n"
+    )
+
+
+def report_data(report: Report) -> dict[str, Any]:
+    settings = report.job.settings if report.job.is_described else {}
+    host, shm, gpu, _ = report.estimates
+    return {
+        "schema": SCHEMA,
+        "status": report.status,
+        "job": {key: settings[key]._asdict() for key in sorted(settings)},
+        "machine": machine_data(report.machine),
+        "estimates": {
+            "host": host and _estimate(host),
+            "shm": shm and _estimate(shm),
+            "gpu": gpu and _estimate(gpu) | {"allocated": gpu.allocated, "parameters": gpu.parameters},
+        },
+        "checks": [verdict_data(verdict) for verdict in report.checks],
+    }
+
+
+def _estimate(estimate: Estimate) -> dict[str, Any]:
+    terms: dict[str, int] = {}
+    for term in estimate.terms:
+        terms[term.name] = terms.get(term.name, 0) + term.expected
+    return {
+        "low": estimate.low,
+        "expected": estimate.expected,
+        "high": estimate.high,
+        "phase": estimate.phase,
+        "terms": terms,
+        "measured": [term.name for term in estimate.terms if term.measured],
+    }
+
+
+def verdict_data(verdict: Verdict) -> dict[str, Any]:
+    return {
+        "id": verdict.id,
+        "status": verdict.status,
+        "summary": verdict.summary,
+        "details": list(verdict.details),
+        "fixes": [{"text": fix.full_text} | ({"set": dict(fix.set)} if fix.set else {}) for fix in verdict.fixes],
+    }
