@@ -61,6 +61,7 @@ class Train:
     seq_len: int | None = _key(None, "positive", "Tokens per sample")
     padded: bool = _key(True, "boolean", "Batches reach `seq_len`; `false` where it is only a cap")
     grad_accum: int = _key(1, "positive", "Steps whose gradients are summed")
+    sync_each_batch: bool = _key(False, "boolean", "FSDP shards gradients while it accumulates: no `no_sync`")
     epochs: int | None = _key(None, "positive", "Passes over the dataset")
     compile: bool = _key(False, "boolean", "`torch.compile` is on")
     output_dir: str | None = _key(None, "path", "Where checkpoints are written")

@@ -1,21 +1,7 @@
 """The peak memory of one training step."""
 
-from preflight.records.estimate import Estimate
-from preflight.records.job import Job
-from preflight.records.machine import Machine
-from preflight.records.sizes import Sizes
+from preflight.estimate.gpu.checkpoint import estimate_checkpoint
+from preflight.estimate.gpu.device import estimate_gpu
+from preflight.estimate.gpu.step import estimate_step
 
-
-def estimate_step(job: Job, sizes: Sizes) -> Estimate | None:
-    """One rank's tensors alone, wherever they live."""
-    return None
-
-
-def estimate_gpu(job: Job, sizes: Sizes, machine: Machine) -> Estimate | None:
-    """The step, with the CUDA context, NCCL and allocator slack."""
-    return None
-
-
-def estimate_checkpoint(job: Job, sizes: Sizes) -> Estimate | None:
-    """One saved checkpoint, optimizer state included."""
-    return None
+__all__ = ["estimate_checkpoint", "estimate_gpu", "estimate_step"]
