@@ -47,6 +47,11 @@ class Estimate:
     allocated: int | None = None  # GPU only: predicts torch.cuda.max_memory_allocated()
     parameters: int | None = None  # GPU only: of the base model
 
+    @property
+    def sized_high(self) -> int:
+        """The upper bound of all that could be sized: `high`, gaps aside."""
+        return sum(term.high for term in self.terms) if self.high is None else self.high
+
     @classmethod
     def peak(
         cls, phases: Mapping[str, Iterable[Term]], gaps: Iterable[Gap] = (), uncounted: Iterable[str] = ()

@@ -1,0 +1,66 @@
+"""The line that raises a limit, in the words of the machine's runtime."""
+
+from math import ceil
+
+from preflight import Context, Fix
+from preflight.estimate.placement import REQUESTED
+from preflight.records.estimate import Estimate
+from preflight.records.units import GiB, size_text
+
+HEADROOM = 1.05
+LEAST_SHM = GiB  # NVIDIA's advice for NCCL, and it costs nothing until it is used
+
+_MEMORY_LINES = {
+    "docker": "docker run --memory={size}g ...",
+    "kubernetes": "resources: {{limits: {{memory: {size}Gi}}}}",
+    "slurm": "#SBATCH --mem={size}G",
+}
+_SHM_LINES = {
+    "docker": "docker run --shm-size={size}g ...",
+    "kubernetes": "volumes: [{{name: shm, emptyDir: {{medium: Memory, sizeLimit: {size}Gi}}}}]\n"
+    "volumeMounts: [{{name: shm, mountPath: /dev/shm}}]",
+    "host": "sudo mount -o remount,size={size}G /dev/shm",
+}
+
+
+def enough_gib(estimate: Estimate) -> int:
+    return ceil(max(estimate.sized_high, estimate.expected * HEADROOM) / GiB)
+
+
+def _lines(lines: dict[str, str], runtime: str | None, size: int) -> str:
+    """Every runtime's line where we do not know which one this is."""
+    if runtime in lines:
+        return lines[runtime].format(size=size)
+    return "\n".join(f"# {name}\n{line.format(size=size)}" for name, line in lines.items())
+
+
+def more_ram(ctx: Context, estimate: Estimate, limited: bool) -> list[Fix]:
+    machine, size = ctx.machine, enough_gib(estimate)
+    memory = machine.memory
+    if limited and (memory.total is None or estimate.expected < memory.total):
+        in_use = (memory.limit or 0) - (memory.limit_available or memory.limit or 0)
+        size += in_use // GiB
+        text = f"raise the memory limit to {size} GiB"
+        if memory.limit_source == REQUESTED:
+            spelt = "resources.memory" in ctx.job.reading.spellings or not ctx.job.reading.scheduler
+            paste = "" if spelt else _lines(_MEMORY_LINES, machine.runtime, size)
+            return [Fix(text, set={"resources.memory": size * GiB}, paste=paste)]
+        return [Fix(text, paste=_lines(_MEMORY_LINES, machine.runtime, size))]
+    if machine.wsl:
+        from ..wsl import more_memory
+
+        if fix := more_memory(machine, estimate.sized_high):
+            return [fix]
+    if memory.total is not None and estimate.sized_high <= memory.total:
+        return []
+    return [Fix(f"use a machine with {size_text(size * GiB)} of RAM")]
+
+
+def more_shm(ctx: Context, estimate: Estimate) -> Fix:
+    size = max(enough_gib(estimate), LEAST_SHM // GiB)
+    text = f"raise /dev/shm to {size} GiB"
+    runtime = {"wsl": "host", "slurm": "host"}.get(ctx.machine.runtime or "", ctx.machine.runtime)
+    if ctx.job.resources.shm is not None and ctx.job.resources.shm == ctx.machine.shm.size:
+        spelt = "resources.shm" in ctx.job.reading.spellings or not ctx.job.reading.scheduler
+        return Fix(text, set={"resources.shm": size * GiB}, paste="" if spelt else _lines(_SHM_LINES, runtime, size))
+    return Fix(text, paste=_lines(_SHM_LINES, runtime, size))

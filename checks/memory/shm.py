@@ -1,0 +1,26 @@
+"""Shared memory."""
+
+from preflight import Context, Result, check
+from preflight.estimate.room import shm_room
+
+from .limits import more_shm
+from .verdict import compare, is_tight, need_text, not_compared, others_to_end, with_fixes
+
+
+@check("memory.shm")
+def fits_in_shm(ctx: Context) -> Result:
+    """Queued batches, shared caches and NCCL's buffers fit in /dev/shm."""
+    estimate, room = ctx.estimates.shm, shm_room(ctx.job, ctx.machine)
+    if not ctx.job.is_described:
+        return Result.skip("no job was given")
+    if estimate is None or estimate.high == 0:
+        return Result.skip("the job keeps nothing in /dev/shm")
+    if room is None:
+        return not_compared(estimate, f"needs {need_text(estimate)}; the size of /dev/shm is unknown")
+    result = compare(estimate, room, "free in /dev/shm")
+    if is_tight(estimate, room):
+        from preflight.estimate.search import fixes_that_fit
+
+        stale = others_to_end(ctx, estimate, room, ())
+        return with_fixes(result, [more_shm(ctx, estimate), *stale, *fixes_that_fit(ctx, "shm")])
+    return result

@@ -1,0 +1,61 @@
+"""The report as Markdown, to paste into a bug report."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from preflight import __version__
+from preflight.records.report import Report, Verdict
+from preflight.records.result import Fix
+from preflight.render import words
+from preflight.render.inventory import inventory
+
+
+def escape(text: str) -> str:
+    """Users' text stays text: no emphasis, link, tag, mention or table cell comes of it."""
+    text = re.sub(r"[\\`*\[\]<>|&~$#@!]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])", r"\\\g<0>", text)
+    return " ".join(text.split())
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *([escape(cell) for cell in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def code_block(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}\n{text}\n{fence}"
+
+
+def fix_blocks(fixes: Iterable[Fix]) -> list[str]:
+    blocks = []
+    for number, fix in enumerate(fixes):
+        blocks.append(f"**{'Or' if number else 'Fix'}:** {escape(fix.text)}")
+        blocks += [code_block(fix.paste)] if fix.paste else []
+    return blocks
+
+
+def markdown(report: Report, verbose: bool = False, quiet: bool = False) -> str:
+    rows = [(one.status.upper(), one.id, one.summary) for one in report.checks if one.problems or not quiet]
+    blocks = [
+        f"## preflight {__version__}: {report.status.upper()}",
+        f"Job: {escape(words.job_line(report.job))}. Checks: {words.tally(report)}.",
+    ]
+    blocks += [table(("Status", "Check", "Finding"), rows)] if rows else []
+    for verdict in report.checks:
+        if verdict.problems or (verbose and verdict.details):
+            blocks += _section(verdict, verbose)
+    if not quiet:
+        blocks += ["### Machine", table(("Part", "Found"), inventory(report.machine))]
+        settings = [row for row in words.settings(report.job) if verbose or report.job.origin(row[0]) != "default"]
+        blocks += ["### Job", table(("Key", "Value", "Source"), settings)] if settings else []
+    return "\n\n".join(blocks) + "\n"
+
+
+def _section(verdict: Verdict, verbose: bool) -> list[str]:
+    blocks = [f"### {verdict.status.upper()} {escape(verdict.id)}"]
+    for finding in verdict.findings if verbose else verdict.problems:
+        terms = [term.arithmetic for term in finding.gauge.terms] if finding.gauge else []
+        blocks.append(f"**{escape(finding.summary)}**")
+        blocks += ["\n".join(f"- {escape(line)}" for line in lines) for lines in [(*terms, *finding.details)] if lines]
+        blocks += fix_blocks(finding.fixes)
+    return blocks
