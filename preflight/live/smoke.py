@@ -1,10 +1,144 @@
-"""`--live`: proving that the stack works."""
+"""`--live`: proving that the stack works, by choosing the tests that this job needs and running them."""
 
-from collections.abc import Callable
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
+from preflight.inputs import scalars
+from preflight.inputs.files import locate
+from preflight.live.trials import Bench, Trial
 from preflight.records.context import Context
-from preflight.records.live import Outcome
+from preflight.records.errors import InputError
+from preflight.records.live import TIME_LIMIT_VARIABLE, Outcome
+from preflight.records.units import GiB, plural
+
+TESTS = ("imports", "gpu", "allreduce", "loader")
+DEFAULT_SECONDS = 90.0  # for each test: the first `import torch` from a network disk can take a minute
+MAX_SECONDS = 86_400
+PROCESS_BYTES = 1 * GiB  # kept free for each child, so that a test cannot itself exhaust the machine
+MAX_RANKS = 64
+
+_CAUSE_FIRST = ("crash", "wrong", "error", "hang")  # the other ranks fail because of the first one
+
+
+class Team(NamedTuple):
+    """This node's share of an all-reduce."""
+
+    backend: str
+    ranks: int
 
 
 def run_tests(ctx: Context, say: Callable[[str], None]) -> tuple[Outcome, ...]:
-    raise NotImplementedError
+    if reason := _reason_to_skip(ctx):
+        return tuple(Outcome(test, "", "skipped", reason) for test in TESTS)
+    bench = bench_for(ctx, _time_limit())
+    torch = _imported(ctx, bench, "torch", say)
+    if torch.is_broken:
+        return (torch, *(Outcome(test, "", "skipped", "torch does not import") for test in TESTS[1:]))
+    extensions = [_imported(ctx, bench, name, say) for name in _needed_extensions(ctx)]
+    gpus = list(_multiplied(ctx, bench, say))
+    return (torch, *extensions, *gpus, _reduced(ctx, bench, gpus, say), _loaded(ctx, bench, say))
+
+
+def bench_for(ctx: Context, seconds: float) -> Bench:
+    return Bench(ctx.machine.python.path or "python", ctx.job.launch.env, seconds)
+
+
+def team_for(ctx: Context, outcomes: list[Outcome]) -> Team:
+    """The job's ranks, as far as RAM allows. Without a job: one on each GPU, or two on the CPU."""
+    gpus = sum(outcome.test == "gpu" and outcome.state != "skipped" for outcome in outcomes)
+    wanted = ctx.job.launch.nproc if ctx.job.is_described else gpus or 2
+    return Team(ctx.job.launch.backend, min(wanted, _processes_that_fit(ctx)))
+
+
+def all_reduce(bench: Bench, team: Team, first_rank: int, world_size: int, store: Mapping[str, Any]) -> Outcome:
+    """Runs this node's ranks, which meet the others in `store`."""
+    trials = []
+    for local_rank in range(team.ranks):
+        place = {"rank": first_rank + local_rank, "local_rank": local_rank, "world_size": world_size}
+        env = {name.upper(): str(value) for name, value in place.items()}
+        env["NCCL_DEBUG"] = bench.env.get("NCCL_DEBUG") or os.environ.get("NCCL_DEBUG") or "WARN"  # or it hides why
+        arguments = {**place, "backend": team.backend, "store": store, "seconds": bench.seconds}
+        trials.append(Trial("allreduce", team.backend, arguments, env))
+    outcomes = [tried.outcome for tried in bench.run(trials, as_team=True)]
+    broken = [(rank, outcome) for rank, outcome in enumerate(outcomes, first_rank) if outcome.is_broken]
+    if not broken:
+        return outcomes[0]._replace(message=f"{plural(world_size, 'rank')} summed correctly over {team.backend}")
+    rank, cause = min(broken, key=lambda entry: _CAUSE_FIRST.index(entry[1].state))
+    return cause._replace(evidence=(f"on rank {rank} of {world_size}", *cause.evidence))
+
+
+def _time_limit() -> float:
+    text = os.environ.get(TIME_LIMIT_VARIABLE)
+    try:
+        return scalars.integer(text, least=1, most=MAX_SECONDS) if text else DEFAULT_SECONDS
+    except ValueError as error:
+        raise InputError(f"{TIME_LIMIT_VARIABLE} is {scalars.shown(text)}; write {error}") from None
+
+
+def _reason_to_skip(ctx: Context) -> str | None:
+    if ctx.runs_elsewhere:
+        return "the job runs on another machine"
+    if ctx.job.reading.local_rank:
+        return "local rank 0 runs the live tests"
+    if not ctx.machine.python.path:
+        return "the job's Python is unknown; name it with --python"
+    return None
+
+
+def _processes_that_fit(ctx: Context) -> int:
+    memory = ctx.machine.memory
+    free = [size for size in (memory.available, memory.limit_available, memory.limit) if size is not None]
+    return min(MAX_RANKS, max(2, min(free) // PROCESS_BYTES)) if free else MAX_RANKS
+
+
+def _needed_extensions(ctx: Context) -> list[str]:
+    script = ctx.job.reading.script
+    installed = {extension.name for extension in ctx.machine.extensions or ()}
+    imported = [name for name in (script.imports if script else ()) if name in installed]
+    return [name for name in dict.fromkeys([*ctx.job.requires.extensions, *imported]) if name != "torch"]
+
+
+def _imported(ctx: Context, bench: Bench, module: str, say: Callable[[str], None]) -> Outcome:
+    say(f"live: importing {module}")
+    script = ctx.job.launch.script and locate(ctx.job.launch.script, ctx.job.reading.folders)
+    folders = [os.path.dirname(os.path.abspath(script)) if script else os.getcwd()] if module != "torch" else []
+    return bench.run([Trial("imports", module, {"module": module, "folders": folders})])[0].outcome
+
+
+def _multiplied(ctx: Context, bench: Bench, say: Callable[[str], None]) -> Iterator[Outcome]:
+    """A process for each GPU, as an error on one spoils CUDA for the whole process."""
+    if not ctx.job.uses_cuda:
+        reason = "the job runs on the CPU" if ctx.job.is_described else "torch has no GPU to use"
+        yield Outcome("gpu", "", "skipped", reason)
+        return
+    done, count = 0, len(ctx.machine.visible_gpus or ()) or 1  # torch itself counts those that NVML cannot see
+    while done < count:
+        say(f"live: multiplying on {plural(count, 'GPU')}")
+        numbers = range(done, min(count, done + _processes_that_fit(ctx)))
+        for tried in bench.run([Trial("gpu", str(number), {"number": number}) for number in numbers]):
+            count = max(count, tried.gpus)
+            yield tried.outcome
+        done = numbers.stop
+
+
+def _reduced(ctx: Context, bench: Bench, gpus: list[Outcome], say: Callable[[str], None]) -> Outcome:
+    team = team_for(ctx, gpus)
+    if team.ranks == 1:
+        return Outcome("allreduce", team.backend, "skipped", "one rank on this node; see --nproc")
+    if team.backend == "nccl" and any(outcome.is_broken for outcome in gpus[: team.ranks]):
+        return Outcome("allreduce", team.backend, "skipped", "a GPU failed its own test")
+    say(f"live: all-reduce over {team.ranks} ranks")
+    with tempfile.TemporaryDirectory(prefix="preflight-") as folder:
+        outcome = all_reduce(bench, team, 0, team.ranks, {"file": os.path.join(folder, "store")})
+    if ctx.job.is_described and team.ranks < ctx.job.launch.nproc:
+        note = f"there was room to test only {team.ranks} of the job's {ctx.job.launch.nproc} ranks"
+        return outcome._replace(evidence=(*outcome.evidence, note))
+    return outcome
+
+
+def _loaded(ctx: Context, bench: Bench, say: Callable[[str], None]) -> Outcome:
+    say("live: starting a DataLoader worker")
+    method = ctx.job.loader.start_method
+    return bench.run([Trial("loader", method, {"start_method": method})])[0].outcome

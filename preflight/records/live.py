@@ -1,7 +1,19 @@
 """What the tests of `--live` found."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+
+TIME_LIMIT_VARIABLE = "PREFLIGHT_LIVE_SECONDS"
+
+State = Literal["ok", "skipped", "error", "wrong", "crash", "hang"]
 
 
 class Outcome(NamedTuple):
     test: str  # imports, gpu, allreduce or loader
+    subject: str  # a module's name, a GPU's number, the backend or the workers' start method
+    state: State
+    message: str  # what worked, why it was skipped, or what went wrong
+    evidence: tuple[str, ...] = ()  # where it stopped, and the last that it printed
+
+    @property
+    def is_broken(self) -> bool:
+        return self.state not in ("ok", "skipped")

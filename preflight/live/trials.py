@@ -1,0 +1,126 @@
+"""Running the tests of `agents/smoke.py` side by side, and saying how each one ended."""
+
+import re
+import signal
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
+
+import psutil
+
+from preflight.live.child import START, Child, Ending
+from preflight.records.errors import InputError
+from preflight.records.live import Outcome
+
+POLL_SECONDS = 0.05
+LAST_WORDS_SECONDS = 2.0  # for a hung child to print its stack, or a dying rank to finish dying
+EVIDENCE_LINES = 5
+LINE_LENGTH = 400
+
+
+class Trial(NamedTuple):
+    """One process: the test's function in the agent, and its arguments."""
+
+    test: str
+    subject: str
+    arguments: Mapping[str, Any]
+    env: Mapping[str, str] = {}
+
+
+class Tried(NamedTuple):
+    outcome: Outcome
+    gpus: int = 0  # how many torch sees, if the test asked
+
+
+class Bench(NamedTuple):
+    """Where the tests run: the job's interpreter and variables."""
+
+    python: str
+    env: Mapping[str, str]
+    seconds: float
+
+    def run(self, trials: Sequence[Trial], as_team: bool = False) -> list[Tried]:
+        """In a team, the first failure leaves the others waiting for ever, so they are stopped and count as skipped."""
+        with ExitStack() as stack:
+            try:
+                children = [stack.enter_context(self._child(trial)) for trial in trials]
+            except InputError as error:
+                return [Tried(Outcome(trial.test, trial.subject, "error", str(error))) for trial in trials]
+            timed_out = self._watch(children, as_team)
+            unfinished = [child for child in children if not _is_over(child)]
+            if timed_out:
+                _ask_for_stacks(unfinished)
+            return [
+                self._tried(trial, child.wait(0), child in unfinished, timed_out)
+                for trial, child in zip(trials, children, strict=True)
+            ]
+
+    def _child(self, trial: Trial) -> Child:
+        return Child([self.python], "smoke", {"test": trial.test, "with": trial.arguments}, {**self.env, **trial.env})
+
+    def _watch(self, children: Sequence[Child], as_team: bool) -> bool:
+        """Waits for the children, and says whether the time ran out."""
+        deadline = time.monotonic() + self.seconds
+        while time.monotonic() < deadline:
+            over = [child for child in children if _is_over(child)]
+            if len(over) == len(children):
+                return False
+            if as_team and not all(map(_succeeded, over)):
+                _wait_for(children, LAST_WORDS_SECONDS)
+                return False
+            time.sleep(POLL_SECONDS)
+        return True
+
+    def _tried(self, trial: Trial, ending: Ending, unfinished: bool, timed_out: bool) -> Tried:
+        about, evidence = (trial.test, trial.subject), _evidence(ending.output)
+        if unfinished and timed_out:
+            return Tried(Outcome(*about, "hang", f"no answer in {self.seconds:g} s", evidence))
+        if ending.results:
+            result = ending.results[0]
+            message, *more = _lines(result.get("message", "")) or [""]
+            outcome = Outcome(*about, result["state"], message, (*more[-EVIDENCE_LINES:], *evidence))
+            return Tried(outcome if outcome.is_broken else outcome._replace(evidence=()), result.get("gpus", 0))
+        if unfinished:
+            return Tried(Outcome(*about, "skipped", "stopped when another rank failed"))
+        cause = f"killed by {ending.signal}" if ending.signal else f"exit code {ending.code}"
+        return Tried(Outcome(*about, "crash", cause, evidence))
+
+
+def _is_over(child: Child) -> bool:
+    return not child.is_running or bool(child.results())
+
+
+def _succeeded(child: Child) -> bool:
+    return any(result["state"] == "ok" for result in child.results())
+
+
+def _wait_for(children: Sequence[Child], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and not all(map(_is_over, children)):
+        time.sleep(POLL_SECONDS)
+
+
+def _ask_for_stacks(children: Sequence[Child]) -> None:
+    """The agent's fault handler answers SIGABRT with the line that it is stuck on."""
+    for child in children:
+        with suppress(psutil.Error, ValueError):  # Windows cannot send it
+            child.processes()[0].send_signal(signal.SIGABRT)
+    _wait_for(children, LAST_WORDS_SECONDS)
+
+
+def _lines(text: str) -> list[str]:
+    return [line.strip()[:LINE_LENGTH] for line in text.splitlines() if line.strip()]
+
+
+def _evidence(output: str) -> tuple[str, ...]:
+    """The innermost line of the fault handler's stack that is not ours or Python's, then the last output."""
+    printed, _, stack = output.partition("Fatal Python error:")
+    ours = ("<frozen", START.removesuffix("start.py"))
+    frames = [
+        f"at {path}:{line}"
+        for path, line in re.findall(r'File "(.+)", line (\d+) in', stack)
+        if not path.startswith(ours) and "importlib" not in path
+    ]
+    last = [line for line in _lines(printed) if not line.startswith("frame #")][-EVIDENCE_LINES:]
+    return (*frames[:1], *last)
