@@ -39,6 +39,10 @@ def read_yaml(text: str) -> tuple[list[Any], list[str]]:
         raise Malformed(str(error).splitlines()[0]) from None
 
 
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1
+
+
 def _scalar(event: yaml.ScalarEvent) -> Any:
     written: str = event.value
     typed = (event.tag or "").endswith((":int", ":float", ":bool", ":null"))
@@ -70,12 +74,12 @@ class _Builder:
         if self._values > MAX_VALUES:
             raise Malformed(f"more than {MAX_VALUES:,} values once aliases are expanded")
         if depth > MAX_DEPTH:
-            raise Malformed(f"line {event.start_mark.line + 1}: nested more than {MAX_DEPTH} levels deep")
+            raise Malformed(f"line {_line(event)}: nested more than {MAX_DEPTH} levels deep")
 
     def _node(self, event: Any, depth: int) -> Any:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                raise Malformed(f"line {event.start_mark.line + 1}: *{event.anchor} names no finished anchor")
+                raise Malformed(f"line {_line(event)}: *{event.anchor} names no finished anchor")
             value, weight, height = self._anchors[event.anchor]
             self._grow(event, weight, depth + height)
             return value

@@ -1,0 +1,158 @@
+from dataclasses import replace
+
+import pytest
+
+from preflight.job.native import read_settings
+from preflight.records.reading import Reading, Setting, Unmodelled
+from preflight.records.units import GiB
+from tests.support import context_for, text_of, verdicts
+
+
+def cached(gib, ranks=1):
+    return {
+        "launch.nproc": ranks,
+        "dataset.cache": "ram",
+        "dataset.samples": gib * 1024,
+        "dataset.sample_bytes": "1MiB",
+    }
+
+
+def reading(job, **fields):
+    return Reading(read_settings(job, "job.yaml"), sources=("job.yaml",), **fields)
+
+
+def host(job, machine):
+    return verdicts(job, machine)["memory.host"]
+
+
+def test_a_cache_per_rank_fails_with_its_arithmetic_and_the_most_ranks_that_fit():
+    verdict = host(cached(80, ranks=6), {"memory": {"total": "384GiB"}, "shm": {"size": "64MiB"}})
+    assert verdict.status == "fail"
+    assert "6 ranks × 80 GiB = 480 GiB" in text_of(verdict)
+    changes = [fix.set for fix in verdict.fixes]
+    assert {"dataset.cache": "none"} in changes
+    assert any(change and change.get("launch.nproc") in (3, 4) for change in changes)
+    assert {"dataset.cache": "shared"} not in changes, "it would overflow /dev/shm"
+
+
+@pytest.mark.parametrize(
+    ("runtime", "line"), [("docker", "--memory="), ("slurm", "#SBATCH --mem="), ("kubernetes", "limits: {memory:")]
+)
+def test_a_limit_is_raised_in_the_runtimes_own_words(runtime, line):
+    verdict = host(cached(20), {"runtime": runtime, "memory": {"limit": "8GiB"}})
+    assert verdict.status == "fail"
+    assert [line in fix.paste for fix in verdict.fixes].count(True) == 1
+
+
+def test_swap_turns_a_failure_into_a_warning():
+    verdict = host(cached(20), {"memory": {"total": "16GiB", "swap": "32GiB"}})
+    assert (verdict.status, "only with swap" in verdict.summary) == ("warn", True)
+
+
+BUSY = {"memory": {"total": "64GiB", "available": "8GiB", "processes": [{"pid": 7, "name": "java", "memory": "50GiB"}]}}
+
+
+def test_the_process_in_the_way_is_named():
+    verdict = host(cached(20), BUSY)
+    assert verdict.status == "fail"
+    assert verdict.fixes[0].text == "wait for java (pid 7, 50 GiB) to end"
+
+
+def test_a_snapshots_free_memory_only_warns():
+    assert host(cached(20), BUSY | {"taken_at": "2026-01-01T00:00:00Z"}).status == "warn"
+    assert host(cached(100), BUSY | {"taken_at": "2026-01-01T00:00:00Z"}).status == "fail"
+
+
+def test_inside_a_rank_capacity_counts():
+    assert host(reading(cached(20), local_rank=0), BUSY).status == "pass"
+
+
+def test_a_job_that_describes_nothing_gets_its_room_and_a_pointer():
+    verdict = host({"launch.nproc": 4}, {"memory": {"total": "64GiB"}})
+    assert verdict.status == "warn"
+    assert "each rank has 15." in verdict.summary
+    assert "preflight measure" in text_of(verdict)
+
+
+def test_unknown_ram_is_never_a_pass():
+    assert host(cached(1), {"memory": {"total": None}}).status == "skip"
+
+
+def test_a_slurm_limit_without_a_cgroup_warns():
+    verdict = host(cached(20), {"env": {"SLURM_JOB_ID": "1", "SLURM_MEM_PER_NODE": "8192"}})
+    assert (verdict.status, "may not be enforced" in text_of(verdict)) == ("warn", True)
+
+
+def test_a_guess_alone_never_fails_a_job():
+    job = reading(cached(100), foreign=True)
+    assert host(job, {"memory": {"total": "16GiB"}}).status == "fail"
+    guessed = replace(job, settings={**job.settings, "dataset.cache": Setting("ram", "guessed", "cache")})
+    assert host(guessed, {"memory": {"total": "16GiB"}}).status == "warn"
+
+
+def test_our_defaults_fail_our_own_format_only():
+    job = {"model.params": "8B"}
+    assert verdicts(job)["memory.gpu"].status == "fail"
+    assert verdicts(reading(job, foreign=True))["memory.gpu"].status == "warn"
+
+
+def test_what_is_not_modelled_widens_the_range():
+    job = {"model.params": "8B"}
+    plain = context_for(job).estimates.gpu
+    wider = context_for(reading(job, unmodelled=(Unmodelled("tensor parallelism", low_factor=0.125),))).estimates.gpu
+    assert (wider.low, wider.high) == (round(plain.low / 8), None)
+
+
+def test_a_request_replaces_the_figure_before_submission_and_the_tighter_wins_inside():
+    job = cached(20) | {"resources.memory": "64GiB"}
+    assert host(job, {"memory": {"total": "8GiB"}}).status == "pass"
+    assert host(job, {"memory": {"limit": "8GiB"}, "env": {"SLURM_JOB_ID": "1"}}).status == "fail"
+    raised = host(cached(20) | {"resources.memory": "8GiB"}, {}).fixes[-1]
+    assert raised.set["resources.memory"] > 20 * GiB
+
+
+def test_a_login_node_fails_nothing_and_warns_once():
+    node = {"login_node": True, "gpus": [], "memory": {"total": "4GiB"}, "driver": {"version": None, "cuda": None}}
+    found = verdicts(cached(100, ranks=8) | {"model.params": "1B"}, node)
+    assert [id for id, verdict in found.items() if verdict.problems] == ["job.config"]
+    assert "--machine" in text_of(found["job.config"])
+    assert found["memory.host"].summary.startswith("needs")
+
+
+def test_without_a_gpu_the_need_and_the_smallest_card_are_given():
+    verdict = verdicts({"launch.device": "auto", "model.params": "1.5B"}, {"gpus": []})["memory.gpu"]
+    assert verdict.status == "skip"
+    assert "per GPU; at least a" in verdict.summary
+
+
+def test_a_tight_gpu_says_that_adam_would_not_help_and_what_does():
+    job = {"launch.nproc": 2, "model.params": "8B", "train.strategy": "fsdp", "train.precision": "bf16-true"}
+    verdict = verdicts(job, {"gpus": [{"memory": "38GiB", "capability": "8.0", "count": 2}]})["memory.gpu"]
+    assert "Adam and AdamW hold the same state" in text_of(verdict)
+    assert verdict.fixes[0].set == {"optimizer.impl": "fused"}
+
+
+def test_changes_are_combined_when_no_single_one_is_enough():
+    job = {"launch.nproc": 2, "model.params": "8B", "train.precision": "bf16-mixed"}
+    machine = {"gpus": [{"memory": "24GiB", "capability": "8.0", "count": 2}]}
+    fix = verdicts(job, machine)["memory.gpu"].fixes[0]
+    assert len(fix.set) > 1
+    assert verdicts(job | fix.set, machine)["memory.gpu"].status != "fail"
+
+
+def test_small_shm_gets_a_flag_and_the_most_workers_that_fit():
+    job = {
+        "train.batch_size": 4,
+        "loader.num_workers": 8,
+        "loader.sample_shape": [3, 640, 640],
+        "loader.dtype": "uint8",
+    }
+    verdict = verdicts(job, {"shm": {"size": "64MiB"}, "runtime": "docker"})["memory.shm"]
+    assert verdict.status == "fail"
+    assert verdict.fixes[0].paste == "docker run --shm-size=1g ..."
+    workers = verdict.fixes[1].set["loader.num_workers"]
+    statuses = [
+        verdicts(job | {"loader.num_workers": count}, {"shm": {"size": "64MiB"}})["memory.shm"].status
+        for count in (workers, workers + 1)
+    ]
+    assert statuses[0] == "pass" != statuses[1]

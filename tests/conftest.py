@@ -1,0 +1,22 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck]
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def plain_environment(monkeypatch):
+    """The terminal and the scheduler of whoever runs the tests must not show through."""
+    for name in list(os.environ):
+        if name.startswith(("SLURM_", "PET_", "PREFLIGHT_")) or name in (
+            "FORCE_COLOR",
+            "NO_COLOR",
+            "COLUMNS",
+            "LC_ALL",
+        ):
+            monkeypatch.delenv(name)
