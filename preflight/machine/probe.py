@@ -1,14 +1,114 @@
-"""Running every probe, each with a time limit."""
+"""Running every probe at once, each with a time limit. One that stalls or breaks leaves its part unknown."""
 
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+from preflight.inputs.deadline import Stalled, Task
+from preflight.machine.cpus import probe_cpus
+from preflight.machine.disks import probe_disks, probe_shm
+from preflight.machine.environment import job_variables, read_nccl_files
+from preflight.machine.limits import probe_limits
+from preflight.machine.memory import probe_memory
+from preflight.machine.mounts import read_mounts
+from preflight.machine.network import probe_network
 from preflight.machine.nvidia import probe_nvidia
+from preflight.machine.runtime import can_submit_to_slurm, hostname, probe_runtime
 from preflight.machine.software import probe_software
 from preflight.machine.target import Target
+from preflight.machine.wsl import probe_wsl, wsl_version
+from preflight.records.errors import InputError
+from preflight.records.gpu import Driver
+from preflight.records.host import Limits, Memory, Network, Shm, Wsl
 from preflight.records.machine import Machine
+from preflight.records.software import Python, Torch
+
+T = TypeVar("T")
+
+HOST_SECONDS = 6.0
+GPU_SECONDS = 15.0  # the driver's own limits are shorter, and say which call hung
+SOFTWARE_SECONDS = 30.0  # a cold environment on NFS
+
+
+class Probes:
+    def __init__(self) -> None:
+        self.unread: dict[str, str] = {}
+
+    def start(self, name: str, call: Callable[[], T], unknown: T, seconds: float | None = None) -> Callable[[], T]:
+        """Starts `call`, and returns the function that waits for its answer."""
+        seconds = seconds or HOST_SECONDS
+        task, deadline = Task(call), time.monotonic() + seconds
+
+        def answer() -> T:
+            try:
+                return task.result(max(deadline - time.monotonic(), 0))
+            except InputError:
+                raise
+            except Stalled:
+                self.unread[name] = f"no answer in {seconds:g} s"
+            except Exception as error:
+                self.unread[name] = f"{type(error).__name__}: {error}"
+            return unknown
+
+        return answer
 
 
 def probe(target: Target) -> Machine:
-    gpus, driver, accelerator = probe_nvidia(target)
-    python, torch, extensions, jit = probe_software(target)
+    probes = Probes()
+    nvidia = probes.start("gpus", lambda: probe_nvidia(target), (None, Driver(), None), GPU_SECONDS)
+    software = probes.start("python", lambda: probe_software(target), (Python(), Torch(), None, None), SOFTWARE_SECONDS)
+    host = _probe_host(target, probes)
+    python, torch, extensions, jit = software()
+    gpus, driver, accelerator = nvidia()
+    login_node = False
+    if gpus == () and not accelerator and not driver.version and host.runtime != "slurm":
+        login_node = probes.start("slurm", lambda: can_submit_to_slurm(target), False)()
+    return replace(
+        host,
+        gpus=gpus,
+        driver=driver,
+        accelerator=accelerator,
+        python=python,
+        torch=torch,
+        extensions=extensions,
+        jit=jit,
+        login_node=login_node,
+        unread=probes.unread or None,
+    )
+
+
+def _probe_host(target: Target, probes: Probes) -> Machine:
+    def identify() -> tuple[str, int | None, str]:
+        version = wsl_version(target)
+        return hostname(target), version, probe_runtime(target, is_wsl=version is not None)
+
+    identity = probes.start("runtime", identify, (None, None, None))
+    mounts = probes.start("mounts", lambda: read_mounts(target), [])()
+    name, version, runtime = identity()
+    memory = probes.start("memory", lambda: probe_memory(target, mounts), Memory())
+    cpus = probes.start("cpus", lambda: probe_cpus(target, mounts), None)
+    shm = probes.start("shm", lambda: probe_shm(target), Shm())
+    disks = probes.start("disks", lambda: probe_disks(target, mounts), None)
+    limits = probes.start("limits", lambda: probe_limits(target, mounts), Limits())
+    network = probes.start("network", lambda: probe_network(target, name or ""), Network())
+    nccl_files = probes.start("nccl.conf", lambda: read_nccl_files(target), ())
+    wsl = Wsl(version=1) if version == 1 else None
+    if version == 2:
+        unseen = Wsl(version=2, config_unknown="the Windows drive did not answer")
+        wsl = probes.start("wsl", lambda: probe_wsl(target, mounts), unseen)()
+    nccl_lines = nccl_files()
     return Machine(
-        gpus=gpus, driver=driver, accelerator=accelerator, python=python, torch=torch, extensions=extensions, jit=jit
+        hostname=name,
+        platform="linux" if target.is_linux else sys.platform,
+        runtime=runtime,
+        cpus=cpus(),
+        memory=memory(),
+        shm=shm(),
+        wsl=wsl,
+        network=replace(network(), nccl_lines=nccl_lines),
+        disks=disks(),
+        limits=limits(),
+        env=job_variables(target.environ, nccl_lines),
     )

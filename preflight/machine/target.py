@@ -1,6 +1,7 @@
 """What the probes are asked to look at."""
 
 import os
+import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -12,6 +13,11 @@ class Target(NamedTuple):
     environ: Mapping[str, str]
     python: str | None = None  # `--python`
     sysroot: str | None = None  # `--sysroot`
+
+    @property
+    def is_linux(self) -> bool:
+        """Whether there is a /proc to read."""
+        return sys.platform == "linux" or self.sysroot is not None
 
     def path(self, absolute: str) -> str:
         """Where a path under /proc, /sys, /etc or /mnt is read."""

@@ -38,6 +38,19 @@ class Shm:
 class Wsl:
     host_memory: Size | None = None
     config: str | None = None  # the text of .wslconfig; None when there is no such file
+    config_path: str | None = None  # where WSL looks for it
+    config_unknown: str | None = None  # why we could not tell whether there is one
+    edited_since_boot: bool | None = None
+    misplaced: tuple[str, ...] | None = None  # files that look like its settings, and that WSL never reads
+    version: int | None = None  # 1 has no VM, and no .wslconfig
+
+
+class NcclLine(NamedTuple):
+    """A line of one of NCCL's config files, split as NCCL splits it."""
+
+    file: str | None = None
+    name: str | None = None
+    value: str | None = None
 
 
 @dataclass(frozen=True)
@@ -45,16 +58,23 @@ class Network:
     interfaces: tuple[str, ...] | None = None  # up, and with an address
     infiniband: bool | None = None
     busy_ports: tuple[int, ...] | None = None
-    addresses: Mapping[str, str] | None = None
+    addresses: Mapping[str, str] | None = None  # each interface's first
+    infiniband_devices: tuple[str, ...] | None = None  # with an active port
+    hostname_is_loopback: bool | None = None  # /etc/hosts gives this machine's name a 127.x address
+    nccl_lines: tuple[NcclLine, ...] | None = None  # those in effect are in the machine's `env` too
 
 
 class Disk(NamedTuple):
-    path: str | None = None
+    path: str | None = None  # where it is mounted
     free: Size | None = None
+    folder: str | None = None  # the job's folder that is on it, as the job spells it; `.` is the working directory
+    writable: bool | None = None  # whether that folder can be written, or made
 
 
 @dataclass(frozen=True)
 class Limits:
     open_files: CountLimit | None = None
     locked_memory: SizeLimit | None = None
-    processes: CountLimit | None = None
+    processes: CountLimit | None = None  # threads count too: the least of `ulimit -u` and the room under `pids.max`
+    open_files_hard: CountLimit | None = None  # a process may raise its own limit this far
+    address_space: SizeLimit | None = None

@@ -1,0 +1,35 @@
+"""What we run inside, which decides how a fix is worded."""
+
+import os
+import shutil
+
+from preflight.machine.system_files import read
+from preflight.machine.target import Target
+
+_CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv")
+_CONTAINER_GROUPS = ("/docker/", "/docker-", "/libpod-")
+
+
+def hostname(target: Target) -> str:
+    if name := read(target.path("/proc/sys/kernel/hostname")).strip():
+        return name
+    import socket
+
+    return socket.gethostname()
+
+
+def probe_runtime(target: Target, is_wsl: bool) -> str:
+    """The innermost thing that sets the job's limits."""
+    groups = read(target.path("/proc/self/cgroup"))
+    if "SLURM_JOB_ID" in target.environ or ("/slurm" in groups and "/job_" in groups):
+        return "slurm"
+    if "KUBERNETES_SERVICE_HOST" in target.environ or "kubepods" in groups:
+        return "kubernetes"
+    marked = any(os.path.exists(target.path(mark)) for mark in _CONTAINER_MARKS)
+    if marked or any(group in groups for group in _CONTAINER_GROUPS):
+        return "docker"
+    return "wsl" if is_wsl else "host"
+
+
+def can_submit_to_slurm(target: Target) -> bool:
+    return shutil.which("sbatch", path=target.environ.get("PATH", "")) is not None
