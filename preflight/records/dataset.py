@@ -1,10 +1,18 @@
 """A dataset's size, as learnt from a sample of its files."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class DatasetSize:
-    format: str
-    samples: int | None
-    ram_bytes: int  # one copy, as loaded
+class DatasetSize(NamedTuple):
+    format: str  # `images`, `JSONL`
+    samples: int
+    ram_bytes: int  # one copy, as the usual reader loads it
+    low_bytes: int  # with the leanest reader, less the sampling error
+    high_bytes: int  # with the greediest reader, plus the sampling error
+    error: float = 0.0  # the sampling error alone, as a share of `ram_bytes`
+    values: int = 0  # its numbers or pixel channels, which `dataset.dtype` resizes; 0 where it is mostly text
+    dtype: str | None = None  # of arrays and images
+    touched_bytes: int = 0  # on pages that hold a reference count, so that reading copies them; 0 for arrays
+    parse_bytes: int = 0  # held besides while it is parsed
+    is_batched_as_is: bool = False  # rows of an array; images are usually resized, and text is tokenized
+    is_complete: bool = True  # false when time ran out before all files were counted

@@ -5,6 +5,7 @@ MiB = 2**20
 GiB = 2**30
 TiB = 2**40
 UNLIMITED = 2**63 - 1
+PAGE_BYTES = 4 * KiB
 
 DTYPE_BYTES = {
     "bool": 1,

@@ -1,0 +1,106 @@
+"""The sizes of a job's data: one cached copy of the dataset, and one batch."""
+
+from math import prod
+
+from preflight.estimate import names
+from preflight.estimate.terms import times
+from preflight.records.estimate import Gap, Term
+from preflight.records.job import Job
+from preflight.records.sizes import Sizes
+from preflight.records.units import DTYPE_BYTES, plural, size_text
+
+FLOAT32_BYTES = 4
+TOKEN_BYTES = 3 * 8  # input ids, attention mask and labels, each int64
+# `x.float() / 255` on every sample strands freed temporaries in the heap: measured at 1.9 × the cache in one rank.
+CONVERSION_HIGH = 2.0
+
+UNSIZED_DATASET = Gap("the dataset", "set dataset.samples, and dataset.sample_bytes or dataset.sample_shape")
+
+
+def cache_size(job: Job, sizes: Sizes) -> Term | None:
+    """One copy of the dataset as it is cached. Stated values win over sampled ones."""
+    count, sample = sample_count(job, sizes), _cached_sample(job, sizes)
+    if not count or sample is None:
+        return None
+    low, expected, high = sample
+    if sizes.dataset and _is_stated(job) and not job.dataset.samples:
+        low, high = low * max(0, 1 - sizes.dataset.error), high * (1 + sizes.dataset.error)
+    formula = f"{plural(count, 'sample')} × {size_text(expected)}"
+    return Term(names.CACHE, round(count * low), round(count * expected), round(count * high), formula)
+
+
+def cache_gaps(job: Job, sizes: Sizes) -> list[Gap]:
+    is_partial = sizes.dataset and not sizes.dataset.is_complete and not job.dataset.samples
+    return [UNSIZED_DATASET] if is_partial or cache_size(job, sizes) is None else []
+
+
+def sample_count(job: Job, sizes: Sizes) -> int | None:
+    return job.dataset.samples or (sizes.dataset.samples if sizes.dataset else None)
+
+
+def holds_arrays(job: Job, sizes: Sizes) -> bool:
+    """Whether the cache is known to be arrays or tensors, as opposed to Python objects."""
+    files = sizes.dataset
+    if job.dataset.sample_shape or (files and not files.touched_bytes):
+        return True
+    return bool(job.dataset.dtype and (files is None or files.values))
+
+
+def _is_stated(job: Job) -> bool:
+    return bool(job.dataset.sample_bytes or job.dataset.sample_shape)
+
+
+def _cached_sample(job: Job, sizes: Sizes) -> tuple[float, float, float] | None:
+    """Low, expected and high bytes."""
+    dataset, files = job.dataset, sizes.dataset
+    if dataset.sample_bytes:
+        return dataset.sample_bytes, dataset.sample_bytes, dataset.sample_bytes
+    file_dtype = files.dtype if files else None
+    converted = CONVERSION_HIGH if file_dtype and dataset.dtype not in (None, file_dtype) else 1
+    if dataset.sample_shape:
+        low, expected = _array_bytes(dataset.sample_shape, dataset.dtype or file_dtype)
+        return low * (job.origin("dataset.sample_shape") != "guessed"), expected, expected * converted
+    if files is None or not files.samples:
+        return None
+    low, expected, high = (size / files.samples for size in (files.low_bytes, files.ram_bytes, files.high_bytes))
+    if dataset.dtype and files.values:
+        stored, expected = expected, files.values / files.samples * DTYPE_BYTES[dataset.dtype]
+        low = low * expected / stored if file_dtype else expected * max(0, 1 - files.error)
+        high = max(expected * (1 + files.error) * converted, high * expected / stored)
+    if job.reading.foreign and file_dtype and job.loader.sample_shape:
+        low = min(low, prod(job.loader.sample_shape))  # someone else's script may cache its samples resized
+    return low, expected, high
+
+
+def _array_bytes(shape: tuple[int, ...], dtype: str | None) -> tuple[int, int]:
+    """Low and expected. A type that nothing tells is taken for float32, and may be a byte."""
+    values = prod(shape)
+    return (values * DTYPE_BYTES[dtype],) * 2 if dtype else (values, values * FLOAT32_BYTES)
+
+
+def batched_sample(job: Job, sizes: Sizes) -> Term | None:
+    """One sample as the loader batches it. `low` is 0 unless it is known to be a tensor of that size."""
+    loader, dataset, files = job.loader, job.dataset, sizes.dataset
+    file_dtype = files.dtype if files else None
+    if shape := loader.sample_shape or dataset.sample_shape:
+        values = prod(shape)
+        is_certain = bool(loader.sample_shape) or job.origin("dataset.sample_shape") != "guessed"
+    elif job.train.seq_len and not (files and files.format == "images"):
+        return Term.of("sample", job.train.seq_len * TOKEN_BYTES, low=0)
+    elif dataset.sample_bytes:
+        return Term.of("sample", dataset.sample_bytes, low=0)
+    elif files and files.samples and file_dtype:
+        values, is_certain = round(files.values / files.samples), files.is_batched_as_is
+    else:
+        return None
+    stated = loader.dtype or dataset.dtype
+    low, expected = _array_bytes((values,), stated or file_dtype)
+    as_floats = expected if stated else values * FLOAT32_BYTES  # what most scripts make of any stored type
+    is_certain = is_certain and job.is_certain("loader.sample_shape")
+    return Term("sample", min(low, as_floats) if is_certain else 0, expected, max(expected, as_floats))
+
+
+def batch_bytes(job: Job, sizes: Sizes) -> Term | None:
+    """One collated batch. Without `train.batch_size` it is DataLoader's default of one sample."""
+    sample = batched_sample(job, sizes)
+    return sample and times(sample, job.train.batch_size or 1, "sample")
