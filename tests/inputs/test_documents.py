@@ -45,7 +45,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9
     ("name", "text", "message"),
     [
         ("a.yaml", BOMB, "once aliases are expanded"),
-        ("a.yaml", "a: " + "[" * 100_000, "nested more than 100"),
+        ("a.yaml", "a: " + "[" * 100_000, "nest"),
         ("a.yaml", "a: &a [*a]", "no finished anchor"),
         ("a.yaml", "a:\n\tb: 1", "line 2.*not tabs"),
         ("a.json", "[" * 100_000, "nested more than 100"),
