@@ -1,0 +1,299 @@
+"""The names that people give to settings in configs and flags of their own. All that is read here is a guess."""
+
+import re
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple
+
+from preflight.inputs import scalars
+from preflight.job.dialects.toolkit import words
+from preflight.job.dialects.toolkit.draft import Draft, is_auto
+from preflight.job.dialects.toolkit.tree import COMMAND, Tree
+from preflight.job.values import parse_value
+
+# A key, or a section above it, with one of these words is about something other than the training step.
+_DECOYS = frozenset(
+    "val vals valid validation validate dev eval evals evaluation evaluate evaluator test tests testing predict "
+    "prediction infer inference generate generation sampling decode decoding rollout vllm serve serving export "
+    "metric metrics log logger loggers logging wandb mlflow tensorboard callback callbacks profiler hydra sweep "
+    "teacher ref reference reward critic ema scheduler preprocess preprocessing vis visualization".split()
+)
+_WRAPPERS = frozenset(("params", "args", "kwargs", "config", "cfg", "value"))
+_WEIGHTS_FILE = r".*\.(pt|pth|ckpt|bin|safetensors|pth\.tar)"
+
+
+def _same(written: Any) -> Any:
+    return written
+
+
+def _weights_file(written: Any) -> Any:
+    is_file = isinstance(written, str) and re.fullmatch(_WEIGHTS_FILE, written.lower()) and "://" not in written
+    return written if is_file else None
+
+
+def _location(written: Any) -> Any:
+    return written if isinstance(written, str) and "://" not in written else None
+
+
+def _model(written: Any) -> Any:
+    """A Hub id or a folder; `resnet50` and `my_net` name only a class in the user's code."""
+    if not _location(written) or _weights_file(written) or re.search(r"\.(ya?ml|json|py|txt)$", written):
+        return None
+    return written if re.search(r"/|^(gpt2|(distil)?bert-|roberta-|t5-)|[-_]\d{1,4}b\b", written.lower()) else None
+
+
+def _data(written: Any) -> Any:
+    """`cifar10` and `org/name` are names, not paths."""
+    pattern = r"^[./~]|/$|^data(sets?)?/|\.(jsonl?|csv|tsv|txt|npy|npz|parquet|arrow)$"
+    return written if _location(written) and re.search(pattern, written) and not written.endswith("ml") else None
+
+
+def _cache(written: Any) -> Any:
+    word = words.bare(written) if not re.search(r"[/.]", scalars.text(written)) else ""
+    aliases = {"memory": "ram", "mem": "ram", "cpu": "ram", "full": "ram", "cuda": "gpu", "shm": "shared"}
+    return (aliases | {"disk": "none"}).get(word, word)
+
+
+def _when_on(value: Any, otherwise: Any = None) -> Callable[[Any], Any]:
+    return lambda written: value if scalars.boolean(written) else otherwise
+
+
+def _autocast(written: Any) -> Any:
+    if words.bare(written) in ("true", "yes", "1", "o1", "o2", "amp", "native"):
+        return "fp16-mixed"
+    return None if words.bare(written) in ("false", "no", "none", "0", "o0") else words.precision(written)
+
+
+def _half_precision(written: Any) -> Any:
+    return words.precision(written) if words.number_type(written) != "fp32" else None
+
+
+def _strategy(written: Any) -> Any:
+    word = words.bare(written)
+    stage = re.search(r"(?:zero|stage)([123])", word)
+    return f"zero{stage[1]}" if stage else next((name for name in ("fsdp", "ddp") if word.startswith(name)), None)
+
+
+def _gpu_ids(written: Any) -> Any:
+    return words.device_count(written) if isinstance(written, list) or "," in scalars.text(written) else None
+
+
+def _image(written: Any) -> Any:
+    shape = parse_value("loader.sample_shape", written)
+    return {1: (3, *shape, *shape), 2: (3, *shape)}.get(len(shape), shape) if max(shape) <= 2**13 else None
+
+
+class Convention(NamedTuple):
+    key: str
+    names: str  # the likeliest first; `data.path` is `path` in a section whose name holds `data`
+    convert: Callable[[Any], Any] = _same
+    is_telling: bool = False  # the names mean nothing else, so a value that we cannot read is worth a note
+
+
+# Where a key has several rows, the first that gives a value wins.
+CONVENTIONS = (
+    Convention(
+        "train.batch_size",
+        "per_device_train_batch_size per_gpu_train_batch_size train_micro_batch_size_per_gpu micro_batch_size "
+        "device_train_microbatch_size batch_size_per_gpu batch_size_per_device per_device_batch_size "
+        "per_gpu_batch_size local_batch_size samples_per_gpu imgs_per_gpu train_batch_size batch_size_train "
+        "batch_size_training batch_size",
+        is_telling=True,
+    ),
+    Convention("train.batch_size", "train_bs train_batch bs bsz batch batch.size"),
+    Convention(
+        "train.global_batch_size",
+        "global_batch_size global_train_batch_size total_batch_size effective_batch_size ims_per_batch",
+    ),
+    Convention(
+        "train.grad_accum",
+        "gradient_accumulation_steps accumulate_grad_batches grad_accum_steps grad_accumulation_steps grad_accum "
+        "gradient_accumulation accumulation_steps accum_steps accum_iter accum_grad accum_freq grad_acc_steps "
+        "gradient_accumulate_every update_freq",
+        lambda written: scalars.integer(written) or 1,
+    ),
+    Convention(
+        "train.seq_len",
+        "seq_len seq_length sequence_length sequence_len block_size max_seq_len max_seq_length max_sequence_length "
+        "context_length model_max_length cutoff_len max_length max_len",
+    ),
+    Convention("train.epochs", "epochs num_epochs max_epochs n_epochs num_train_epochs"),
+    Convention("train.precision", "precision", words.precision),
+    Convention("train.precision", "bf16 use_bf16 bfloat16 bf16.enabled", _when_on("bf16-mixed")),
+    Convention("train.precision", "amp_dtype autocast_dtype amp.dtype", _half_precision),
+    Convention(
+        "train.precision",
+        "mixed_precision use_mixed_precision amp use_amp enable_amp amp_enable amp.enabled amp.enable autocast "
+        "fp16 use_fp16 fp16_run fp16.enabled amp_opt_level",
+        _autocast,
+    ),
+    Convention("train.precision", "torch_dtype model.dtype", lambda written: words.pure(words.number_type(written))),
+    Convention("train.precision", "train.dtype system.dtype .dtype", _half_precision),
+    Convention(
+        "train.activation_checkpointing",
+        "gradient_checkpointing activation_checkpointing grad_checkpointing use_gradient_checkpointing "
+        "enable_gradient_checkpointing enable_activation_checkpointing checkpoint_activations grad_checkpoint "
+        "grad_ckpt use_checkpoint",
+    ),
+    Convention("train.strategy", "strategy distributed_strategy parallel_strategy", _strategy),
+    Convention("train.strategy", "zero_stage zero_optimization.stage", lambda written: _strategy(f"zero{written}")),
+    Convention("train.strategy", "fsdp use_fsdp enable_fsdp fsdp.enabled", _when_on("fsdp")),
+    Convention("train.attention", "attn_implementation attn_impl", lambda written: words.bare(written)[:5]),
+    Convention("train.attention", "flash_attention flash_attn use_flash_attn use_flash_attention", _when_on("flash")),
+    Convention("train.compile", "compile torch_compile use_compile"),
+    Convention(
+        "train.output_dir", "output_dir out_dir save_dir default_root_dir work_dir checkpoint_dir ckpt_dir", _location
+    ),
+    Convention("optimizer.momentum", "optim.momentum solver.momentum train.momentum .momentum"),
+    Convention("optimizer.impl", "optim.fused", _when_on("fused")),
+    Convention("optimizer.amsgrad", "amsgrad"),
+    Convention(
+        "model.path",
+        "model_name_or_path pretrained_model_name_or_path model.name_or_path base_model model_id model_path "
+        "pretrained_model pretrained_model_name pretrained_model_path model_name model model.name pretrained",
+        _model,
+    ),
+    Convention(
+        "model.checkpoint",
+        "pretrained pretrained_checkpoint pretrained_ckpt pretrained_path pretrained_weights pretrained_model "
+        "pretrained_model_path init_checkpoint init_ckpt init_from load_from load_checkpoint weights finetune "
+        "resume resume_from resume_from_checkpoint resume_path ckpt_path",
+        _weights_file,
+    ),
+    Convention("model.method", "qlora use_qlora load_in_4bit use_4bit", _when_on("qlora")),
+    Convention("model.method", "lora use_lora lora_enable lora.enabled lora.enable use_peft", _when_on("lora", "full")),
+    Convention("model.method", "finetuning_type peft_method peft_type"),
+    Convention(
+        "model.method", "lora_rank lora_r lora.r lora.rank", lambda rank: "lora" if scalars.integer(rank) else None
+    ),
+    Convention("model.lora_rank", "lora_rank lora_r lora.r lora.rank peft.r"),
+    Convention(
+        "dataset.path",
+        "train_data_dir train_data_path training_data_path train_dir train_path train_root train_file train_data "
+        "data_dir data_path data_root dataset_dir dataset_path dataset_root data_folder image_dir img_dir image_folder",
+        _location,
+    ),
+    Convention("dataset.path", "data.root data.path data.dir data.root_dir data.folder", _location),
+    Convention("dataset.path", "dataset data", _data),
+    Convention("dataset.samples", "train_samples num_train_samples train_num_samples"),
+    Convention(
+        "dataset.cache",
+        "cache_images cache_data cache_dataset cache_in_memory cache_in_ram keep_in_memory load_in_memory "
+        "load_into_memory in_memory preload preload_data cache_mode data.use_cache data.cache train.cache .cache",
+        _cache,
+    ),
+    Convention(
+        "loader.num_workers",
+        "dataloader_num_workers train_num_workers num_workers_per_gpu workers_per_gpu num_workers",
+        is_telling=True,
+    ),
+    Convention("loader.num_workers", "n_workers num_worker dataloader_workers loader_workers data_workers workers"),
+    Convention("loader.prefetch_factor", "prefetch_factor dataloader_prefetch_factor"),
+    Convention("loader.pin_memory", "pin_memory dataloader_pin_memory pin_mem"),
+    Convention("loader.persistent_workers", "persistent_workers dataloader_persistent_workers"),
+    Convention("loader.start_method", "multiprocessing_context"),
+    Convention("loader.sample_shape", "crop_size image_size img_size imgsz data.resolution .resolution", _image),
+    Convention("launch.nproc", "nproc_per_node gpus_per_node num_gpus n_gpus n_gpu ngpus devices", words.device_count),
+    Convention("launch.nproc", "gpus", words.device_count),
+    Convention("launch.nproc", "gpu_ids device_ids", _gpu_ids),
+    Convention("launch.nnodes", "nnodes num_nodes"),
+    Convention("launch.device", "accelerator train.device system.device .device", words.device),
+    Convention("launch.backend", "dist_backend ddp_backend dist.backend .backend"),
+    Convention("launch.master_port", "master_port"),
+)
+_OPTIMIZER_NAMES = (
+    "optimizer optimizer_name optimizer_type optim opt optim.name optim.type optim._target_ optim.class_path "
+    "optim.target optim.class"
+)
+_SPELT_AS_OURS = ("train.batch_size", "train.grad_accum", "train.seq_len", "loader.num_workers", "loader.pin_memory")
+_SPELT_AS_OURS += ("loader.prefetch_factor", "train.activation_checkpointing", "launch.master_port")
+
+
+class _Place(NamedTuple):
+    name: str
+    sections: tuple[str, ...]
+    is_override: bool
+
+
+def guess(draft: Draft, keys: Container[str] | None = None) -> None:
+    """Fills in the keys that the draft lacks: all of them, or only `keys`."""
+    places = _places(draft.tree)
+
+    def is_open(key: str) -> bool:
+        return key not in draft.settings and key not in draft.unread and (keys is None or key in keys)
+
+    for convention in CONVENTIONS:
+        if is_open(convention.key):
+            _follow(draft, convention, _matches(places, convention.names))
+    optimizers = [name for name in _matches(places, _OPTIMIZER_NAMES) if _is_class_name(draft.tree.get(name))]
+    if optimizers and is_open("optimizer.name"):
+        words.read_optimizer(draft, optimizers[0], "guessed")
+    if draft.value("loader.sample_shape"):
+        draft.assume("loader.dtype", "float32", "images are usually batched as float32", "default")
+
+
+def _is_class_name(written: Any) -> bool:
+    is_name = isinstance(written, str) and re.fullmatch(r"[A-Za-z][\w.-]*", written) and not is_auto(written)
+    return bool(is_name) and not re.search(r"\.(ya?ml|json|pth?)$|^(default|none)$", written.lower())
+
+
+def _follow(draft: Draft, convention: Convention, names: list[str]) -> None:
+    key = convention.key
+    for name in names:
+        attempt = draft if convention.is_telling else Draft(draft.tree, draft.framework, draft.settings)
+        attempt.read(key, name, convert=convention.convert, origin="guessed")
+        if key in draft.settings:
+            _spell(draft, key, name)
+        if key in draft.settings or key in draft.unread:
+            return
+
+
+def _spell(draft: Draft, key: str, name: str) -> None:
+    """Only values that the user's script is sure to understand are spelt; other fixes are given in words."""
+    written = draft.tree.get(name)
+    if key in _SPELT_AS_OURS:
+        draft.spell_as(key, name)
+    elif key == "launch.nproc":
+        draft.spell(key, lambda count, _: {name: _fewer(written, count)})
+    elif key == "dataset.cache":
+        off = False if written is True or words.bare(written) == "true" else "none"
+        draft.spell(key, lambda value, _: {name: off} if value == "none" else {})
+    elif key == "train.global_batch_size" and "train.batch_size" not in draft.settings:
+        draft.spell("train.batch_size", lambda size, job: {name: size * job.train.grad_accum * job.world_size})
+
+
+def _fewer(devices: Any, count: int) -> Any:
+    if isinstance(devices, str) and "," in devices:
+        return ",".join(map(str, range(count)))
+    return list(range(count)) if isinstance(devices, list) else count
+
+
+def _places(tree: Tree) -> dict[str, list[_Place]]:
+    """Every key that is no decoy, by its last name without underscores: `batchSize` is `batch_size`."""
+    places: dict[str, list[_Place]] = {}
+    for name in tree.names():
+        parts = [part for part in name.split(".") if part not in _WRAPPERS] or [name]
+        entry = tree.entry(name)
+        if not entry or any(map(_is_decoy, parts[:-1])):
+            continue
+        if parts[-1] == "train" and len(parts) > 1 and not isinstance(entry.value, bool):  # batch_size: {train: 32}
+            parts[-2:] = "train", parts[-2]
+        places.setdefault(parts[-1].replace("_", ""), []).append(_Place(name, tuple(parts[:-1]), entry.file == COMMAND))
+    return places
+
+
+def _is_decoy(section: str) -> bool:
+    parts = re.split(r"[_/ ]", re.sub(r"(data(set|loader)?|loader|set)s?$", "", section))
+    return "train" not in parts and not _DECOYS.isdisjoint(parts)
+
+
+def _matches(places: dict[str, list[_Place]], names: str) -> list[str]:
+    """The command's before the file's; then by name; then one in a `train` section; then the shallowest."""
+    ranked = []
+    for rank, name in enumerate(names.split()):
+        section, dot, last = name.rpartition(".")
+        for place in places.get(last.replace("_", ""), ()):
+            is_inside = any(section in part for part in place.sections) if section else not place.sections
+            if is_inside or not dot:
+                is_train = any("train" in part for part in place.sections)
+                ranked.append((not place.is_override, rank, not is_train, len(place.sections), len(ranked), place.name))
+    return [name for *_, name in sorted(ranked)]

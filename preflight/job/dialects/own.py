@@ -1,0 +1,78 @@
+"""A config of the user's own invention: our job keys where it happens to use them, and guesses for the rest."""
+
+import os
+from dataclasses import replace
+
+from preflight.inputs.files import read_text
+from preflight.job.dialects import conventions
+from preflight.job.dialects.toolkit import references
+from preflight.job.dialects.toolkit.draft import Draft
+from preflight.job.dialects.toolkit.tree import COMMAND, Entry, Tree, laid_over
+from preflight.job.values import parse_value
+from preflight.records.errors import InputError
+from preflight.records.keys import KEYS
+from preflight.records.reading import Note
+from preflight.records.units import MiB
+
+_BASE_KEYS = ("_base_", "base", "base_config", "inherit", "inherit_from", "extends", "include", "includes")
+_NEVER_THEIRS = ("ignore", "launch.env", "measured.")
+# Below this, a bare number is in a unit of the user's own, as in `resources: {memory: 32}`.
+_LEAST = {"resources.memory": MiB, "resources.shm": MiB, "model.params": 10_000, "model.trainable_params": 10_000}
+
+
+def read(draft: Draft) -> None:
+    tree = draft.tree
+    read_keys(draft.on(replace(tree, entries=_with_bases(draft, tree, [os.path.realpath(tree.file)]))))
+
+
+def read_keys(draft: Draft) -> None:
+    guesses = Draft(draft.tree, draft.framework)
+    conventions.guess(guesses)
+    overridden = {key for key, setting in guesses.settings.items() if setting.source.startswith(COMMAND)}
+    for key in KEYS:
+        if key not in draft.settings and not key.startswith(_NEVER_THEIRS):
+            _read_job_key(draft, key, key in overridden)
+    variables = draft.tree.section("launch.env")
+    entries = filter(None, map(variables.entry, variables.names()))
+    written = {entry.parts[-1].rpartition(".")[2]: entry.value for entry in entries}
+    if written and not any(isinstance(value, list | dict) for value in written.values()):
+        draft.state("launch.env", parse_value("launch.env", written), "launch.env")
+    conventions.guess(draft)
+
+
+def _read_job_key(draft: Draft, key: str, is_overridden: bool) -> None:
+    """A value that is not one of ours (`train.loss: mse`) shows that the key is theirs after all."""
+    entry = draft.tree.entry(key)
+    if not entry or (is_overridden and entry.file != COMMAND):
+        return
+    attempt = Draft(draft.tree, draft.framework)
+    attempt.read(key, key)
+    if key in attempt.settings and (key not in _LEAST or attempt.value(key) >= _LEAST[key]):
+        draft.settings[key] = attempt.settings[key]
+        draft.spell_as(key, key)
+
+
+def _with_bases(draft: Draft, tree: Tree, seen: list[str]) -> dict[str, Entry]:
+    """The tree over the files that it inherits from, as in Detectron2 and OpenMMLab."""
+    entries: dict[str, Entry] = {}
+    for name in _BASE_KEYS:
+        written = tree.get(name)
+        for path in (written if isinstance(written, list) else [written])[: references.MAX_FILES]:
+            if isinstance(path, str) and path.lower().endswith((".yaml", ".yml", ".json", ".toml")):
+                try:
+                    entries = laid_over(entries, _base(draft, path, tree.file, seen))
+                except InputError as error:
+                    draft.notes.append(Note(f"{tree.source(name)}: {error}", "check the path of the base config"))
+    return laid_over(entries, tree.entries)
+
+
+def _base(draft: Draft, path: str, beside: str, seen: list[str]) -> dict[str, Entry]:
+    if len(seen) > references.MAX_FILES:
+        raise InputError(f"more than {references.MAX_FILES} files are inherited")
+    found = references.first_that(os.path.isfile, [os.path.join(os.path.dirname(beside), path), path])
+    if not found:
+        raise InputError(f"{path}: no such file")
+    if (real := os.path.realpath(found)) in seen:
+        return {}
+    seen.append(real)
+    return _with_bases(draft, references.tree_of(read_text(found), os.path.normpath(found)), seen)

@@ -1,0 +1,1 @@
+"""What the dialects share, so that each is mostly a table."""
