@@ -1,11 +1,101 @@
-"""`--trace`: one training step on fake tensors."""
+"""`--trace`: one training step on fake tensors, in a child process of the target environment."""
 
+import re
 from collections.abc import Callable
+from typing import Any
 
+from preflight.estimate.gpu.plan import HALF, Plan
+from preflight.inputs.files import locate
+from preflight.live.child import run_agent
+from preflight.live.interpreter import local_python
 from preflight.records.context import Context
+from preflight.records.errors import InputError
+from preflight.records.job import Job
+from preflight.records.reading import Note
 from preflight.records.sizes import Sizes
+from preflight.records.trace import Trace
+
+TIME_LIMIT_SECONDS = 300.0
+SMALL_BATCH = 2  # batch norm refuses a single sample
+
+_OFFLINE_WITHOUT_GPU = {"HF_HUB_OFFLINE": "1", "TRANSFORMERS_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+_SHAPING_KEYS = (
+    *("train.seq_len", "train.precision", "train.autocast", "train.activation_checkpointing"),
+    *("train.attention", "train.loss", "model.method", "model.input_shape"),
+    *("model.lora_rank", "model.lora_targets", "model.lora_dropout", "model.lora_dtype"),
+)
+_WITHOUT = "check without --trace, or run `preflight measure` on a GPU"
 
 
 def trace_step(ctx: Context, python: str | None, say: Callable[[str], None]) -> Sizes:
     """The context's sizes with the trace added, or with a note on why there is none."""
-    raise NotImplementedError
+    job = ctx.job
+    if job.model.factory and not re.fullmatch(r"\w[\w.]*:\w[\w.]*", job.model.factory):
+        raise InputError(f"model.factory is {job.model.factory!r}; write package.module:function")
+    if obstacle := _obstacle(job):
+        return _without_trace(ctx.sizes, *obstacle)
+    say("tracing a training step")
+    step = _step(job, ctx.sizes)
+    interpreter = local_python(ctx, python)
+    ending = run_agent(interpreter, "trace", step, TIME_LIMIT_SECONDS, {**job.launch.env, **_OFFLINE_WITHOUT_GPU})
+    answer = ending.results[0] if ending.results else {"error": ending.failure or "the model's code exited"}
+    if "error" in answer:
+        no_torch = "No module named 'torch'" in answer["error"]
+        cure = "name the training environment with --python" if no_torch else answer.get("cure", _WITHOUT)
+        return _without_trace(ctx.sizes, answer["error"], cure)
+    return ctx.sizes._replace(trace=_trace(job, step["batch_sizes"], answer))
+
+
+def _obstacle(job: Job) -> tuple[str, str] | None:
+    """Why no trace could show this job's step, and the cure."""
+    if not job.model.factory and not job.model.path:
+        return "no model is named", "set model.factory, or model.path"
+    if job.model.method == "qlora":
+        return "quantized layers need a GPU", _WITHOUT
+    if not job.model.factory and job.train.loss != "plain":
+        return f"the config's model has no {job.train.loss} loss", _WITHOUT
+    if not job.model.factory and job.train.activation_checkpointing == "selective":
+        return "the config's model has no selective checkpointing", _WITHOUT
+    return None
+
+
+def _without_trace(sizes: Sizes, why: str, cure: str) -> Sizes:
+    return sizes._replace(notes=(*sizes.notes, Note(f"not traced, so the formula is used: {why}", cure)))
+
+
+def _step(job: Job, sizes: Sizes) -> dict[str, Any]:
+    model, batch_size = job.model, job.train.batch_size or SMALL_BATCH
+    plan = Plan.of(job.with_values({"model.params": 1}), Sizes())  # its types do not depend on the count
+    lora = {"targets": _lora_targets(job, sizes), "rank": model.lora_rank, "dropout": model.lora_dropout}
+    return {
+        "factory": model.factory,
+        "path": model.path and (locate(model.path, job.reading.folders) or model.path),
+        "input_shape": model.input_shape or job.loader.sample_shape,
+        "integer_input": job.loader.dtype in ("int32", "int64"),
+        "seq_len": job.train.seq_len,
+        "batch_sizes": [batch_size, SMALL_BATCH if batch_size > SMALL_BATCH else 2 * SMALL_BATCH],
+        "on_gpu": job.uses_cuda,
+        "half_weights": plan is not None and plan.base_bytes == HALF,
+        "autocast": job.train.autocast,
+        "checkpointing": bool(job.train.activation_checkpointing),
+        "attention": "eager" if job.train.attention == "eager" else "sdpa",  # which picks flash where it can
+        "lora": lora | {"dtype": model.lora_dtype or "float32"} if model.method == "lora" else None,
+    }
+
+
+def _lora_targets(job: Job, sizes: Sizes) -> list[str]:
+    from preflight.estimate.parameters import adapted
+
+    architecture = sizes.model and sizes.model.architecture
+    known = [linear.name for linear in adapted(job, architecture)] if architecture else []
+    return [*known, *(job.model.lora_targets or ())] or ["q_proj", "v_proj"]
+
+
+def _trace(job: Job, batch_sizes: list[int], answer: dict[str, Any]) -> Trace:
+    """A second batch size tells what grows with the batch from what does not."""
+    (batch_size, other_size), (peak, other_peak) = batch_sizes, (one["activations"] for one in answer["peaks"])
+    batched = (peak - other_peak) * batch_size // (batch_size - other_size)
+    keys = (*_SHAPING_KEYS, *(["train.strategy"] if job.train.precision.endswith("-mixed") else []))
+    settings = {key: job.value(key) for key in keys}
+    unbatched = min(max(peak - batched, 0), peak)
+    return Trace(answer["parameters"], answer["trainable_parameters"], peak, batch_size, settings, unbatched)

@@ -7,14 +7,16 @@ from preflight.records.job import Job
 
 
 class Trace(NamedTuple):
-    parameters: int
+    parameters: int  # of the base model, without adapters
     trainable_parameters: int
     activations: int  # the most that forward and backward hold beyond weights, gradients and optimizer state
     batch_size: int
     settings: Mapping[str, Any]  # the other job values that shaped the step
+    unbatched: int = 0  # the part of `activations` that does not grow with the batch: autocast's copies of weights
 
     def activations_for(self, job: Job) -> int | None:
         """Scaled to the job's batch size; None once any other traced value differs."""
         if any(job.value(key) != value for key, value in self.settings.items()):
             return None
-        return self.activations * (job.train.batch_size or self.batch_size) // self.batch_size
+        batched = self.activations - self.unbatched
+        return self.unbatched + batched * (job.train.batch_size or self.batch_size) // self.batch_size
