@@ -1,15 +1,16 @@
 """The Python environment that the job runs in."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from preflight.records.fieldtypes import Version
+from preflight.records.fieldtypes import Capability, Version
 
 
 @dataclass(frozen=True)
 class Python:
     version: Version | None = None
-    path: str | None = None
-    guessed: bool | None = None  # neither `--python` nor the launch command chose it
+    path: str | None = None  # an interpreter that can be run
+    guessed: bool | None = None  # the job may well run in another environment
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,33 @@ class Torch:
     nccl: Version | None = None
 
 
+class KernelGroup(NamedTuple):
+    """The source files of an extension that were compiled for the same targets."""
+
+    archs: tuple[str, ...] | None = None
+    files: int | None = None
+
+
 @dataclass(frozen=True)
 class Extension:
     name: str | None = None
-    archs: tuple[str, ...] | None = None
+    archs: tuple[str, ...] | None = None  # of all its kernels together; empty when it was built without CUDA
+    groups: tuple[KernelGroup, ...] | None = None  # only where its kernels differ in their targets
+    builds: tuple[Capability, ...] | None = None  # tinycudann keeps a binary per capability and picks one at import
+    cuda: Version | None = None  # the major version of the CUDA runtime that it links to
+    ptx_needs: Version | None = None  # the CUDA version that a driver needs to compile its PTX
+    missing_symbols: tuple[str, ...] | None = None  # the first few that it wants and this torch lacks
+    partly_links: bool | None = None  # some of its binaries lack no symbol, and may be the ones that are loaded
+    path: str | None = None
+    jit: bool | None = None  # it lies in torch's build cache
+    source_only: bool | None = None  # the job requires it, and it is installed without any binary
+
+
+class Lock(NamedTuple):
+    """A lock in torch's build cache that no process of this machine holds."""
+
+    path: str | None = None
+    age_seconds: int | None = None
 
 
 @dataclass(frozen=True)
@@ -33,3 +57,5 @@ class Jit:
     """What building an extension at launch would find."""
 
     nvcc: Version | None = None
+    tools: tuple[str, ...] | None = None  # those of nvcc, ninja, cc and c++ that are there
+    locks: tuple[Lock, ...] | None = None

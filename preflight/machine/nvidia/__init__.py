@@ -1,9 +1,69 @@
 """GPUs and their driver."""
 
+import os
+import sys
+
+from preflight.machine.nvidia.child import ANSWER_SECONDS, Answers, ask_nvml
+from preflight.machine.nvidia.gpus import gpu_from
+from preflight.machine.nvidia.libraries import find_libraries
+from preflight.machine.nvidia.system import Cards, find_cards, jetson_model
 from preflight.machine.target import Target
-from preflight.records.gpu import Driver, Gpu
+from preflight.records.gpu import DRIVER_LIBRARIES, Driver, Gpu
+
+LIBCUDA = "libcuda.so.1"
+
+_INIT_ERRORS = {
+    4: ("blocked", "NVML: insufficient permissions"),
+    9: ("unloaded", "NVML: driver not loaded"),
+    12: ("missing", "libnvidia-ml.so.1 was not found"),
+    17: ("blocked", "NVML: GPU access blocked by the operating system"),
+    18: ("mismatch", "NVML: driver/library version mismatch"),
+}
 
 
-def probe_nvidia(target: Target) -> tuple[tuple[Gpu, ...] | None, Driver, str | None]:
+def probe_nvidia(target: Target, seconds: float = ANSWER_SECONDS) -> tuple[tuple[Gpu, ...] | None, Driver, str | None]:
     """The GPUs, the driver, and the maker of any other accelerator."""
-    return None, Driver(), None
+    answers = ask_nvml(target.environ, seconds)
+    libraries = _libraries(target, answers)
+    problem, detail = _problem(answers)
+    gpus: tuple[Gpu, ...] | None = None
+    if "count" in answers.system:
+        found = (answers.gpus.get(number, {}) for number in range(answers.system["count"]))
+        gpus = tuple(gpu_from(one, target) for one in found if not one.get("hidden"))  # CUDA does not count those
+    elif problem in ("missing", "unloaded") and (board := jetson_model(target)):
+        gpus, problem, detail = (Gpu(name=board, unified=True),), None, None
+    elif problem == "missing" and LIBCUDA in (libraries or ()):
+        problem = "unreadable"  # CUDA may work: a container can have it without NVML
+    elif problem in ("missing", "unloaded"):
+        gpus = ()
+    cards = Cards(0, None) if gpus else find_cards(target)
+    version = answers.system.get("libcuda") or answers.system.get("cuda")
+    driver = Driver(
+        version=answers.system.get("driver"),
+        cuda=f"{version // 1000}.{version % 1000 // 10}" if version else None,
+        libraries=None if libraries is None else tuple(libraries),
+        compat=_is_compat((libraries or {}).get(LIBCUDA)) or None,
+        problem=problem,
+        problem_detail=detail,
+        cards=cards.nvidia or None,
+    )
+    return gpus, driver, cards.other_maker if gpus == () else None
+
+
+def _problem(answers: Answers) -> tuple[str | None, str | None]:
+    if error := answers.system.get("error"):
+        return _INIT_ERRORS.get(error, ("unreadable", f"NVML could not start: error {error}"))
+    return answers.problem, answers.detail
+
+
+def _libraries(target: Target, answers: Answers) -> dict[str, str] | None:
+    if sys.platform != "linux":
+        return None
+    found = find_libraries([*DRIVER_LIBRARIES, *(target.reading.value("requires.libraries") or ())], target)
+    if "libcuda" in answers.system:  # NVML has just loaded it, wherever it lies
+        found.setdefault(LIBCUDA, "")
+    return found
+
+
+def _is_compat(libcuda: str | None) -> bool:
+    return "compat" in os.path.realpath(libcuda).split(os.sep) if libcuda else False

@@ -1,0 +1,61 @@
+"""Running `query.py` in a child process.
+
+A thread would not do: a call that hangs in the kernel cannot be killed and keeps its process from ever exiting, and a
+crash in the driver would be ours. It also leaves NVML untouched in a training script that calls us.
+"""
+
+import os
+import subprocess
+import sys
+from ast import literal_eval
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+ANSWER_SECONDS = 6.0  # a healthy driver needs under a second, or a few without persistence mode
+KILL_SECONDS = 0.5
+
+
+class Answers(NamedTuple):
+    system: dict[str, Any]
+    gpus: Mapping[int, dict[str, Any]]
+    problem: str | None = None  # hung or unreadable
+    detail: str | None = None
+
+
+def ask_nvml(environ: Mapping[str, str], seconds: float = ANSWER_SECONDS) -> Answers:
+    script = os.path.join(os.path.dirname(__file__), "query.py")
+    command = [sys.executable or "", "-I", "-S", script, *(folder for folder in sys.path if os.path.isabs(folder))]
+    try:
+        child = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environ
+        )
+    except OSError as error:
+        return Answers({}, {}, "unreadable", f"no process could be started: {error.strerror}")
+    try:
+        output, hung = child.communicate(timeout=seconds)[0], False
+    except subprocess.TimeoutExpired as late:
+        output, hung = late.output or b"", True
+        child.kill()
+        with suppress(subprocess.TimeoutExpired):
+            child.communicate(timeout=KILL_SECONDS)
+    lines = [line for line in output.decode(errors="replace").splitlines() if line]
+    answers = _parsed(lines)
+    if "done" in answers.system:
+        return answers
+    last = lines[-1].strip("'")[:200] if lines else "loading NVML"
+    if hung:
+        return answers._replace(problem="hung", detail=f"{last} gave no answer in {seconds:g} s")
+    ending = f"signal {-child.returncode}" if child.returncode < 0 else f"exit code {child.returncode}"
+    return answers._replace(problem="unreadable", detail=f"{last} ({ending})")
+
+
+def _parsed(lines: list[str]) -> Answers:
+    found: defaultdict[Any, dict[str, Any]] = defaultdict(dict)
+    for line in lines:
+        if line.startswith("("):
+            with suppress(ValueError, SyntaxError, TypeError):  # the driver may print too
+                gpu, key, value = literal_eval(line)
+                found[gpu][key] = value
+    return Answers(found.pop(None, {}), found)

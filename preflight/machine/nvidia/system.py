@@ -1,0 +1,51 @@
+"""What the kernel shows of GPUs without NVIDIA's libraries: cards on the bus, Jetson boards and other makers."""
+
+import os
+import sys
+from contextlib import suppress
+from typing import NamedTuple
+
+from preflight.inputs.files import open_regular
+from preflight.machine.target import Target
+
+NVIDIA, AMD, INTEL, HABANA = "0x10de", "0x1002", "0x8086", "0x1da3"  # PCI vendor ids
+_GPU_CLASSES = ("0x03", "0x12")  # display controllers, processing accelerators
+_INTEL_INTEGRATED = "0000:00:02.0"
+
+
+class Cards(NamedTuple):
+    nvidia: int
+    other_maker: str | None
+
+
+def first_line(path: str) -> str:
+    """Empty when it cannot be read."""
+    with suppress(OSError), open_regular(path) as file:
+        return file.readline(512).decode(errors="replace").strip("\0\n ")
+    return ""
+
+
+def find_cards(target: Target) -> Cards:
+    if sys.platform == "darwin":
+        return Cards(0, "apple")
+    vendors = _gpu_vendors(target)
+    if NVIDIA in vendors:
+        return Cards(vendors.count(NVIDIA), None)
+    if AMD in vendors or any(os.path.exists(target.path(path)) for path in ("/sys/class/kfd", "/sys/module/amdgpu")):
+        return Cards(0, "amd")
+    return Cards(0, "intel" if INTEL in vendors or HABANA in vendors else None)
+
+
+def _gpu_vendors(target: Target) -> list[str]:
+    bus = target.path("/sys/bus/pci/devices")
+    with suppress(OSError):
+        devices = [os.path.join(bus, address) for address in os.listdir(bus) if address != _INTEL_INTEGRATED]
+        return [first_line(f"{one}/vendor") for one in devices if first_line(f"{one}/class").startswith(_GPU_CLASSES)]
+    return []
+
+
+def jetson_model(target: Target) -> str | None:
+    """Before JetPack 6 these boards have CUDA and no NVML."""
+    if not os.path.exists(target.path("/etc/nv_tegra_release")):
+        return None
+    return first_line(target.path("/proc/device-tree/model")) or "NVIDIA Jetson"
