@@ -1,1 +1,3 @@
-"""Checks."""
+"""Checks on how ranks start and reach each other."""
+
+from . import nccl, rendezvous, fork  # noqa: F401, I001

@@ -57,5 +57,5 @@ def read_nccl_files(target: Target) -> tuple[NcclLine, ...]:
         for line in (read_bytes(path, MAX_NCCL_FILE_BYTES) or b"").decode(errors="replace").split("\n"):
             name, equals, value = line.partition("=")  # NCCL trims nothing, and knows neither quotes nor `export`
             if equals and matters(name.strip("\ufeff \t").removeprefix("export ").strip(), value):
-                lines.append(NcclLine(shown, name, value))
+                lines.append(NcclLine(shown, name, value.removesuffix("\r")))
     return tuple(lines)

@@ -1,0 +1,140 @@
+"""Where the ranks meet."""
+
+from collections.abc import Iterator
+
+from preflight import Context, Fix, Result, check
+from preflight.records.versions import release
+
+from .interfaces import best_interface, interfaces_text, is_virtual
+from .variables import assign, shown, unset
+
+DEFAULT_PORT = 29500
+LAST_PORT = 65535
+# Given no port, torchrun on one node takes a free one. 2.10 does not yet, and 2.12 does.
+MAY_PICK_A_PORT, PICKS_A_PORT = (2, 11), (2, 12)
+
+_TORCH_LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
+
+
+@check("dist.rendezvous")
+def ranks_can_meet(ctx: Context) -> Iterator[Result]:
+    """The port is free, and every node can use the address."""
+    job = ctx.job
+    if not job.is_described:
+        yield Result.skip("no job was given")
+    elif job.inside_rank:
+        yield Result.skip("the launcher has already opened the port")
+    elif job.world_size == 1 and job.launch.master_port is None:
+        yield Result.skip("one rank has nobody to meet")
+    else:
+        yield _port(ctx)
+        yield from _address(ctx)
+        yield from _gloo_interface(ctx)
+
+
+def _inherited(ctx: Context, name: str) -> str:
+    """A launcher sets MASTER_ADDR and MASTER_PORT itself, so ours count only without one."""
+    return (ctx.machine.env or {}).get(name, "").strip() if ctx.job.launch.launcher in (None, "none", "srun") else ""
+
+
+def _port(ctx: Context) -> Result:
+    launch, busy, inherited = ctx.job.launch, ctx.machine.network.busy_ports, _inherited(ctx, "MASTER_PORT")
+    port = launch.master_port
+    if (
+        port is None
+        and inherited
+        and not (inherited.isdecimal() and len(inherited) < 6 and int(inherited) <= LAST_PORT)
+    ):
+        fix = assign(ctx, "give a number", "MASTER_PORT", str(DEFAULT_PORT))
+        return Result.warn(f"{shown(ctx, 'MASTER_PORT')} is not a port", fix, subject="port")
+    if port is None:
+        port = int(inherited or DEFAULT_PORT)
+    is_default = port == DEFAULT_PORT and ctx.job.origin("launch.master_port") != "stated" and not inherited
+    torch = release(ctx.machine.torch.version)
+    may_pick = is_default and launch.nnodes == 1 and launch.launcher in (None, *_TORCH_LAUNCHERS)
+    if port == 0 or (may_pick and torch >= PICKS_A_PORT and launch.launcher):
+        return Result.ok("the launcher takes a free port", subject="port")
+    if launch.node_rank:
+        return Result.ok(f"node 0 opens port {port}, and this is node {launch.node_rank}", subject="port")
+    if busy is None:
+        return Result.skip("the busy ports are unknown", subject="port")
+    if port not in busy:
+        return Result.ok(f"port {port} is free", subject="port")
+    doubt = _why_it_may_not_matter(ctx, may_pick and (not torch or torch >= MAY_PICK_A_PORT))
+    free = next(other for other in (*range(port + 1, LAST_PORT), *range(DEFAULT_PORT, port), 0) if other not in busy)
+    aim = f"use port {free}" + " on every node" * (launch.nnodes > 1)
+    fixes = [
+        assign(ctx, aim, "MASTER_PORT", str(free))
+        if inherited and launch.master_port is None
+        else Fix(aim, set={"launch.master_port": free}),
+        Fix("end what holds it, if that is a run of yours that hangs", paste=f"ss -ltnp 'sport = :{port}'"),
+    ]
+    if doubt:
+        return Result.warn(f"port {port} is in use", fixes, details=[doubt], subject="port")
+    return Result.fail(f"port {port} is in use", fixes, subject="port")
+
+
+def _why_it_may_not_matter(ctx: Context, torchrun_may_pick: bool) -> str | None:
+    job, launch = ctx.job, ctx.job.launch
+    if ctx.machine.is_snapshot:
+        return "it was when the snapshot was taken"
+    if torchrun_may_pick:
+        return "torchrun 2.12 and later takes a free port instead"
+    if launch.launcher == "accelerate" and launch.nnodes == 1:
+        return "recent versions of accelerate take a free port instead"
+    if launch.nnodes > 1 and launch.node_rank is None:
+        return "this matters only on the node that opens it"
+    if launch.master_port is None or not job.is_certain("launch.master_port"):
+        return "the job may choose another port"
+    if job.world_size == 1 and launch.launcher in (None, "none"):
+        return "one rank may never open it"
+    return None
+
+
+def _is_loopback(address: str) -> bool:
+    address = address.lower().strip("[]")
+    return address in ("localhost", "::1", "0.0.0.0", "::") or (address.startswith("127.") and address[-1].isdigit())
+
+
+def _address(ctx: Context) -> Iterator[Result]:
+    job, launch, network = ctx.job, ctx.job.launch, ctx.machine.network
+    address = launch.master_addr or _inherited(ctx, "MASTER_ADDR")
+    if launch.nnodes == 1 or not _is_loopback(address):
+        return
+    port = launch.master_port or DEFAULT_PORT
+    if launch.node_rank != 0 and port in (network.busy_ports or ()):
+        return  # node 0 is already listening here: the nodes share one machine
+    best = best_interface(network)
+    own = best and not is_virtual(best) and not launch.node_rank and (network.addresses or {}).get(best)
+    fix = Fix("give every node the address of node 0, which `hostname -I` prints there")
+    if own and not ctx.machine.is_snapshot:
+        fix = Fix(f"give every node the address of node 0; this one has {own}", set={"launch.master_addr": own})
+    # Node 0 can reach itself that way, and a command that we were not shown may name another address.
+    sure = launch.node_rank != 0 and job.is_certain("launch.nnodes") and job.origin("launch.master_addr") == "stated"
+    sure = sure and (launch.launcher is not None or not job.reading.foreign)
+    summary = f"{launch.nnodes} nodes cannot meet at {address}"
+    details = ["on each node, that address is the node itself"]
+    yield (Result.fail if sure else Result.warn)(summary, fix, details=details, subject="address")
+
+
+def _gloo_interface(ctx: Context) -> Iterator[Result]:
+    job, network, name = ctx.job, ctx.machine.network, "GLOO_SOCKET_IFNAME"
+    setting, best = (ctx.machine.env or {}).get(name, ""), best_interface(network)
+    uses_gloo = job.launch.backend == "gloo" and job.world_size > 1
+    if len(setting) > 1 and network.interfaces is not None and job.world_size > 1:
+        if missing := [entry for entry in setting.split(",") if entry and entry not in network.interfaces]:
+            fixes = [assign(ctx, "give a whole name that is up", name, best)] if best else []
+            sure = uses_gloo and all(map(job.is_certain, ("launch.backend", "launch.nproc", "launch.env")))
+            yield (Result.fail if sure else Result.warn)(
+                f"{name} names {missing[0][:30]}, which is not up here",
+                [*fixes, unset(ctx, "let gloo choose", name)],
+                details=[interfaces_text(network), *["frameworks open gloo groups beside NCCL's"] * (not uses_gloo)],
+                subject=name,
+            )
+    elif uses_gloo and job.launch.nnodes > 1 and not setting and network.hostname_is_loopback and best:
+        yield Result.warn(
+            "gloo would give other nodes a loopback address",
+            assign(ctx, "name the interface that reaches them", name, best),
+            details=["/etc/hosts gives this machine's name a loopback address"],
+            subject=name,
+        )
