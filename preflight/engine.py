@@ -60,7 +60,8 @@ def gather(request: Request, say: Say = lambda step: None) -> Facts:
     if request.live:
         from preflight.live.smoke import run_tests
 
-        facts = facts._replace(live=run_tests(context_of(facts), say))
+        ctx = context_of(facts)
+        facts = facts._replace(live=run_tests(ctx, say, selection_of(request, ctx)))
     return facts
 
 
@@ -91,9 +92,13 @@ def context_of(facts: Facts, is_trial: bool = False) -> Context:
     return Context(job, machine, estimates, is_local, facts.sizes, facts.live, runs_elsewhere, is_trial, retry)
 
 
-def report_on(facts: Facts) -> Report:
-    ctx = context_of(facts)
+def selection_of(request: Request, ctx: Context) -> Selection:
     # These may name plugins that only some machines have, so an unknown id is no error.
     standing = (*os.environ.get("PREFLIGHT_IGNORE", "").replace(",", " ").split(), *ctx.job.value("ignore"))
-    verdicts = judge(ctx, facts.checks, Selection(facts.request.select, facts.request.ignore + standing))
+    return Selection(request.select, request.ignore + standing)
+
+
+def report_on(facts: Facts) -> Report:
+    ctx = context_of(facts)
+    verdicts = judge(ctx, facts.checks, selection_of(facts.request, ctx))
     return Report(ctx.job, ctx.machine if ctx.job.is_described else facts.machine, ctx.estimates, verdicts)

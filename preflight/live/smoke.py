@@ -2,15 +2,17 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
+from preflight.estimate.room import host_room
 from preflight.inputs import scalars
 from preflight.inputs.files import locate
+from preflight.judge import Selection
 from preflight.live.trials import Bench, Trial
 from preflight.records.context import Context
 from preflight.records.errors import InputError
-from preflight.records.live import TIME_LIMIT_VARIABLE, Outcome
+from preflight.records.live import TIME_LIMIT_VARIABLE, Outcome, Team, cause_of
 from preflight.records.units import GiB, plural
 
 TESTS = ("imports", "gpu", "allreduce", "loader")
@@ -19,36 +21,44 @@ MAX_SECONDS = 86_400
 PROCESS_BYTES = 1 * GiB  # kept free for each child, so that a test cannot itself exhaust the machine
 MAX_RANKS = 64
 
-_CAUSE_FIRST = ("crash", "wrong", "error", "hang")  # the other ranks fail because of the first one
 
+def run_tests(ctx: Context, say: Callable[[str], None], selection: Selection) -> tuple[Outcome, ...]:
+    def wanted(test: str, subject: str | None = None) -> bool:
+        return not selection.reason_to_skip(f"live.{test}", subject, whole=subject is None)
 
-class Team(NamedTuple):
-    """This node's share of an all-reduce."""
-
-    backend: str
-    ranks: int
-
-
-def run_tests(ctx: Context, say: Callable[[str], None]) -> tuple[Outcome, ...]:
     if reason := _reason_to_skip(ctx):
         return tuple(Outcome(test, "", "skipped", reason) for test in TESTS)
+    if not any(map(wanted, TESTS)):
+        return ()
     bench = bench_for(ctx, _time_limit())
-    torch = _imported(ctx, bench, "torch", say)
-    if torch.is_broken:
-        return (torch, *(Outcome(test, "", "skipped", "torch does not import") for test in TESTS[1:]))
-    extensions = [_imported(ctx, bench, name, say) for name in _needed_extensions(ctx)]
-    gpus = list(_multiplied(ctx, bench, say))
-    return (torch, *extensions, *gpus, _reduced(ctx, bench, gpus, say), _loaded(ctx, bench, say))
+    outcomes = [_imported(ctx, bench, "torch", say)]
+    if outcomes[0].is_broken:
+        return (*outcomes, *(Outcome(test, "", "skipped", "torch does not import") for test in TESTS[1:]))
+    outcomes += [_imported(ctx, bench, name, say) for name in _needed_extensions(ctx) if wanted("imports", name)]
+    gpus = list(_multiplied(ctx, bench, say)) if wanted("gpu") else []
+    outcomes += gpus
+    if wanted("allreduce"):
+        outcomes.append(_reduced(ctx, bench, gpus, say))
+    if wanted("loader"):
+        outcomes.append(_loaded(ctx, bench, say))
+    return tuple(outcomes)
 
 
 def bench_for(ctx: Context, seconds: float) -> Bench:
     return Bench(ctx.machine.python.path or "python", ctx.job.launch.env, seconds)
 
 
-def team_for(ctx: Context, outcomes: list[Outcome]) -> Team:
+def can_reduce(outcomes: Sequence[Outcome]) -> bool:
+    """Whether this node is fit to join others in an all-reduce."""
+    imports_torch = any(one.subject == "torch" and one.state == "ok" for one in outcomes)
+    return imports_torch and not any(one.is_broken for one in outcomes if one.test in ("gpu", "allreduce"))
+
+
+def team_for(ctx: Context, outcomes: Sequence[Outcome]) -> Team:
     """The job's ranks, as far as RAM allows. Without a job: one on each GPU, or two on the CPU."""
     gpus = sum(outcome.test == "gpu" and outcome.state != "skipped" for outcome in outcomes)
-    wanted = ctx.job.launch.nproc if ctx.job.is_described else gpus or 2
+    gpus = gpus or len(ctx.machine.visible_gpus or ())  # when their own test was not selected
+    wanted = ctx.job.launch.nproc if ctx.job.is_described else gpus if ctx.job.uses_cuda and gpus else 2
     return Team(ctx.job.launch.backend, min(wanted, _processes_that_fit(ctx)))
 
 
@@ -62,11 +72,10 @@ def all_reduce(bench: Bench, team: Team, first_rank: int, world_size: int, store
         arguments = {**place, "backend": team.backend, "store": store, "seconds": bench.seconds}
         trials.append(Trial("allreduce", team.backend, arguments, env))
     outcomes = [tried.outcome for tried in bench.run(trials, as_team=True)]
-    broken = [(rank, outcome) for rank, outcome in enumerate(outcomes, first_rank) if outcome.is_broken]
-    if not broken:
-        return outcomes[0]._replace(message=f"{plural(world_size, 'rank')} summed correctly over {team.backend}")
-    rank, cause = min(broken, key=lambda entry: _CAUSE_FIRST.index(entry[1].state))
-    return cause._replace(evidence=(f"on rank {rank} of {world_size}", *cause.evidence))
+    cause = cause_of(outcomes)
+    if not cause.is_broken:
+        return cause._replace(message=f"{plural(world_size, 'rank')} summed correctly over {team.backend}")
+    return cause._replace(evidence=(f"on rank {first_rank + outcomes.index(cause)} of {world_size}", *cause.evidence))
 
 
 def _time_limit() -> float:
@@ -88,9 +97,8 @@ def _reason_to_skip(ctx: Context) -> str | None:
 
 
 def _processes_that_fit(ctx: Context) -> int:
-    memory = ctx.machine.memory
-    free = [size for size in (memory.available, memory.limit_available, memory.limit) if size is not None]
-    return min(MAX_RANKS, max(2, min(free) // PROCESS_BYTES)) if free else MAX_RANKS
+    room = host_room(ctx.job, ctx.machine)
+    return min(MAX_RANKS, max(2, room.free // PROCESS_BYTES)) if room else MAX_RANKS
 
 
 def _needed_extensions(ctx: Context) -> list[str]:

@@ -1,5 +1,6 @@
 """What the tests of `--live` found."""
 
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 TIME_LIMIT_VARIABLE = "PREFLIGHT_LIVE_SECONDS"
@@ -17,3 +18,16 @@ class Outcome(NamedTuple):
     @property
     def is_broken(self) -> bool:
         return self.state not in ("ok", "skipped")
+
+
+class Team(NamedTuple):
+    """One node's share of an all-reduce."""
+
+    backend: str
+    ranks: int
+
+
+def cause_of(outcomes: Iterable[Outcome]) -> Outcome:
+    """The one that explains the others: ranks wait for, or lose their connection to, one that broke first."""
+    order = ("crash", "wrong", "error", "hang", "skipped", "ok")
+    return min(outcomes, key=lambda outcome: order.index(outcome.state))

@@ -6,7 +6,7 @@ import faulthandler
 import importlib
 import sys
 from datetime import timedelta
-from typing import Any, Callable  # noqa: UP035
+from typing import Any, Callable
 
 SIDE = 256  # sums of this many of -1, 0 and 1 are exact in float16 and TF32, so a product is right or wrong
 VALUES = 2**18  # 1 MiB of float32: large enough to pass through NCCL's buffers
