@@ -1,0 +1,1 @@
+"""One report for many nodes. Each checks itself; node 0 gathers their answers and folds them together."""

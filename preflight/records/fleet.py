@@ -1,0 +1,66 @@
+"""What the nodes of a fleet say of themselves, and the one report that is made of it."""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from preflight.records.comparison import Comparison
+from preflight.records.live import Team
+from preflight.records.machine import Machine
+from preflight.records.report import Verdict
+from preflight.records.result import Result, Status, worst
+
+NODES, DRIFT, ALLREDUCE = "fleet.nodes", "fleet.drift", "live.allreduce"
+
+NodeState = Literal["checked", "absent", "silent", "stalled", "bad-input", "bug"]
+
+
+class Node(NamedTuple):
+    number: int
+    host: str | None  # None for one that never arrived, unless Slurm lists it
+    state: NodeState
+    problem: str = ""  # why it has no verdicts
+    job: str = ""
+    machine: Machine | None = None
+    verdicts: tuple[Verdict, ...] = ()
+    team: Team | None = None  # with `--live`, if it is fit to join an all-reduce
+
+
+class Folded(NamedTuple):
+    """One finding, and all the nodes that share it apart from its figures."""
+
+    id: str
+    finding: Result  # as the first of them words it
+    wordings: Mapping[str, tuple[str, ...]]  # each exact summary, and the nodes that gave it
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for names in self.wordings.values() for name in names))
+
+    @property
+    def is_problem(self) -> bool:
+        return self.finding.status in ("warn", "fail")
+
+
+class FleetReport(NamedTuple):
+    job: str
+    nodes: Mapping[str, Node]  # by a name that no other has
+    findings: tuple[Folded, ...]  # the worst first
+    drift: Comparison
+    exclude: tuple[str, ...]  # the nodes without which the rest would do better
+
+    @property
+    def status(self) -> Status:
+        return worst(folded.finding.status for folded in self.findings)
+
+    @property
+    def hosts_to_exclude(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(host for name in self.exclude if (host := self.nodes[name].host)))
+
+    def node_statuses(self) -> dict[str, Status]:
+        statuses: dict[str, Status] = dict.fromkeys(self.nodes, "skip")
+        for folded in reversed(self.findings):
+            statuses.update(dict.fromkeys(folded.nodes, folded.finding.status))
+        return statuses
+
+    def exit_code(self, strict: bool) -> int:
+        return int(self.status == "fail" or (strict and self.status == "warn"))
