@@ -1,0 +1,42 @@
+"""Looking through an environment, where any file may be missing, unreadable or not what its name says."""
+
+import os
+from contextlib import suppress
+from itertools import islice
+
+from preflight.inputs.files import open_regular
+from preflight.records.units import KiB
+
+MAX_ENTRIES = 20_000  # of one folder
+MAX_SMALL_FILE = 256 * KiB
+
+
+def entries(folder: str, limit: int = MAX_ENTRIES) -> dict[str, bool]:
+    """The names in a folder, in order, and whether each is a folder itself."""
+    with suppress(OSError, ValueError), os.scandir(folder) as listing:
+        return dict(sorted((entry.name, _is_folder(entry)) for entry in islice(listing, limit)))
+    return {}
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a symlink loop
+        return False
+
+
+def start_of(path: str, limit: int = MAX_SMALL_FILE) -> str:
+    """The first bytes of a file as text; empty when it cannot be read."""
+    with suppress(OSError, ValueError), open_regular(path) as file:
+        return file.read(limit).decode("utf-8", "surrogateescape").removeprefix("\ufeff")
+    return ""
+
+
+def output_of(command: list[str], seconds: float) -> str:
+    """What a program prints; empty when it fails. The last resort, where no file tells."""
+    import subprocess
+
+    with suppress(OSError, ValueError, subprocess.SubprocessError):
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds, check=True)
+        return os.fsdecode(done.stdout)
+    return ""

@@ -1,0 +1,111 @@
+"""Finding the shared libraries of each top-level package, while opening as little as possible."""
+
+import os
+import re
+from collections import deque
+from collections.abc import Iterator, Set
+from typing import NamedTuple
+
+from preflight.machine.software.environment import Environment, Folder
+from preflight.machine.software.files import entries, start_of
+from preflight.records.units import KiB
+
+MAX_DEPTH = 4  # deepspeed/ops/transformer/inference holds the deepest that we know of
+MAX_FOLDERS = 200  # of one package
+MAX_FOLDER_ENTRIES = 2000
+
+# Never torch extensions. Some hold kernels, but choose among them or fall back to the CPU by rules of their own.
+NOT_EXTENSIONS = frozenset(
+    """
+    PIL aiohttp av botocore catboost ctranslate2 cuda cudf cuml cupy cupy_backends cupyx cv2 Cython debugpy faiss
+    functorch google grpc h5py jax_plugins jaxlib lightgbm llama_cpp llvmlite lxml matplotlib mypy mypyc numba numpy
+    nvidia onnx onnxruntime open3d paddle pandas pip polars pyarrow pynvml ray scipy setuptools skimage sklearn spacy
+    statsmodels sympy taichi tensorflow tensorrt tensorrt_libs thinc torch torchgen triton vtkmodules wandb warp xgboost
+    """.split()  # noqa: SIM905
+)
+_TCNN_BINDINGS = "tinycudann_bindings"  # or `tinycudann_bindings_86` in version 1.6
+_NO_BINARIES = frozenset(("__pycache__", "data", "docs", "examples", "include", "test", "tests"))
+
+
+class Package(NamedTuple):
+    name: str
+    path: str
+    binaries: list[str]
+
+
+def find_packages(
+    environment: Environment, required: Set[str], imported: Set[str], beside_job: list[str]
+) -> list[Package]:
+    """Those that may hold binaries, and every required one. Only what the job uses is looked for `beside_job`."""
+    beside = (Folder(path, entries(path, MAX_FOLDER_ENTRIES)) for path in beside_job)
+    places = [place for folder in beside for place in _in_folder(folder, required, imported)]
+    places += [place for folder in environment.folders for place in _in_folder(folder, required)]
+    places += _editable(environment)
+    found: dict[str, Package] = {}
+    for stem, path in places:
+        if stem not in found or not found[stem].binaries:  # the first on the path hides the others
+            binaries = [] if stem in NOT_EXTENSIONS else _binaries_at(path)
+            if binaries or stem not in found:
+                found[stem] = Package(stem, path, [one for one in binaries if _is_for(one, environment.tag)])
+    if bindings := [found.pop(stem) for stem in list(found) if stem.startswith(_TCNN_BINDINGS)]:
+        binaries = [binary for package in bindings for binary in package.binaries]
+        found["tinycudann"] = Package("tinycudann", bindings[0].path, binaries)
+    return list(found.values())
+
+
+def _editable(environment: Environment) -> Iterator[tuple[str, str]]:
+    for name, path in environment.editable.items():
+        if os.path.isdir(path):
+            yield name.partition(".")[0], path
+        else:
+            folder, stem = os.path.split(path)
+            yield from ((name, os.path.join(folder, one)) for one in entries(folder) if one.startswith(f"{stem}."))
+
+
+def _in_folder(folder: Folder, required: Set[str], only: Set[str] | None = None) -> Iterator[tuple[str, str]]:
+    metadata = {name.partition("-")[0].lower(): name for name in folder.names if name.endswith(".dist-info")}
+    for entry, is_folder in folder.names.items():
+        name = entry if is_folder else entry.partition(".")[0]
+        if not name.isidentifier() or not (is_folder or entry.endswith((".so", ".py"))):
+            continue
+        path = os.path.join(folder.path, entry)
+        if name in required or name.startswith(_TCNN_BINDINGS):
+            yield name, path
+        elif (
+            name in NOT_EXTENSIONS
+            or name in _NO_BINARIES
+            or entry.endswith(".py")
+            or (only is not None and name not in only)
+        ):
+            continue
+        elif is_folder and folder.is_site:
+            if name.lower() not in metadata or not _is_pure(os.path.join(folder.path, metadata[name.lower()])):
+                yield name, path
+        elif not is_folder or os.path.exists(os.path.join(path, "__init__.py")):  # other folders may be datasets
+            yield name, path
+
+
+def _is_pure(dist_info: str) -> bool:
+    return "-none-any" in start_of(os.path.join(dist_info, "WHEEL"), KiB)
+
+
+def _binaries_at(top: str) -> list[str]:
+    if top.endswith(".so"):
+        return [top]
+    binaries, queue = [], deque([(top, 1)])
+    for _ in range(MAX_FOLDERS):
+        if not queue:
+            break
+        folder, depth = queue.popleft()
+        for name, is_folder in entries(folder, MAX_FOLDER_ENTRIES).items():
+            if not is_folder and name.endswith(".so"):
+                binaries.append(os.path.join(folder, name))
+            elif is_folder and depth < MAX_DEPTH and name.isidentifier() and name not in _NO_BINARIES:
+                queue.append((os.path.join(folder, name), depth + 1))
+    return binaries
+
+
+def _is_for(binary: str, tag: str | None) -> bool:
+    """A source tree may hold builds for several versions of Python."""
+    built_for = re.search(r"\.cpython-(\d+t?)", os.path.basename(binary))
+    return not built_for or not tag or built_for[1] == tag.replace(".", "")
