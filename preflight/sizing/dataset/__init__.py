@@ -1,8 +1,104 @@
 """A dataset's size in RAM, from a sample of its files."""
 
+import os
+import re
+import time
+from collections.abc import Callable
+
+from preflight.inputs.deadline import Stalled, within
+from preflight.inputs.files import candidates, reason
 from preflight.records.dataset import DatasetSize
 from preflight.records.reading import Note, Reading
+from preflight.sizing.dataset.formats import FORMATS, Unsized
+from preflight.sizing.dataset.pattern import Pattern, split_pattern
+
+# Counted from the start: listing stops, then sampling stops, then the mount is taken for stalled.
+LISTING_SECONDS = 4.0
+SAMPLING_SECONDS = 6.5
+STALLED_SECONDS = 8.0
+
+_KEY = "dataset.path"
+_STATE_IT = "set dataset.samples, and dataset.sample_bytes or dataset.sample_shape"
+_DATA_FOLDERS = ("data", "dataset", "datasets")
+
+Sized = tuple[DatasetSize | None, tuple[Note, ...]]
 
 
-def size_dataset(reading: Reading) -> tuple[DatasetSize | None, tuple[Note, ...]]:
-    return None, ()
+def size_dataset(reading: Reading) -> Sized:
+    written = reading.value(_KEY)
+    try:
+        return within(STALLED_SECONDS, lambda: _size(written, reading))
+    except Stalled as error:
+        return None, (Note(f"{_KEY} {written}: {error}", "check that its mount is up", _KEY),)
+
+
+def _size(written: str, reading: Reading) -> Sized:
+    started = time.monotonic()
+    is_needed = _is_cached(reading) and not _is_stated(reading)
+    found = _locate(written, reading.folders)
+    if found is None:
+        return None, _absent(written, is_needed)
+    if not (is_needed or _is_batched(reading)):
+        return None, ()
+    from preflight.sizing.dataset.listing import list_files
+    from preflight.sizing.dataset.sampling import size_files
+
+    def is_past(seconds: float) -> Callable[[], bool]:
+        return lambda: time.monotonic() > started + seconds
+
+    try:
+        listing = list_files(*found, is_past(LISTING_SECONDS))
+        if not listing.kinds and not listing.is_complete:
+            raise Unsized("its folders are too slow to list")
+        if not listing.kinds:
+            return None, (Note(f"{_KEY} {written} holds no files yet", "check the path, unless the job fills it", _KEY),)
+        size = size_files(listing, reading.value("dataset.samples"), not is_needed, is_past(SAMPLING_SECONDS))
+    except (OSError, Unsized) as error:
+        cure = error.cure if isinstance(error, Unsized) and error.cure else _STATE_IT
+        return None, (Note(f"{_KEY} {written} cannot be sized: {reason(error)}", cure, _KEY),) if is_needed else ()
+    if is_needed and not size.is_complete and not reading.value("dataset.samples"):
+        return size, (Note(f"{_KEY} {written}: too many files to count in time", "set dataset.samples", _KEY),)
+    return size, ()
+
+
+def _is_cached(reading: Reading) -> bool:
+    return reading.value("dataset.cache") not in (None, "none")
+
+
+def _is_stated(reading: Reading) -> bool:
+    has_type = reading.value("dataset.sample_shape") and reading.value("dataset.dtype")
+    return bool(reading.value("dataset.samples") and (reading.value("dataset.sample_bytes") or has_type))
+
+
+def _is_batched(reading: Reading) -> bool:
+    """Whether only the files can tell the size of the batches that workers queue."""
+    shaped_by = ("loader.sample_shape", "dataset.sample_shape", "dataset.sample_bytes", "train.seq_len")
+    return bool(reading.value("loader.num_workers")) and not any(map(reading.value, shaped_by))
+
+
+def _locate(written: str, folders: tuple[str, ...]) -> tuple[str, Pattern] | None:
+    """A name that exists is taken literally, even with `[` or `*` in it."""
+    for place in candidates(written, folders):
+        if os.path.exists(place):
+            return place, Pattern()
+    root, pattern = split_pattern(written)
+    roots = [place for place in candidates(root, folders) if os.path.isdir(place)] if pattern.parts else []
+    if len(roots) > 1:
+        roots = [place for place in roots if pattern.starts_in(place)] or roots
+    return (roots[0], pattern) if roots else None
+
+
+def _absent(written: str, is_needed: bool) -> tuple[Note, ...]:
+    if not _is_remote(written):
+        return (Note(f"{_KEY} {written} does not exist yet", "check the path, unless the job stages it first", _KEY),)
+    return (Note(f"{_KEY} {written} is not a local path, so it was not sized", _STATE_IT, _KEY),) if is_needed else ()
+
+
+def _is_remote(written: str) -> bool:
+    """A URL, a Hub id such as `tatsu-lab/alpaca`, or names that a framework looks up."""
+    if re.search(r"://|^pipe:|\{\d+\.\.\d+\}", written):
+        return True
+    first = written.partition("/")[0]
+    if first.lower() in _DATA_FOLDERS or os.path.lexists(first) or written.rpartition(".")[2].lower() in FORMATS:
+        return False
+    return all(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?(:[\w.-]+)?", name.strip()) for name in written.split(","))

@@ -1,0 +1,68 @@
+"""Measuring parsed records as the Python objects that they are."""
+
+from collections.abc import Iterable
+from sys import getsizeof
+from typing import Any
+
+from preflight.records.units import PAGE_BYTES
+from preflight.sizing.dataset.formats import Piece
+
+POINTER_BYTES = 8
+SMALL_OBJECT_BYTES = 512  # beyond it an object comes from malloc, which adds a header
+ALIGNMENT = 16
+# The sum of object sizes was 6% below to 2% above measured RAM; other versions of Python differ a little more.
+OBJECTS_LOW = 0.85
+OBJECTS_HIGH = 1.15
+
+
+def allocated(value: object) -> int:
+    size = getsizeof(value)
+    return -(-(size + POINTER_BYTES * (size > SMALL_OBJECT_BYTES)) // ALIGNMENT) * ALIGNMENT
+
+
+def _is_shared(value: object) -> bool:
+    """Python keeps one of each of these."""
+    if isinstance(value, str):
+        return len(value) < 2 and value < "\u0100"
+    return value is None or (isinstance(value, int) and -5 <= value <= 256)
+
+
+def measure(records: Iterable[Any], disk: int, shares_keys: bool = False) -> Piece:
+    """A list of these records. One `json.loads` makes each key once; a call for each line makes it every time."""
+    samples = size = touched = key_size = numbers = letters = 0
+    for record in records:
+        samples += 1
+        keys: set[str] = set()
+        unseen = [record]
+        while unseen:
+            value = unseen.pop()
+            if isinstance(value, dict):
+                keys.update(value)
+                unseen += value.values()
+            elif isinstance(value, list):
+                unseen += value
+            elif isinstance(value, str):
+                letters += len(value)
+            elif value is not None:
+                numbers += 1
+            if not _is_shared(value):
+                size += (own := allocated(value))
+                touched += min(own, PAGE_BYTES)
+        key_size += sum(allocated(key) for key in keys if not _is_shared(key))
+    size += samples * POINTER_BYTES
+    held_keys = 0 if shares_keys else key_size
+    return Piece(
+        disk=disk,
+        samples=samples,
+        ram=size + held_keys,
+        lean=size * OBJECTS_LOW,
+        greedy=(size + held_keys) * OBJECTS_HIGH,
+        values=numbers if numbers > letters else 0,
+        touched=max(1, touched + held_keys),
+    )
+
+
+def width_of(text: str) -> int:
+    """The bytes that each character of a string takes: its widest one decides."""
+    widest = "a" if text.isascii() else max(text)
+    return 1 if widest < "\u0100" else 2 if widest < "\U00010000" else 4
