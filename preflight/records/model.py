@@ -51,9 +51,11 @@ class Architecture(NamedTuple):
     norm: str  # `layer`, `rms`, or `rms32`, which also scales in fp32
     activation: str  # the MLP's, as transformers names it
     default_targets: tuple[str, ...]  # the roles that PEFT adapts unless told otherwise
+    masked: bool = False  # an encoder, whose head is usually replaced to fine-tune it
     fp32_loss: bool = True  # logits are raised to fp32 for the loss
     capped_logits: bool = False  # Gemma 2's tanh keeps one more copy
-    max_tokens: int | None = None  # learnt positions allow no more
+    eager_only: bool = False  # transformers has no fused attention for it
+    max_tokens: int | None = None  # learnt positions allow no longer sequence
     sample_values: int = 0  # of an input that is no text: pixels, mel frames
 
 
@@ -65,4 +67,4 @@ class ModelSize(NamedTuple):
     weights: WeightsFile | None = None
     architecture: Architecture | None = None
     quant_bits: int | None = None  # its linear layers are stored quantized
-    unsized: str | None = None  # a part that `architecture` leaves out: `the vision tower`
+    approximate: bool = False  # `architecture` leaves out a vision tower, or is assumed for an unknown family

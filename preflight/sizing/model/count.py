@@ -1,0 +1,129 @@
+"""From a transformer's dimensions to its layers and its exact parameter count."""
+
+from preflight.records.model import Architecture, Layers, Linear
+from preflight.sizing.model.shape import Shape
+
+CONVOLUTION_TAPS = 3  # Whisper's two input convolutions; the second halves the frames
+
+
+def describe(shape: Shape, head: str, labels: int) -> tuple[int, Architecture]:
+    """`head` is `language`, `sequence`, `token`, `pretraining` or `none`."""
+    stacks = _stacks(shape)
+    predicts = head in ("language", "pretraining") and shape.kind != "vision"
+    total = sum(stack.repeats * stack.parameters for stack in stacks) + _embeddings(shape) + _head(shape, head, labels)
+    return total, Architecture(
+        hidden=shape.hidden,
+        stacks=stacks,
+        embedding=shape.vocab * shape.embedding_width,
+        # A bare decoder is loaded with a language head all the same.
+        logits=shape.vocab if predicts or (head == "none" and "decoder" in shape.kind) else 0,
+        tied=shape.tied,
+        norm=shape.norm,
+        activation=shape.activation,
+        default_targets=tuple(shape.default_targets.split()),
+        masked=shape.kind == "encoder" or head == "none",
+        fp32_loss=shape.fp32_loss,
+        capped_logits=shape.capped_logits,
+        eager_only=shape.eager_only,
+        max_tokens=shape.positions or None,
+        sample_values=shape.channels * (shape.image**2 + 2 * shape.frames),
+    )
+
+
+def _patches(shape: Shape) -> int:
+    return (shape.image // shape.patch) ** 2 + shape.class_tokens if shape.patch else 0
+
+
+def _stacks(shape: Shape) -> tuple[Layers, ...]:
+    sparse = max(0, shape.layers // shape.sparse_step - shape.dense_layers) if shape.experts else 0
+    dense = _layers(shape, shape.layers - sparse, _mlp(shape, shape.mlp))
+    stacks = [dense._replace(tokens=_patches(shape) or shape.frames or None)]
+    if sparse:
+        linears = _mlp(shape, shape.expert_mlp, shape.experts, min(shape.active_experts, shape.experts))
+        linears += _mlp(shape, shape.shared_mlp * shape.shared_experts) if shape.shared_experts else ()
+        router = shape.experts * (shape.hidden + shape.mlp_bias) + shape.hidden * shape.shared_gate
+        stacks.append(_layers(shape, sparse, linears, router))
+    if shape.kind == "encoder-decoder":
+        stacks.append(_layers(shape, shape.decoder_layers, _mlp(shape, shape.decoder_mlp), attentions=2))
+    return tuple(stack for stack in stacks if stack.repeats)
+
+
+def _named(shape: Shape, sizes: dict[str, tuple[int, int]]) -> tuple[Linear, ...]:
+    names = (pair.split("=") for pair in shape.linears.split())
+    return tuple(Linear(name, role, *sizes[role]) for role, name in names if role in sizes)
+
+
+def _mlp(shape: Shape, width: int, copies: int = 1, uses: int = 1) -> tuple[Linear, ...]:
+    hidden = shape.hidden
+    sizes = {"gate": (hidden, width), "up": (hidden, width), "gate_up": (hidden, 2 * width), "down": (width, hidden)}
+    return tuple(linear._replace(copies=copies, uses=uses) for linear in _named(shape, sizes))
+
+
+def _latent_attention(shape: Shape) -> tuple[Linear, ...]:
+    hidden, queries = shape.hidden, shape.heads * (shape.head_dim + shape.rope_dim)
+    low_rank = (Linear("q_a_proj", "q", hidden, shape.q_rank), Linear("q_b_proj", "latent", shape.q_rank, queries))
+    return (
+        *(low_rank if shape.q_rank else (Linear("q_proj", "q", hidden, queries),)),
+        Linear("kv_a_proj_with_mqa", "v", hidden, shape.kv_rank + shape.rope_dim),
+        Linear("kv_b_proj", "latent", shape.kv_rank, shape.heads * (shape.head_dim + shape.value_dim)),
+        Linear("o_proj", "o", shape.heads * shape.value_dim, hidden),
+    )
+
+
+def _layers(shape: Shape, repeats: int, mlp: tuple[Linear, ...], router: int = 0, attentions: int = 1) -> Layers:
+    hidden, queries, keys = shape.hidden, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    sizes = {"q": (hidden, queries), "k": (hidden, keys), "v": (hidden, keys), "o": (queries, hidden)}
+    attention = _named(shape, sizes | {"qkv": (hidden, queries + 2 * keys)})
+    if shape.kv_rank:
+        attention = _latent_attention(shape)
+        queries = keys = shape.heads * (shape.head_dim + shape.rope_dim)
+    linears = attention * attentions + mlp
+    biased = {"q": shape.qkv_bias, "v": shape.qkv_bias, "qkv": shape.qkv_bias, "o": shape.out_bias, "latent": False}
+    biased["k"] = shape.qkv_bias and shape.key_bias
+    biases = sum(linear.outputs * linear.copies for linear in linears if biased.get(linear.role, shape.mlp_bias))
+    normed = (shape.norms + attentions - 1) * hidden + shape.q_rank + shape.kv_rank
+    qk_weights = {"": 0, "head": 2 * shape.head_dim, "full": queries + keys}[shape.qk_norm]
+    vectors = normed * shape.norm_vectors + qk_weights + shape.layer_scales * hidden + shape.heads * shape.sinks
+    return Layers(
+        repeats=repeats,
+        parameters=sum(linear.weights for linear in linears) + biases + vectors + router,
+        linears=linears,
+        heads=shape.heads,
+        query_width=queries,
+        key_width=keys,
+        normed_width=normed + (queries + keys if shape.qk_norm else 0),
+        dropout_width=shape.dropout * (attentions + 1) * hidden + shape.mlp_dropout * mlp[-1].inputs,
+        attention_dropout=shape.attention_dropout,
+        cross_attention=attentions > 1,
+    )
+
+
+def _embeddings(shape: Shape) -> int:
+    hidden, width = shape.hidden, shape.embedding_width
+    sides = 2 if shape.kind == "encoder-decoder" else 1
+    positions = shape.positions + shape.extra_positions if shape.positions else 0
+    total = (shape.vocab + shape.token_types) * width + shape.relative_rows * hidden + sides * shape.buckets * shape.heads
+    # An encoder adds positions and normalizes before it widens its embeddings; OPT does both after.
+    stream = width if shape.kind == "encoder" else hidden
+    total += (positions * (sides - bool(shape.frames)) + sides * shape.outer_norms * shape.norm_vectors) * stream
+    if width != hidden:
+        total += (width + 1) * hidden if shape.kind == "encoder" else 2 * width * hidden
+    if shape.patch:
+        total += (shape.channels * shape.patch**2 + 1 + _patches(shape) + shape.class_tokens) * hidden
+    if shape.frames:
+        total += (CONVOLUTION_TAPS * (shape.channels + hidden) + 2 + shape.frames) * hidden
+    return total
+
+
+def _head(shape: Shape, head: str, labels: int) -> int:
+    hidden, width = shape.hidden, shape.embedding_width
+    pooler = (hidden + 1) * hidden
+    if head == "none":
+        return pooler * shape.pooler
+    if shape.kind == "vision" or head in ("sequence", "token"):
+        pools = head == "sequence" and shape.kind in ("encoder", "encoder-decoder")
+        return pooler * pools + (hidden * shape.pooled_tokens + (shape.kind != "decoder")) * labels
+    total = shape.vocab * (width * (not shape.tied) + shape.head_bias)
+    if shape.kind == "encoder":
+        total += (hidden + shape.mlp_bias + shape.norm_vectors) * width
+    return total + (pooler + 2 * (hidden + 1)) * (head == "pretraining" and shape.pooler)

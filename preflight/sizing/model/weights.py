@@ -1,0 +1,104 @@
+"""Which files hold a model's weights, and how many of their numbers are parameters."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from preflight.inputs.documents import parse_document
+from preflight.inputs.files import decode, open_regular, reason
+from preflight.records.errors import InputError
+from preflight.records.model import WeightsFile
+from preflight.records.units import DTYPE_BYTES, MiB
+from preflight.sizing.model.shape import Unsized
+from preflight.sizing.model.tensors import Tensor, read_contents
+
+MAX_JSON_BYTES = 32 * MiB  # the index of a large mixture of experts is near 10 MiB
+SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".pth.tar")
+
+_STANDARD = (  # in the order that transformers and diffusers try them
+    "model.safetensors",
+    "diffusion_pytorch_model.safetensors",
+    "pytorch_model.bin",
+    "diffusion_pytorch_model.bin",
+)
+_SHARD_NUMBER = r"\d+(?=-of-\d+\.)|(?<=^consolidated\.)\d+"
+_NOT_WEIGHTS = r"optim|scheduler|rng_state|training_args|scaler|tokenizer|adapter_model"
+_MODEL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net", "network", "params", "ema")
+_NOT_PARAMETERS = (
+    r"(?i)^(?:\w*optim\w*|opt|\w*scheduler\w*|\w*scaler|callbacks|loops|\w*rng\w*)\."
+    r"|\.(?:exp_avg\w*|momentum_buffer|running_mean|running_var|inv_freq|attn\.bias|masked_bias)$"
+)
+_AVERAGED = r"(?i)(?:^|[._])ema[._]"
+
+
+def read_json(path: str) -> dict[str, Any]:
+    try:
+        with open_regular(path) as file:
+            data = file.read(min(os.fstat(file.fileno()).st_size, MAX_JSON_BYTES))
+    except OSError as error:
+        raise Unsized(f"{path} cannot be read: {reason(error)}", "make it readable, or set model.params") from None
+    return parse_json(data, path)
+
+
+def parse_json(data: bytes, path: str) -> dict[str, Any]:
+    try:
+        parsed = parse_document(decode(data), path).data
+    except InputError as error:
+        raise Unsized(str(error)) from None
+    if not isinstance(parsed, dict):
+        raise Unsized(f"{path} holds no JSON object")
+    return parsed
+
+
+def size_folder(folder: str, names: Collection[str]) -> WeightsFile | None:
+    """None when it holds no weights."""
+    for name in _STANDARD:
+        for found in (name, f"{name}.index.json"):
+            if found in names:
+                return size_file(os.path.join(folder, found))
+    sets: dict[str, list[str]] = {}
+    for name in sorted(names):
+        if name.lower().endswith(SUFFIXES) and not re.search(_NOT_WEIGHTS, name):
+            sets.setdefault(re.sub(_SHARD_NUMBER, "#", name), []).append(os.path.join(folder, name))
+    # Files that are not shards of each other are the same model at different times.
+    return _size_shards(max(sets.values(), key=_bytes_on_disk)) if sets else None
+
+
+def _bytes_on_disk(paths: list[str]) -> int:
+    return sum(os.path.getsize(path) for path in paths if os.path.isfile(path))
+
+
+def size_file(path: str) -> WeightsFile:
+    """A weights file, or the index of a set of shards."""
+    if not path.endswith(".index.json"):
+        return _size_shards([path])
+    shards = read_json(path).get("weight_map")
+    if not isinstance(shards, dict) or not shards or not all(isinstance(name, str) for name in shards.values()):
+        raise Unsized(f"{path} lists no shards")
+    return _size_shards([os.path.join(os.path.dirname(path), name) for name in sorted(set(shards.values()))])
+
+
+def _size_shards(paths: Sequence[str]) -> WeightsFile:
+    sizes: list[int] = []
+    by_dtype: Counter[str | None] = Counter()
+    for path in paths:
+        contents = read_contents(path)
+        sizes.append(contents.total_bytes)
+        for tensor in _parameters(contents.tensors):
+            by_dtype[tensor.dtype] += tensor.values
+    if not any(sizes):
+        raise Unsized(f"{paths[0]} holds no tensors", "check the path, or set model.params")
+    dtype = max(by_dtype, key=lambda name: by_dtype[name] * DTYPE_BYTES[name or "uint8"], default=None)
+    return WeightsFile(contents.format, sum(sizes), max(sizes), by_dtype.total() or None, dtype)
+
+
+def _parameters(tensors: list[Tensor]) -> list[Tensor]:
+    """A training checkpoint also holds optimizer state, buffers and often an averaged copy of the model."""
+    other, averaged = re.compile(_NOT_PARAMETERS), re.compile(_AVERAGED)
+    tensors = [tensor for tensor in tensors if tensor.dtype not in ("int64", "bool") and not other.search(tensor.name)]
+    tensors = [tensor for tensor in tensors if not averaged.search(tensor.name)] or tensors
+    groups = {tensor.name.partition(".")[0] for tensor in tensors}
+    copies = [key for key in _MODEL_KEYS if key in groups][1:]  # `model` and `state_dict` are one model twice
+    return [tensor for tensor in tensors if tensor.name.partition(".")[0] not in copies]
