@@ -1,0 +1,68 @@
+"""What this process holds."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+from collections import deque
+from itertools import islice
+from types import FunctionType, ModuleType
+from typing import Any
+
+SAMPLED_ITEMS = 64  # of each long container
+MOST_VISITS = 200_000
+MOST_DEPTH = 12
+PAGE_BYTES = 4096
+ALIGNMENT_BYTES = 16  # of CPython's allocator
+
+
+def anonymous_bytes() -> int:
+    with open("/proc/self/status", "rb") as status:
+        return sum(int(line.split()[1]) * 1024 for line in status if line.startswith(b"RssAnon:"))
+
+
+def trimmed_bytes() -> int:
+    """After glibc has handed back what freed tensors left behind."""
+    with contextlib.suppress(ImportError, OSError, AttributeError):
+        import ctypes
+
+        ctypes.CDLL(None).malloc_trim(0)
+    return anonymous_bytes()
+
+
+def object_bytes(root: object) -> int:
+    """The Python objects under `root`, by sampling: the pages that a forked worker copies when it reads them all.
+
+    Reading an object writes its reference count. That dirties its first page, and never an array's data.
+    """
+    sampler = random.Random(0)
+    reached: dict[int, tuple[object, float]] = {}  # keeping each object alive keeps its id unique
+    queue = deque([(root, 1.0, 0)])
+    while queue and len(reached) < MOST_VISITS:
+        item, weight, depth = queue.pop()
+        if id(item) in reached:  # a shared key or label stands for no others
+            reached[id(item)] = (item, 1.0)
+        elif not isinstance(item, (type, ModuleType, FunctionType)):
+            reached[id(item)] = (item, weight)
+            count, parts = _parts(item, sampler) if depth < MOST_DEPTH else (0, [])
+            queue.extend((part, weight * count / len(parts), depth + 1) for part in parts)
+    return round(sum(_touched_bytes(item) * weight for item, weight in reached.values()))
+
+
+def _touched_bytes(item: object) -> int:
+    size = sys.getsizeof(item) if type(item).__module__ == "builtins" else type(item).__basicsize__
+    return min(-(-size // ALIGNMENT_BYTES) * ALIGNMENT_BYTES, PAGE_BYTES)
+
+
+def _parts(item: Any, sampler: random.Random) -> tuple[int, list[object]]:
+    """How many objects it refers to, and a sample of them."""
+    if isinstance(item, (list, tuple)):
+        return len(item), list(item) if len(item) <= SAMPLED_ITEMS else sampler.sample(item, SAMPLED_ITEMS)
+    if isinstance(item, dict):
+        pairs = islice(dict.items(item), 0, None, len(item) // SAMPLED_ITEMS + 1)
+        return 2 * len(item), [part for pair in pairs for part in pair]
+    try:
+        return 1, [object.__getattribute__(item, "__dict__")]  # `getattr` could run the user's code
+    except AttributeError:
+        return 0, []
