@@ -7,25 +7,26 @@ from typing import Any
 
 from preflight.inputs.documents import Document, parse_document
 from preflight.inputs.files import read_text
+from preflight.job.scope import Scope
 from preflight.job.merge import merge
 from preflight.job.native import is_native, read_settings
 from preflight.records.errors import InputError
 from preflight.records.reading import Reading
 
 
-def read_config(path: str, overrides: Sequence[str] = ()) -> Reading:
+def read_config(path: str, overrides: Sequence[str] = (), scope: Scope | None = None) -> Reading:
     """`overrides` are the `key=value` words of a launch command, in the file's own key names."""
     from preflight.job import manifests
 
     text = read_text(path)
     if manifests.is_shell_script(path, text):
-        reading = manifests.read_shell_script(path, text)
+        reading = manifests.read_shell_script(path, text, scope or Scope())
     else:
-        reading = _read_document(parse_document(text, path), overrides)
+        reading = read_document(parse_document(text, path), overrides)
     return merge(Reading(folders=(os.path.dirname(path) or ".",)), reading)
 
 
-def _read_document(document: Document, overrides: Sequence[str]) -> Reading:
+def read_document(document: Document, overrides: Sequence[str]) -> Reading:
     from preflight.job import manifests
 
     path, data = document.path, document.data

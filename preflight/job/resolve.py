@@ -72,13 +72,13 @@ def _derived(settings: dict[str, Setting], machine: Machine, sizes: Sizes, uses_
         "launch.backend": ("nccl" if uses_cuda else "gloo", "follows the device"),
         "optimizer.impl": ("foreach" if uses_cuda else "loop", "torch's default for the device"),
         "train.autocast": (settings["train.precision"].value.endswith("-mixed"), "follows the precision"),
-        "loader.start_method": (_start_method(machine), "Python's default"),
+        "loader.start_method": (default_start_method(machine), "Python's default"),
         "model.load": ("copy" if loads_pickle else "mmap", "follows the file type"),
     }
     return {key: Setting(value, "default", source) for key, (value, source) in values.items()}
 
 
-def _start_method(machine: Machine) -> str:
+def default_start_method(machine: Machine) -> str:
     if machine.platform in ("darwin", "win32"):
         return "spawn"
     return "forkserver" if release(machine.python.version) >= (3, 14) else "fork"

@@ -24,6 +24,7 @@ class Note(NamedTuple):
 
     text: str
     fix: str = ""
+    key: str = ""  # the job key that could not be read; the note is dropped once another source states it
 
 
 class Unmodelled(NamedTuple):

@@ -1,9 +1,115 @@
-"""Launch commands, read and never run."""
+"""Launch commands, read and never run. Each launcher has a module with a function `read(words, scope)`."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from importlib import import_module
+from typing import NamedTuple
 
-from preflight.records.reading import Reading
+from preflight.job.launchers import python
+from preflight.job.launchers.draft import Launch
+from preflight.job.launchers.prefixes import Command, unwrap
+from preflight.job.scope import Scope
+from preflight.job.merge import merge
+from preflight.records.errors import InputError
+from preflight.records.reading import Note, Reading
+
+_LAUNCHERS = {  # the first words of a command, and the function that reads the rest
+    ("torchrun",): "torchrun.read",
+    ("-m", "torch.distributed.run"): "torchrun.read",
+    ("-m", "torch.distributed.launch"): "torchrun.read_legacy",
+    ("accelerate", "launch"): "accelerate.read",
+    ("accelerate-launch",): "accelerate.read",
+    ("-m", "accelerate.commands.launch"): "accelerate.read",
+    ("-m", "accelerate.commands.accelerate_cli", "launch"): "accelerate.read",
+    ("deepspeed",): "deepspeed.read",
+    ("ds",): "deepspeed.read",
+    ("-m", "deepspeed.launcher.runner"): "deepspeed.read",
+    ("tune", "run"): "torchtune.read",
+    ("axolotl", "train"): "axolotl.read",
+    ("llamafactory-cli", "train"): "llamafactory.read",
+    ("lmf", "train"): "llamafactory.read",
+    ("-m", "llamafactory.cli", "train"): "llamafactory.read",
+}
+SHELLS = ("bash", "sh", "zsh", "dash", "ksh")
+SHELL_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm")
 
 
-def read_command(command: Sequence[str]) -> Reading:
-    raise NotImplementedError
+class RankCommand(NamedTuple):
+    """What one rank of a launch command runs."""
+
+    python: str | None  # the interpreter, where the command names one
+    variables: Mapping[str, str]  # set by prefixes and by the launcher's options
+    argv: tuple[str, ...]  # for Python: the script, or `-m` and a module, then their arguments
+    local_rank_flag: str | None  # the launcher puts `FLAG=N` before the script's own arguments
+    wrapper: tuple[str, ...] = ()  # `uv run`, `apptainer exec --nv image.sif`: the words to put before `python`
+
+
+def split_command(command: Sequence[str]) -> RankCommand:
+    """Raises InputError where a rank is not a Python program that we can name."""
+    inner = unwrap(Command(tuple(command), Scope.of_this_host()))
+    launch = None if runs_a_shell(inner) else _launch(inner)
+    if not launch or not launch.uses_python or not launch.program or inner.request.scheduler == "docker":
+        raise InputError("the launch command names no Python script; give the line that starts it: torchrun train.py")
+    variables = {**inner.scope.exported, **(launch.reading.value("launch.env") or {})}
+    interpreter = inner.words[0] if python.is_interpreter(inner.name) else None
+    return RankCommand(interpreter, variables, launch.program, launch.local_rank_flag, inner.wrapper)
+
+
+def read_command(command: Sequence[str], scope: Scope) -> Reading:
+    return read_unwrapped(unwrap(Command(tuple(command), scope)))
+
+
+def read_unwrapped(command: Command) -> Reading:
+    if runs_a_shell(command):
+        from preflight.job.manifests.shell import read_shell_command
+
+        return read_shell_command(command)
+    from preflight.job.launchers.arguments import read_program
+    from preflight.job.launchers.surroundings import read_surroundings
+
+    launch = _launch(command)
+    program = read_program(launch, command.scope)
+    names = [command.name, *(word for word in launch.program[:2] if word != "-m")][:2]
+    label = Reading(sources=(command.scope.file or " ".join(dict.fromkeys(names)) or "the launch command",))
+    surroundings = read_surroundings(command, python.is_interpreter(command.name) or bool(launcher_of(command.words)))
+    return merge(label, surroundings, program, _with_tasks(launch.reading, command))
+
+
+def runs_a_shell(command: Command) -> bool:
+    return command.name in (*SHELLS, "sbatch") or command.name.endswith(SHELL_SUFFIXES)
+
+
+def launcher_of(words: tuple[str, ...]) -> tuple[str, tuple[str, ...]] | None:
+    """The reader for a launcher that we know, and the words to give it."""
+    name = os.path.basename(words[0]) if words else ""
+    words = python.without_options(words[1:]) if python.is_interpreter(name) else (name, *words[1:])
+    words = (os.path.basename(words[0]), *words[1:]) if words else ()  # python /venv/bin/torchrun
+    return next(((reader, words[len(key) :]) for key, reader in _LAUNCHERS.items() if words[: len(key)] == key), None)
+
+
+def _launch(command: Command) -> Launch:
+    words, scope = command.words, command.scope
+    if found := launcher_of(words):
+        module, _, function = found[0].partition(".")
+        launch: Launch = getattr(import_module(f"{__name__}.{module}"), function)(found[1], scope)
+        return launch
+    if python.is_interpreter(command.name):
+        return python.read(words[1:], scope)
+    if command.name.endswith(".py"):
+        return python.read(words, scope)
+    text = f"{command.name} is no launcher that preflight knows, so only its arguments were read"
+    return Launch(Reading(notes=(Note(text if words else "the launch command names no program"),)), words, False)
+
+
+def _with_tasks(launcher: Reading, command: Command) -> Reading:
+    """Under `srun` or `mpirun`, the tasks are the ranks unless each one runs a launcher."""
+    if command.tasks is None:
+        return launcher
+    if launcher.value("launch.launcher") in ("none", None):
+        return merge(launcher, command.tasks)
+    copies = command.tasks.settings.get("launch.nproc")
+    if not copies or copies.origin != "stated" or copies.value == 1:
+        return launcher
+    text = f"{copies.source} starts {copies.value} copies of {command.name} on each node, each with its own ranks"
+    return replace(launcher, notes=(*launcher.notes, Note(text, "start one task per node: --ntasks-per-node=1")))

@@ -1,0 +1,114 @@
+"""`preflight run`: check, then become the launch command."""
+
+import argparse
+import errno
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import takewhile
+
+from preflight.cli import report_bug, say_error
+from preflight.cli.check import run_with_progress, show
+from preflight.cli.options import Parser, add_check_options, parse, request_from
+from preflight.inputs.files import reason
+from preflight.records.errors import InputError
+from preflight.records.report import Report
+from preflight.records.request import Request
+
+CANNOT_EXECUTE, NOT_FOUND = 126, 127  # as a shell reports them
+
+DESCRIPTION = """\
+Checks the job, with the report on stderr, then becomes the launch command: its
+output, signals and exit code are the command's own. A failed check (exit 1) or
+bad input (exit 2) stops the launch. A bug in preflight does not.
+
+  preflight run --config train.yaml -- torchrun --nproc_per_node 6 train.py"""
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("run", "[OPTIONS] -- LAUNCH COMMAND", DESCRIPTION)
+    add_check_options(parser)
+    options = parse(parser, arguments)
+    variables = [word.split("=", 1) for word in takewhile(_is_assignment, options.command)]
+    command = options.command[len(variables) :]
+    if not command:
+        parser.error("the launch command goes after --")
+    environment = _inherited_environment() | {name: value for name, value in variables}
+    if code := _check(options):
+        return code
+    return _become(command, environment)
+
+
+def _is_assignment(word: str) -> bool:
+    return "=" in word and word.partition("=")[0].isidentifier()
+
+
+def _check(options: argparse.Namespace) -> int:
+    code = 0
+    try:
+        request = request_from(options)
+        report = run_with_progress(request)
+        _refuse_contradiction(request, report)
+        code = report.exit_code(options.strict)
+        show(report, options, sys.stderr)
+        if code and (options.format == "table" or report.job.reading.local_rank):
+            blocking = ("fail", "warn") if options.strict else ("fail",)
+            flags = " ".join(f"--ignore {verdict.id}" for verdict in report.checks if verdict.status in blocking)
+            say_error(f"preflight: not launched; to launch anyway, add {flags}")
+    except InputError:
+        raise
+    except Exception as error:
+        report_bug(error)
+        if not code:
+            say_error("preflight: launching anyway")
+    return code
+
+
+def _refuse_contradiction(request: Request, report: Report) -> None:
+    """The command is run as it is, so a check of any other number of ranks would be of another job."""
+    from preflight.job import scope_for
+    from preflight.job.launchers import read_command
+
+    asked = request.settings.get("launch.nproc")
+    reading = read_command(request.command, scope_for(request)) if asked else None
+    own = reading.settings.get("launch.nproc") if reading and reading.value("launch.launcher") != "none" else None
+    if not asked or not own or own.origin not in ("stated", "framework"):
+        return
+    ranks = len(report.machine.visible_gpus or ()) if own.value == "auto" else own.value
+    if ranks and ranks != report.job.launch.nproc:
+        raise InputError(
+            f"{asked.source} says {report.job.launch.nproc} ranks, but the command starts {ranks} ({own.source}); "
+            f"drop {asked.source}, or change the command"
+        )
+
+
+def _inherited_environment() -> dict[str, str]:
+    """Without the LC_CTYPE that Python gives itself under the C locale."""
+    environment = dict(os.environ)
+    with suppress(OSError), open("/proc/self/environ", "rb") as file:
+        if b"\0LC_CTYPE=" not in b"\0" + file.read():
+            environment.pop("LC_CTYPE", None)
+    return environment
+
+
+def _become(command: Sequence[str], environment: dict[str, str]) -> int:
+    """Returns only if the command cannot be started, or on Windows, which has no exec."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):  # it may be closed
+            stream.flush()
+    try:
+        if sys.platform == "win32":
+            import subprocess
+
+            return subprocess.call(command, env=environment)
+        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(ignored_by_python, signal.SIG_DFL)
+        os.execvpe(command[0], list(command), environment)
+    except (OSError, ValueError) as error:
+        if getattr(error, "errno", None) == errno.ENOEXEC:  # a shell runs a file without a #! line itself
+            return _become(["/bin/sh", "-c", 'exec "$@"', "sh", *command], environment)
+        missing = isinstance(error, FileNotFoundError | ValueError)
+        say_error(f"preflight: cannot run {command[0]}: {'command not found' if missing else reason(error)}")
+        return NOT_FOUND if missing else CANNOT_EXECUTE

@@ -1,0 +1,34 @@
+"""Configs that a command names. One that cannot be read is a note: the command may still be right."""
+
+import os
+from collections.abc import Sequence
+
+from preflight.inputs.documents import Document, parse_document
+from preflight.job.configs import read_document
+from preflight.job.scope import Scope
+from preflight.job.manifests import is_manifest
+from preflight.job.merge import merge
+from preflight.records.errors import InputError
+from preflight.records.reading import Note, Reading
+
+
+def load_named(path: str, scope: Scope) -> tuple[Document | None, tuple[Note, ...]]:
+    try:
+        place, text = scope.read(path)
+        return parse_document(text, place), ()
+    except InputError as error:
+        missing = scope.find(path) is None
+        fix = "pass a copy of it with --config" if missing else "correct the file"
+        if missing and not scope.in_container:
+            fix = "check the path, or " + fix
+        return None, (Note(f"the command's config was not read: {error}", fix),)
+
+
+def read_named(document: Document, overrides: Sequence[str]) -> Reading:
+    if is_manifest(document):  # its command could name it again
+        return Reading()
+    try:
+        reading = read_document(document, overrides)
+    except InputError as error:
+        return Reading(notes=(Note(f"the command's config was not used: {error}"),))
+    return merge(Reading(folders=(os.path.dirname(document.path) or ".",)), reading)

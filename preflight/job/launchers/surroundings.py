@@ -1,0 +1,37 @@
+"""What a command's prefixes and job script add: requests, variables, and the Python environment."""
+
+import os
+import shutil
+from dataclasses import replace
+from itertools import takewhile
+
+from preflight.job.launchers.prefixes import Command
+from preflight.job.scope import is_unresolved
+from preflight.job.merge import merge
+from preflight.machine.environment import matters
+from preflight.records.reading import Reading, Setting
+
+
+def read_surroundings(command: Command, names_python: bool = False) -> Reading:
+    """`names_python`: the first word is an interpreter, or a launcher that is installed beside one."""
+    scope = command.scope
+    variables = {name: value for name, value in scope.exported.items() if matters(name, value) and not is_unresolved(value)}
+    settings = {"launch.env": Setting(variables, "stated", scope.file or "the launch command")} if variables else {}
+    folders = tuple(folder for folder in scope.folders if folder)
+    return merge(command.request, replace(_environment(command, names_python), settings=settings, folders=folders))
+
+
+def _environment(command: Command, names_python: bool) -> Reading:
+    """The interpreter or launcher, or else what hides it from us."""
+    scope, word = command.scope, command.words[0] if command.words else ""
+    if command.wrapper or scope.in_container or not names_python:
+        return Reading(python_wrapper=command.wrapper_name)
+    if is_unresolved(word):
+        return Reading(python_wrapper=word)
+    if os.sep in word:
+        return Reading(python=scope.find(word) or word)
+    if command.wrapper_name or "PATH" not in scope.exported:
+        return Reading(python=word, python_wrapper=command.wrapper_name)
+    known = os.pathsep.join(takewhile(lambda folder: not is_unresolved(folder), scope.exported["PATH"].split(os.pathsep)))
+    found = shutil.which(word, path=known) if scope.is_local and known else None
+    return Reading(python=found or word, python_wrapper=None if found else "PATH")

@@ -1,0 +1,78 @@
+"""The surroundings of a command: its variables, its folder, and the files that it can see."""
+
+import os
+import re
+from collections.abc import Collection, Mapping
+from types import Collection, MappingProxyType
+from typing import NamedTuple
+
+from preflight.inputs.deadline import Stalled, within
+from preflight.inputs.files import READ_SECONDS, read_text
+from preflight.records.errors import InputError
+
+_NOTHING: Mapping[str, str] = MappingProxyType({})
+
+
+def is_unresolved(word: str) -> bool:
+    """Whether it holds what only the run or a template fills in: `$X`, `<NAME>`, `{{ name }}`."""
+    return "$" in word or "{{" in word or ("<" in word and re.search(r"<[\w -]+>", word) is not None)
+
+
+class Scope(NamedTuple):
+    inherited: Mapping[str, str] = _NOTHING  # from our own process, or from the scheduler
+    exported: Mapping[str, str] = _NOTHING  # by the job itself; a value that we cannot know is unresolved
+    is_local: bool = False  # the job will see this host's home folder and programs
+    in_container: bool = False  # so a file that we cannot find may well be in the image
+    file: str = ""  # the job script or manifest that holds the command
+    folders: tuple[str, ...] = ("",)  # where relative paths are tried, in order
+    mounted: Mapping[str, str] = _NOTHING  # the text of files that a manifest supplies, by their path
+    callers: tuple[str, ...] = ()  # the shell scripts that are being read, outermost first
+
+    @classmethod
+    def of_this_host(cls) -> "Scope":
+        return cls(inherited=dict(os.environ), is_local=True)
+
+    def variable(self, name: str) -> str | None:
+        return self.exported.get(name, self.inherited.get(name))
+
+    def exporting(self, variables: Mapping[str, str]) -> "Scope":
+        return self._replace(exported={**self.exported, **variables})
+
+    def inheriting(self, variables: Mapping[str, str]) -> "Scope":
+        return self._replace(inherited={**self.inherited, **variables})
+
+    def without(self, names: Collection[str]) -> "Scope":
+        inherited = {name: value for name, value in self.inherited.items() if name not in names}
+        exported = {name: value for name, value in self.exported.items() if name not in names}
+        return self._replace(inherited=inherited, exported=exported)
+
+    def entering(self, folder: str) -> "Scope":
+        """After `cd`. The earlier folders are still tried, as the new one may exist only where the job runs."""
+        if is_unresolved(folder):
+            return self
+        inside = (os.path.normpath(os.path.join(base, folder)) for base in self.folders[:2])
+        return self._replace(folders=tuple(dict.fromkeys((*inside, *self.folders[-2:]))))
+
+    def source(self, what: str) -> str:
+        return f"{self.file}: {what}" if self.file else what
+
+    def find(self, path: str) -> str | None:
+        """Where a regular file of this name is."""
+        if is_unresolved(path):
+            return None
+        places = [os.path.join(folder, os.path.expanduser(path)) for folder in self.folders]
+        places = [os.path.normpath(place) for place in places]
+        try:
+            return within(READ_SECONDS, lambda: next(filter(self._holds, places), None))
+        except Stalled:
+            return None
+
+    def _holds(self, place: str) -> bool:
+        return place in self.mounted or os.path.isfile(place)
+
+    def read(self, path: str) -> tuple[str, str]:
+        """The place and text of a file that the command names. Raises InputError."""
+        place = self.find(path)
+        if place is None:
+            raise InputError(f"{path}: " + ("its path is not known yet" if is_unresolved(path) else "no such file here"))
+        return place, self.mounted[place] if place in self.mounted else read_text(place)

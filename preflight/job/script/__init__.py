@@ -1,0 +1,67 @@
+"""The training script, parsed and never run."""
+
+import os
+from dataclasses import replace
+
+from preflight.inputs.deadline import Stalled, within
+from preflight.inputs.files import READ_SECONDS, locate, reason
+from preflight.job.scope import Scope, is_unresolved
+from preflight.job.merge import merge
+from preflight.job.script.imports import imports_of
+from preflight.job.script.source import parse, read_start
+from preflight.records.reading import Note, Reading, ScriptFacts
+from preflight.records.units import MiB, size_text
+
+MAX_SCRIPT_BYTES = MiB
+
+_PROCESS_WORDS = ("multiprocessing", "fork", "spawn", "notebook", "gloo")  # without one there is nothing to follow
+
+
+def read_script(reading: Reading, scope: Scope) -> Reading:
+    """Adds what the script shows. It never replaces a value that the user gave."""
+    path = reading.value("launch.script")
+    try:
+        place, text = within(READ_SECONDS, lambda: _load(path, reading))
+        found = _read(place, text, reading, scope)
+    except FileNotFoundError:
+        is_elsewhere = reading.scheduler in ("docker", "kubernetes") or is_unresolved(path)
+        found = _unread(path, "no such file here", "" if is_elsewhere else "check the path and the working directory")
+    except (OSError, Stalled) as error:
+        found = _unread(path, reason(error), "" if os.path.isdir(path) else "check that it can be read")
+    except SyntaxError as error:  # it may be written for a newer Python than ours
+        found = _unread(path, f"line {error.lineno}: {error.msg}", "look at that line, unless it needs a newer Python")
+    except ValueError as error:
+        found = _unread(path, str(error), "")
+    return merge(reading, found)
+
+
+def _unread(path: str, why: str, fix: str) -> Reading:
+    return Reading(notes=(Note(f"the script {path} was not read: {why}", fix),))
+
+
+def _load(path: str, reading: Reading) -> tuple[str, str]:
+    place = locate(path, reading.folders) or path
+    text, is_whole = read_start(place, MAX_SCRIPT_BYTES)
+    if not is_whole:
+        raise ValueError(f"it is larger than {size_text(MAX_SCRIPT_BYTES)}")
+    return place, text
+
+
+def _read(place: str, text: str, reading: Reading, scope: Scope) -> Reading:
+    tree = parse(text)
+    always, optional = within(READ_SECONDS, lambda: imports_of(tree, place))
+    facts = ScriptFacts(always, optional)
+    if not any(word in text for word in _PROCESS_WORDS):
+        return Reading(script=facts)
+    from preflight.job.script.processes import read_processes
+
+    found, touch = read_processes(tree, text, os.path.basename(place), reading, scope)
+    settings = {key: new for key, new in found.settings.items() if not _is_given(reading, key)}
+    rules = () if _is_given(reading, "launch.start_method") else found.rules
+    return replace(found, settings=settings, rules=rules, script=facts._replace(cuda_before_fork=touch))
+
+
+def _is_given(reading: Reading, key: str) -> bool:
+    if key not in reading.settings:
+        return False
+    return key == "launch.nproc" or reading.settings[key].origin not in ("default", "framework")
