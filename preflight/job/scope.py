@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Mapping
-from types import Collection, MappingProxyType
+from types import MappingProxyType
 from typing import NamedTuple
 
 from preflight.inputs.deadline import Stalled, within
