@@ -1,9 +1,9 @@
 """Turning configs and commands into a job."""
 
-import os
 from dataclasses import replace
 
 from preflight.job.merge import merge
+from preflight.job.scope import Scope
 from preflight.records.reading import Reading
 from preflight.records.request import Request
 
@@ -13,17 +13,22 @@ def read_job(request: Request) -> Reading:
     from preflight.job.configs import read_config
     from preflight.job.rank import read_rank
 
-    readings = [read_config(path) for path in request.configs]
+    scope = scope_for(request)
+    readings = [read_config(path, scope=scope) for path in request.configs]
     if request.command:
         from preflight.job.launchers import read_command
 
-        readings.append(read_command(request.command))
+        readings.append(read_command(request.command, scope))
     flags = tuple(dict.fromkeys(setting.source for key, setting in request.settings.items() if key != "ignore"))
-    if request.machine is None:
-        readings.append(read_rank(os.environ, merge(*readings)))
+    readings.append(read_rank(scope.inherited, merge(*readings)))
     reading = merge(*readings, request.measurement or Reading(), Reading(request.settings, sources=flags))
     if reading.value("launch.script"):
         from preflight.job.script import read_script
 
-        reading = read_script(reading)
+        reading = read_script(reading, scope)
     return reading if reading.sources else replace(reading, foreign=False)
+
+
+def scope_for(request: Request) -> Scope:
+    """With `--machine`, nothing of this host's environment reaches the job."""
+    return Scope() if request.machine else Scope.of_this_host()

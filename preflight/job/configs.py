@@ -7,9 +7,9 @@ from typing import Any
 
 from preflight.inputs.documents import Document, parse_document
 from preflight.inputs.files import read_text
-from preflight.job.scope import Scope
 from preflight.job.merge import merge
 from preflight.job.native import is_native, read_settings
+from preflight.job.scope import Scope
 from preflight.records.errors import InputError
 from preflight.records.reading import Reading
 

@@ -74,5 +74,7 @@ class Scope(NamedTuple):
         """The place and text of a file that the command names. Raises InputError."""
         place = self.find(path)
         if place is None:
-            raise InputError(f"{path}: " + ("its path is not known yet" if is_unresolved(path) else "no such file here"))
+            raise InputError(
+                f"{path}: " + ("its path is not known yet" if is_unresolved(path) else "no such file here")
+            )
         return place, self.mounted[place] if place in self.mounted else read_text(place)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from preflight.job.launchers import python
 from preflight.job.launchers.draft import Launch
 from preflight.job.launchers.prefixes import Command, unwrap
-from preflight.job.scope import Scope
 from preflight.job.merge import merge
+from preflight.job.scope import Scope
 from preflight.records.errors import InputError
 from preflight.records.reading import Note, Reading
 

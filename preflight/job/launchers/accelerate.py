@@ -10,8 +10,8 @@ from preflight.inputs.documents import Document
 from preflight.job.launchers.draft import DEFAULT_PORT, Draft, Launch, launcher_draft, program_of
 from preflight.job.launchers.named import load_named, read_named
 from preflight.job.launchers.options import Grammar, Option, scan, whole_number
-from preflight.job.scope import Scope, is_unresolved
 from preflight.job.merge import merge
+from preflight.job.scope import Scope, is_unresolved
 from preflight.records.reading import Reading
 
 _KINDS = {"multi_gpu": "MULTI_GPU", "use_fsdp": "FSDP", "use_deepspeed": "DEEPSPEED", "use_megatron_lm": "MEGATRON_LM"}
@@ -85,7 +85,9 @@ def _read_training(
     where = document.path if document else scope.source("accelerate launch")
     data = {"distributed_type": "MULTI_GPU"} | {key: value for key, value in config.items() if key not in _TOPOLOGY}
     reading = read_named(Document(where, "yaml", (data,)), ())
-    settings = {key: setting for key, setting in reading.settings.items() if key not in ("launch.nproc", "launch.nnodes")}
+    settings = {
+        key: setting for key, setting in reading.settings.items() if key not in ("launch.nproc", "launch.nnodes")
+    }
     spellings = dict(reading.spellings) if document else {}
     if precision := options.get("mixed_precision"):
         words = {"fp32": "no", "bf16-mixed": "bf16", "fp16-mixed": "fp16"}

@@ -11,8 +11,8 @@ from preflight.job.dialects import read_flags
 from preflight.job.dialects.toolkit.tree import typed
 from preflight.job.launchers.draft import Launch
 from preflight.job.launchers.named import load_named, read_named
-from preflight.job.scope import Scope, is_unresolved
 from preflight.job.merge import merge
+from preflight.job.scope import Scope, is_unresolved
 from preflight.records.errors import InputError
 from preflight.records.job import Job
 from preflight.records.reading import Note, Reading, Setting, Spelling
@@ -20,7 +20,9 @@ from preflight.records.reading import Note, Reading, Setting, Spelling
 MAX_CONFIGS = 16
 
 _SUFFIXES = (".yaml", ".yml", ".json", ".toml")
-_CONFIG_FLAG = r"(job\.|train(ing)?_|exp_|run_|yaml_)?(c|cfg|conf|configs?)(_file|_path|_name)?|b|base|opt|hparams|recipe"
+_CONFIG_FLAG = (
+    r"(job\.|train(ing)?_|exp_|run_|yaml_)?(c|cfg|conf|configs?)(_file|_path|_name)?|b|base|opt|hparams|recipe"
+)
 _DEEPSPEED_FLAGS = ("deepspeed", "deepspeed_config", "deepspeed_config_file", "ds_config")
 _NUMBER_FLAGS = {"b": "batch_size", "j": "workers"}  # as in torchvision's and timm's scripts
 
@@ -125,7 +127,9 @@ def _hydra_config(script: str | None, arguments: Arguments, scope: Scope) -> lis
         return []
     name = name if name.endswith(_SUFFIXES) else f"{name}.yaml"
     places = [os.path.join(os.path.dirname(script), folder), *arguments.values("config_dir", "cd")]
-    return [next(filter(None, (scope.find(os.path.join(place, name)) for place in places)), os.path.join(places[0], name))]
+    return [
+        next(filter(None, (scope.find(os.path.join(place, name)) for place in places)), os.path.join(places[0], name))
+    ]
 
 
 def _read_configs(paths: list[str], arguments: Arguments, scope: Scope) -> Reading:
@@ -160,8 +164,12 @@ def _read_flags(arguments: Arguments, where: str) -> Reading:
     words = {name.lstrip("+"): value for name, _, value in (word.partition("=") for word in arguments.overrides)}
     if not flags and not words:
         return Reading()
-    reading = read_flags({name: text if is_unresolved(text) else typed(text) for name, text in (flags | words).items()}, where)
-    spellings = {key: _as_words(spelling, words) for key, spelling in reading.spellings.items()} if words else reading.spellings
+    reading = read_flags(
+        {name: text if is_unresolved(text) else typed(text) for name, text in (flags | words).items()}, where
+    )
+    spellings = (
+        {key: _as_words(spelling, words) for key, spelling in reading.spellings.items()} if words else reading.spellings
+    )
     return replace(reading, sources=(), foreign=bool(reading.settings), spellings=spellings)
 
 
@@ -177,7 +185,10 @@ def _as_words(spelling: Spelling, names: Container[str]) -> Spelling:
 
 def _read_deepspeed_config(arguments: Arguments, so_far: Reading, scope: Scope) -> Reading:
     """Unless the reader of the flags has followed it already."""
-    path = next((value for value in arguments.values(*_DEEPSPEED_FLAGS) if value.endswith(".json") or is_unresolved(value)), None)
+    path = next(
+        (value for value in arguments.values(*_DEEPSPEED_FLAGS) if value.endswith(".json") or is_unresolved(value)),
+        None,
+    )
     said = [*(setting.source for setting in so_far.settings.values()), *(note.text for note in so_far.notes)]
     if not path or any(os.path.basename(path) in text for text in said):
         return Reading()

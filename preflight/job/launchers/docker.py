@@ -28,7 +28,11 @@ def read(words: Sequence[str], scope: Scope) -> tuple[Reading, tuple[str, ...], 
     draft.state("resources.cpus", options.get("cpus"))
     mounts = [option.value for name, option in scanned.in_order if name in ("volume", "mount", "tmpfs")]
     shares_ipc = "ipc" in options and options["ipc"].value not in ("private", "shareable")
-    settle_shm(draft, shares_ipc or any("/dev/shm" in mount for mount in mounts), bool(scanned.unresolved) or "shm_size" in options)
+    settle_shm(
+        draft,
+        shares_ipc or any("/dev/shm" in mount for mount in mounts),
+        bool(scanned.unresolved) or "shm_size" in options,
+    )
     if "gpus" in options:
         _read_gpus(options["gpus"], draft)
     elif not scanned.unresolved and not options.keys() & {"runtime", "device"}:

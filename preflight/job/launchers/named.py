@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from preflight.inputs.documents import Document, parse_document
 from preflight.job.configs import read_document
-from preflight.job.scope import Scope
 from preflight.job.manifests import is_manifest
 from preflight.job.merge import merge
+from preflight.job.scope import Scope
 from preflight.records.errors import InputError
 from preflight.records.reading import Note, Reading
 

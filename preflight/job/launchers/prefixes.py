@@ -8,8 +8,8 @@ from typing import NamedTuple
 from preflight.job.launchers.draft import launcher_draft
 from preflight.job.launchers.options import Grammar, Option, scan, whole_number
 from preflight.job.launchers.python import is_interpreter, without_options
-from preflight.job.scope import Scope
 from preflight.job.merge import merge
+from preflight.job.scope import Scope
 from preflight.records.reading import Reading
 
 MAX_PREFIXES = 32

@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import takewhile
 
 from preflight.job.launchers.prefixes import Command
-from preflight.job.scope import is_unresolved
 from preflight.job.merge import merge
+from preflight.job.scope import is_unresolved
 from preflight.machine.environment import matters
 from preflight.records.reading import Reading, Setting
 
@@ -15,7 +15,9 @@ from preflight.records.reading import Reading, Setting
 def read_surroundings(command: Command, names_python: bool = False) -> Reading:
     """`names_python`: the first word is an interpreter, or a launcher that is installed beside one."""
     scope = command.scope
-    variables = {name: value for name, value in scope.exported.items() if matters(name, value) and not is_unresolved(value)}
+    variables = {
+        name: value for name, value in scope.exported.items() if matters(name, value) and not is_unresolved(value)
+    }
     settings = {"launch.env": Setting(variables, "stated", scope.file or "the launch command")} if variables else {}
     folders = tuple(folder for folder in scope.folders if folder)
     return merge(command.request, replace(_environment(command, names_python), settings=settings, folders=folders))
@@ -32,6 +34,8 @@ def _environment(command: Command, names_python: bool) -> Reading:
         return Reading(python=scope.find(word) or word)
     if command.wrapper_name or "PATH" not in scope.exported:
         return Reading(python=word, python_wrapper=command.wrapper_name)
-    known = os.pathsep.join(takewhile(lambda folder: not is_unresolved(folder), scope.exported["PATH"].split(os.pathsep)))
+    known = os.pathsep.join(
+        takewhile(lambda folder: not is_unresolved(folder), scope.exported["PATH"].split(os.pathsep))
+    )
     found = shutil.which(word, path=known) if scope.is_local and known else None
     return Reading(python=found or word, python_wrapper=None if found else "PATH")

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from preflight.inputs.deadline import Stalled, within
 from preflight.inputs.files import READ_SECONDS, locate, reason
-from preflight.job.scope import Scope, is_unresolved
 from preflight.job.merge import merge
+from preflight.job.scope import Scope, is_unresolved
 from preflight.job.script.imports import imports_of
 from preflight.job.script.source import parse, read_start
 from preflight.records.reading import Note, Reading, ScriptFacts

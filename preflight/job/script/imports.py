@@ -78,7 +78,9 @@ class _LocalModules:
             return []
         self._read.add((file, always))
         try:
-            header = re.split(r"^(?:def |class |async def |@)", read_start(file, HEADER_BYTES)[0], maxsplit=1, flags=re.M)
+            header = re.split(
+                r"^(?:def |class |async def |@)", read_start(file, HEADER_BYTES)[0], maxsplit=1, flags=re.M
+            )
             return list(_imports(parse(header[0]).body, always, is_main=False))
         except (OSError, SyntaxError, ValueError):
             return []

@@ -135,7 +135,9 @@ class _Script:
             return None
         step_of_choice, method = self._chosen or (step, PYTHONS_DEFAULT)
         if step.name.endswith("multiprocessing.Process"):
-            return _Start(step._replace(is_certain=step.is_certain and step_of_choice.is_certain), method, None, uses_cuda)
+            return _Start(
+                step._replace(is_certain=step.is_certain and step_of_choice.is_certain), method, None, uses_cuda
+            )
         context = call.func.value if isinstance(call.func, ast.Attribute) else None
         return _Start(step, self._method(context, method), None, uses_cuda)
 
