@@ -38,6 +38,7 @@ class Layers(NamedTuple):
     normed_width: int  # of all its norms together
     dropout_width: int = 0  # of all its dropouts outside attention
     attention_dropout: bool = False
+    mlp_dropout: bool = False  # after the activation function
     cross_attention: bool = False
     tokens: int | None = None  # where the architecture fixes them: an image's patches
 
@@ -53,6 +54,7 @@ class Architecture(NamedTuple):
     default_targets: tuple[str, ...]  # the roles that PEFT adapts unless told otherwise
     masked: bool = False  # an encoder, whose head is usually replaced to fine-tune it
     fp32_loss: bool = True  # logits are raised to fp32 for the loss
+    fp32_softmax: bool = True  # and so are the scores of eager attention
     capped_logits: bool = False  # Gemma 2's tanh keeps one more copy
     eager_only: bool = False  # transformers has no fused attention for it
     max_tokens: int | None = None  # learnt positions allow no longer sequence

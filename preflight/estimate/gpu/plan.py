@@ -50,6 +50,10 @@ class Plan(NamedTuple):
         return self.job.model.method != "full"
 
     @property
+    def is_guessed(self) -> bool:
+        return self.doubt == NAME_RANGE
+
+    @property
     def frozen(self) -> int:
         return self.total if self.has_adapters else self.total - self.trained
 

@@ -11,6 +11,9 @@ FACTORED_STATE_SHARE = 0.002  # Adafactor's rows and columns, for matrices 1,000
 LOOP_TEMPORARIES = 2  # sqrt(v) and the denominator, for one tensor at a time
 ZERO_BUCKET = 500_000_000  # elements: DeepSpeed's default `reduce_bucket_size`
 ZERO3_SUB_GROUP = 1_000_000_000  # elements: its `sub_group_size`, which it steps at a time
+ZERO3_LIVE = 1_000_000_000  # elements: its `stage3_max_live_parameters`, which it keeps gathered for reuse
+
+PAGED_STATE = "paged optimizer state"
 
 
 def weights(plan: Plan) -> list[Term]:
@@ -62,6 +65,15 @@ def gradients(plan: Plan) -> list[Term]:
     return [plan.term("gradients", plan.trained, _model_bytes(plan), ranks)]
 
 
+def layer_gradients(plan: Plan) -> list[Term]:
+    """All but that of an untied embedding, which comes last."""
+    model = plan.architecture
+    if held_gradients(plan) or plan.has_adapters or not model or (model.tied and model.logits):
+        return gradients(plan)
+    share = 1 - model.embedding / max(plan.total, model.embedding)
+    return [Term.of(term.name, term.expected * share, low=0, high=1 / (share or 1)) for term in gradients(plan)]
+
+
 def held_gradients(plan: Plan) -> list[Term]:
     """What the forward pass finds left over from earlier batches."""
     return gradients(plan) if plan.job.train.grad_accum > 1 or plan.strategy == "zero3" else []
@@ -101,8 +113,8 @@ def optimizer_state(plan: Plan) -> list[Term]:
         return []
     ranks = _state_ranks(plan)
     # Paged state is unified memory: the driver moves it to the host when the GPU is full.
-    low = 0 if plan.job.optimizer.name.startswith("paged") else 1
-    terms = [plan.term("optimizer state", plan.trained, state_bytes(plan), ranks, low)]
+    name, low = (PAGED_STATE, 0) if plan.job.optimizer.name.startswith("paged") else ("optimizer state", 1)
+    terms = [plan.term(name, plan.trained, state_bytes(plan), ranks, low)]
     if has_master_weights(plan):
         terms.append(plan.term("fp32 master weights", plan.trained, FP32, ranks))
     elif plan.is_zero and plan.base_bytes == HALF:  # DeepSpeed keeps fp32 copies unless it is told not to
@@ -131,11 +143,12 @@ def step_temporaries(plan: Plan) -> list[Term]:
 
 
 def _largest_trained(plan: Plan) -> int:
-    if plan.has_adapters:
-        return 0
+    return 0 if plan.has_adapters else min(plan.trained, max(plan.embedding, _largest_matrix(plan)))
+
+
+def _largest_matrix(plan: Plan) -> int:
     stacks = plan.architecture.stacks if plan.architecture else ()
-    matrices = [linear.weights for stack in stacks for linear in stack.linears] or [plan.largest_layer]
-    return min(plan.trained, max(plan.embedding, *matrices))
+    return max((linear.weights for stack in stacks for linear in stack.linears), default=plan.largest_layer)
 
 
 def buckets(plan: Plan) -> list[Term]:
@@ -156,7 +169,33 @@ def gathered_weights(plan: Plan) -> list[Term]:
     layer_bytes = quantized_bytes(plan) if plan.quant_bits else plan.base_bytes
     count = root + 2 * plan.largest_layer
     size = root * plan.base_bytes + 2 * plan.largest_layer * layer_bytes
-    return [plan.term("gathered weights", count, size / max(count, 1), low=0.25)]
+    most = max(count, min(plan.total, ZERO3_LIVE)) if plan.strategy == "zero3" else count
+    return [plan.term("gathered weights", count, size / max(count, 1), low=0.25, high=most / max(count, 1))]
+
+
+def autocast_copies(plan: Plan) -> list[Term]:
+    """Autocast converts each fp32 matrix once, and keeps the copy for the backward pass."""
+    if not plan.job.train.autocast:
+        return []
+    count = plan.trained if plan.has_adapters and _model_bytes(plan) == FP32 else 0
+    head = plan.embedding if plan.architecture is None or plan.architecture.logits else 0
+    if plan.stream_bytes == FP32:
+        count += head + (0 if plan.quant_bits else plan.total - plan.outside_layers)
+    is_certain = plan.architecture and not plan.frozen and not plan.job.train.activation_checkpointing
+    return [plan.term("autocast copies", count, HALF, low=0.5 if is_certain else 0)]
+
+
+def dequantized_weights(plan: Plan) -> list[Term]:
+    """bitsandbytes widens a whole matrix for each product."""
+    return [plan.term("dequantized matrix", _largest_matrix(plan), plan.stream_bytes, low=0)] if plan.quant_bits else []
+
+
+def first_gradients(plan: Plan) -> list[Term]:
+    """The head's and the last layer's, which arrive while nearly all activations are still held."""
+    if plan.has_adapters:
+        return []
+    head = plan.embedding if plan.architecture and plan.architecture.logits else 0
+    return [plan.term("first gradients", min(head + plan.largest_layer, plan.trained), plan.base_bytes, low=0)]
 
 
 def gradient_temporaries(plan: Plan) -> list[Term]:

@@ -23,6 +23,7 @@ def describe(shape: Shape, head: str, labels: int) -> tuple[int, Architecture]:
         default_targets=tuple(shape.default_targets.split()),
         masked=shape.kind == "encoder" or head == "none",
         fp32_loss=shape.fp32_loss,
+        fp32_softmax=shape.fp32_softmax,
         capped_logits=shape.capped_logits,
         eager_only=shape.eager_only,
         max_tokens=shape.positions or None,
@@ -94,6 +95,7 @@ def _layers(shape: Shape, repeats: int, mlp: tuple[Linear, ...], router: int = 0
         normed_width=normed + (queries + keys if shape.qk_norm else 0),
         dropout_width=shape.dropout * (attentions + 1) * hidden + shape.mlp_dropout * mlp[-1].inputs,
         attention_dropout=shape.attention_dropout,
+        mlp_dropout=shape.mlp_dropout,
         cross_attention=attentions > 1,
     )
 

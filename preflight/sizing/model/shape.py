@@ -63,6 +63,7 @@ class Shape(NamedTuple):
     pooler: bool = False
     pooled_tokens: int = 1
     fp32_loss: bool = True
+    fp32_softmax: bool = True
     capped_logits: bool = False
     # Experts
     experts: int = 0
