@@ -8,9 +8,11 @@ from typing import NamedTuple
 from preflight.records.fieldtypes import Capability, Size, Version
 from preflight.records.host import Process
 
+LIBCUDA = "libcuda.so.1"
+
 # The driver's libraries that are always looked for, each with the NVIDIA_DRIVER_CAPABILITIES word that mounts it.
 DRIVER_LIBRARIES = {
-    "libcuda.so.1": "compute",
+    LIBCUDA: "compute",
     "libnvidia-ptxjitcompiler.so.1": "compute",
     "libnvidia-ml.so.1": "utility",
     "libnvoptix.so.1": "graphics",

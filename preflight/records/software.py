@@ -33,6 +33,7 @@ class KernelGroup(NamedTuple):
 @dataclass(frozen=True)
 class Extension:
     name: str | None = None
+    version: Version | None = None
     archs: tuple[str, ...] | None = None  # of all its kernels together; empty when it was built without CUDA
     groups: tuple[KernelGroup, ...] | None = None  # only where its kernels differ in their targets
     builds: tuple[Capability, ...] | None = None  # tinycudann keeps a binary per capability and picks one at import
@@ -42,7 +43,7 @@ class Extension:
     partly_links: bool | None = None  # some of its binaries lack no symbol, and may be the ones that are loaded
     path: str | None = None
     jit: bool | None = None  # it lies in torch's build cache
-    source_only: bool | None = None  # the job requires it, and it is installed without any binary
+    source_only: bool | None = None  # the job requires it, and it holds CUDA source and no binary
 
 
 class Lock(NamedTuple):

@@ -8,9 +8,7 @@ from preflight.machine.nvidia.gpus import gpu_from
 from preflight.machine.nvidia.libraries import find_libraries
 from preflight.machine.nvidia.system import Cards, find_cards, jetson_model
 from preflight.machine.target import Target
-from preflight.records.gpu import DRIVER_LIBRARIES, Driver, Gpu
-
-LIBCUDA = "libcuda.so.1"
+from preflight.records.gpu import DRIVER_LIBRARIES, LIBCUDA, Driver, Gpu
 
 _INIT_ERRORS = {
     4: ("blocked", "NVML: insufficient permissions"),

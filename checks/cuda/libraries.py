@@ -1,0 +1,69 @@
+"""Are the driver's libraries that the job needs present?"""
+
+from collections.abc import Iterator
+
+from preflight import Context, Fix, Result, check
+from preflight.records.gpu import DRIVER_LIBRARIES, LIBCUDA
+
+from .stakes import listed, stops_cuda, variable, verdict, why_no_gpus
+
+CAPABILITIES = "NVIDIA_DRIVER_CAPABILITIES"
+
+# Wheels bring these along, and load them from folders that the dynamic loader does not know.
+_IN_WHEELS = (
+    "libcublas",
+    "libcudart",
+    "libcudnn",
+    "libcufft",
+    "libcurand",
+    "libcuso",
+    "libcusp",
+    "libnccl",
+    "libnvrtc",
+)
+_DEBIAN_PACKAGES = {"compute": "libnvidia-compute", "graphics": "libnvidia-gl", "video": "libnvidia-decode"}
+
+
+@check("cuda.libraries")
+def libraries_are_present(ctx: Context) -> Iterator[Result]:
+    """The driver's libraries that the job needs are present."""
+    present = ctx.machine.driver.libraries
+    reason = why_no_gpus(ctx)
+    if reason and (ctx.job.launch.device != "cuda" or not ctx.job.requires.libraries):
+        yield Result.skip(reason)
+    elif present is None:
+        yield Result.skip("the driver's libraries are unknown")
+    else:
+        needed = list(dict.fromkeys([*([] if reason else [LIBCUDA]), *ctx.job.requires.libraries]))
+        missing = [name for name in needed if not any(f"{one}.".startswith(f"{name}.") for one in present)]
+        yield from [_missing(ctx, name) for name in missing] or [Result.ok(f"found {listed(needed)}")]
+
+
+def _missing(ctx: Context, name: str) -> Result:
+    if name not in DRIVER_LIBRARIES and ctx.machine.is_snapshot:
+        fix = Fix("check the job on the machine itself")
+        return Result.warn(f"the snapshot does not say whether {name} is there", fix, subject=name)
+    if name == LIBCUDA:
+        is_fatal = stops_cuda(ctx)
+    else:
+        is_fatal = ctx.job.is_certain("requires.libraries") and not name.startswith(_IN_WHEELS)
+    details = ["a program that loads it at run time often dies with a segfault and no message"] * (name != LIBCUDA)
+    return verdict(is_fatal)(f"{name} is missing", _fixes(ctx, name), details=details, subject=name)
+
+
+def _fixes(ctx: Context, name: str) -> list[Fix]:
+    capability, runtime = DRIVER_LIBRARIES.get(name), ctx.machine.runtime
+    if capability is None:
+        return [Fix("install it, or add its folder to LD_LIBRARY_PATH")]
+    mounted = [word for word in (variable(ctx, CAPABILITIES) or "").split(",") if word.isalnum()]
+    words = ",".join(dict.fromkeys(["compute", "utility", *mounted, capability]))
+    paste = f"docker run --gpus all -e {CAPABILITIES}={words} ..."
+    if runtime == "kubernetes":
+        paste = f'env: [{{name: {CAPABILITIES}, value: "{words}"}}]'
+    if runtime in ("docker", "kubernetes"):
+        return [Fix("have the container runtime mount it", paste=paste)]
+    if ctx.machine.wsl:
+        return [Fix("update Windows' NVIDIA driver", paste="export LD_LIBRARY_PATH=/usr/lib/wsl/lib:$LD_LIBRARY_PATH")]
+    package = f"; Ubuntu's package is {_DEBIAN_PACKAGES[capability]}-NNN" if capability in _DEBIAN_PACKAGES else ""
+    on_host = Fix(f"install the driver's {capability} libraries{package}")
+    return [on_host] if runtime == "host" else [Fix("in a container, have it mounted", paste=paste), on_host]

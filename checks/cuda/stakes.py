@@ -1,0 +1,122 @@
+"""What the CUDA checks share: when they apply, which GPUs a fault hits, and whether it is certain to end the job."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from preflight import Context, Fix, Result
+from preflight.records.gpu import Gpu, numbered_visible, order_is_certain
+from preflight.records.machine import Machine
+
+Numbered = list[tuple[int, Gpu]]  # with the numbers that nvidia-smi shows
+
+MAKERS = {"amd": "AMD", "apple": "Apple", "intel": "Intel"}
+
+
+class Hit(NamedTuple):
+    gpus: Numbered
+    is_certain: bool  # a rank lands on one of them; with no job, there is no other GPU
+
+
+def verdict(is_fatal: bool) -> Callable[..., Result]:
+    return Result.fail if is_fatal else Result.warn
+
+
+def other_maker(machine: Machine) -> str | None:
+    if machine.gpus or machine.driver.cards:
+        return None
+    by_torch = {"rocm": "amd", "xpu": "intel"}.get(machine.torch.flavour or "")
+    maker = machine.accelerator or by_torch or ("apple" if machine.platform == "darwin" else None)
+    return MAKERS.get(maker.lower(), maker) if maker else None
+
+
+def why_no_gpus(ctx: Context) -> str | None:
+    """The reason to skip a check that compares something with the job's GPUs."""
+    if ctx.job.launch.device == "cpu":
+        return "the job runs on the CPU"
+    if maker := other_maker(ctx.machine):
+        return f"{maker} GPUs are not inspected; --live tries them"
+    if ctx.machine.visible_gpus is None:
+        return "the job will run elsewhere" if ctx.runs_elsewhere else "the GPUs are unknown"
+    return None if ctx.machine.visible_gpus else "no GPU is visible"
+
+
+def insists_on_cuda(ctx: Context) -> bool:
+    """Whether the job dies where CUDA cannot start. One with an `auto` or an assumed device may use the CPU."""
+    return ctx.job.launch.device == "cuda" and ctx.job.is_certain("launch.device")
+
+
+def stops_cuda(ctx: Context) -> bool:
+    """Whether GPUs on which CUDA cannot start are a failure: of such a job, or of a machine that is checked alone."""
+    return insists_on_cuda(ctx) or not ctx.job.is_described
+
+
+def knows_software(ctx: Context) -> bool:
+    """Whether the environment that was read is the one that the job will run in."""
+    return not ctx.machine.python.guessed and not ctx.runs_elsewhere
+
+
+def visible(ctx: Context) -> Numbered:
+    return numbered_visible(ctx.machine.gpus or (), ctx.machine.env or {})
+
+
+def in_use(ctx: Context) -> Numbered:
+    """The GPUs that may get a rank."""
+    return visible(ctx)[: ctx.job.launch.nproc] if _ranks_are_placed(ctx) else visible(ctx)
+
+
+def _ranks_are_placed(ctx: Context) -> bool:
+    return ctx.job.is_described and order_is_certain(ctx.machine.gpus or (), ctx.machine.env or {})
+
+
+def hit_by(ctx: Context, is_faulty: Callable[[Gpu], object]) -> Hit:
+    gpus = in_use(ctx)
+    faulty = [(number, gpu) for number, gpu in gpus if is_faulty(gpu)]
+    ranks = ctx.job.launch.nproc if ctx.job.is_certain("launch.nproc") else 1
+    if _ranks_are_placed(ctx):
+        return Hit(faulty, any(is_faulty(gpu) for _, gpu in gpus[:ranks]))
+    if ctx.job.is_described:  # the indices in CUDA_VISIBLE_DEVICES may mean any of the machine's GPUs
+        gpus = [*gpus, *_hidden_of_other_models(ctx)]
+    return Hit(faulty, bool(faulty) and sum(not is_faulty(gpu) for _, gpu in gpus) < ranks)
+
+
+def _hidden_of_other_models(ctx: Context) -> Numbered:
+    seen = {number for number, _ in visible(ctx)}
+    return [(number, gpu) for number, gpu in enumerate(ctx.machine.gpus or ()) if number not in seen]
+
+
+def leave_out(ctx: Context, faulty: Numbered) -> list[Fix]:
+    """The fix that keeps the job off these GPUs, where it has others."""
+    numbers = {number for number, _ in faulty}
+    others = [str(number) for number, _ in visible(ctx) if number not in numbers]
+    if not others:
+        return []
+    variables = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": ",".join(others)}
+    paste = "export " + " ".join(f"{name}={value}" for name, value in variables.items())
+    fewer = f", and launch only {len(others)}" if len(others) < ctx.job.launch.nproc else ""
+    return [Fix(f"leave out {named(faulty)}{fewer}", paste=paste)]
+
+
+def named(gpus: Numbered) -> str:
+    """`GPU 3`, `GPUs 0, 2`, `GPUs 0-7`"""
+    numbers = [number for number, _ in gpus]
+    if len(numbers) > 2 and numbers == list(range(numbers[0], numbers[0] + len(numbers))):
+        return f"GPUs {numbers[0]}-{numbers[-1]}"
+    return f"GPU{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+
+
+def model(gpu: Gpu) -> str:
+    """`RTX 5090`"""
+    return (gpu.name or "GPU").removeprefix("NVIDIA ").removeprefix("GeForce ")
+
+
+def capabilities(gpus: Numbered) -> list[str]:
+    return sorted({gpu.capability for _, gpu in gpus if gpu.capability}, key=float)
+
+
+def listed(words: Iterable[str], most: int = 3) -> str:
+    words = list(dict.fromkeys(words))
+    return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
+
+
+def variable(ctx: Context, name: str) -> str | None:
+    return (ctx.machine.env or {}).get(name)
