@@ -19,11 +19,9 @@ def modules_import(ctx: Context) -> Iterator[Result]:
     outcomes = _outcomes(ctx, "imports")
     yield from _unbroken(ctx, outcomes, "imported " + ", ".join(one.message for one in outcomes if one.state == "ok"))
     for outcome in _broken(outcomes):
-        if outcome.subject == "torch":
-            is_fatal = not (ctx.machine.python.guessed and _is_missing(outcome))
-        else:
-            is_fatal = outcome.subject not in ctx.job.requires.extensions or ctx.job.is_certain("requires.extensions")
-        yield _problem(f"import {outcome.subject}", outcome, is_fatal, _import_fixes(ctx, outcome))
+        is_needed = outcome.subject not in ctx.job.requires.extensions or ctx.job.is_certain("requires.extensions")
+        is_fatal = is_needed and not (ctx.machine.python.guessed and _is_missing(outcome))
+        yield _problem(ctx, f"import {outcome.subject}", outcome, is_fatal, _import_fixes(ctx, outcome))
 
 
 @check("live.gpu")
@@ -34,11 +32,11 @@ def gpus_multiply(ctx: Context) -> Iterator[Result]:
     yield from _unbroken(ctx, outcomes, f"{plural(working, 'GPU')} multiplied correctly")
     broken = _broken(outcomes)
     if len(broken) == len(outcomes) > 1 and len({outcome.message for outcome in broken}) == 1:
-        yield _problem("every GPU", broken[0], _stops_the_job(ctx, broken[0]), _gpu_fixes(broken[0], alone=False))
+        yield _problem(ctx, "every GPU", broken[0], _stops_the_job(ctx, broken[0]), _gpu_fixes(broken[0], alone=False))
         return
     for outcome in broken:
         fixes = _gpu_fixes(outcome, alone=working > 0)
-        yield _problem(f"GPU {outcome.subject}", outcome, _stops_the_job(ctx, outcome), fixes)
+        yield _problem(ctx, f"GPU {outcome.subject}", outcome, _stops_the_job(ctx, outcome), fixes)
 
 
 @check("live.allreduce")
@@ -48,7 +46,7 @@ def ranks_reduce(ctx: Context) -> Iterator[Result]:
     yield from _unbroken(ctx, outcomes, ", ".join(outcome.message for outcome in outcomes))
     for outcome in _broken(outcomes):
         is_fatal = not ctx.job.is_described or (ctx.job.is_certain("launch.nproc") and not _device_is_guessed(ctx))
-        yield _problem(f"{outcome.subject} all-reduce", outcome, is_fatal, _allreduce_fixes(outcome))
+        yield _problem(ctx, f"{outcome.subject} all-reduce", outcome, is_fatal, _allreduce_fixes(outcome))
 
 
 @check("live.loader")
@@ -58,7 +56,8 @@ def worker_delivers(ctx: Context) -> Iterator[Result]:
     yield from _unbroken(ctx, outcomes, "a DataLoader worker delivered its batches")
     for outcome in _broken(outcomes):
         has_workers = ctx.job.loader.num_workers > 0 and ctx.job.is_certain("loader.num_workers")
-        yield _problem("DataLoader worker", outcome, has_workers or not ctx.job.is_described, _loader_fixes(outcome))
+        is_fatal = has_workers or not ctx.job.is_described
+        yield _problem(ctx, "DataLoader worker", outcome, is_fatal, _loader_fixes(outcome))
 
 
 def _outcomes(ctx: Context, test: str) -> list[Outcome]:
@@ -78,12 +77,15 @@ def _unbroken(ctx: Context, outcomes: list[Outcome], success: str) -> Iterator[R
         yield Result.skip(outcomes[0].message)
 
 
-def _problem(what: str, outcome: Outcome, is_fatal: bool, fixes: list[Fix]) -> Result:
+def _problem(ctx: Context, what: str, outcome: Outcome, is_fatal: bool, fixes: list[Fix]) -> Result:
     summary, details = f"{what}: {outcome.message}", outcome.evidence
     if len(summary) > SUMMARY_LENGTH:
         summary, details = summary[: SUMMARY_LENGTH - 1].rstrip() + "…", (outcome.message, *details)
     if outcome.state == "hang":
         fixes = [*fixes, MORE_TIME]
+    if ctx.machine.python.guessed and ctx.job.reading.python_wrapper:
+        is_fatal = False
+        details = (*details, f"tested with {ctx.machine.python.path}; if the job uses another, name it with --python")
     return (Result.fail if is_fatal else Result.warn)(summary, fixes, details=details, subject=outcome.subject)
 
 
@@ -101,7 +103,7 @@ def _device_is_guessed(ctx: Context) -> bool:
 
 
 def _stops_the_job(ctx: Context, outcome: Outcome) -> bool:
-    if _device_is_guessed(ctx):
+    if _device_is_guessed(ctx) or (ctx.job.inside_rank and _says(outcome, *_BUSY)):  # the job itself may hold it
         return False
     if ctx.job.is_described:
         return int(outcome.subject) < (ctx.job.launch.nproc if ctx.job.is_certain("launch.nproc") else 1)

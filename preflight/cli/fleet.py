@@ -3,9 +3,9 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
-from dataclasses import replace
 
 from preflight.cli import BAD_INPUT, OUR_BUG, report_bug, say_error
 from preflight.cli.options import Parser, add_check_options, parse, request_from
@@ -13,13 +13,13 @@ from preflight.fleet.leader import Leader
 from preflight.fleet.member import Member
 from preflight.fleet.seat import Seat, places_us, read_seat
 from preflight.inputs import scalars
-from preflight.judge import Selection
 from preflight.live.exchange import Disconnected, Exchange
 from preflight.records.errors import InputError
-from preflight.records.fleet import DRIFT, FleetReport
+from preflight.records.fleet import NODES, FleetReport
 from preflight.render.progress import Progress
 
 DEFAULT_SECONDS, LEAST_SECONDS, MOST_SECONDS = 120, 2, 86_400
+LOG_SECONDS = 15.0  # between lines of progress where there is no terminal, as under `srun`
 
 DESCRIPTION = """\
 Every node checks itself, and node 0 prints one report: the findings folded
@@ -29,7 +29,8 @@ once per rank. Every process exits with the same code.
   srun --nodes 4 --ntasks-per-node 1 python -m preflight fleet
   torchrun --nnodes 4 --node-rank 0 --master-addr gpu01 -m preflight fleet
 
---nproc and --nnodes describe the job to check, not this launch."""
+--nproc and --nnodes describe the job to check, not this launch. A job that
+gives neither is taken to have the fleet's shape."""
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -39,16 +40,16 @@ def main(arguments: Sequence[str]) -> int:
     add_check_options(parser)
     options = parse(parser, arguments)
     request, seat = request_from(options), read_seat(os.environ)
+    if NODES in (*request.select, *request.ignore):
+        raise InputError(f"{NODES} is always checked; to do without a node, start the fleet without it")
     for variable in list(filter(places_us, os.environ)):
         del os.environ[variable]
-    selection = Selection(request.select, request.ignore)
-    request = replace(request, ignore=tuple(id for id in request.ignore if id.partition(":")[0] != DRIFT))
     try:
         with Exchange(seat, options.timeout) as exchange:
             if seat.leads:
                 progress = Progress()
-                leader = Leader(exchange, request, progress.say)
-                return leader.dismiss(_report(leader, selection, progress, options))
+                leader = Leader(exchange, request, progress.say if options.quiet or sys.stderr.isatty() else _log())
+                return leader.dismiss(_report(leader, progress, options))
             with redirect_stdout(sys.stderr):
                 return Member(exchange, request, lambda step: None).follow()
     except Disconnected as error:
@@ -62,13 +63,25 @@ def _seconds(text: str) -> int:
         raise argparse.ArgumentTypeError(f"write {error}") from None
 
 
-def _report(leader: Leader, selection: Selection, progress: Progress, options: argparse.Namespace) -> int:
+def _log() -> Callable[[str], None]:
+    last = time.monotonic()
+
+    def say(step: str) -> None:
+        nonlocal last
+        if time.monotonic() - last >= LOG_SECONDS:
+            last = time.monotonic()
+            say_error(f"preflight: {step}")
+
+    return say
+
+
+def _report(leader: Leader, progress: Progress, options: argparse.Namespace) -> int:
     """Says all there is to say, and gives the exit code: once that is known, a launcher may end this process."""
     from preflight.render.fleet import print_fleet
 
     try:
         with progress, redirect_stdout(sys.stderr):
-            report = leader.survey(selection, options.strict)
+            report = leader.survey(options.strict)
         if code := _shared_error(report):
             return code
         print_fleet(report, sys.stdout, options.format, options.verbose, options.quiet)
@@ -85,7 +98,7 @@ def _report(leader: Leader, selection: Selection, progress: Progress, options: a
 
 def _shared_error(report: FleetReport) -> int | None:
     """What stops every node that came, such as a misspelt key, is no finding about the nodes."""
-    came = [node for node in report.nodes.values() if node.state not in ("absent", "silent")]
+    came = [node for node in report.nodes.values() if not node.is_lost]
     for state, code in (("bad-input", BAD_INPUT), ("bug", OUR_BUG)):
         if all(node.state == state for node in came):
             say_error(f"preflight: {came[0].problem}")
@@ -95,7 +108,10 @@ def _shared_error(report: FleetReport) -> int | None:
 
 def _orphaned(seat: Seat, error: Disconnected) -> int:
     if seat.local_rank == 0:
-        where = f"node 0 at {seat.address}:{seat.port}"
-        say_error(f"preflight: FAIL: no report, as {where} does not answer node {seat.node}: {error}")
-        say_error("  check that it is up and its port is open, or start the fleet without it")
+        name = seat.slurm_hosts[0] if seat.slurm_hosts else "node 0"
+        say_error(
+            f"preflight: FAIL: no report: {name} leads the fleet, and does not answer\n"
+            f"  from {seat.slurm_name or f'node {seat.node}'} to {seat.address}:{seat.port}: {error}\n"
+            f"  check that {name} is up and that the port is open, or start without it"
+        )
     return 1

@@ -15,25 +15,25 @@ Reduce = Callable[[Sequence[Sequence[int]]], Mapping[int, Outcome]]
 
 
 class Crossing(NamedTuple):
-    findings: Mapping[int, Result]  # by node
+    findings: Mapping[int, Result]  # by node; one that took no part is missing
     culprits: frozenset[int] = frozenset()
 
 
-def cross(nodes: Sequence[Node], reduce: Reduce) -> Crossing | None:
-    """None unless two nodes are fit for it. A node that would use another backend than most is left out."""
+def cross(nodes: Sequence[Node], reduce: Reduce) -> Crossing:
+    """It takes two nodes that are fit for it. A node that would use another backend than most is left out."""
     backends = Counter(node.team.backend for node in nodes if node.team)
     backend = max(backends, key=backends.__getitem__, default="")
     members = [node.number for node in nodes if node.team and node.team.backend == backend]
     while True:
         if len(members) < 2:
-            return None
+            return Crossing({})
         outcomes = reduce([members])
         if len(outcomes) == len(members):
             break
         members = sorted(outcomes)  # a death says nothing about the network, so the living try again
     cause = cause_of(outcomes.values())
-    if not cause.is_broken:
-        return Crossing(dict.fromkeys(members, Result.ok(f"{cause.message}, across {len(members):,} nodes")))
+    if cause.state == "ok":
+        return Crossing(dict.fromkeys(members, Result.ok(f"{cause.message}, across nodes")))
     good, bad = _test_pairs(members, reduce) if len(members) > 2 else (set(), {})
     if not bad:
         return Crossing(dict.fromkeys(members, _failure(f"{backend} all-reduce across nodes fails", cause)))
@@ -46,7 +46,7 @@ def cross(nodes: Sequence[Node], reduce: Reduce) -> Crossing | None:
 def _test_pairs(members: list[int], reduce: Reduce) -> tuple[set[int], dict[int, Outcome]]:
     """A node is good if it works with any other, and bad if it only ever fails, once at least with a good one."""
     good: set[int] = set()
-    failures: list[tuple[Sequence[int], Outcome]] = []
+    failures: list[tuple[int, int, Outcome]] = []  # a node, its partner, and what went wrong
     bad: dict[int, Outcome] = {}
     living = set(members)
     for round in range(MAX_PAIR_ROUNDS):
@@ -57,11 +57,12 @@ def _test_pairs(members: list[int], reduce: Reduce) -> tuple[set[int], dict[int,
         for pair in pairs:
             if dead := [node for node in pair if node not in outcomes]:
                 living.difference_update(dead)
-            elif (cause := cause_of(outcomes[node] for node in pair)).is_broken:
-                failures.append((pair, cause))
+            elif (cause := cause_of(outcomes[node] for node in pair)).state != "ok":
+                for node, partner in (pair, pair[::-1]):
+                    failures.append((node, partner, cause_of([outcomes[node], cause])))
             else:
                 good.update(pair)
-        bad = {node: why for pair, why in failures if good.intersection(pair) for node in pair if node not in good}
+        bad = {node: why for node, partner, why in failures if partner in good and node not in good}
     return good, bad
 
 

@@ -1,33 +1,36 @@
 """What node 0 does besides: gather the answers, call the all-reduces, and send everybody home."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from preflight.fleet.crossing import Crossing, cross
+from preflight.fleet.hostlist import compress
 from preflight.fleet.member import Member
 from preflight.fleet.merge import merge
 from preflight.fleet.messages import node_from
-from preflight.judge import Selection
 from preflight.records.fleet import ALLREDUCE, FleetReport, Node
 from preflight.records.live import Outcome
 from preflight.records.units import plural
+
+NAMED_WHILE_WAITING = 4
 
 
 class Leader(Member):
     _round = 0
     _nodes: Sequence[Node] = ()
 
-    def survey(self, selection: Selection, strict: bool) -> FleetReport:
+    def survey(self, strict: bool) -> FleetReport:
         self.answer()
         nodes = self._nodes = self._gather()
         crossing: Crossing | None = None
-        if self.request.live and not selection.reason_to_skip(ALLREDUCE, whole=True):
-            crossing = cross(nodes, lambda groups: self._call(nodes, groups))
-        return merge(nodes, crossing, selection, strict)
+        if self.request.live and len(nodes) > 1 and not self.selection.reason_to_skip(ALLREDUCE, whole=True):
+            crossing = cross(nodes, lambda groups: self._reduce_in(nodes, groups))
+        self._ask(nodes, [node.number for node in nodes if not node.is_lost], {})  # one may have died since it answered
+        return merge(nodes, crossing, self.selection, strict)
 
     def dismiss(self, code: int) -> int:
         seat = self.exchange.seat
-        lost = sum(node.state in ("absent", "silent") for node in self._nodes)
+        lost = sum(node.is_lost for node in self._nodes)
         order = {"exit": code, "processes": seat.processes * (seat.nodes - lost) // seat.nodes}
         self._order(order)
         return self.leave(order)
@@ -39,9 +42,8 @@ class Leader(Member):
     def _gather(self) -> list[Node]:
         seat, exchange = self.exchange.seat, self.exchange
         nodes: dict[int, Node] = {}
-        for number, data in exchange.collect("answer", range(seat.nodes)):
+        for number, data in exchange.collect("answer", range(seat.nodes), self._say_waiting):
             nodes[number] = node_from(number, data, exchange.get(f"arrived/{number}"))
-            self.say(f"{len(nodes):,} of {plural(seat.nodes, 'node')} answered")
         for number in range(seat.nodes):
             if number not in nodes and (host := exchange.get(f"arrived/{number}")):
                 nodes[number] = self._silent(number, host)
@@ -56,15 +58,27 @@ class Leader(Member):
     def _silent(self, number: int, host: str | None) -> Node:
         return Node(number, host, "silent", f"arrived, then was silent for {self.exchange.seconds:g} s")
 
-    def _call(self, nodes: list[Node], groups: Sequence[Sequence[int]]) -> dict[int, Outcome]:
-        """One all-reduce in each group, all at once. A node that dies meanwhile is marked in `nodes`."""
+    def _say_waiting(self, numbers: Collection[int]) -> None:
+        seat = self.exchange.seat
+        who = f"{len(numbers):,} of {plural(seat.nodes, 'node')}"
+        if seat.slurm_hosts and len(numbers) <= NAMED_WHILE_WAITING:
+            who = compress(seat.slurm_hosts[number] for number in numbers)
+        self.say(f"waiting for {who}; --timeout is {self.exchange.seconds:g} s")
+
+    def _reduce_in(self, nodes: list[Node], groups: Sequence[Sequence[int]]) -> dict[int, Outcome]:
+        """One all-reduce in each group, all at once."""
         teams = {number: team for group in groups for number in group if (team := nodes[number].team)}
         self.say(f"live: all-reduce across {plural(len(teams), 'node')}" + (", in pairs" if self._round else ""))
         members = [[(number, teams[number].ranks) for number in group] for group in groups]
-        round, order = self._round, {"backend": teams[groups[0][0]].backend, "groups": members}
+        answers = self._ask(nodes, teams, {"backend": teams[groups[0][0]].backend, "groups": members})
+        return {number: Outcome(*data) for number, data in answers.items()}
+
+    def _ask(self, nodes: list[Node], numbers: Collection[int], order: dict[str, Any]) -> dict[int, Any]:
+        """What these nodes answer to an order. One that has died is marked in `nodes`."""
+        round = self._round
         self._order(order)
-        self.reduce(round, order)
-        outcomes = {number: Outcome(*data) for number, data in self.exchange.collect(f"reduced/{round}", teams)}
-        for number in teams.keys() - outcomes.keys():
+        self.obey(round, order)
+        answers = dict(self.exchange.collect(f"done/{round}", numbers, self._say_waiting))
+        for number in set(numbers) - answers.keys():
             nodes[number] = self._silent(number, nodes[number].host)
-        return outcomes
+        return answers

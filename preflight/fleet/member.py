@@ -1,25 +1,22 @@
 """What every node does: check itself, join the all-reduces that node 0 calls, and leave with its exit code."""
 
-import os
 import socket
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from typing import Any
 
-import psutil
-
 from preflight import engine
 from preflight.fleet.messages import node_data
-from preflight.fleet.seat import Seat
+from preflight.fleet.own_launch import with_our_shape, without_our_marks
 from preflight.inputs.deadline import Stalled, within
+from preflight.judge import Selection
 from preflight.live import smoke
 from preflight.live.exchange import Disconnected, Exchange
 from preflight.live.trials import Bench
 from preflight.records.errors import InputError
-from preflight.records.fleet import Node
-from preflight.records.live import Team
-from preflight.records.machine import Machine
+from preflight.records.fleet import Node, is_fleet_id
+from preflight.records.live import Outcome, Team
 from preflight.records.request import Request
 from preflight.render.words import job_line
 
@@ -27,6 +24,7 @@ from preflight.render.words import job_line
 class Member:
     def __init__(self, exchange: Exchange, request: Request, say: engine.Say) -> None:
         self.exchange, self.request, self.say = exchange, request, say
+        self.selection = Selection(request.select, request.ignore)  # the job and the variables may add to it
         self._seat = exchange.seat
         self._bench: Bench | None = None
 
@@ -50,14 +48,11 @@ class Member:
 
     def _check(self, host: str) -> Node:
         seconds, team = self.exchange.seconds, None
-        if self.request.machine and self.request.live:
-            raise InputError("--live looks at this machine and --machine at another; pass only one")
-        facts = within(seconds, lambda: engine.gather(replace(self.request, live=False), self.say))
-        if not self.request.machine:
-            facts = facts._replace(machine=_without_our_ports(facts.machine, self._seat))
+        facts = within(seconds, self._gather_facts)
+        ctx = engine.context_of(facts)
+        self.selection = engine.selection_of(self.request, ctx)
         if self.request.live:  # its tests have limits of their own, and only the main thread can clean up after them
-            ctx = engine.context_of(facts)
-            outcomes = smoke.run_tests(ctx, self.say, engine.selection_of(self.request, ctx))
+            outcomes = smoke.run_tests(ctx, self.say, self.selection)
             facts = facts._replace(live=outcomes)
             if smoke.can_reduce(outcomes):
                 self._bench, team = smoke.bench_for(ctx, seconds), smoke.team_for(ctx, outcomes)
@@ -65,15 +60,36 @@ class Member:
         host = self._host(facts.machine.hostname or host)
         return Node(self._seat.node, host, "checked", "", job_line(report.job), facts.machine, report.checks, team)
 
-    def reduce(self, round: int, order: dict[str, Any]) -> None:
-        """`order` holds the backend, and each group as pairs of a node and its number of ranks."""
+    def _gather_facts(self) -> engine.Facts:
+        request = self.request
+        if request.machine and request.live:
+            raise InputError("--live looks at this machine and --machine at another; pass only one")
+        select, ignore = (tuple(id for id in ids if not is_fleet_id(id)) for ids in self.selection)
+        facts = engine.gather(replace(request, live=False, select=select, ignore=ignore), self.say)
+        if not request.machine:
+            facts = facts._replace(machine=without_our_marks(facts.machine, self._seat, self.exchange.old_file_limit))
+        return facts._replace(request=request, reading=with_our_shape(facts.reading, self._seat))
+
+    def obey(self, round: int, order: dict[str, Any]) -> None:
+        """An order without groups only asks who is still there."""
+        if "groups" not in order:
+            self.exchange.put(f"done/{round}/{self._seat.node}", True)
+            return
         for number, group in enumerate(order["groups"]):
             nodes, ranks = zip(*group, strict=True)
             if self._seat.node in nodes and self._bench:
                 place = nodes.index(self._seat.node)
-                team, store = Team(order["backend"], ranks[place]), self.exchange.meeting_place(f"{round}/{number}")
-                outcome = smoke.all_reduce(self._bench, team, sum(ranks[:place]), sum(ranks), store)
-                self.exchange.put(f"reduced/{round}/{self._seat.node}", outcome)
+                team = Team(order["backend"], ranks[place])
+                outcome = self._reduce(self._bench, f"group/{round}/{number}", team, sum(ranks[:place]), sum(ranks))
+                self.exchange.put(f"done/{round}/{self._seat.node}", outcome)
+
+    def _reduce(self, bench: Bench, group: str, team: Team, first_rank: int, world_size: int) -> Outcome:
+        """The node that breaks first says so, or the others would wait for it until their time is up."""
+        bench = bench._replace(is_called_off=lambda: self.exchange.is_raised(f"{group}/broken"))
+        outcome = smoke.all_reduce(bench, team, first_rank, world_size, self.exchange.meeting_place(group))
+        if outcome.is_broken:
+            self.exchange.put(f"{group}/broken", True)
+        return outcome
 
     def follow(self) -> int:
         if self._seat.local_rank == 0:
@@ -82,27 +98,13 @@ class Member:
             order = self.exchange.from_leader(f"order/{round}")
             if "exit" in order:
                 break
-            self.reduce(round, order)
+            if self._seat.local_rank == 0:
+                self.obey(round, order)
         return self.leave(order)
 
     def leave(self, order: dict[str, Any]) -> int:
-        """Node 0 goes last, as the store goes with it, and torchrun kills the siblings of a process that fails."""
+        """Nobody goes until all know the code: the store goes with node 0, and a launcher may end all if one fails."""
         with suppress(Disconnected):
             self.exchange.add("left", 1)
-            if self._seat.node == 0:
-                self.exchange.wait_for_count("left", order["processes"])
+            self.exchange.wait_for_count("left", order["processes"])
         return int(order["exit"])
-
-
-def _without_our_ports(machine: Machine, seat: Seat) -> Machine:
-    """The ports of the fleet's own launch will be free again when the job starts."""
-    ours = {seat.port}
-    with suppress(psutil.Error, OSError):
-        parent = psutil.Process(os.getppid())
-        if any(word.endswith(("torchrun", "torch.distributed.run")) for word in parent.cmdline()):
-            connections = getattr(parent, "net_connections", None) or parent.connections  # renamed in psutil 6
-            ours.update(one.laddr.port for one in connections("tcp") if one.laddr)
-    if machine.network.busy_ports is None:
-        return machine
-    busy = tuple(port for port in machine.network.busy_ports if port not in ours)
-    return replace(machine, network=replace(machine.network, busy_ports=busy))

@@ -15,6 +15,7 @@ from preflight.records.units import plural
 Entry = tuple[str, str, Result]  # a node's name, a check's id, and a finding
 
 _ALONE = Fix("run the same check on that node alone", paste="python -m preflight")
+_LEFT_OUT = Result.skip("took no part in an all-reduce across nodes")
 _CURES = {
     "absent": Fix("check that it is up, imports torch and reaches node 0's port; if it is only slow, raise --timeout"),
     "silent": Fix("it died or froze: read its own output, and its kernel log", paste="sudo dmesg | tail"),
@@ -26,13 +27,14 @@ def merge(nodes: Sequence[Node], crossing: Crossing | None, selection: Selection
     named = dict(zip(_names(nodes), nodes, strict=True))
     drift = compare({name: node.machine for name, node in named.items() if node.machine})
     wanted = [one for one in drift.important if not selection.reason_to_skip(DRIFT, one.key)]
-    folded = [*_fold(_attendance(named)), *_fold(_findings(named, crossing)), *_drift(drift, wanted)]
+    folded = [*_fold(_attendance(named)), *_fold(_findings(named, crossing)), *_drift(drift, wanted, selection)]
     findings = tuple(sorted(folded, key=lambda one: -SEVERITY[one.finding.status]))
-    culprits = _culprits(named, strict) | {name for one in wanted if strict for name in one.odd}
+    odd = {name for difference in wanted for name in difference.odd}
+    culprits = _culprits(named, strict) | (odd if strict else set())
     blamed = crossing.culprits if crossing else frozenset()
     exclude = tuple(name for name, node in named.items() if name in culprits or node.number in blamed)
     job = next((node.job for node in nodes if node.job), "")
-    return FleetReport(job, named, findings, drift, exclude)
+    return FleetReport(job, named, findings, drift, exclude, tuple(sorted(odd.difference(exclude))))
 
 
 def _names(nodes: Sequence[Node]) -> list[str]:
@@ -51,7 +53,7 @@ def _attendance(nodes: Mapping[str, Node]) -> Iterator[Entry]:
 
 def _findings(nodes: Mapping[str, Node], crossing: Crossing | None) -> Iterator[Entry]:
     for name, node in nodes.items():
-        crossed = crossing.findings.get(node.number) if crossing else None
+        crossed = crossing.findings.get(node.number, _LEFT_OUT) if crossing else None
         for verdict in node.verdicts:
             findings = (*verdict.problems, crossed) if crossed and verdict.id == ALLREDUCE else verdict.findings
             yield from ((name, verdict.id, finding) for finding in findings)
@@ -77,9 +79,12 @@ def _fold(entries: Iterable[Entry]) -> list[Folded]:
     ]
 
 
-def _drift(drift: Comparison, wanted: Sequence[Difference]) -> Iterator[Folded]:
-    if len(drift.machines) > 1 and not drift.important:
-        yield Folded(DRIFT, Result.ok("alike in all that matters"), {"alike in all that matters": drift.machines})
+def _drift(drift: Comparison, wanted: Sequence[Difference], selection: Selection) -> Iterator[Folded]:
+    if len(drift.machines) > 1 and not wanted:
+        reason = selection.reason_to_skip(DRIFT, whole=True)
+        alike = "alike in all that " + ("is compared" if drift.important else "matters")
+        finding = Result.skip(reason) if reason else Result.ok(alike)
+        yield Folded(DRIFT, finding, {finding.summary: drift.machines})
     for difference in wanted:
         usual = difference.groups[0]
         if difference.odd:
@@ -94,9 +99,9 @@ def _drift(drift: Comparison, wanted: Sequence[Difference]) -> Iterator[Folded]:
 def _culprits(nodes: Mapping[str, Node], strict: bool) -> set[str]:
     """Those that gave no answer, and those with a problem that some node is free of: else no exclusion cures it."""
     stopping = ("fail", "warn") if strict else ("fail",)
-    sufferers: dict[tuple[str, ...], set[str]] = {}
+    sufferers: dict[tuple[str, str | None], set[str]] = {}
     for name, id, finding in _findings(nodes, None):
         if finding.status in stopping:
-            sufferers.setdefault(_kind(id, finding), set()).add(name)
+            sufferers.setdefault((id, finding.subject), set()).add(name)
     lost = {name for name, node in nodes.items() if not node.machine}
     return lost.union(*(names for names in sufferers.values() if len(names) < len(nodes) - len(lost)))

@@ -8,7 +8,7 @@ from preflight.records.errors import InputError
 from preflight.records.fleet import Node
 from preflight.records.live import Team
 from preflight.records.report import Verdict
-from preflight.records.result import Fix, Result
+from preflight.records.result import SEVERITY, Fix, Result
 
 
 def node_data(node: Node) -> dict[str, Any]:
@@ -46,4 +46,6 @@ def node_from(number: int, data: Any, host: str | None) -> Node:
 
 def _finding_from(data: list[Any]) -> Result:
     status, summary, details, fixes, subject = data
+    if status not in SEVERITY:
+        raise ValueError(f"{status!r} is no status")
     return Result(status, summary, tuple(details), tuple(Fix(*fix) for fix in fixes), subject)

@@ -54,13 +54,16 @@ def read_seat(environ: Mapping[str, str]) -> Seat:
             raise InputError(f"{name} is {scalars.shown(environ[name or ''])}; write {error}") from None
 
     step = number("SLURM_STEP_ID", "SLURM_STEPID", most=2**32)
-    if (rank := number("RANK")) is not None and (processes := number("WORLD_SIZE", least=1)):
+    # A job script may export one RANK for all tasks, so those count only where torchrun or no `srun` set them.
+    tasks = 0 if _is_lone_shell(environ, step) else number("SLURM_STEP_NUM_TASKS") or 0
+    by_srun = tasks > 1 and "SLURM_PROCID" in environ and "LOCAL_WORLD_SIZE" not in environ
+    if not by_srun and (rank := number("RANK")) is not None and (processes := number("WORLD_SIZE", least=1)):
         local_rank, per_node = number("LOCAL_RANK") or 0, number("LOCAL_WORLD_SIZE", least=1) or 1
         if local_rank >= per_node:
             raise InputError(f"LOCAL_RANK is {local_rank}; set LOCAL_WORLD_SIZE to the processes on each node")
         node, nodes = number("GROUP_RANK"), number("GROUP_WORLD_SIZE", least=1) or -(-processes // per_node)
         node = rank // per_node if node is None else node
-    elif (rank := number("SLURM_PROCID")) is not None and not _is_lone_shell(environ, step):
+    elif number("SLURM_PROCID") is not None and not _is_lone_shell(environ, step):
         processes = number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", least=1)
         nodes = number("SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES", least=1) or processes or 1
         local_rank, node = number("SLURM_LOCALID") or 0, number("SLURM_NODEID", "SLURM_PROCID") or 0
@@ -79,7 +82,7 @@ def read_seat(environ: Mapping[str, str]) -> Seat:
         node=node,
         nodes=nodes,
         local_rank=local_rank,
-        processes=processes or nodes,
+        processes=max(processes or 0, nodes),
         address=address,
         port=port,
         launcher_has_store=environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",

@@ -8,7 +8,7 @@ import os
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -19,8 +19,10 @@ from preflight.records.errors import InputError
 
 T = TypeVar("T")
 
-PULSE_SECONDS = 0.5
-POLL_SECONDS = 0.25
+LEAST_POLL_SECONDS = 0.2
+POLLS_PER_SECOND = 2_000  # from all processes together, so that a large fleet does not swamp the store
+SPARE_FILES = 256
+SOCKETS_PER_NODE = 64  # with --live, every rank of the all-reduce connects too
 
 
 class Disconnected(Exception):
@@ -30,6 +32,9 @@ class Disconnected(Exception):
 class Exchange:
     def __init__(self, seat: Seat, seconds: float) -> None:
         self.seat, self.seconds = seat, seconds
+        self.old_file_limit: int | None = None  # set if it had to be raised
+        self._pause = min(max(LEAST_POLL_SECONDS, seat.processes / POLLS_PER_SECOND), seconds / 4)
+        self._asked_at = 0.0
         self._prefix = f"preflight/{seat.attempt}/"
         self._store = self._connect(_store_class())
         self._closed = threading.Event()
@@ -43,12 +48,13 @@ class Exchange:
     def __exit__(self, *error: object) -> None:
         self._closed.set()
         if self._pulse.is_alive():
-            self._pulse.join(2 * PULSE_SECONDS)
+            self._pulse.join(self._pause + 1)
 
     def _connect(self, store_class: Any) -> Any:
         seat, patience = self.seat, timedelta(seconds=self.seconds)
         if not seat.leads or seat.launcher_has_store:
             return self._ask(lambda: store_class(seat.address, seat.port, timeout=patience))
+        self.old_file_limit = _allow_open_files(SPARE_FILES + seat.processes + SOCKETS_PER_NODE * seat.nodes)
         try:
             return store_class(seat.address, seat.port, is_master=True, timeout=patience, wait_for_workers=False)
         except (RuntimeError, OSError) as error:
@@ -59,12 +65,14 @@ class Exchange:
         """The store's own timeout does not cover a server that froze."""
         try:
             return within(self.seconds, call)
-        except (Stalled, RuntimeError, OSError) as error:
-            raise Disconnected(_first_line(error)) from None
+        except Stalled as error:
+            raise Disconnected(str(error)) from None
+        except (RuntimeError, OSError):
+            raise Disconnected("no connection") from None
 
     def _beat(self) -> None:
         with suppress(Disconnected):
-            while not self._closed.wait(PULSE_SECONDS):
+            while not self._closed.wait(self._pause):
                 self.add(f"pulse/{self.seat.node}", 1)
 
     def add(self, key: str, amount: int) -> int:
@@ -79,7 +87,16 @@ class Exchange:
         key = self._prefix + key
         return self._ask(lambda: json.loads(self._store.get(key)) if self._store.check([key]) else None)
 
-    def collect(self, topic: str, nodes: Iterable[int]) -> Iterator[tuple[int, Any]]:
+    def is_raised(self, flag: str) -> bool:
+        """May be called at any rate: the store is asked only now and then."""
+        if time.monotonic() - self._asked_at < self._pause:
+            return False
+        self._asked_at = time.monotonic()
+        return bool(self.get(flag))
+
+    def collect(
+        self, topic: str, nodes: Iterable[int], waiting: Callable[[Collection[int]], None] = lambda nodes: None
+    ) -> Iterator[tuple[int, Any]]:
         """What each node puts under `topic/NODE`, as it comes. One whose pulse stops for too long is left out."""
         started = time.monotonic()
         last_pulses = dict.fromkeys(nodes, (0, started))
@@ -93,7 +110,8 @@ class Exchange:
                 elif time.monotonic() - seen > self.seconds:
                     del last_pulses[node]
             if last_pulses:
-                time.sleep(POLL_SECONDS)
+                waiting(last_pulses)
+                time.sleep(self._pause)
 
     def from_leader(self, topic: str) -> Any:
         for _, value in self.collect(topic, [0]):
@@ -103,11 +121,23 @@ class Exchange:
     def wait_for_count(self, key: str, count: int) -> None:
         deadline = time.monotonic() + self.seconds
         while self.add(key, 0) < count and time.monotonic() < deadline:
-            time.sleep(POLL_SECONDS)
+            time.sleep(self._pause)
 
     def meeting_place(self, name: str) -> dict[str, Any]:
         """Where the ranks of an all-reduce find each other, so that no second port is needed."""
         return {"host": self.seat.address, "port": self.seat.port, "prefix": self._prefix + name}
+
+
+def _allow_open_files(count: int) -> int | None:
+    """The store holds a socket for every process, and 1,024 is a common limit. Gives the old limit if it was less."""
+    with suppress(ImportError, OSError, ValueError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
+            return soft
+    return None
 
 
 def _store_class() -> Any:

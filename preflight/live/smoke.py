@@ -55,10 +55,12 @@ def can_reduce(outcomes: Sequence[Outcome]) -> bool:
 
 
 def team_for(ctx: Context, outcomes: Sequence[Outcome]) -> Team:
-    """The job's ranks, as far as RAM allows. Without a job: one on each GPU, or two on the CPU."""
+    """The job's ranks, as far as RAM and GPUs allow. Without a job: one on each GPU, or two on the CPU."""
     gpus = sum(outcome.test == "gpu" and outcome.state != "skipped" for outcome in outcomes)
     gpus = gpus or len(ctx.machine.visible_gpus or ())  # when their own test was not selected
     wanted = ctx.job.launch.nproc if ctx.job.is_described else gpus if ctx.job.uses_cuda and gpus else 2
+    if gpus and ctx.job.launch.backend == "nccl":  # cuda.devices judges the count; `srun` may show each task one GPU
+        wanted = min(wanted, gpus)
     return Team(ctx.job.launch.backend, min(wanted, _processes_that_fit(ctx)))
 
 
@@ -73,6 +75,8 @@ def all_reduce(bench: Bench, team: Team, first_rank: int, world_size: int, store
         trials.append(Trial("allreduce", team.backend, arguments, env))
     outcomes = [tried.outcome for tried in bench.run(trials, as_team=True)]
     cause = cause_of(outcomes)
+    if cause.state == "skipped":
+        return cause
     if not cause.is_broken:
         return cause._replace(message=f"{plural(world_size, 'rank')} summed correctly over {team.backend}")
     return cause._replace(evidence=(f"on rank {first_rank + outcomes.index(cause)} of {world_size}", *cause.evidence))
@@ -118,7 +122,7 @@ def _imported(ctx: Context, bench: Bench, module: str, say: Callable[[str], None
 def _multiplied(ctx: Context, bench: Bench, say: Callable[[str], None]) -> Iterator[Outcome]:
     """A process for each GPU, as an error on one spoils CUDA for the whole process."""
     if not ctx.job.uses_cuda:
-        reason = "the job runs on the CPU" if ctx.job.is_described else "torch has no GPU to use"
+        reason = "the job runs on the CPU" if ctx.job.is_described else "no CUDA or ROCm GPU that this torch can use"
         yield Outcome("gpu", "", "skipped", reason)
         return
     done, count = 0, len(ctx.machine.visible_gpus or ()) or 1  # torch itself counts those that NVML cannot see
@@ -134,14 +138,16 @@ def _multiplied(ctx: Context, bench: Bench, say: Callable[[str], None]) -> Itera
 def _reduced(ctx: Context, bench: Bench, gpus: list[Outcome], say: Callable[[str], None]) -> Outcome:
     team = team_for(ctx, gpus)
     if team.ranks == 1:
-        return Outcome("allreduce", team.backend, "skipped", "one rank on this node; see --nproc")
+        has_one_gpu = ctx.job.launch.nproc > 1 or not ctx.job.is_described
+        why = "only one GPU is visible" if has_one_gpu else "one rank on this node; see --nproc"
+        return Outcome("allreduce", team.backend, "skipped", why)
     if team.backend == "nccl" and any(outcome.is_broken for outcome in gpus[: team.ranks]):
         return Outcome("allreduce", team.backend, "skipped", "a GPU failed its own test")
     say(f"live: all-reduce over {team.ranks} ranks")
     with tempfile.TemporaryDirectory(prefix="preflight-") as folder:
         outcome = all_reduce(bench, team, 0, team.ranks, {"file": os.path.join(folder, "store")})
     if ctx.job.is_described and team.ranks < ctx.job.launch.nproc:
-        note = f"there was room to test only {team.ranks} of the job's {ctx.job.launch.nproc} ranks"
+        note = f"there was RAM and a device to test only {team.ranks} of the job's {ctx.job.launch.nproc} ranks"
         return outcome._replace(evidence=(*outcome.evidence, note))
     return outcome
 

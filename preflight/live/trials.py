@@ -3,7 +3,7 @@
 import re
 import signal
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from preflight.records.errors import InputError
 from preflight.records.live import Outcome
 
 POLL_SECONDS = 0.05
-LAST_WORDS_SECONDS = 2.0  # for a hung child to print its stack, or a dying rank to finish dying
+LAST_WORDS_SECONDS = 3.0  # for a hung child to print its stack, or an ending one to end
 EVIDENCE_LINES = 5
 LINE_LENGTH = 400
 
@@ -39,6 +39,7 @@ class Bench(NamedTuple):
     python: str
     env: Mapping[str, str]
     seconds: float
+    is_called_off: Callable[[], bool] = lambda: False  # the team has failed on another node
 
     def run(self, trials: Sequence[Trial], as_team: bool = False) -> list[Tried]:
         """In a team, the first failure leaves the others waiting for ever, so they are stopped and count as skipped."""
@@ -51,6 +52,8 @@ class Bench(NamedTuple):
             unfinished = [child for child in children if not _is_over(child)]
             if timed_out:
                 _ask_for_stacks(unfinished)
+            # One that has answered ends by itself, and only then removes its semaphores and temporary files.
+            _wait_for([child for child in children if child.results()], _has_ended)
             return [
                 self._tried(trial, child.wait(0), child in unfinished, timed_out)
                 for trial, child in zip(trials, children, strict=True)
@@ -66,8 +69,8 @@ class Bench(NamedTuple):
             over = [child for child in children if _is_over(child)]
             if len(over) == len(children):
                 return False
-            if as_team and not all(map(_succeeded, over)):
-                _wait_for(children, LAST_WORDS_SECONDS)
+            if as_team and (not all(map(_succeeded, over)) or self.is_called_off()):
+                _wait_for(children, _is_over)
                 return False
             time.sleep(POLL_SECONDS)
         return True
@@ -88,16 +91,20 @@ class Bench(NamedTuple):
 
 
 def _is_over(child: Child) -> bool:
-    return not child.is_running or bool(child.results())
+    return _has_ended(child) or bool(child.results())
+
+
+def _has_ended(child: Child) -> bool:
+    return not child.is_running
 
 
 def _succeeded(child: Child) -> bool:
     return any(result["state"] == "ok" for result in child.results())
 
 
-def _wait_for(children: Sequence[Child], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline and not all(map(_is_over, children)):
+def _wait_for(children: Sequence[Child], is_done: Callable[[Child], bool]) -> None:
+    deadline = time.monotonic() + LAST_WORDS_SECONDS
+    while time.monotonic() < deadline and not all(map(is_done, children)):
         time.sleep(POLL_SECONDS)
 
 
@@ -106,7 +113,7 @@ def _ask_for_stacks(children: Sequence[Child]) -> None:
     for child in children:
         with suppress(psutil.Error, ValueError):  # Windows cannot send it
             child.processes()[0].send_signal(signal.SIGABRT)
-    _wait_for(children, LAST_WORDS_SECONDS)
+    _wait_for(children, _is_over)
 
 
 def _lines(text: str) -> list[str]:

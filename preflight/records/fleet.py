@@ -1,6 +1,6 @@
 """What the nodes of a fleet say of themselves, and the one report that is made of it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
 from preflight.records.comparison import Comparison
@@ -14,6 +14,11 @@ NODES, DRIFT, ALLREDUCE = "fleet.nodes", "fleet.drift", "live.allreduce"
 NodeState = Literal["checked", "absent", "silent", "stalled", "bad-input", "bug"]
 
 
+def is_fleet_id(pattern: str) -> bool:
+    """Whether `--select` or `--ignore` means the drift, which is no installed check."""
+    return pattern.partition(":")[0].rstrip(".*") in ("fleet", DRIFT)
+
+
 class Node(NamedTuple):
     number: int
     host: str | None  # None for one that never arrived, unless Slurm lists it
@@ -23,6 +28,10 @@ class Node(NamedTuple):
     machine: Machine | None = None
     verdicts: tuple[Verdict, ...] = ()
     team: Team | None = None  # with `--live`, if it is fit to join an all-reduce
+
+    @property
+    def is_lost(self) -> bool:
+        return self.state in ("absent", "silent")
 
 
 class Folded(NamedTuple):
@@ -47,14 +56,14 @@ class FleetReport(NamedTuple):
     findings: tuple[Folded, ...]  # the worst first
     drift: Comparison
     exclude: tuple[str, ...]  # the nodes without which the rest would do better
+    odd: tuple[str, ...]  # other nodes that differ from most in something that matters
 
     @property
     def status(self) -> Status:
         return worst(folded.finding.status for folded in self.findings)
 
-    @property
-    def hosts_to_exclude(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(host for name in self.exclude if (host := self.nodes[name].host)))
+    def hosts(self, names: Iterable[str]) -> set[str]:
+        return {host for name in names if (host := self.nodes[name].host)}
 
     def node_statuses(self) -> dict[str, Status]:
         statuses: dict[str, Status] = dict.fromkeys(self.nodes, "skip")

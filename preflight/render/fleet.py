@@ -8,7 +8,7 @@ from io import StringIO
 from typing import Any, NamedTuple, TextIO
 
 from preflight.fleet.hostlist import compress
-from preflight.records.fleet import ALLREDUCE, FleetReport, Folded
+from preflight.records.fleet import ALLREDUCE, DRIFT, FleetReport, Folded
 from preflight.records.report import Verdict
 from preflight.records.result import Fix, Status
 from preflight.records.units import plural
@@ -85,15 +85,30 @@ def _tally(report: FleetReport) -> str:
     return f"{plural(len(report.nodes), 'node')}: {', '.join(parts)}"
 
 
-def _exclusion(report: FleetReport) -> Fix | None:
-    if not report.exclude:
-        is_shared = report.status == "fail" and len(report.nodes) > 1
-        return Fix("no node stands out, so excluding some would not help") if is_shared else None
-    hosts = report.hosts_to_exclude
-    text = f"exclude {plural(len(report.exclude), 'node')}"
-    if nameless := [name for name in report.exclude if not report.nodes[name].host]:
-        text += f"; the launcher gives no host name for {_who(report, nameless, shorten=True)}"
-    return Fix(text, paste=f"sbatch --exclude={shlex.quote(compress(hosts))}" if hosts else "")
+def _advice(report: FleetReport, shorten: bool = False) -> list[Fix]:
+    """Which nodes to leave out. `shorten` drops the longer list, of those that only differ."""
+    fixes = []
+    failing = {name for name, status in report.node_statuses().items() if status == "fail"}
+    if report.exclude:
+        text = f"exclude {plural(len(report.exclude), 'node')}"
+        if nameless := [name for name in report.exclude if not report.nodes[name].host]:
+            text += f"; the launcher gives no host name for {_who(report, nameless, shorten=True)}"
+        if failing.difference(report.exclude):
+            text += "; the rest fail alike, which no exclusion cures"
+        fixes.append(Fix(text, paste=_sbatch(report, report.exclude)))
+    elif len(failing) > 1:
+        return [Fix("no node stands out, so excluding some would not help")]
+    if report.odd and not (shorten and report.exclude):
+        odd = plural(len(report.odd), "node that differs", "nodes that differ")
+        text = f"bring the {odd} into line, or exclude {'them' if report.odd[1:] else 'it'}"
+        text = f"also exclude the {odd}" if report.exclude else text
+        fixes.append(Fix(text, paste=_sbatch(report, report.exclude + report.odd)))
+    return fixes
+
+
+def _sbatch(report: FleetReport, names: Sequence[str]) -> str:
+    hosts = compress(report.hosts(names))
+    return hosts and f"sbatch --exclude={shlex.quote(hosts)}"
 
 
 def _print_table(report: FleetReport, stream: TextIO, depth: Depth, quiet: bool) -> None:
@@ -113,11 +128,12 @@ def _print_table(report: FleetReport, stream: TextIO, depth: Depth, quiet: bool)
             rows += _good_rows(report, all_of_them=depth == Depth())
         page.grid(rows, indent=2)
         page.line()
-        for folded in shown[: depth.explained]:
+        unexplained = [one for one in shown if one.id != DRIFT]  # a row of drift says all there is
+        for folded in unexplained[: depth.explained]:
             _explain(page, folded, depth.in_full)
         hint = "; -v shows all" if not depth.in_full or len(problems) > len(shown) else ""
         page.paragraph(badge(report.status), "  ", _tally(report), (hint, "dim"))
-        page.fixes(filter(None, [_exclusion(report)]))
+        page.fixes(_advice(report, shorten=not depth.in_full))
 
 
 def _good_rows(report: FleetReport, all_of_them: bool) -> list[Sequence[Part]]:
@@ -149,7 +165,7 @@ def _markdown(report: FleetReport, quiet: bool) -> str:
     blocks = [
         f"## preflight fleet: {report.status.upper()}",
         markdown.escape(f"{_tally(report)}. Job: {report.job or 'unknown'}."),
-        *markdown.fix_blocks(filter(None, [_exclusion(report)])),
+        *markdown.fix_blocks(_advice(report)),
         *([markdown.table(("Status", "Check", "Finding"), rows)] if rows else []),
     ]
     for folded in _problems(report):
@@ -176,5 +192,5 @@ def _data(report: FleetReport) -> dict[str, Any]:
         ],
         "drift": [difference_data(difference) for difference in report.drift.differences],
         "exclude": report.exclude,
-        "sbatch_exclude": compress(report.hosts_to_exclude),
+        "sbatch_exclude": compress(report.hosts(report.exclude)),
     }

@@ -1,0 +1,41 @@
+"""What the fleet's own launch says about the job, and the marks that it leaves on the machine."""
+
+import os
+from contextlib import suppress
+from dataclasses import replace
+
+import psutil
+
+from preflight.fleet.seat import Seat
+from preflight.records.machine import Machine
+from preflight.records.reading import Reading, Setting
+
+SOURCE = "the fleet's launch"
+_TORCHRUN = ("torchrun", "torch.distributed.run")
+
+
+def with_our_shape(reading: Reading, seat: Seat) -> Reading:
+    """A job that does not give its shape has the fleet's. One process on a node says nothing of the job's ranks."""
+    shape = {"launch.nnodes": seat.nodes, "launch.nproc": seat.processes // seat.nodes}
+    settings = {key: Setting(count, "guessed", SOURCE) for key, count in shape.items() if count > 1}
+    return replace(reading, settings=settings | dict(reading.settings)) if reading.sources else reading
+
+
+def without_our_marks(machine: Machine, seat: Seat, open_files: int | None) -> Machine:
+    """Our ports will be free again when the job starts. `open_files` is the limit as it was, if we raised it."""
+    if open_files:
+        machine = replace(machine, limits=replace(machine.limits, open_files=open_files))
+    if machine.network.busy_ports is None:
+        return machine
+    ours = {seat.port, *_torchrun_ports()}
+    busy = tuple(port for port in machine.network.busy_ports if port not in ours)
+    return replace(machine, network=replace(machine.network, busy_ports=busy))
+
+
+def _torchrun_ports() -> list[int]:
+    with suppress(psutil.Error, OSError):
+        parent = psutil.Process(os.getppid())
+        if any(word.endswith(_TORCHRUN) for word in parent.cmdline()):
+            connections = getattr(parent, "net_connections", None) or parent.connections  # renamed in psutil 6
+            return [one.laddr.port for one in connections("tcp") if one.laddr]
+    return []
