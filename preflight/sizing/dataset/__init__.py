@@ -37,7 +37,7 @@ def _size(written: str, reading: Reading) -> Sized:
     is_needed = _is_cached(reading) and not _is_stated(reading)
     found = _locate(written, reading.folders)
     if found is None:
-        return None, _absent(written, is_needed)
+        return None, _absent(written, reading.folders, is_needed)
     if not (is_needed or _is_batched(reading)):
         return None, ()
     from preflight.sizing.dataset.listing import list_files
@@ -51,7 +51,8 @@ def _size(written: str, reading: Reading) -> Sized:
         if not listing.kinds and not listing.is_complete:
             raise Unsized("its folders are too slow to list")
         if not listing.kinds:
-            return None, (Note(f"{_KEY} {written} holds no files yet", "check the path, unless the job fills it", _KEY),)
+            empty = Note(f"{_KEY} {written} holds no files yet", "check the path, unless the job fills it", _KEY)
+            return None, (empty,)
         size = size_files(listing, reading.value("dataset.samples"), not is_needed, is_past(SAMPLING_SECONDS))
     except (OSError, Unsized) as error:
         cure = error.cure if isinstance(error, Unsized) and error.cure else _STATE_IT
@@ -88,7 +89,9 @@ def _locate(written: str, folders: tuple[str, ...]) -> tuple[str, Pattern] | Non
     return (roots[0], pattern) if roots else None
 
 
-def _absent(written: str, is_needed: bool) -> tuple[Note, ...]:
+def _absent(written: str, folders: tuple[str, ...], is_needed: bool) -> tuple[Note, ...]:
+    if any(map(os.path.islink, candidates(written, folders))):
+        return (Note(f"{_KEY} {written} is a link that leads nowhere", "point the link at the data", _KEY),)
     if not _is_remote(written):
         return (Note(f"{_KEY} {written} does not exist yet", "check the path, unless the job stages it first", _KEY),)
     return (Note(f"{_KEY} {written} is not a local path, so it was not sized", _STATE_IT, _KEY),) if is_needed else ()

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import BinaryIO, NamedTuple, cast
 
-
 TENSOR_OVERHEAD_BYTES = 640  # the objects around one small array or tensor, at most
+TABLE_LOW = 0.9  # of an Arrow table: padding and masks of missing values may be dropped
+TABLE_HIGH = 2.0  # `to_pandas` holds the table and the frame at once
 
 
 class Unsized(Exception):
@@ -44,7 +45,8 @@ class Format(NamedTuple):
     name: str
     reader: str  # `module.function` in this package, imported on first use; it raises ValueError for a bad file
     pieces: int  # how many to read
-    is_array: bool = False  # its headers tell the size of a whole file, and of a batched sample
+    is_read_whole: bool = False  # its headers tell the size of a whole file
+    is_array: bool = False  # they tell the size of a batched sample too
 
     def read(self, spot: Spot) -> Piece:
         module, function = self.reader.split(".")
@@ -54,15 +56,15 @@ class Format(NamedTuple):
 
 _SUFFIXES = {
     "jpg jpeg jpe jfif png bmp gif webp tif tiff ppm pgm pbm pnm jp2 avif heic": Format(
-        "images", "images.read_image", 400, is_array=True
+        "images", "images.read_image", 400, is_read_whole=True, is_array=True
     ),
-    "npy": Format("NumPy", "arrays.read_npy", 128, is_array=True),
-    "npz": Format("NumPy", "arrays.read_npz", 64, is_array=True),
+    "npy": Format("NumPy", "arrays.read_npy", 128, is_read_whole=True, is_array=True),
+    "npz": Format("NumPy", "arrays.read_npz", 64, is_read_whole=True, is_array=True),
     "jsonl ndjson jsonlines": Format("JSONL", "lines.read_jsonl", 96),
     "json": Format("JSON", "json_document.read_json", 64),
     "csv tsv": Format("CSV", "lines.read_csv", 64),
     "txt text": Format("text", "lines.read_text", 64),
-    "parquet pq": Format("Parquet", "columnar.read_parquet", 16),
-    "arrow feather ipc": Format("Arrow", "columnar.read_arrow", 16),
+    "parquet pq": Format("Parquet", "parquet.read_parquet", 16, is_read_whole=True),
+    "arrow feather ipc": Format("Arrow", "arrow.read_arrow", 16, is_read_whole=True),
 }
 FORMATS = {suffix: format for suffixes, format in _SUFFIXES.items() for suffix in suffixes.split()}

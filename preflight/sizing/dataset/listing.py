@@ -21,17 +21,19 @@ SAMPLED_FOLDERS = 2048  # at each depth
 MAX_DEPTH = 32
 MAX_SUFFIXES = 32  # unknown ones beyond these, as in `shard.0001`, count as having none
 # At each depth, folders are listed in random order until both are reached. The others are taken to be alike.
-ENOUGH_ENTRIES = 200_000
+ENOUGH_ENTRIES = 100_000
 ENOUGH_FOLDERS = 64
 ENTRIES_BETWEEN_CLOCKS = 1024
 
 T = TypeVar("T")
+Entries = list[os.DirEntry[str]]
+Filter = Callable[[str], object] | None  # of file names
 
 
 class Kind(NamedTuple):
     """The files with one suffix."""
 
-    count: float
+    files: float
     error: float  # of the count, as a share of it
     paths: list[str]  # a random sample, or all of them
 
@@ -42,18 +44,24 @@ class Listing(NamedTuple):
 
 
 class _Reservoir(Generic[T]):
-    """A uniform sample of a stream."""
+    """A uniform sample of a stream. It jumps to the next item to keep (Li's algorithm L), so most cost nothing."""
 
     def __init__(self, size: int, chance: random.Random) -> None:
         self.size, self.chance, self.seen = size, chance, 0
         self.items: list[T] = []
+        self._next, self._odds = size - 1, 1.0
+        self._jump()
 
-    def add(self, item: T) -> None:
-        self.seen += 1
-        if self.seen <= self.size:
-            self.items.append(item)
-        elif (slot := int(self.chance.random() * self.seen)) < self.size:
-            self.items[slot] = item
+    def _jump(self) -> None:
+        self._odds *= (1 - self.chance.random()) ** (1 / self.size)
+        self._next += 1 + int(math.log(1 - self.chance.random()) / math.log1p(-self._odds))
+
+    def extend(self, items: list[T]) -> None:
+        self.items += items[: self.size - len(self.items)]
+        while self._next < self.seen + len(items):
+            self.items[self.chance.randrange(self.size)] = items[self._next - self.seen]
+            self._jump()
+        self.seen += len(items)
 
 
 class _Level:
@@ -72,12 +80,24 @@ class _Level:
         with os.scandir(folder) as entries:
             while batch := list(islice(entries, ENTRIES_BETWEEN_CLOCKS)):
                 self.entries[-1] += len(batch)
-                self._sort(batch, pattern, is_wanted)
+                self._sort(self._take_alike(batch, is_wanted), pattern, is_wanted)
                 if len(batch) == ENTRIES_BETWEEN_CLOCKS and self.is_late():
                     self.is_complete = False
                     return
 
-    def _sort(self, batch: list[os.DirEntry[str]], pattern: Pattern, is_wanted: Callable[[str], object] | None) -> None:
+    def _take_alike(self, batch: Entries, is_wanted: Filter) -> Entries:
+        """Takes the files of the leading suffixes in bulk, which is several times faster, and returns the rest."""
+        while batch and (suffix := suffix_of(batch[0].name)) in FORMATS:
+            ending = batch[0].name[-len(suffix) - 1 :]
+            alike = [entry for entry in batch if entry.name.endswith(ending) and entry.name[0] != "."]
+            if not alike or any(entry.is_dir(follow_symlinks=False) for entry in alike):
+                break
+            batch = [entry for entry in batch if not entry.name.endswith(ending)] if len(alike) < len(batch) else []
+            if wanted := [entry for entry in alike if is_wanted(entry.name)] if is_wanted else alike:
+                self.files[suffix].extend(wanted)
+        return batch
+
+    def _sort(self, batch: Entries, pattern: Pattern, is_wanted: Filter) -> None:
         for entry in batch:
             name = entry.name
             if name[0] == "." or name == "__MACOSX":
@@ -90,10 +110,10 @@ class _Level:
                 continue
             if is_folder:
                 if (rest := pattern.after(name)).positions:
-                    self.folders.add((entry.path, rest))
+                    self.folders.extend([(entry.path, rest)])
             elif is_wanted is None or is_wanted(name):
                 has_room = is_known or suffix in self.files or len(self.files) < MAX_SUFFIXES
-                self.files[suffix if has_room else ""].add(entry)
+                self.files[suffix if has_room else ""].extend([entry])
 
     def has_enough(self) -> bool:
         return len(self.entries) >= ENOUGH_FOLDERS and (sum(self.entries) >= ENOUGH_ENTRIES or self.is_late())
@@ -142,9 +162,9 @@ def _identity(folder: str) -> tuple[int, int] | str:
 
 def merged(kinds: list[Kind]) -> Kind:
     """One sample, to which each gives its share."""
-    count, chance = sum(kind.count for kind in kinds), random.Random(0)
+    count, chance = sum(kind.files for kind in kinds), random.Random(0)
     paths = []
     for kind in kinds:
-        share = round(kind.count * min(1, SAMPLED_FILES / count))
+        share = round(kind.files * min(1, SAMPLED_FILES / count))
         paths += chance.sample(kind.paths, min(share, len(kind.paths)))
-    return Kind(count, sum(kind.count * kind.error for kind in kinds) / count, paths)
+    return Kind(count, sum(kind.files * kind.error for kind in kinds) / count, paths)

@@ -1,4 +1,4 @@
-"""Matching a glob one folder at a time. The `glob` module lists whole folders into memory, and follows symlink loops."""
+"""Matching a glob one folder at a time. The `glob` module holds whole folders in memory, and follows link loops."""
 
 import os
 import re

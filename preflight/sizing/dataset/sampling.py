@@ -24,7 +24,9 @@ LEAST_SAMPLE_FILES = 16
 LARGEST_SAMPLE_BYTES = 32 * MiB
 MAX_PARSED_BYTES = 2 * MiB  # of text; very long records end the sampling early
 LEAST_PIECES = 4
+HOPELESS_ERRORS = 6  # more bad pieces than good ones
 SIDE_SHARE = 0.01  # other formats that are less of the bytes on disk, such as a README, are left out
+RIVAL_SHARE = 0.1  # from this share of them, a format may be the only one that is cached
 STATS_OF_UNKNOWN = 16  # files of a format that cannot be read only need a rough size
 
 
@@ -34,7 +36,7 @@ class _Files(NamedTuple):
     kind: Kind
     paths: list[str]  # those of the sample that hold something
     sizes: list[int]
-    count: float  # of those that hold something
+    total: float  # of those that hold something
 
     @classmethod
     def of(cls, kind: Kind, most: int | None, is_late: Callable[[], bool]) -> "_Files":
@@ -46,15 +48,15 @@ class _Files(NamedTuple):
                     sizes[path] = status.st_size
             if tried >= LEAST_PIECES and is_late():
                 break
-        return cls(kind, list(sizes), list(sizes.values()), kind.count * len(sizes) / max(tried, 1))
+        return cls(kind, list(sizes), list(sizes.values()), kind.files * len(sizes) / max(tried, 1))
 
     @property
     def disk(self) -> float:
-        return sum(self.sizes) * self.count / len(self.sizes) if self.sizes else 0
+        return sum(self.sizes) * self.total / len(self.sizes) if self.sizes else 0
 
 
 def size_files(listing: Listing, samples: int | None, arrays_only: bool, is_late: Callable[[], bool]) -> DatasetSize:
-    """The format with the most bytes on disk is the dataset. The others may be cached too, so they raise `high`."""
+    """Of several formats, such as images and their labels, a script may cache any one, or all."""
     kinds: dict[Format | str, list[Kind]] = defaultdict(list)
     for suffix, kind in sorted(listing.kinds.items()):
         kinds[FORMATS.get(suffix, suffix)].append(kind)
@@ -64,34 +66,41 @@ def size_files(listing: Listing, samples: int | None, arrays_only: bool, is_late
         format: _Files.of(merged(alike), None if isinstance(format, Format) else STATS_OF_UNKNOWN, is_late)
         for format, alike in kinds.items()
     }
-    main = max(found, key=lambda format: found[format].disk)
-    if not found[main].disk:
+    largest = max(found, key=lambda format: found[format].disk)
+    disk = found[largest].disk
+    if not disk:
         raise Unsized("there is no regular file with anything in it")
-    if isinstance(main, str) or (arrays_only and not main.is_array):
-        raise Unsized(f"there is no reader for .{main} files" if main else "its files have no suffix")
-    size = _size_of(main, found[main], samples, is_late)._replace(is_complete=listing.is_complete)
+    if isinstance(largest, str) or (arrays_only and not largest.is_array):
+        raise Unsized(f"there is no reader for .{largest} files" if largest else "its files have no suffix")
+    sizes = {largest: _size_of(largest, found[largest], samples, is_late)}
+    unread = 0.0
     for format, files in found.items():
-        if format != main and not arrays_only and files.disk >= SIDE_SHARE * found[main].disk:
-            side = files.disk
+        if format != largest and not arrays_only and files.disk >= SIDE_SHARE * disk:
             with suppress(Unsized):
-                side = _size_of(format, files, None, is_late).high_bytes if isinstance(format, Format) else side
-            size = size._replace(high_bytes=size.high_bytes + round(side))
-    return size
+                if isinstance(format, Format):
+                    sizes[format] = _size_of(format, files, samples, is_late)
+            unread += 0 if format in sizes else files.disk
+    rivals = [size for format, size in sizes.items() if found[format].disk >= RIVAL_SHARE * disk]
+    return max(rivals, key=lambda size: size.ram_bytes)._replace(
+        low_bytes=min(size.low_bytes for size in rivals),
+        high_bytes=sum(size.high_bytes for size in sizes.values()) + round(unread),
+        is_complete=listing.is_complete,
+    )
 
 
 def _size_of(format: Format, files: _Files, stated_samples: int | None, is_late: Callable[[], bool]) -> DatasetSize:
     is_sample = (
-        files.count >= LEAST_SAMPLE_FILES
-        and files.disk < files.count * LARGEST_SAMPLE_BYTES
-        and (stated_samples or 0) <= 2 * files.count
+        files.total >= LEAST_SAMPLE_FILES
+        and files.disk < files.total * LARGEST_SAMPLE_BYTES
+        and (stated_samples or 0) <= 2 * files.total
     )
-    reads_all = len(files.paths) <= format.pieces and (format.is_array or sum(files.sizes) <= WHOLE_BYTES)
+    reads_all = len(files.paths) <= format.pieces and (format.is_read_whole or sum(files.sizes) <= WHOLE_BYTES)
     spots = [(number, 0) for number in range(len(files.paths))] if reads_all else _spread(files.sizes, format.pieces)
     pieces, tried = _read(format, files, spots, is_sample, is_late)
 
-    share_seen = len(files.paths) / files.count
+    share_seen = len(files.paths) / files.total
     if reads_all:  # each piece is a whole file, and stands for as many files
-        weights = [files.count / len(pieces)] * len(pieces)
+        weights = [files.total / len(pieces)] * len(pieces)
         spread = sampling_error([piece.ram for piece in pieces], share_seen * tried / len(spots))
     else:  # each piece was hit by a random byte, and stands for as many bytes
         weights = [files.disk / len(pieces) / piece.disk for piece in pieces]
@@ -116,7 +125,7 @@ def _size_of(format: Format, files: _Files, stated_samples: int | None, is_late:
         dtype=heaviest.dtype,
         touched_bytes=total(lambda piece: piece.touched),
         parse_bytes=total(lambda piece: piece.parse, max(files.sizes) / files.disk),  # files are parsed one by one
-        is_batched_as_is=files.count == 1 and len(heaviest.row_shape) > 0,
+        is_batched_as_is=files.total == 1 and len(heaviest.row_shape) > 0,
     )
 
 
@@ -152,6 +161,8 @@ def _read(
         except (OSError, ValueError) as error:
             errors.append(f"{os.path.basename(path)}: {reason(error)}")
         if len(pieces) + len(errors) >= LEAST_PIECES and (parsed > MAX_PARSED_BYTES or is_late()):
+            break
+        if len(errors) >= len(pieces) + HOPELESS_ERRORS:
             break
     if len(errors) > len(pieces):
         raise Unsized(errors[0])

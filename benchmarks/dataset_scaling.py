@@ -1,0 +1,87 @@
+"""What ten times the dataset costs a whole check: at most 3 × the time, and no more memory.
+
+    python benchmarks/dataset_scaling.py [--folder DIR]
+
+It needs Pillow and 5.5 GB of disk, and deletes what it wrote.
+"""
+
+import argparse
+import io
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+RUNS = 7
+MOST_TIME = 3.0
+MOST_MEMORY = 1.03  # runs of the same check differ by this much
+
+
+def write_images(folder, count, classes):
+    from PIL import Image
+
+    chance, images, decoded = random.Random(0), [], 0
+    for _ in range(200):
+        image, file = Image.new("RGB", (chance.randint(64, 400), chance.randint(64, 400))), io.BytesIO()
+        image.save(file, "JPEG")
+        images.append((file.getvalue(), image.width * image.height * 3))
+    for number in range(classes):
+        (folder / f"class-{number}").mkdir()
+    for number in range(count):
+        data, size = chance.choice(images)
+        (folder / f"class-{number % classes}" / f"{number}.jpg").write_bytes(data)
+        decoded += size
+    return decoded
+
+
+def write_jsonl(folder, size):
+    chance = random.Random(0)
+    lines = [json.dumps({"id": number, "text": "word " * chance.randint(20, 400)}) + "\n" for number in range(5000)]
+    with (folder / "train.jsonl").open("w") as file:
+        while file.tell() < size:
+            file.write("".join(chance.sample(lines, len(lines))))
+
+
+def check(folder):
+    """Seconds, peak RSS in MiB, and the size of the cache."""
+    job = [f"--set={setting}" for setting in (f"dataset.path={folder}", "dataset.cache=ram", "launch.device=cpu")]
+    started = time.perf_counter()
+    with subprocess.Popen([sys.executable, "-m", "preflight", *job, "--format=json"], stdout=subprocess.PIPE) as run:
+        report = json.load(run.stdout)
+        seconds, peak = time.perf_counter() - started, os.wait4(run.pid, 0)[2].ru_maxrss
+    return seconds, peak / 1024, report["estimates"]["host"]["terms"]["dataset cache"]
+
+
+CASES = {
+    "images, one folder": (partial(write_images, classes=1), 30_000),
+    "images, 1,000 folders": (partial(write_images, classes=1000), 30_000),
+    "bytes of JSONL": (write_jsonl, 500_000_000),
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--folder", help="where to write the data")
+    parent, is_met = parser.parse_args().folder, True
+    for name, (write, amount) in CASES.items():
+        with tempfile.TemporaryDirectory(dir=parent) as small, tempfile.TemporaryDirectory(dir=parent) as large:
+            truths = write(Path(small), amount), write(Path(large), 10 * amount)
+            runs = [(check(small), check(large)) for _ in range(RUNS)]  # in turns, so that both meet the same load
+        medians = [[statistics.median(run[size][figure] for run in runs) for figure in range(3)] for size in (0, 1)]
+        for times, (seconds, peak, cache), truth in zip((1, 10), medians, truths, strict=True):
+            error = f"  size off by {cache / truth - 1:+.1%}" if truth else ""
+            print(f"{times * amount:>14,} {name:22} {seconds:5.2f} s  {peak:5.1f} MiB{error}")
+        slower, larger = (medians[1][figure] / medians[0][figure] for figure in (0, 1))
+        print(f"{'ratio':>37} {slower:5.2f} ×  {larger:5.2f} ×", flush=True)
+        is_met &= slower <= MOST_TIME and larger <= MOST_MEMORY
+    return 0 if is_met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
