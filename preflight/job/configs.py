@@ -7,6 +7,7 @@ from typing import Any
 
 from preflight.inputs.documents import Document, parse_document
 from preflight.inputs.files import read_text
+from preflight.job import manifests
 from preflight.job.merge import merge
 from preflight.job.native import is_native, read_settings
 from preflight.job.scope import Scope
@@ -16,22 +17,20 @@ from preflight.records.reading import Reading
 
 def read_config(path: str, overrides: Sequence[str] = (), scope: Scope | None = None) -> Reading:
     """`overrides` are the `key=value` words of a launch command, in the file's own key names."""
-    from preflight.job import manifests
-
     text = read_text(path)
     if manifests.is_shell_script(path, text):
-        reading = manifests.read_shell_script(path, text, scope or Scope())
+        from preflight.job.manifests.scripts import read_shell_script
+
+        reading = read_shell_script(path, text, scope or Scope())
+    elif manifests.is_manifest(document := parse_document(text, path)):
+        reading = manifests.read_manifest(document, scope or Scope())
     else:
-        reading = read_document(parse_document(text, path), overrides)
+        reading = read_document(document, overrides)
     return merge(Reading(folders=(os.path.dirname(path) or ".",)), reading)
 
 
 def read_document(document: Document, overrides: Sequence[str]) -> Reading:
-    from preflight.job import manifests
-
     path, data = document.path, document.data
-    if manifests.is_manifest(document):
-        return manifests.read_manifest(document)
     if not isinstance(data, dict) or not data:
         raise InputError(f"{path}: this is not a training config: it holds no keys; is it the right file?")
     theirs = {key: value for key, value in data.items() if not _is_ours(key)}

@@ -10,12 +10,14 @@ from preflight.inputs.deadline import Stalled, within
 from preflight.inputs.files import READ_SECONDS, read_text
 from preflight.records.errors import InputError
 
+MAX_PATH = 4096
+
 _NOTHING: Mapping[str, str] = MappingProxyType({})
 
 
 def is_unresolved(word: str) -> bool:
     """Whether it holds what only the run or a template fills in: `$X`, `<NAME>`, `{{ name }}`."""
-    return "$" in word or "{{" in word or ("<" in word and re.search(r"<[\w -]+>", word) is not None)
+    return "$" in word or "{{" in word or ("<" in word and re.search(r"<[\w -]{1,99}>", word) is not None)
 
 
 class Scope(NamedTuple):
@@ -26,7 +28,8 @@ class Scope(NamedTuple):
     file: str = ""  # the job script or manifest that holds the command
     folders: tuple[str, ...] = ("",)  # where relative paths are tried, in order
     mounted: Mapping[str, str] = _NOTHING  # the text of files that a manifest supplies, by their path
-    callers: tuple[str, ...] = ()  # the shell scripts that are being read, outermost first
+    binds: tuple[tuple[str, str], ...] = ()  # a container's folders, each with the one of ours that it shows
+    python_wrapper: str | None = None  # `uv run`, `conda activate`: it picks an environment that we cannot see
 
     @classmethod
     def of_this_host(cls) -> "Scope":
@@ -48,10 +51,14 @@ class Scope(NamedTuple):
 
     def entering(self, folder: str) -> "Scope":
         """After `cd`. The earlier folders are still tried, as the new one may exist only where the job runs."""
-        if is_unresolved(folder):
+        if is_unresolved(folder) or len(folder) > MAX_PATH or len(self.folders[0]) > MAX_PATH:
             return self
-        inside = (os.path.normpath(os.path.join(base, folder)) for base in self.folders[:2])
+        inside = (os.path.normpath(os.path.join(base, os.path.expanduser(folder))) for base in self.folders[:2])
         return self._replace(folders=tuple(dict.fromkeys((*inside, *self.folders[-2:]))))
+
+    def holding(self, path: str, text: str) -> "Scope":
+        """With a file that the job itself supplies."""
+        return self._replace(mounted={**self.mounted, os.path.normpath(os.path.join(self.folders[0], path)): text})
 
     def source(self, what: str) -> str:
         return f"{self.file}: {what}" if self.file else what
@@ -61,11 +68,17 @@ class Scope(NamedTuple):
         if is_unresolved(path):
             return None
         places = [os.path.join(folder, os.path.expanduser(path)) for folder in self.folders]
-        places = [os.path.normpath(place) for place in places]
+        places = [self._outside(os.path.normpath(place)) for place in places]
         try:
             return within(READ_SECONDS, lambda: next(filter(self._holds, places), None))
         except Stalled:
             return None
+
+    def _outside(self, place: str) -> str:
+        for inside, outside in sorted(self.binds, reverse=True):
+            if place not in self.mounted and f"{place}/".startswith(f"{inside}/"):
+                return os.path.normpath(outside + place[len(inside) :])
+        return place
 
     def _holds(self, place: str) -> bool:
         return place in self.mounted or os.path.isfile(place)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from preflight.job.launchers import python
 from preflight.job.launchers.draft import Launch
 from preflight.job.launchers.prefixes import Command, unwrap
+from preflight.job.manifests import SHELL_SUFFIXES
 from preflight.job.merge import merge
 from preflight.job.scope import Scope
 from preflight.records.errors import InputError
@@ -32,7 +33,6 @@ _LAUNCHERS = {  # the first words of a command, and the function that reads the 
     ("-m", "llamafactory.cli", "train"): "llamafactory.read",
 }
 SHELLS = ("bash", "sh", "zsh", "dash", "ksh")
-SHELL_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm")
 
 
 class RankCommand(NamedTuple):
@@ -62,7 +62,7 @@ def read_command(command: Sequence[str], scope: Scope) -> Reading:
 
 def read_unwrapped(command: Command) -> Reading:
     if runs_a_shell(command):
-        from preflight.job.manifests.shell import read_shell_command
+        from preflight.job.manifests.scripts import read_shell_command
 
         return read_shell_command(command)
     from preflight.job.launchers.arguments import read_program

@@ -1,7 +1,8 @@
 """`docker run`, and the parts of it that a Compose file shares."""
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from preflight.inputs import scalars
 from preflight.job.launchers.draft import Draft
@@ -14,7 +15,9 @@ DEFAULT_SHM = 64 * MiB  # Docker's and containerd's
 
 _SWITCHES = "rm interactive tty detach privileged init read_only publish_all quiet no_healthcheck oom_kill_disable"
 _SHORT = {"i": "interactive", "t": "tty", "d": "detach", "P": "publish_all", "q": "quiet"}
-GRAMMAR = Grammar((*_SWITCHES.split(), "sig_proxy"), _SHORT | {"m": "memory", "e": "env", "v": "volume"})
+GRAMMAR = Grammar(
+    (*_SWITCHES.split(), "sig_proxy"), _SHORT | {"m": "memory", "e": "env", "v": "volume", "w": "workdir"}
+)
 
 
 def read(words: Sequence[str], scope: Scope) -> tuple[Reading, tuple[str, ...], Scope]:
@@ -40,12 +43,23 @@ def read(words: Sequence[str], scope: Scope) -> tuple[Reading, tuple[str, ...], 
     assignments = (option.value.partition("=") for name, option in scanned.in_order if name == "env")
     variables = {name: value if equals else scope.variable(name) for name, equals, value in assignments}
     inside = container_scope(scope).exporting({name: value for name, value in variables.items() if value is not None})
+    inside = with_binds(
+        inside, [option.value for name, option in scanned.in_order if name == "volume"], scope.folders[0]
+    )
+    inside = inside.entering(options["workdir"].value) if "workdir" in options else inside
     entrypoint = (options["entrypoint"].value,) if "entrypoint" in options else ()
     return draft.reading(scheduler="docker"), (*entrypoint, *scanned.rest[1:]), inside
 
 
 def container_scope(outside: Scope) -> Scope:
     return outside._replace(inherited={}, exported={}, is_local=False, in_container=True)
+
+
+def with_binds(scope: Scope, volumes: Iterable[str], folder: str) -> Scope:
+    """`HOST:CONTAINER[:OPTIONS]`, with relative paths from `folder`. A bare name is a volume, which we cannot see."""
+    pairs = [volume.split(":")[:2] for volume in volumes if volume.startswith(("/", ".", "~")) and ":" in volume]
+    binds = [(os.path.normpath(inside), os.path.join(folder, os.path.expanduser(ours))) for ours, inside in pairs]
+    return scope._replace(binds=tuple(binds))
 
 
 def settle_shm(draft: Draft, is_replaced: bool, is_given: bool) -> None:

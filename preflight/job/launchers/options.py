@@ -1,7 +1,7 @@
 """A program's own options, up to the first word that is none."""
 
 import shlex
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from preflight.job.scope import Scope, is_unresolved
@@ -81,6 +81,16 @@ def _option(word: str, following: str | None, grammar: Grammar) -> tuple[list[tu
 def _full_name(name: str, grammar: Grammar) -> str:
     matches = [known for known in grammar.shortened if known.startswith(name)]
     return matches[0] if len(matches) == 1 and name not in grammar.switches else name
+
+
+def assignment(word: str) -> tuple[str, str] | None:
+    name, equals, value = word.partition("=")
+    return (name, value) if equals and name.isascii() and name.isidentifier() else None
+
+
+def assignments(words: Iterable[str]) -> dict[str, str]:
+    """The `NAME=value` words among these."""
+    return dict(filter(None, map(assignment, words)))
 
 
 def from_variable(scope: Scope, name: str) -> Option | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from preflight.job.launchers.draft import launcher_draft
-from preflight.job.launchers.options import Grammar, Option, scan, whole_number
+from preflight.job.launchers.options import Grammar, Option, assignment, assignments, scan, whole_number
 from preflight.job.launchers.python import is_interpreter, without_options
 from preflight.job.merge import merge
 from preflight.job.scope import Scope
@@ -21,7 +21,6 @@ class Command(NamedTuple):
     request: Reading = Reading()  # what the prefixes ask of a scheduler
     tasks: Reading | None = None  # the copies of the command that `srun` or `mpirun` starts
     wrapper: tuple[str, ...] = ()  # the words of `uv run` and its kind, which pick a Python environment
-    wrapper_name: str | None = None
 
     @property
     def name(self) -> str:
@@ -50,12 +49,17 @@ _RUNNERS = {
     "ionice": _Runner("t"),
     "setsid": _Runner("f fork w wait c"),
     "stdbuf": _Runner(),
+    "tini": _Runner("s g v w"),
+    "dumb-init": _Runner("c v"),
+    "nvidia_entrypoint.sh": _Runner(),
     "unbuffer": _Runner("p"),
     "sudo": _Runner("E preserve_env H n b"),
     "timeout": _Runner("foreground preserve_status v verbose", operands=1),
     "taskset": _Runner("c cpu_list a", operands=1),
     "numactl": _Runner("l localalloc a all"),
     "nsys profile": _Runner(),
+    "uvx": _Runner(_UV),
+    "pipx run": _Runner(),
     "uv run": _Runner(_UV, picks_python=True),
     "poetry run": _Runner(picks_python=True),
     "pipenv run": _Runner(picks_python=True),
@@ -74,11 +78,6 @@ _RUNNERS = {
 }
 
 
-def assignment(word: str) -> tuple[str, str] | None:
-    name, equals, value = word.partition("=")
-    return (name, value) if equals and name.isascii() and name.isidentifier() else None
-
-
 def unwrap(command: Command) -> Command:
     for _ in range(MAX_PREFIXES):
         command = _without_variables(command)
@@ -91,14 +90,14 @@ def unwrap(command: Command) -> Command:
 
 def _without_variables(command: Command) -> Command:
     count = next((at for at, word in enumerate(command.words) if not assignment(word)), len(command.words))
-    variables = dict(filter(None, map(assignment, command.words[:count])))
+    variables = assignments(command.words[:count])
     return command._replace(words=command.words[count:], scope=command.scope.exporting(variables)) if count else command
 
 
 def _without_prefix(command: Command) -> Command | None:
     if is_interpreter(command.name) and (program := without_options(command.words[1:]))[:2] == ("-m", "preflight"):
         return command._replace(words=program[1:])
-    for length in (2, 1):
+    for length in (3, 2, 1):
         name = " ".join((command.name, *command.words[1:length]))
         if name in _RUNNERS:
             return _run_by(name, command, len(name.split()))
@@ -118,9 +117,11 @@ def _run_by(name: str, command: Command, start: int) -> Command:
     own = command.words[: len(command.words) - len(rest)]
     if is_uv and scanned.options.keys() & {"m", "module"}:
         own, rest = tuple(word for word in own if word not in ("-m", "--module")), ("python", "-m", *rest)
+    folder = next((scanned.options[key] for key in ("directory", "cwd", "pwd") if key in scanned.options), None)
+    command = command._replace(scope=command.scope.entering(folder.value)) if folder else command
     listed = (part for key, option in scanned.in_order if key == "env" for part in re.split(r",(?=\w+=)", option.value))
-    scope = command.scope.exporting(dict(filter(None, map(assignment, listed))))
-    return command._replace(words=rest, scope=scope, wrapper=command.wrapper + own, wrapper_name=name)
+    scope = command.scope.exporting(assignments(listed))
+    return command._replace(words=rest, scope=scope._replace(python_wrapper=name), wrapper=command.wrapper + own)
 
 
 def _env(command: Command, words: tuple[str, ...]) -> Command:
@@ -143,12 +144,10 @@ def _srun(command: Command, words: tuple[str, ...]) -> Command:
 
     scanned = scan(words, slurm.SRUN)
     tasks = slurm.read_tasks(scanned.options, command.scope)
-    request, scope = slurm.read_request(scanned.options, command.scope)
-    exported = scanned.options["export"].value.split(",") if "export" in scanned.options else []
-    scope = scope.exporting(dict(filter(None, map(assignment, exported))))
+    request, scope = slurm.read_request("srun", scanned.options, command.scope)
     command = command._replace(words=scanned.rest, scope=scope, request=merge(command.request, request), tasks=tasks)
     if "container_image" in scanned.options:  # Pyxis
-        return command._replace(scope=scope._replace(in_container=True), wrapper_name="srun --container-image")
+        return command._replace(scope=scope._replace(in_container=True, python_wrapper="srun --container-image"))
     return command
 
 
@@ -167,7 +166,7 @@ def _mpirun(command: Command, words: tuple[str, ...]) -> Command:
     if (ranks := whole_number(total)) and (per_node := whole_number(each)):
         draft.put("launch.nnodes", -(-ranks // per_node), "mpirun")
     exported = (value for flag, value in zip(own, own[1:], strict=False) if flag == "-x")
-    scope = command.scope.exporting(dict(filter(None, map(assignment, exported))))
+    scope = command.scope.exporting(assignments(exported))
     return command._replace(words=rest, scope=scope, tasks=draft.reading())
 
 
@@ -186,5 +185,6 @@ _READERS: dict[str, Callable[[Command, tuple[str, ...]], Command]] = {
     "mpirun": _mpirun,
     "mpiexec": _mpirun,
     "docker run": _docker,
+    "docker container run": _docker,
     "podman run": _docker,
 }

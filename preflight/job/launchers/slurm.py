@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from preflight.job.launchers.draft import Draft, launcher_draft
-from preflight.job.launchers.options import Grammar, Option, from_variable, whole_number
+from preflight.job.launchers.options import Grammar, Option, assignments, from_variable, whole_number
 from preflight.job.scope import Scope, is_unresolved
 from preflight.records.reading import Reading
 from preflight.records.units import GiB, KiB, MiB, TiB
@@ -31,7 +31,8 @@ _VARIABLES = {  # what Slurm sets for an option, and what srun reads in its abse
     "gpus_per_node": ("SLURM_GPUS_PER_NODE",),
     "gpus_per_task": ("SLURM_GPUS_PER_TASK",),
 }
-_SET_AT_RUN_TIME = ("JOB_ID", "JOBID", "PROCID", "NODEID", "LOCALID", "ARRAY_TASK_ID", "GPUS_ON_NODE", "CPUS_ON_NODE")
+_SET_AT_RUN_TIME = """JOB_ID JOBID PROCID NODEID LOCALID ARRAY_TASK_ID GPUS_ON_NODE CPUS_ON_NODE JOB_NODELIST NODELIST
+    JOB_GPUS JOB_CPUS_PER_NODE"""
 
 
 class Layout(NamedTuple):
@@ -43,7 +44,8 @@ class Layout(NamedTuple):
 
 def _layout(own: Mapping[str, Option], scope: Scope) -> Layout:
     def option(name: str) -> Option | None:
-        return own.get(name) or from_variable(scope, _VARIABLES[name][0])
+        variable = _VARIABLES[name][0]
+        return own.get(name) or (None if scope.variable(variable) == f"${variable}" else from_variable(scope, variable))
 
     nodes, total = option("nodes"), option("ntasks")
     count = whole_number(nodes._replace(value=nodes.value.partition("-")[0])) if nodes else 1
@@ -53,14 +55,17 @@ def _layout(own: Mapping[str, Option], scope: Scope) -> Layout:
     if each:
         return Layout(-(-all_tasks // tasks) if tasks and all_tasks and not nodes else count, tasks, True, each)
     if total:
-        return Layout(count, -(-all_tasks // count) if all_tasks and count else None, bool(nodes), total)
+        return Layout(
+            count, -(-all_tasks // count) if all_tasks and count else None, bool(nodes) or all_tasks == 1, total
+        )
     return Layout(count, None if "ntasks_per_gpu" in own else 1, True, None)
 
 
-def read_request(options: Mapping[str, Option], scope: Scope, lead: str = "--") -> tuple[Reading, Scope]:
+def read_request(program: str, options: Mapping[str, Option], scope: Scope) -> tuple[Reading, Scope]:
     """What is asked for on each node, and the scope with the variables that Slurm then sets."""
-    draft = Draft("srun", scope)
+    draft = Draft(program, scope)
     layout = _layout(options, scope)
+    lead = "#SBATCH --" if program == "sbatch" else "--"
     draft.spell("resources.memory", f"{lead}mem=", _size_text)
     draft.spell("resources.gpus", f"{lead}gpus-per-node=")
     draft.spell("resources.cpus", f"{lead}cpus-per-task=", lambda cpus: -(-round(cpus) // (layout.tasks or 1)))
@@ -76,11 +81,13 @@ def read_request(options: Mapping[str, Option], scope: Scope, lead: str = "--") 
     if "nodes" in options and layout.nodes:
         draft.put("launch.nnodes", layout.nodes, draft.what(options["nodes"]), "framework")
     scope = scope.inheriting(_variables(options, layout, gpus, scope))
+    if "export" in options:
+        scope = scope.exporting(assignments(options["export"].value.split(",")))
     return draft.reading(scheduler="slurm"), scope.entering(options["chdir"].value) if "chdir" in options else scope
 
 
 def _variables(options: Mapping[str, Option], layout: Layout, gpus: int | None, scope: Scope) -> dict[str, str]:
-    names = (f"SLURM_{name}" for name in _SET_AT_RUN_TIME)
+    names = (f"SLURM_{name}" for name in _SET_AT_RUN_TIME.split())
     variables = {name: f"${name}" for name in names if scope.variable(name) is None}
     variables |= {name: options[key].value for key, names in _VARIABLES.items() if key in options for name in names}
     if layout.nodes:
@@ -88,7 +95,7 @@ def _variables(options: Mapping[str, Option], layout: Layout, gpus: int | None, 
     if layout.nodes and layout.tasks and layout.option and layout.is_certain and "ntasks" not in options:
         variables |= dict.fromkeys(_VARIABLES["ntasks"], str(layout.nodes * layout.tasks))
     if not layout.is_certain:
-        variables |= dict.fromkeys(_VARIABLES["nodes"], "")
+        variables |= {name: f"${name}" for name in _VARIABLES["nodes"]}
     if "tasks_per_node" in options:
         variables["SLURM_NTASKS_PER_NODE"] = options["tasks_per_node"].value
     return variables | ({"SLURM_GPUS_ON_NODE": str(gpus)} if gpus else {})
@@ -137,7 +144,7 @@ def _gpu_count(text: str) -> int:
     """`4`, `a100:4`, `gpu`, `gpu:a100:4,nvme:100`"""
     items = [item.removeprefix("gres:").removeprefix("gres/") for item in text.split(",")]
     lasts = [item.rpartition(":")[2] for item in [item for item in items if re.match(r"gpu\b", item)] or items]
-    return sum(1 if last[:1].isalpha() or ":" in text and not last.isdigit() else _count(last) for last in lasts)
+    return sum(1 if last[:1].isalpha() or (":" in text and not last.isdigit()) else _count(last) for last in lasts)
 
 
 def _size(text: str) -> int:

@@ -27,13 +27,13 @@ def _environment(command: Command, names_python: bool) -> Reading:
     """The interpreter or launcher, or else what hides it from us."""
     scope, word = command.scope, command.words[0] if command.words else ""
     if command.wrapper or scope.in_container or not names_python:
-        return Reading(python_wrapper=command.wrapper_name)
+        return Reading(python_wrapper=scope.python_wrapper)
     if is_unresolved(word):
         return Reading(python_wrapper=word)
     if os.sep in word:
         return Reading(python=scope.find(word) or word)
-    if command.wrapper_name or "PATH" not in scope.exported:
-        return Reading(python=word, python_wrapper=command.wrapper_name)
+    if scope.python_wrapper or "PATH" not in scope.exported:
+        return Reading(python=word, python_wrapper=scope.python_wrapper)
     known = os.pathsep.join(
         takewhile(lambda folder: not is_unresolved(folder), scope.exported["PATH"].split(os.pathsep))
     )

@@ -1,0 +1,64 @@
+"""What Kubeflow's operator gives the pods of a PyTorchJob."""
+
+from dataclasses import replace
+from typing import Any
+
+from preflight.job.launchers.draft import Draft
+from preflight.job.launchers.options import Option, whole_number
+from preflight.job.manifests.fields import mapping, option
+from preflight.job.scope import Scope
+from preflight.records.reading import Reading
+
+_SET_AT_RUN_TIME = (
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "RANK",
+    "WORLD_SIZE",
+    "PET_MASTER_ADDR",
+    "PET_MASTER_PORT",
+    "PET_NODE_RANK",
+)
+
+
+def _ranks(owner: dict[str, Any]) -> Option | None:
+    return option(owner, "spec", "nprocPerNode") or option(owner, "spec", "elasticPolicy", "nProcPerNode")
+
+
+def _nodes(owner: dict[str, Any]) -> Option | None:
+    counts = [
+        option(role, "replicas") or Option("1", "") for role in mapping(owner, "spec", "pytorchReplicaSpecs").values()
+    ]
+    unknown = next((count.value for count in counts if whole_number(count) is None), None)
+    return Option(unknown or str(sum(whole_number(count) or 0 for count in counts)), "replicas") if counts else None
+
+
+def variables(owner: dict[str, Any]) -> dict[str, str]:
+    if not (nodes := _nodes(owner)):
+        return {}
+    ranks = _ranks(owner)
+    known = {"PET_NNODES": nodes.value, "PET_NPROC_PER_NODE": ranks.value if ranks else "auto"}
+    return {name: f"${name}" for name in _SET_AT_RUN_TIME} | known
+
+
+def with_replicas(reading: Reading, owner: dict[str, Any], scope: Scope) -> Reading:
+    """The manifest's own fields, where the command takes its numbers from them or has none."""
+    if not (nodes := _nodes(owner)):
+        return reading
+    draft = Draft("PyTorchJob", scope)
+
+    def is_open(key: str, variable: str) -> bool:
+        if key not in reading.settings:
+            return not any(note.key == key for note in reading.notes)
+        return reading.settings[key].source.endswith(variable) and variable not in scope.exported
+
+    if is_open("launch.nnodes", "PET_NNODES"):
+        draft.state("launch.nnodes", nodes)
+        draft.spellings["launch.nnodes"] = lambda count, job: f"# let the replicas add up to {count}"
+    if is_open("launch.nproc", "PET_NPROC_PER_NODE"):
+        draft.state("launch.nproc", _ranks(owner), lambda written: "auto" if written == "cpu" else written)
+        if reading.value("launch.launcher") in (None, "none") and (ranks := draft.settings.get("launch.nproc")):
+            draft.settings["launch.nproc"] = ranks._replace(origin="guessed")  # only a launcher acts on it
+        if reading.value("launch.launcher") != "none":
+            draft.spellings["launch.nproc"] = lambda count, job: f'nprocPerNode: "{count}"'
+    settings, spellings = {**reading.settings, **draft.settings}, {**reading.spellings, **draft.spellings}
+    return replace(reading, settings=settings, spellings=spellings, notes=(*reading.notes, *draft.notes))
