@@ -9,7 +9,7 @@ from preflight.records.request import Request
 
 
 def read_job(request: Request) -> Reading:
-    """Later sources win: the configs, the launch command, the rank that we run in, a measurement, our own flags."""
+    """Later sources win: the configs, the launch command, the rank that we run in, our own flags."""
     from preflight.job.configs import read_config
     from preflight.job.rank import read_rank
 
@@ -21,11 +21,15 @@ def read_job(request: Request) -> Reading:
         readings.append(read_command(request.command, scope))
     flags = tuple(dict.fromkeys(setting.source for key, setting in request.settings.items() if key != "ignore"))
     readings.append(read_rank(scope.inherited, merge(*readings)))
-    reading = merge(*readings, request.measurement or Reading(), Reading(request.settings, sources=flags))
+    reading = merge(*readings, Reading(request.settings, sources=flags))
     if reading.value("launch.script"):
         from preflight.job.script import read_script
 
         reading = read_script(reading, scope)
+    if any(key.startswith("measured.") for key in reading.settings):
+        from preflight.job.measured import recall
+
+        reading = recall(reading, request.command)
     return reading if reading.sources else replace(reading, foreign=False)
 
 

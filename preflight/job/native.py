@@ -29,6 +29,8 @@ def flatten(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 def is_native(data: Mapping[str, Any]) -> bool:
     """Whether every key is a job key or a slip of the finger away from one."""
     keys = [key for key, _ in flatten(data)]
+    if "measured.schema" in keys:  # a later release's file must be refused, not taken for the user's own
+        return True
     return bool(keys) and all(key in KEYS or any(_is_slip(key, known) for known in KEYS) for key in keys)
 
 

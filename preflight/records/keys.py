@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+MEASURED_SCHEMA = 1
 START_METHODS = ("fork", "spawn", "forkserver")
 PRECISIONS = ("fp32", "bf16-mixed", "fp16-mixed", "bf16-true", "fp16-true")
 OPTIMIZERS = ("adamw", "adam", "sgd", "adafactor", "lion", "muon", "adamw_8bit", "paged_adamw", "paged_adamw_8bit")
@@ -120,7 +121,27 @@ class Resources:
 
 @dataclass(frozen=True)
 class Measured:
-    rank_bytes: int | None = _key(None, "size", "Peak unreclaimable RAM of one rank and its workers")
+    schema: int | None = _key(None, "schema", "The version of these keys")
+    finished: bool = _key(None, "boolean", "The script did its steps; otherwise the sizes are lower bounds")
+    import_bytes: int = _key(None, "size", "RAM of Python and torch alone")
+    setup_bytes: int = _key(None, "size", "A rank's peak RAM before its first step")
+    rank_bytes: int = _key(None, "size", "A rank's RAM while it trains, without the next three")
+    step_bytes: int = _key(None, "size", "RAM of the model and the step, which a GPU would hold instead")
+    worker_bytes: int = _key(None, "size", "RAM of a rank's workers")
+    shm_bytes: int = _key(None, "size", "A rank's share of /dev/shm")
+    shm_file_bytes: int = _key(None, "size", "Named files in /dev/shm, which a node holds once")
+    first_rank_setup_bytes: int = _key(None, "size", "RAM that only rank 0 is known to take before its first step")
+    first_rank_bytes: int = _key(None, "size", "RAM that only rank 0 is known to hold while it trains")
+    growth_bytes: int = _key(None, "size", "How much a rank still grew with each step")
+    object_bytes: int = _key(None, "size", "The dataset's Python objects, which forked workers copy")
+    samples: int = _key(None, "natural", "The dataset's length")
+    epoch_samples: int = _key(None, "natural", "How many of them a rank reads in an epoch")
+    gpu_allocated: int = _key(None, "size", "`torch.cuda.max_memory_allocated()`")
+    gpu_reserved: int = _key(None, "size", "`torch.cuda.max_memory_reserved()`")
+    seen: Mapping[str, Any] = _key(None, "settings", "Job keys as the script really used them")
+    given: Mapping[str, Any] = _key(None, "settings", "Job keys as the configs and the command gave them")
+    command: str | None = _key(None, "text", "The script and its arguments")
+    files: Mapping[str, str] = _key(None, "variables", "Digests of the script and its configs")
 
 
 SECTIONS: dict[str, Any] = {

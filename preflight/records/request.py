@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from preflight.records.reading import Reading, Setting
+from preflight.records.reading import Setting
 
 
 @dataclass(frozen=True)
@@ -11,7 +11,6 @@ class Request:
     configs: tuple[str, ...] = ()
     command: tuple[str, ...] = ()  # the launch command, which is read and not run
     settings: Mapping[str, Setting] = field(default_factory=dict)  # `--set`, `--nproc` and `--nnodes`
-    measurement: Reading | None = None  # what `measure` has just seen; it comes before `settings`
     machine: str | None = None
     python: str | None = None
     sysroot: str | None = None

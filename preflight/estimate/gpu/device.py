@@ -40,7 +40,7 @@ def estimate_gpu(job: Job, sizes: Sizes, machine: Machine) -> Estimate | None:
     dataset = []
     if holds_dataset:
         dataset, gaps = [*filter(None, [cache_size(job, sizes)])], gaps + cache_gaps(job, sizes)
-    fixed = [*dataset, _context(machine), *_nccl(job)]
+    fixed = [*dataset, context_term(machine), *nccl_terms(job)]
     estimate = Estimate.peak(
         {name: [*lasting, *terms, *fixed, _slack(lasting, terms, shares)] for name, terms in phases.items()}, gaps
     )
@@ -54,7 +54,7 @@ def _expected(terms: list[Term]) -> int:
     return sum(term.expected for term in terms)
 
 
-def _context(machine: Machine) -> Term:
+def context_term(machine: Machine) -> Term:
     """Since torch 1.13 with CUDA 11.7, kernels are loaded when they are first used."""
     torch, cuda = release(machine.torch.version), release(machine.torch.cuda)
     if (torch and torch < (1, 13)) or (cuda and cuda < (11, 7)):
@@ -66,7 +66,7 @@ def _context(machine: Machine) -> Term:
     return Term("CUDA context", round(LEAST_CONTEXT_BYTES), round(expected), round(high))
 
 
-def _nccl(job: Job) -> list[Term]:
+def nccl_terms(job: Job) -> list[Term]:
     # Where `launch.device: auto` found no GPU, the backend was settled for the CPU.
     uses_nccl = job.world_size > 1 and (job.launch.backend == "nccl" or job.origin("launch.backend") == "default")
     return [Term.of("NCCL", NCCL_BYTES, "", *NCCL_RANGE)] if uses_nccl else []

@@ -92,13 +92,13 @@ def _copied_on_read(job: Job, sizes: Sizes, cache: Term) -> list[Term]:
     else:  # a sample is at least one object, and at most nothing but small ones
         touched, most = min(cache.expected, count * PAGE_BYTES), cache.high
     epochs = job.train.epochs if job.loader.persistent_workers else 1  # other workers start afresh each epoch
-    expected = touched * _share_read(job, touched / count, epochs or 1)
-    high = most * min(1, GROWTH_HIGH * _share_read(job, most / count, epochs or inf))
+    expected = touched * share_read(job, touched / count, epochs or 1)
+    high = most * min(1, GROWTH_HIGH * share_read(job, most / count, epochs or inf))
     worker = Term(names.WORKER_GROWTH, 0, round(expected), round(max(expected, high)))
     return [times(worker, _workers(job), "worker")]
 
 
-def _share_read(job: Job, sample_bytes: float, epochs: float) -> float:
+def share_read(job: Job, sample_bytes: float, epochs: float) -> float:
     """The chance that a page holds some sample that the shuffle gives to one worker."""
     samples_on_page = 1 + PAGE_BYTES / max(sample_bytes, 1)
     return float(1 - (1 - 1 / (job.loader.num_workers * job.world_size)) ** (epochs * samples_on_page))
