@@ -6,7 +6,7 @@ import signal
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple, NoReturn
 
@@ -44,9 +44,11 @@ class Ending(NamedTuple):
         return lines[-1].strip() if lines else f"exit code {self.code}"
 
 
-def run_agent(python: str, agent: str, argument: Any, seconds: float, env: Mapping[str, str] | None = None) -> Ending:
+def run_agent(
+    python: str | Sequence[str], agent: str, argument: Any, seconds: float, env: Mapping[str, str] | None = None
+) -> Ending:
     """Run `agents/<agent>.py` to its end. `env` is laid over our own variables."""
-    with Child([python], agent, argument, env) as child:
+    with Child([python] if isinstance(python, str) else python, agent, argument, env) as child:
         return child.wait(seconds)
 
 
@@ -65,6 +67,8 @@ class Child:
         self._unfinished_line = b""
         self._seen: set[psutil.Process] = set()
         self._stopped = False
+        self.before_killing: Callable[[], None] = lambda: None  # both run once, however the block is left
+        self.after_killing: Callable[[], None] = lambda: None
 
     def __enter__(self) -> "Child":
         with ExitStack() as stack:
@@ -142,15 +146,28 @@ class Child:
             return
         with _handling([signal.SIGINT, *_ENDING_SIGNALS], signal.SIG_IGN):
             self._stopped = True
-            family = self.processes()
-            with suppress(OSError, AttributeError):  # Windows has no process groups
-                os.killpg(self._process.pid, signal.SIGKILL)
-            for process in (*family, *self._strays()):
-                with suppress(psutil.Error):
-                    process.kill()
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(DYING_SECONDS)
-            self._reader.join(DYING_SECONDS)  # the pipe closes when the last of them is gone
+            self.freeze()
+            try:
+                self.before_killing()
+            finally:
+                self._kill()
+            self.after_killing()
+
+    def freeze(self) -> None:
+        """Its process group takes no more memory and starts nothing more. Any thread may call this."""
+        with suppress(OSError, AttributeError):  # Windows has no process groups
+            os.killpg(self._process.pid, signal.SIGSTOP)
+
+    def _kill(self) -> None:
+        family = self.processes()
+        with suppress(OSError, AttributeError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        for process in (*family, *self._strays()):
+            with suppress(psutil.Error):
+                process.kill()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(DYING_SECONDS)
+        self._reader.join(DYING_SECONDS)  # the pipe closes when the last of them is gone
 
     def _strays(self) -> Iterator[psutil.Process]:
         for process in psutil.process_iter():

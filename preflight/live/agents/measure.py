@@ -10,6 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Callable
 
+from . import first_rank
 from .own_memory import anonymous_bytes
 
 Send = Callable[[Any], None]
@@ -17,16 +18,22 @@ Send = Callable[[Any], None]
 
 def main(argument: dict[str, Any], send: Send) -> None:
     interpreter = anonymous_bytes()
+    send({"pid": os.getpid()})
 
     def attach(import_bytes: int) -> None:
+        version = sys.modules["torch"].__version__
+        if version.startswith(("0.", "1.", "2.0.")):
+            raise RuntimeError(f"preflight measure needs torch 2.1 or later, and this is {version}")
         from . import no_gpu, pretend, watch
 
-        send({"import_bytes": interpreter + import_bytes})
+        send({"import_bytes": interpreter + import_bytes, "has_gpu": no_gpu.has_gpu()})
+        keep_sockets_in_our_folder()
         pretend.install(send)
-        no_gpu.install(send)
-        watch.install(argument["steps"], send)
+        stand_in = None if no_gpu.has_gpu() else no_gpu.install(send)
+        watch.install(argument["steps"], stand_in.held if stand_in else {}, send)
 
     sys.meta_path.insert(0, AfterTorch(attach))
+    first_rank.install(send)
     report_new_shm_files(send)
     try:
         run(argument["argv"])
@@ -42,10 +49,21 @@ def run(argv: list[str]) -> None:
         sys.argv = argv[1:]
         sys.path.insert(0, os.getcwd())
         runpy.run_module(argv[1], run_name="__main__", alter_sys=True)
+    elif argv[0] == "-c":
+        sys.argv = ["-c", *argv[2:]]
+        sys.path.insert(0, "")
+        exec(argv[1], {"__name__": "__main__"})
     else:
         sys.argv = argv
         sys.path.insert(0, os.path.dirname(os.path.realpath(argv[0])))
         runpy.run_path(argv[0], run_name="__main__")
+
+
+def keep_sockets_in_our_folder() -> None:
+    """A killed worker cannot remove the temporary folder that multiprocessing would make for it."""
+    import multiprocessing
+
+    vars(multiprocessing.current_process())["_config"]["tempdir"] = os.environ["PREFLIGHT_CHILD"]
 
 
 def print_script_traceback(error: Exception) -> None:

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import glob
+import weakref
 from typing import Any, Callable
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from .tensors import is_plain, tensor_bytes
+
 REPORT_EVERY_BYTES = 4 * 2**20
 
 
-def install(send: Callable[[Any], None]) -> None:
-    # `torch.cuda.is_available()` would start the driver before the script has chosen its devices or forked.
+def has_gpu() -> bool:
+    """`torch.cuda.is_available()` would start the driver before the script has chosen its devices or forked."""
     has_device = any(glob.glob(pattern) for pattern in ("/dev/nvidia[0-9]*", "/dev/dxg", "/dev/kfd", "/dev/nvgpu"))
-    if has_device and torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
-        return
+    return has_device and bool(torch.backends.cuda.is_built())  # type: ignore[no-untyped-call]
+
+
+def install(send: Callable[[Any], None]) -> StandIn:
     stand_in = StandIn(send)
     stand_in.__enter__()  # type: ignore[no-untyped-call]
     vars(torch.cuda).update(
-        set_device=lambda device: stand_in.took(0),
+        set_device=lambda device: stand_in.report(),
         current_device=lambda: 0,
         synchronize=lambda device=None: None,
     )
@@ -30,9 +35,12 @@ def install(send: Callable[[Any], None]) -> None:
     real_init = ddp.__init__
 
     def init(self: Any, module: Any, device_ids: Any = None, output_device: Any = None, *args: Any, **kw: Any) -> None:
+        if stand_in.held:  # its buckets would be on the GPU too
+            stand_in.hold(id(self), tensor_bytes([weight for weight in module.parameters() if weight.requires_grad]))
         real_init(self, module, None, None, *args, **kw)
 
     ddp.__init__ = init
+    return stand_in
 
 
 def is_cuda(device: object) -> bool:
@@ -40,24 +48,38 @@ def is_cuda(device: object) -> bool:
 
 
 class StandIn(TorchFunctionMode):
-    """Keeps tensors on the CPU, and counts the bytes that were meant for the GPU."""
+    """Makes a copy on the CPU where the script asks for one on the GPU, and counts the bytes of those copies."""
 
     def __init__(self, send: Callable[[Any], None]) -> None:
+        self.held: dict[int, int] = {}  # bytes by address
         self._send = send
         self._moved = 0
         self._reported = -REPORT_EVERY_BYTES
 
-    def took(self, size: int) -> None:
-        self._moved += size
-        if self._moved - self._reported >= REPORT_EVERY_BYTES:
-            self._reported = self._moved
-            self._send({"moved_bytes": self._moved})
+    def report(self, coming: int = 0) -> None:
+        """A copy is announced before it is made, so that it is never taken for RAM."""
+        if abs(self._moved + coming - self._reported) >= REPORT_EVERY_BYTES:
+            self._reported = self._moved + coming
+            self._send({"moved_bytes": self._reported})
+
+    def hold(self, address: int, size: int) -> None:
+        self._moved += size - self.held.get(address, 0)
+        self.held[address] = size
+        self.report()
+
+    def _release(self, address: int) -> None:
+        self._moved -= self.held.pop(address, 0)
+        self.report()
+
+    def _hold_storage(self, storage: Any) -> None:
+        self.hold(storage.data_ptr(), storage.nbytes())
+        weakref.finalize(storage, self._release, storage.data_ptr()).atexit = False
 
     def restore(self, storage: Any, location: str) -> Any:
         """For `torch.load`."""
         if not is_cuda(location):
             return None
-        self.took(storage.nbytes())
+        self._hold_storage(storage)
         return storage
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -65,12 +87,23 @@ class StandIn(TorchFunctionMode):
         if func is torch.Tensor.pin_memory:
             return args[0]
         if func is torch.Tensor.cuda:
-            result = args[0]
-        elif func is torch.Tensor.to and len(args) > 1 and is_cuda(args[1]):
-            result = func(args[0], "cpu", *args[2:], **kwargs)
-        elif is_cuda(kwargs.get("device")):
-            result = func(*args, **{**kwargs, "device": "cpu"})
-        else:
+            return self._copy(args[0], (), {})
+        if func is torch.Tensor.to and len(args) > 1 and is_cuda(args[1]):
+            return self._copy(args[0], args[2:], kwargs)
+        if not is_cuda(kwargs.get("device")):
             return func(*args, **kwargs)
-        self.took(result.numel() * result.element_size() if isinstance(result, torch.Tensor) else 0)
+        if func is torch.Tensor.to:
+            return self._copy(args[0], (), {name: value for name, value in kwargs.items() if name != "device"})
+        return self._held(func(*args, **{**kwargs, "device": "cpu"}))
+
+    def _copy(self, tensor: Any, args: Any, kwargs: Any) -> Any:
+        if not is_plain(tensor) or tensor.untyped_storage().data_ptr() in self.held:
+            return tensor.to("cpu", *args, **kwargs)
+        self.report(tensor_bytes(tensor))
+        result = tensor.to("cpu", *args, **kwargs)
+        return self._held(result.clone() if result is tensor else result)
+
+    def _held(self, result: Any) -> Any:
+        if is_plain(result):
+            self._hold_storage(result.untyped_storage())
         return result

@@ -31,6 +31,13 @@ def trimmed_bytes() -> int:
     return anonymous_bytes()
 
 
+def file_mappings() -> list[range]:
+    """The addresses at which files are mapped."""
+    with open("/proc/self/maps", "rb") as maps:
+        spans = [line.split()[0].split(b"-") for line in maps if b" /" in line]
+    return [range(int(start, 16), int(end, 16)) for start, end in spans]
+
+
 def object_bytes(root: object) -> int:
     """The Python objects under `root`, by sampling: the pages that a forked worker copies when it reads them all.
 

@@ -10,6 +10,8 @@ from typing import Any, Callable
 import torch
 import torch.distributed as dist
 
+OWN_RANKS = "preflight measure cannot follow ranks that the script forks itself; start them with torchrun or mp.spawn"
+
 
 def install(send: Callable[[Any], None]) -> None:
     spawn_in_place(send)
@@ -27,22 +29,26 @@ def replace_everywhere(original: Any, replacement: Any) -> None:
 
 
 def spawn_in_place(send: Callable[[Any], None]) -> None:
-    def run_first_rank(fn: Callable[..., object], args: Any = (), nprocs: int = 1, *more: Any, **options: Any) -> None:
-        send({"spawned": nprocs})
-        fn(0, *args)
+    start_processes: Any = torch.multiprocessing.start_processes
 
-    replace_everywhere(torch.multiprocessing.start_processes, run_first_rank)
+    def run_first_rank(*args: Any, **kwargs: Any) -> None:
+        asked = inspect.signature(start_processes).bind(*args, **kwargs)
+        asked.apply_defaults()
+        send({"spawned": max(asked.arguments["nprocs"], 1), "start_method": asked.arguments["start_method"]})
+        asked.arguments["fn"](0, *asked.arguments["args"])
+
+    replace_everywhere(start_processes, run_first_rank)
 
 
 def fake_groups(send: Callable[[Any], None]) -> None:
     real_init, real_new_group = dist.init_process_group, dist.new_group
+    rank_pid = os.getpid()
 
     def init_process_group(*args: Any, **kwargs: Any) -> None:
-        try:
-            from torch.testing._internal.distributed.fake_pg import FakeStore
-        except ImportError:
-            raise RuntimeError("preflight measure needs torch 2.1 or later to stand in for the other ranks") from None
+        from torch.testing._internal.distributed.fake_pg import FakeStore
 
+        if os.getpid() != rank_pid:
+            raise RuntimeError(OWN_RANKS)
         asked = inspect.signature(real_init).bind(*args, **kwargs).arguments
         size = asked.get("world_size", -1)
         size = size if size > 0 else int(os.environ.get("WORLD_SIZE", 1))

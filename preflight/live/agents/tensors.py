@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 
@@ -19,3 +20,8 @@ def tensor_bytes(value: object) -> int:
     """Of its dense tensors. A sharded tensor counts its own shard."""
     local = (getattr(tensor, "_local_tensor", tensor) for tensor in tensors_in(value))
     return sum(tensor.numel() * tensor.element_size() for tensor in local if tensor.layout == torch.strided)
+
+
+def is_plain(value: Any) -> bool:
+    """A dense tensor with data of its own in RAM."""
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided and value.is_cpu

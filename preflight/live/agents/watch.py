@@ -13,17 +13,19 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils import fetch
 
-from .own_memory import anonymous_bytes, object_bytes, trimmed_bytes
-from .tensors import tensor_bytes
+from .own_memory import anonymous_bytes, file_mappings, object_bytes, trimmed_bytes
+from .tensors import is_plain, tensor_bytes, tensors_in
 
 Send = Callable[[Any], None]
 
 
-def install(steps: int, send: Send) -> None:
-    watch_first_forward(send)
+def install(steps: int, moved: dict[int, int], send: Send) -> None:
+    """`moved` has the size, by address, of all that the CPU holds in a GPU's place."""
+    models: list[torch.nn.Module] = []
+    watch_first_forward(models, send)
     watch_loaders(send)
     watch_batches(send)
-    watch_steps(steps, send)
+    watch_steps(steps, send, lambda optimizers: device_bytes(models, optimizers, moved))
     atexit.register(lambda: send(gpu_peak()))
 
 
@@ -37,10 +39,11 @@ def gpu_peak() -> dict[str, int]:
     }
 
 
-def watch_first_forward(send: Send) -> None:
+def watch_first_forward(models: list[torch.nn.Module], send: Send) -> None:
     def before_forward(module: torch.nn.Module, inputs: object) -> None:
         if torch.is_grad_enabled() and any(weight.requires_grad for weight in module.parameters()):
             handle.remove()
+            models.append(module)
             send({"training_from": anonymous_bytes(), **gpu_peak()})
 
     handle = torch.nn.modules.module.register_module_forward_pre_hook(before_forward)
@@ -99,7 +102,7 @@ def watch_batches(send: Send) -> None:
         fetcher.fetch = reporting(fetcher.fetch)
 
 
-def watch_steps(steps: int, send: Send) -> None:
+def watch_steps(steps: int, send: Send, tensors_of: Callable[[list[Any]], int]) -> None:
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     counts: Counter[Any] = Counter()  # a GAN steps two optimizers in each training step
@@ -111,16 +114,32 @@ def watch_steps(steps: int, send: Send) -> None:
             return
         send({"step": done + 1, "step_bytes": anonymous_bytes(), **gpu_peak()})
         if done + 1 == steps:
-            hold_still(list(counts), send)
+            send({"finished": True, "without_tensors": max(trimmed_bytes() - tensors_of(list(counts)), 0)})
+            hold_still()
 
     register_optimizer_step_post_hook(after_step)
 
 
-def hold_still(optimizers: list[Any], send: Send) -> None:
+def hold_still() -> None:
     """Until we are killed. Unwinding would run the script's `finally` blocks, which may save a checkpoint."""
-    weights = [weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]]
-    state = [list(optimizer.state.values()) for optimizer in optimizers]
-    tensors = tensor_bytes([weights, [weight.grad for weight in weights], state])
-    send({"finished": True, "without_tensors": max(trimmed_bytes() - tensors, 0)})
     while True:
         time.sleep(60)
+
+
+def device_bytes(models: list[Any], optimizers: list[Any], moved: dict[int, int]) -> int:
+    """The anonymous RAM of the tensors that a GPU would hold: weights, gradients, optimizer state, DDP's buckets."""
+    trained = [weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]]
+    state = [list(optimizer.state.values()) for optimizer in optimizers]
+    held = [
+        trained,
+        [weight.grad for weight in trained],
+        state,
+        [[*one.parameters(), *one.buffers()] for one in models],
+    ]
+    local = (getattr(tensor, "_local_tensor", tensor) for tensor in tensors_in(held))
+    storages = [tensor.untyped_storage() for tensor in local if is_plain(tensor)]
+    sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
+    files = file_mappings()  # frozen weights may never have left the page cache
+    anonymous = sum(size for at, size in {**sizes, **moved}.items() if not any(at in span for span in files))
+    has_buckets = not moved and any(isinstance(one, torch.nn.parallel.DistributedDataParallel) for one in models)
+    return anonymous + (tensor_bytes(trained) if has_buckets else 0)

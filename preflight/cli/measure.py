@@ -1,0 +1,106 @@
+"""`preflight measure`: run one rank for a few steps, then check with what was measured."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
+from typing import Any
+
+from preflight import engine
+from preflight.cli import say_error
+from preflight.cli.check import show
+from preflight.cli.options import Parser, add_check_options, parse, request_from
+from preflight.inputs.files import write_text
+from preflight.records.errors import InputError
+from preflight.render.progress import Progress
+
+STEPS = 5
+TIME_LIMIT_SECONDS = 600.0
+SHOWN_LINES = 30
+
+DESCRIPTION = """\
+Runs your script as rank 0 of a pretend world, stops it after a few optimizer
+steps, and checks the job with the memory that it took.
+
+This really runs your code, side effects included: it downloads, logs and
+writes files as it would in the real job, and it is killed without a chance to
+clean up. Linux only.
+
+  preflight measure -o measured.yaml -- torchrun --nproc_per_node 6 train.py
+  preflight --config measured.yaml    # later, and instantly"""
+
+HEADING = "# Written by `preflight measure`. Sizes are bytes. Check with it: preflight --config THIS_FILE\n"
+
+
+def main(arguments: Sequence[str]) -> int:
+    options = _options(arguments)
+    from preflight.live.measure import measure
+    from preflight.live.measure.guard import free_ram_reader
+    from preflight.live.measure.supervisor import Limits
+
+    with Progress() as progress, redirect_stdout(sys.stderr):
+        facts = engine.gather(request_from(options), progress.say)
+        if earlier := next((one for key, one in facts.reading.settings.items() if key.startswith("measured.")), None):
+            raise InputError(f"{earlier.source} holds an earlier measurement; leave it out to measure again")
+        limits = Limits(options.steps, options.timeout, free_ram_reader())
+        measurement = measure(facts, limits, _Stages(progress, options.quiet).say)
+        report = engine.report_on(measurement.facts)
+    if lines := measurement.output.strip().splitlines()[-SHOWN_LINES:]:
+        say_error("".join(["preflight: the script's last output:\n", *(f"  {line}\n" for line in lines)]))
+    show(report, options, sys.stdout)
+    if options.output:
+        write_text(options.output, _file_text(measurement.values, options.output))
+    return report.exit_code(options.strict)
+
+
+def _options(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = Parser("measure", "[OPTIONS] [--steps N] [-o FILE] -- LAUNCH COMMAND", DESCRIPTION)
+    add = parser.add_argument
+    add("--steps", type=int, default=STEPS, metavar="N", help=f"optimizer steps to run [{STEPS}]")
+    add("--timeout", type=float, default=TIME_LIMIT_SECONDS, metavar="SECONDS", help="the time limit [%(default).0f]")
+    add("-o", "--output", metavar="FILE", help="keep the measurement, as a job file for --config")
+    add_check_options(parser)
+    options = parse(parser, arguments)
+    if not options.command:
+        parser.error("the launch command goes after --")
+    if options.steps < 1 or not options.timeout > 0:
+        parser.error("--steps and --timeout must be more than 0")
+    if sys.platform != "linux":
+        raise InputError("measure reads /proc, so it runs only on Linux and WSL")
+    if options.output is not None:
+        _refuse_bad_output(options.output, (*options.config, *options.command))
+    return options
+
+
+def _refuse_bad_output(path: str, inputs: Sequence[str]) -> None:
+    """Before the run, which may take minutes."""
+    target = os.path.realpath(path)
+    if path == "-" or path.lower().endswith(".toml") or os.path.isdir(target):
+        raise InputError(f"-o {path}: name a .yaml or .json file")
+    if not os.access(os.path.dirname(target), os.W_OK):
+        raise InputError(f"-o {path}: its folder is missing or cannot be written; choose another")
+    if os.path.exists(target) and any(os.path.realpath(word.rpartition("=")[2]) == target for word in inputs):
+        raise InputError(f"-o {path}: the job itself reads this file; choose another")
+
+
+def _file_text(values: Mapping[str, Any], path: str) -> str:
+    import yaml
+
+    text = json.dumps({"measured": values}, indent=2) + "\n"
+    return text if path.lower().endswith(".json") else HEADING + yaml.safe_dump(json.loads(text), sort_keys=False)
+
+
+class _Stages:
+    """A terminal has one line that changes. A log gets a line for each stage."""
+
+    def __init__(self, progress: Progress, is_quiet: bool) -> None:
+        self._progress, self._stage = progress, ""
+        self._logs = not is_quiet and not (sys.stderr and sys.stderr.isatty())
+
+    def say(self, stage: str, figure: str) -> None:
+        self._progress.say(f"{stage}; {figure}")
+        if self._logs and stage != self._stage:
+            say_error(f"preflight: {stage}" + (f"; {figure}" if self._stage else ""))
+        self._stage = stage
