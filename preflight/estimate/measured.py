@@ -129,7 +129,7 @@ def _host(job: Job, formulas: Estimates, machine: Machine, shm: list[Term], shif
             *(_kept(formulas.host, names.PINNED, names.OFFLOAD) if lacked_gpu else []),
         ]
     growth = Gap(f"its growth of {size_text(seen.growth_bytes)} a step", "see if it levels off: measure --steps 50")
-    return Estimate.peak(phases, [growth] if seen.growth_bytes else [], ["evaluation", "saving"])
+    return Estimate.peak(phases, [growth] if seen.growth_bytes else [], ["evaluation"])
 
 
 def _launcher(job: Job, formulas: Estimates, machine: Machine) -> list[Term]:

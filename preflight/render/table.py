@@ -17,7 +17,8 @@ def print_table(report: Report, stream: TextIO, verbose: bool = False, quiet: bo
     with Page(stream) as page:
         if not quiet:
             _overview(page, report, verbose)
-        explained = [one for one in report.checks if verbose and not one.problems and one.details]
+        explained = [one for one in report.checks if not one.problems and one.details]
+        explained = [one for one in explained if verbose or (_is_measured(one) and not quiet)]
         for verdict in problems + explained:
             _findings(page, verdict, verbose)
         if problems or not quiet:
@@ -48,8 +49,13 @@ def _has_figure(verdict: Verdict) -> bool:
     return verdict.findings[0].gauge is not None or verdict.summary.endswith("ignored")
 
 
+def _is_measured(verdict: Verdict) -> bool:
+    gauge = verdict.findings[0].gauge
+    return gauge is not None and any(term.measured for term in gauge.terms)
+
+
 def _findings(page: Page, verdict: Verdict, verbose: bool) -> None:
-    for finding in verdict.findings if verbose else verdict.problems:
+    for finding in verdict.findings if verbose else verdict.problems or verdict.findings[:1]:
         page.grid([[badge(finding.status), (verdict.id, "bold"), finding.summary]])
         if finding.gauge:
             _gauge(page, finding.gauge, verbose)

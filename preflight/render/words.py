@@ -32,7 +32,7 @@ def value_text(job: Job, key: str) -> str:
 
 def guesses(job: Job) -> list[tuple[str, str, str]]:
     """The key, value and source of all that was read by convention."""
-    keys = [key for key in KEYS if job.origin(key) == "guessed"]
+    keys = [key for key in KEYS if job.origin(key) == "guessed" and not key.startswith("measured.")]
     return [(key, value_text(job, key), job.settings[key].source) for key in keys]
 
 
@@ -41,6 +41,8 @@ def settings(job: Job) -> list[tuple[str, str, str]]:
     rows = []
     for key in KEYS:
         if job.is_described and (setting := job.settings.get(key)) and setting.value not in ((), {}):
+            if key.startswith("measured.") and (KEYS[key].kind != "size" or not setting.value):
+                continue
             mark = f" ({setting.origin})" if setting.origin in ("guessed", "measured") else ""
             rows.append((key, value_text(job, key), setting.source + mark))
     return rows

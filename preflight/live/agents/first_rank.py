@@ -13,7 +13,8 @@ from typing import Any, Callable
 POLL_SECONDS = 0.01
 
 _NAMES_THE_FIRST = re.compile(
-    r"(?<!lora_)(rank|process_index|procid)['\"]?(, *['\"]?0['\"]?)?[\]()]* *((==|!=|<=|>) *['\"]?0|< *1\b|(not )?in [\[({])"
+    r"(?<!lora_)(rank|process_index|procid)['\"]?(, *['\"]?0['\"]?)?[\]()]* *"
+    r"((==|!=|<=|>) *['\"]?0|< *1\b|(not )?in [\[({])"
     r"|\b0 *[=!]= *\S*rank|\b(not|if) [\w.]*(?<!lora_)rank(\(\))? *:"
     r"|is_(local_)?(main|master|primary|root|chief|leader)|(main|master)_proc|(process|global|rank)_?(zero|0)|\bmaster\b",
     re.IGNORECASE,

@@ -20,7 +20,7 @@ from preflight.records.keys import MEASURED_SCHEMA
 from preflight.records.reading import Note, Setting
 from preflight.records.units import plural, size_text
 
-SOURCE = "preflight measure"
+SOURCE = "the run"
 
 _SETTING_FILES = (".py", ".yaml", ".yml", ".toml", ".gin", ".cfg", ".ini", ".json")
 

@@ -20,7 +20,7 @@ def _total(text: bytes, *fields: bytes) -> int:
 
 
 def own_bytes(pid: int) -> int:
-    """All of one process's anonymous pages, shared with its children or not. It takes no time, whatever their number."""
+    """All of one process's anonymous pages, shared with its children or not. Instant, whatever their number."""
     status = read_proc(pid, "status")
     return (
         _total(status, b"RssAnon", b"VmSwap") if b"RssAnon" in status else _total(read_proc(pid, "smaps"), b"Anonymous")
