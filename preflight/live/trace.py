@@ -98,4 +98,5 @@ def _trace(job: Job, batch_sizes: list[int], answer: dict[str, Any]) -> Trace:
     keys = (*_SHAPING_KEYS, *(["train.strategy"] if job.train.precision.endswith("-mixed") else []))
     settings = {key: job.value(key) for key in keys}
     unbatched = min(max(peak - batched, 0), peak)
-    return Trace(answer["parameters"], answer["trainable_parameters"], peak, batch_size, settings, unbatched)
+    counts = answer["parameters"], answer["trainable_parameters"]
+    return Trace(*counts, peak, batch_size, settings, unbatched, answer["peaks"][0]["gradient_share"])

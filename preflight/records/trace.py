@@ -13,6 +13,7 @@ class Trace(NamedTuple):
     batch_size: int
     settings: Mapping[str, Any]  # the other job values that shaped the step
     unbatched: int = 0  # the part of `activations` that does not grow with the batch: autocast's copies of weights
+    gradient_share: float = 0.0  # of all gradients: how much they add to the peak of forward and backward
 
     def activations_for(self, job: Job) -> int | None:
         """Scaled to the job's batch size; None once any other traced value differs."""

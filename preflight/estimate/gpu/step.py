@@ -49,7 +49,9 @@ def phases_of(plan: Plan, sizes: Sizes) -> tuple[list[Term], Phases, list[Gap]]:
     gaps = [] if job.train.batch_size else [NO_BATCH_SIZE]
     if traced := _traced(job, sizes):
         # Gradients grow as activations are freed, so some of both are held at once.
-        phases[BACKWARD] = [*(held or map(possible, gradients)), *running, traced]
+        share = sizes.trace.gradient_share if sizes.trace else 0
+        grown = [possible(term)._replace(expected=round(term.expected * share)) for term in gradients]
+        phases[BACKWARD] = [*(held or grown), *running, traced]
     elif model and (job.train.seq_len or not needs_seq_len(model)):
         found = activations(plan, model, approximate=bool(sizes.model and sizes.model.approximate))
         phases |= _transformer_phases(plan, found, running)

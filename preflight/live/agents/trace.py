@@ -52,7 +52,7 @@ def trace(step: dict[str, Any]) -> dict[str, Any]:
     return {"parameters": base_parameters, "trainable_parameters": trained, "peaks": peaks}
 
 
-def run_step(model: torch.nn.Module, step: dict[str, Any], batch_size: int) -> dict[str, int]:
+def run_step(model: torch.nn.Module, step: dict[str, Any], batch_size: int) -> dict[str, float]:
     model.zero_grad(set_to_none=True)
     with Ledger([*model.parameters(), *model.buffers()]) as ledger:
         batch = make_batch(model, step, batch_size)
@@ -64,7 +64,11 @@ def run_step(model: torch.nn.Module, step: dict[str, Any], batch_size: int) -> d
     if step["checkpointing"] and not recomputed:
         raise Untraceable("the model recomputes no activations", "turn checkpointing on inside model.factory")
     gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
-    return {"activations": ledger.peak(without=gradients), "with_gradients": ledger.peak(without=[])}
+    activations, gradient_bytes = ledger.peak(without=gradients), sum(storage_of(one).nbytes() for one in gradients)
+    return {
+        "activations": activations,
+        "gradient_share": (ledger.peak(without=[]) - activations) / (gradient_bytes or 1),
+    }
 
 
 class Ledger(TorchDispatchMode):
