@@ -120,9 +120,9 @@ def _too_few(ctx: Context) -> Result:
     is_fatal = job.is_certain("launch.nproc")
     if job.resources.gpus == count and (ctx.runs_elsewhere or job.reading.scheduler != "docker"):
         fixes.append(Fix(f"ask for {ranks} GPUs", set={"resources.gpus": ranks}))
-    elif (instances := sum(len(gpu.mig or ()) for gpu in present)) >= ranks:
-        details = [f"of the {instances} MIG instances, a process sees one; NCCL does not work between them"]
-        is_fatal = is_fatal and job.uses_nccl
+    elif any(gpu.mig for _, gpu in visible(ctx)):
+        details = ["a process that sees a MIG instance gets no other GPU, and NCCL does not work between instances"]
+        is_fatal = is_fatal and job.uses_nccl and sum(gpu.mig is None for gpu in present) < ranks
     elif len(present) > count and (wanted := variable(ctx, VISIBLE)) is not None:
         details.append(f"{VISIBLE}={wanted} shows {count} of this machine's {len(present)}")
         fixes += [_show_all(ctx)] if len(present) >= ranks else []

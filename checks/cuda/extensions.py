@@ -5,15 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from preflight import Context, Fix, Result, check
-from preflight.records.gpu import Gpu, order_is_certain
 from preflight.records.software import Extension
 from preflight.records.versions import release
 
 from . import tinycudann
-from .arch import NO_KERNEL
-from .installs import install_companion, name_the_interpreter, pip, update_driver
-from .stakes import capabilities, hit_by, in_use, knows_software, listed, model, verdict, why_no_gpus
-from .targets import Support, Target, shown, support, targets_of
+from .code import Code
+from .installs import install_companion, name_the_interpreter, pip
+from .stakes import capabilities, in_use, knows_software, listed, model, verdict, why_no_gpus
+from .targets import Support, shown, targets_of
 
 # Importing these loads no binary, or survives a broken one.
 _LOAD_LATER = ("apex", "bitsandbytes", "deepspeed", "detectron2", "mmcv", "pytorch3d", "torchao", "xformers")
@@ -34,7 +33,9 @@ def extensions_run(ctx: Context) -> Iterator[Result]:
     findings += [_judge(ctx, extension) for extension in extensions]
     if fine := [finding.subject or "" for finding in findings if finding.status == "pass"]:
         verb = "suits" if len(set(fine)) == 1 else "suit"
-        yield Result.ok(f"{listed(fine, 2)} {verb} this torch" + ("" if why_no_gpus(ctx) else " and GPU"))
+        yield Result.ok(
+            f"{listed(fine, 2)} {verb} this torch" + " and GPU" * bool(ctx.machine.torch.cuda and in_use(ctx))
+        )
     yield from findings or [Result.skip("no CUDA extension is installed")]
 
 
@@ -83,10 +84,10 @@ def _judge(ctx: Context, extension: Extension) -> Result:
 
 
 def _unlinked(ctx: Context, extension: Extension, name: str) -> Result | None:
-    if not extension.missing_symbols or extension.jit:  # torch rebuilds those when its own headers change
+    if not extension.missing_symbols:
         return None
-    is_fatal = _is_loaded(ctx, extension) and knows_software(ctx) and not extension.partly_links
-    return verdict(is_fatal)(
+    may_escape = extension.partly_links or extension.jit  # torch builds again if it notices that its headers changed
+    return verdict(_is_loaded(ctx, extension) and knows_software(ctx) and not may_escape)(
         f"{name} was built for another torch",
         [_rebuild(ctx, extension), *name_the_interpreter(ctx)],
         details=[f"loading it dies with: undefined symbol: {extension.missing_symbols[0]}"],
@@ -116,68 +117,28 @@ def _on_the_gpus(ctx: Context, extension: Extension, name: str) -> Result:
         if extension.missing_symbols == ():
             return Result.ok(f"{name} links against this torch")
         return Result.skip(reason or f"{name} has no GPU code")
+    code = Code(name, targets, extension.ptx_needs)
+    # A build in torch's cache is compiled again when its flags change, as they do on another GPU.
+    is_needed = _is_called(ctx, name) and not extension.jit
     if builds := tinycudann.builds(extension, targets):
-        return _chosen_build(ctx, extension, targets, builds)
-    return _kernels(ctx, extension, name, targets)
+        finding = tinycudann.judge(ctx, code, builds, is_needed)
+    else:
+        fixes = [_rebuild(ctx, extension)]
+        finding = code.cannot_run(ctx, fixes, is_needed)
+        if not finding and (name in required(ctx) or _is_called(ctx, name)):
+            finding = _partly_built(ctx, extension, code, fixes) or code.needs_compiling(ctx, fixes)
+    return finding or Result.ok(f"{name} runs on these GPUs", details=[code.built_for])
 
 
-def _chosen_build(ctx: Context, extension: Extension, targets: list[Target], builds: list[int]) -> Result:
-    name, wanted = tinycudann.NAME, tinycudann.wanted(ctx)
-    chosen = tinycudann.choice(builds, wanted)
-    if chosen is None:
-        return verdict(_is_loaded(ctx, extension) and knows_software(ctx) and _sees_these_gpus(ctx))(
-            f"{name} is built for {listed(map(str, sorted(set(builds))))}; the GPU is {wanted}",
-            tinycudann.rebuild(ctx),
-            details=['importing it dies with "Could not find compatible tinycudann extension"'],
-        )
-    finding = _kernels(ctx, extension, name, [target for target in targets if target.number == chosen] or targets)
-    if chosen == wanted or finding.status == "fail":
-        return finding
-    details = ["it warns about this at import, but loads: this is no reason for a crash", *finding.details[1:]]
-    if chosen <= tinycudann.LAST_WITHOUT_FUSED_MLP < wanted:
-        details.append("this build has no FullyFusedMLP, and falls back to the slower CutlassMLP")
-    slower = Result.warn(
-        f"{name} is built for {chosen}, and slower on {wanted}", tinycudann.rebuild(ctx), details=details
-    )
-    return slower if finding.status == "pass" or finding.summary.endswith("PTX") else finding
-
-
-def _sees_these_gpus(ctx: Context) -> bool:
-    """Among mixed models, an index in CUDA_VISIBLE_DEVICES may mean another GPU."""
-    machine = ctx.machine
-    return machine.visible_gpus == machine.gpus or order_is_certain(machine.gpus or (), machine.env or {})
-
-
-def _kernels(ctx: Context, extension: Extension, name: str, targets: list[Target]) -> Result:
-    def level(gpu: Gpu, among: list[Target] = targets) -> Support:
-        built_with = extension.ptx_needs
-        return support(among, gpu.capability, built_with, ctx.machine.driver) if gpu.capability else Support.NATIVE
-
-    built, fixes = f"it is built for {shown(targets)}", [_rebuild(ctx, extension)]
-    if (hit := hit_by(ctx, lambda gpu: level(gpu) < Support.PTX)).gpus:
-        gpu, effect = hit.gpus[0][1], NO_KERNEL
-        if level(gpu) is Support.PTX_TOO_NEW:
-            fixes.append(update_driver(ctx, extension.ptx_needs))
-            effect = "its PTX would do, but the driver is too old to compile that"
-        # A build in torch's cache is compiled again when its flags change, as they do on another GPU.
-        is_fatal = hit.is_certain and _is_called(ctx, name) and knows_software(ctx) and not extension.jit
-        return verdict(is_fatal)(f"{name} has no code for the {model(gpu)}", fixes, details=[built, effect])
-    if name in required(ctx) or _is_called(ctx, name):
-        for _, gpu in in_use(ctx):
-            if any(level(gpu, group) < Support.PTX for group in _main_group(extension, name)):
-                effect = "most of its source files lack this target; a kernel from one of those ends the job"
-                return Result.warn(f"parts of {name} have no code for the {model(gpu)}", fixes, details=[built, effect])
-            if level(gpu) is Support.PTX:
-                effect = "the driver compiles its kernels at their first use, and they may run slower"
-                return Result.warn(f"{name} runs only through PTX", fixes, details=[built, effect])
-    return Result.ok(f"{name} runs on these GPUs", details=[built])
-
-
-def _main_group(extension: Extension, name: str) -> list[list[Target]]:
-    """The targets of most of its files. Those made for one GPU alone, such as `9.0a`, are chosen at run time."""
+def _partly_built(ctx: Context, extension: Extension, code: Code, fixes: list[Fix]) -> Result | None:
+    """Judges the targets of most of its files. Files for one GPU alone, such as `9.0a`, are chosen at run time."""
     groups = sorted(extension.groups or (), key=lambda group: -(group.files or 0))
-    general = (targets_of(group.archs or ()) or [] for group in groups if name != tinycudann.NAME)
-    return [targets for targets in general if not all(target.suffix for target in targets)][:1]
+    each = (targets_of(group.archs or ()) or [] for group in groups)
+    usual = next((targets for targets in each if not all(target.suffix for target in targets)), None)
+    if not usual or not (gpus := code._replace(targets=usual).hit(ctx, Support.NONE, Support.PTX_TOO_NEW).gpus):
+        return None
+    effect = f"most of its files are built only for {shown(usual)}; a kernel from one of those ends the job"
+    return Result.warn(f"parts of {code.name} have no code for the {model(gpus[0][1])}", fixes, details=[effect])
 
 
 def _rebuild(ctx: Context, extension: Extension) -> Fix:

@@ -6,18 +6,20 @@ from preflight import Context, Fix, Result, check
 from preflight.records.gpu import Gpu, Health, Link
 from preflight.records.units import GiB, MiB, plural, size_text
 
-from .stakes import Numbered, hit_by, in_use, leave_out, listed, named, verdict, visible, why_no_gpus
+from .stakes import Numbered, hit_by, in_use, leave_out, listed, named, stops_cuda, verdict, visible, why_no_gpus
 
 NOTABLE_PROCESSES = 512 * MiB  # about one CUDA context
 NOTABLE_UNNAMED = 2 * GiB  # more than a desktop holds; containers and WSL do not list the processes
 
 _RESET = "sudo nvidia-smi --gpu-reset -i "
-_XID = "sudo dmesg | grep Xid"
 
 
 @check("cuda.health")
 def gpus_are_healthy(ctx: Context) -> Iterator[Result]:
     """No GPU is lost, failing, throttled, badly connected or held by another process."""
+    if ctx.machine.driver.problem == "lost" and ctx.job.launch.device != "cpu":
+        yield _lost_gpu("a GPU", stops_cuda(ctx))
+        return
     if reason := why_no_gpus(ctx):
         yield Result.skip(reason)
         return
@@ -57,12 +59,16 @@ def _ids(gpus: Numbered) -> str:
 def _lost(ctx: Context) -> Iterator[Result]:
     """One lost GPU stops CUDA from starting in any process that can see it, whichever GPU that process wants."""
     if lost := _all(ctx, lambda gpu: _health(gpu).lost):
-        yield verdict(any(_health(gpu).lost for _, gpu in visible(ctx)) or not ctx.job.is_described)(
-            f"the driver has lost {named(lost)}",
-            Fix("reboot; if it happens again, have the card and its power checked", paste=_XID),
-            details=["it has fallen off the bus, or needs a reset"],
-            subject="lost",
-        )
+        yield _lost_gpu(named(lost), not ctx.job.is_described or any(_health(gpu).lost for _, gpu in visible(ctx)))
+
+
+def _lost_gpu(which: str, is_fatal: bool) -> Result:
+    return verdict(is_fatal)(
+        f"the driver has lost {which}",
+        Fix("reboot; if it happens again, have the card and its power checked", paste="sudo dmesg | grep Xid"),
+        details=["it has fallen off the bus, or needs a reset"],
+        subject="lost",
+    )
 
 
 def _memory_faults(ctx: Context) -> Iterator[Result]:

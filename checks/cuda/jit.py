@@ -3,7 +3,6 @@
 import re
 import shlex
 from collections.abc import Iterator
-from pathlib import PurePosixPath
 
 from preflight import Context, Fix, Result, check
 from preflight.records.software import Jit, Lock
@@ -65,7 +64,7 @@ def _locks(ctx: Context, locks: tuple[Lock, ...]) -> Iterator[Result]:
     if release(ctx.machine.torch.version) >= LOCKS_ARE_ADVISORY:
         return
     for path, age in locks:
-        name = PurePosixPath(path or "").parent.name or "a build"
+        name = (path or "").rpartition("/")[0].rpartition("/")[2] or "an extension"
         is_needed = name in required(ctx) and ctx.job.is_certain("requires.extensions")
         is_stale = (age or 0) > LONGEST_BUILD_SECONDS and not ctx.machine.is_snapshot
         held = "no process here holds it" + ("" if age is None else f", and it is {_age(age)} old")

@@ -31,7 +31,7 @@ def libraries_are_present(ctx: Context) -> Iterator[Result]:
     reason = why_no_gpus(ctx)
     if reason and (ctx.job.launch.device != "cuda" or not ctx.job.requires.libraries):
         yield Result.skip(reason)
-    elif present is None:
+    elif present is None or (ctx.machine.driver.problem == "missing" and ctx.job.resources.gpus):
         yield Result.skip("the driver's libraries are unknown")
     else:
         needed = list(dict.fromkeys([*([] if reason else [LIBCUDA]), *ctx.job.requires.libraries]))
@@ -44,11 +44,18 @@ def _missing(ctx: Context, name: str) -> Result:
         fix = Fix("check the job on the machine itself")
         return Result.warn(f"the snapshot does not say whether {name} is there", fix, subject=name)
     if name == LIBCUDA:
-        is_fatal = stops_cuda(ctx)
+        is_fatal = stops_cuda(ctx) and _is_surely_absent(ctx)
     else:
         is_fatal = ctx.job.is_certain("requires.libraries") and not name.startswith(_IN_WHEELS)
     details = ["a program that loads it at run time often dies with a segfault and no message"] * (name != LIBCUDA)
     return verdict(is_fatal)(f"{name} is missing", _fixes(ctx, name), details=details, subject=name)
+
+
+def _is_surely_absent(ctx: Context) -> bool:
+    """NVML works, so libcuda may well lie where only torch's own search path leads, as on NixOS."""
+    mounted = variable(ctx, CAPABILITIES)
+    was_stated = not ctx.is_local and not ctx.machine.is_snapshot
+    return was_stated or (mounted is not None and not {"all", "compute"} & {*mounted.split(",")})
 
 
 def _fixes(ctx: Context, name: str) -> list[Fix]:

@@ -25,6 +25,7 @@ class Support(IntEnum):
     PTX_TOO_NEW = 1  # there is only PTX, and the driver is too old to compile it
     PTX = 2  # the driver compiles it at the first start
     NATIVE = 3
+    UNKNOWN = 4  # last, so that it is never taken for a fault
 
 
 class Target(NamedTuple):
@@ -62,8 +63,10 @@ def first_branch(cuda: str | None) -> str:
     return f"{min(branches)} or later" if branches else f"one for CUDA {cuda}"
 
 
-def support(targets: Iterable[Target], capability: str, built_with: str | None, driver: Driver) -> Support:
+def support(targets: Iterable[Target], capability: str | None, built_with: str | None, driver: Driver) -> Support:
     """`built_with` is the CUDA version that the code's PTX comes from."""
+    if not capability:
+        return Support.UNKNOWN
     toolkit, present = release(built_with)[:2], release(driver_cuda(driver))[:2]
     usable = [target for target in targets if _runs(target, number_of(capability), toolkit)]
     if not usable:

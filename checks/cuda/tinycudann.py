@@ -1,10 +1,12 @@
 """tinycudann keeps one binary for each compute capability, and picks one of them when it is imported."""
 
-from preflight import Context, Fix
+from preflight import Context, Fix, Result
+from preflight.records.gpu import order_is_certain
 from preflight.records.software import Extension
 
+from .code import Code
 from .installs import pip
-from .stakes import capabilities, visible
+from .stakes import capabilities, knows_software, listed, verdict, visible
 from .targets import Target, number_of
 
 NAME = "tinycudann"
@@ -24,13 +26,24 @@ def builds(extension: Extension, targets: list[Target]) -> list[int]:
     return [target.number for target in targets]
 
 
-def wanted(ctx: Context) -> int:
-    """It goes by the oldest visible GPU, whether or not a rank runs there."""
-    return number_of(capabilities(visible(ctx))[0])
-
-
-def choice(available: list[int], target: int) -> int | None:
-    return max((build for build in available if build == target or (build < target and build in _TRIED)), default=None)
+def judge(ctx: Context, code: Code, available: list[int], is_needed: bool) -> Result | None:
+    wanted = number_of(capabilities(visible(ctx))[0])  # the oldest visible GPU, whether or not a rank runs there
+    chosen = max((one for one in available if one == wanted or (one < wanted and one in _TRIED)), default=None)
+    if chosen is None:
+        gpus, env = ctx.machine.gpus or (), ctx.machine.env or {}
+        sees_it = len(visible(ctx)) == len(gpus) or order_is_certain(gpus, env)
+        return verdict(is_needed and sees_it and knows_software(ctx))(
+            f"{NAME} is built for {listed(map(str, sorted(available)))}; the GPU is {wanted}",
+            rebuild(ctx),
+            details=['importing it dies with "Could not find compatible tinycudann extension"'],
+        )
+    code = code._replace(targets=[target for target in code.targets if target.number == chosen] or code.targets)
+    if (broken := code.cannot_run(ctx, [rebuild(ctx)], is_needed)) or chosen == wanted:
+        return broken
+    details = ["it warns about this at import, but runs: this is no reason for a crash"]
+    if chosen <= LAST_WITHOUT_FUSED_MLP < wanted:
+        details.append("this build has no FullyFusedMLP, and falls back to the slower CutlassMLP")
+    return Result.warn(f"{NAME} is built for {chosen}, and slower on {wanted}", rebuild(ctx), details=details)
 
 
 def rebuild(ctx: Context) -> Fix:

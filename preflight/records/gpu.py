@@ -80,7 +80,7 @@ class Driver:
     cuda: Version | None = None
     libraries: tuple[str, ...] | None = None
     compat: bool | None = None  # a forward-compatibility `libcuda` is on the library path
-    problem: str | None = None  # missing, unloaded, mismatch, blocked, hung or unreadable
+    problem: str | None = None  # missing, unloaded, mismatch, lost, blocked, hung or unreadable
     problem_detail: str | None = None
     cards: int | None = None  # NVIDIA GPUs on the PCI bus, counted when the driver shows none
 

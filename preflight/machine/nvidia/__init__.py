@@ -14,6 +14,7 @@ _INIT_ERRORS = {
     4: ("blocked", "NVML: insufficient permissions"),
     9: ("unloaded", "NVML: driver not loaded"),
     12: ("missing", "libnvidia-ml.so.1 was not found"),
+    15: ("lost", "NVML: a GPU is lost"),
     17: ("blocked", "NVML: GPU access blocked by the operating system"),
     18: ("mismatch", "NVML: driver/library version mismatch"),
 }

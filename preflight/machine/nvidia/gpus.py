@@ -1,5 +1,6 @@
 """Turning NVML's answers about one GPU into its record."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,10 +16,14 @@ _FABRIC_STATES = {1: "not started", 2: "starting", 3: "ready"}
 
 def gpu_from(answers: Mapping[str, Any], target: Target) -> Gpu:
     capability, instances, processes = answers.get("capability"), answers.get("mig"), answers.get("processes")
+    free = answers.get("free")
+    if processes and free is not None:  # a training script that calls us may already hold some of its memory
+        free += sum(held or 0 for pid, held in processes if pid == os.getpid())
+        processes = [(pid, held) for pid, held in processes if pid != os.getpid()]
     return Gpu(
         name=answers.get("name"),
         memory=answers.get("memory"),
-        free=answers.get("free"),
+        free=free,
         reserved=answers.get("reserved"),
         capability="{}.{}".format(*capability) if capability and capability[0] else None,
         uuid=answers.get("uuid"),

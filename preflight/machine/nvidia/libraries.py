@@ -2,13 +2,9 @@
 
 import os
 from collections.abc import Iterable
-from contextlib import suppress
 
-from preflight.inputs.files import open_regular
+from preflight.machine.system_files import read_bytes
 from preflight.machine.target import Target
-from preflight.records.units import MiB
-
-MAX_CACHE_BYTES = 16 * MiB
 
 
 def find_libraries(names: Iterable[str], target: Target) -> dict[str, str]:
@@ -16,8 +12,8 @@ def find_libraries(names: Iterable[str], target: Target) -> dict[str, str]:
     variables = (target.reading.value("launch.env") or {}, target.environ)
     searched = [folder for env in variables for folder in env.get("LD_LIBRARY_PATH", "").split(":") if folder]
     searched = list(filter(os.path.isdir, dict.fromkeys(searched)))
-    built_in = [f"/usr/lib/{os.uname().machine}-linux-gnu", "/usr/lib64", "/usr/lib"]
-    cache = _loader_cache(target)
+    built_in = [f"/usr/lib/{os.uname().machine}-linux-gnu", "/usr/lib64", "/usr/lib", "/run/opengl-driver/lib"]
+    cache = read_bytes(target.path("/etc/ld.so.cache")) or b""
     found = {}
     for name in names:
         places = [os.path.join(folder, name) for folder in searched]
@@ -25,12 +21,6 @@ def find_libraries(names: Iterable[str], target: Target) -> dict[str, str]:
         if path := next(filter(os.path.isfile, places), None):
             found[name] = path
     return found
-
-
-def _loader_cache(target: Target) -> bytes:
-    with suppress(OSError), open_regular(target.path("/etc/ld.so.cache")) as file:
-        return file.read(MAX_CACHE_BYTES)
-    return b""
 
 
 def _cached(name: str, cache: bytes) -> list[str]:

@@ -6,6 +6,7 @@ What a hang or a crash leaves behind is therefore still usable, and its last lin
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 MOST_GPUS = 1024
 MOST_NVLINKS = 36
 UNCORRECTED, VOLATILE, PEER_READ = 1, 0, 0  # pynvml's own NVML_P2P_CAPS_INDEX_READ is a tuple by mistake
-NO_PERMISSION, GPU_LOST, UNKNOWN_ERROR = 4, 15, 999
+NO_PERMISSION, NO_LIBRARY, GPU_LOST, UNKNOWN_ERROR = 4, 12, 15, 999
 # From a handle, these mean that the GPU cannot be used: no power, no interrupts, off the bus, needs a reset.
 UNREACHABLE = (8, 11, GPU_LOST, 16, UNKNOWN_ERROR)
 
@@ -32,7 +33,6 @@ PLAIN_QUERIES = {
 
 def tell(message: object) -> None:
     sys.stdout.write(f"\n{message!a}\n")  # the driver may have printed half a line of its own
-    sys.stdout.flush()
 
 
 class Session:
@@ -44,6 +44,7 @@ class Session:
     def ask(self, function: str, *arguments: Any) -> Any:
         """None where this GPU, driver or version of pynvml has no answer."""
         tell(function if self.gpu is None else f"{function} on GPU {self.gpu}")
+        sys.stdout.flush()
         self.error = None
         try:
             return getattr(self.nvml, function)(*arguments)
@@ -141,10 +142,22 @@ class Session:
         return None
 
 
+def has_library() -> bool:
+    """Spares a machine without a driver the import of pynvml, which is most of this process's life."""
+    try:
+        return sys.platform == "win32" or bool(ctypes.CDLL("libnvidia-ml.so.1"))
+    except OSError:
+        return False
+
+
 if __name__ == "__main__":
     sys.path += sys.argv[1:]
-    import pynvml
+    if has_library():
+        import pynvml
 
-    Session(pynvml).survey()
+        Session(pynvml).survey()
+    else:
+        tell((None, "error", NO_LIBRARY))
     tell((None, "done", True))
+    sys.stdout.flush()
     os._exit(0)  # NVML's own clean-up is slow, and the kernel does the same

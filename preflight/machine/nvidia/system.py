@@ -2,10 +2,9 @@
 
 import os
 import sys
-from contextlib import suppress
 from typing import NamedTuple
 
-from preflight.inputs.files import open_regular
+from preflight.machine.system_files import names_in, read
 from preflight.machine.target import Target
 
 NVIDIA, AMD, INTEL, HABANA = "0x10de", "0x1002", "0x8086", "0x1da3"  # PCI vendor ids
@@ -20,9 +19,7 @@ class Cards(NamedTuple):
 
 def first_line(path: str) -> str:
     """Empty when it cannot be read."""
-    with suppress(OSError), open_regular(path) as file:
-        return file.readline(512).decode(errors="replace").strip("\0\n ")
-    return ""
+    return read(path).partition("\n")[0].strip("\0 ")
 
 
 def find_cards(target: Target) -> Cards:
@@ -38,10 +35,8 @@ def find_cards(target: Target) -> Cards:
 
 def _gpu_vendors(target: Target) -> list[str]:
     bus = target.path("/sys/bus/pci/devices")
-    with suppress(OSError):
-        devices = [os.path.join(bus, address) for address in os.listdir(bus) if address != _INTEL_INTEGRATED]
-        return [first_line(f"{one}/vendor") for one in devices if first_line(f"{one}/class").startswith(_GPU_CLASSES)]
-    return []
+    devices = [os.path.join(bus, address) for address in names_in(bus) or () if address != _INTEL_INTEGRATED]
+    return [first_line(f"{one}/vendor") for one in devices if first_line(f"{one}/class").startswith(_GPU_CLASSES)]
 
 
 def jetson_model(target: Target) -> str | None:

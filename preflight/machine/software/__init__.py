@@ -11,7 +11,7 @@ from preflight.machine.software.choice import choose_environment
 from preflight.machine.software.environment import Environment
 from preflight.machine.software.extensions import read_extension
 from preflight.machine.software.jit import build_folders, built_packages, read_jit
-from preflight.machine.software.packages import NOT_EXTENSIONS, find_packages
+from preflight.machine.software.packages import find_packages, has_cuda_source
 from preflight.machine.software.torch_build import Exports, read_torch
 from preflight.machine.target import Target
 from preflight.records.reading import Reading
@@ -23,8 +23,8 @@ def probe_software(target: Target) -> tuple[Python, Torch, tuple[Extension, ...]
     environment, guessed = choose_environment(target, environ)
     python = Python(environment.version, environment.python, guessed)
     folder = environment.package("torch")
-    if not folder and not any(one.is_site for one in environment.folders):
-        return python, Torch(), None, None  # a layout that we don't know proves nothing
+    if not folder and (environment.release_of("torch") or not any(one.is_site for one in environment.folders)):
+        return python, Torch(), None, None  # a layout or an import hook that we don't know proves nothing
     torch = read_torch(folder, environment)
     if sys.platform != "linux" or not folder:
         return python, torch, None, None
@@ -56,9 +56,12 @@ def _installed(environment: Environment, reading: Reading, exports: Exports, cud
     if required:
         beside_job = list(dict.fromkeys([*beside_job, os.getcwd(), *map(os.path.abspath, reading.folders)]))
     imported = set(reading.script.imports if reading.script else ())
-    for package in find_packages(environment, required, imported, beside_job):
+    packages = find_packages(environment, required, imported, beside_job)
+    for package in packages:
         if extension := read_extension(package, exports, cuda):
-            yield extension
+            yield replace(extension, version=environment.release_of(package.name))
         elif package.name in required:
-            source_only = not package.binaries and package.name not in NOT_EXTENSIONS
-            yield Extension(package.name, path=package.path, source_only=source_only or None)
+            yield Extension(package.name, path=package.path, source_only=has_cuda_source(package) or None)
+    for name in sorted(required - {package.name for package in packages}):
+        if version := environment.release_of(name):  # installed behind an import hook that we cannot follow
+            yield Extension(name, version)

@@ -34,7 +34,8 @@ def choose_environment(target: Target, environ: Mapping[str, str]) -> tuple[Envi
         return own, in_another or bool(reading.python or reading.python_wrapper)
     found = (find_interpreter(name, target.environ, may_run=True) for name in ("python", "python3"))
     python = next(filter(None, found), sys.executable)
-    return own if python == sys.executable else _read(python, environ), True
+    on_path = own if python == sys.executable else _read(python, environ)
+    return on_path, not on_path.package("torch") or bool(reading.python or reading.python_wrapper)
 
 
 def _read(python: str, environ: Mapping[str, str]) -> Environment:

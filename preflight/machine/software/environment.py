@@ -32,6 +32,12 @@ class Environment(NamedTuple):
     def version(self) -> str | None:
         return self.tag and self.tag.rstrip("t")
 
+    def release_of(self, name: str) -> str | None:
+        """The version in the metadata of the distribution with this name."""
+        start, kinds = f"{name.lower()}-", (".dist-info", ".egg-info")
+        found = (one for folder in self.folders for one in folder.names if one.endswith(kinds))
+        return next((one.rpartition(".")[0].split("-")[1] for one in found if one.lower().startswith(start)), None)
+
     def package(self, name: str) -> str | None:
         """The folder of a regular package."""
         places = [os.path.join(folder.path, name) for folder in self.folders if folder.names.get(name)]
@@ -50,6 +56,8 @@ def read_environment(python: str, environ: Mapping[str, str], known: list[str]) 
     sites = _site_folders(venv, tag) if venv else []
     if not venv or settings.get("include-system-site-packages", "true").lower() == "true":
         sites += [*_user_site(tag, environ), *_site_folders(base, tag)]
+    for prefix in filter(None, environ.get("EBPYTHONPREFIXES", "").split(os.pathsep)):  # EasyBuild's `module load`
+        sites.append(os.path.join(prefix, "lib", f"python{tag}", "site-packages"))
     folders = {path: _folder(path) for path in filter(None, environ.get("PYTHONPATH", "").split(os.pathsep))}
     editable: dict[str, str] = {}
     for site in dict.fromkeys(os.path.realpath(path) for path in sites if os.path.isdir(path)):  # lib64 links to lib

@@ -82,7 +82,7 @@ def _missing_symbols(binaries: list[Binary], exports: Exports) -> list[list[byte
 
 
 def _bitsandbytes_choice(package: Package, cuda: str | None) -> list[str]:
-    """It ships a library per CUDA version and loads that of torch, or else the nearest of the same major, older first."""
+    """It ships a library per CUDA version and loads torch's, or else the nearest of the same major, older first."""
     wanted = release(cuda)[:2]
     matches = ((re.search(r"_cuda(\d\d)(\d)\.so$", path), path) for path in package.binaries)
     shipped = {(int(match[1]), int(match[2])): path for match, path in matches if match}

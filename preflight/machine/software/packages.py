@@ -3,7 +3,7 @@
 import os
 import re
 from collections import deque
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Set
 from typing import NamedTuple
 
 from preflight.machine.software.environment import Environment, Folder
@@ -13,14 +13,17 @@ from preflight.records.units import KiB
 MAX_DEPTH = 4  # deepspeed/ops/transformer/inference holds the deepest that we know of
 MAX_FOLDERS = 200  # of one package
 MAX_FOLDER_ENTRIES = 2000
+MAX_OWNERS = 3  # distributions that a package may come from
 
 # Never torch extensions. Some hold kernels, but choose among them or fall back to the CPU by rules of their own.
 NOT_EXTENSIONS = frozenset(
     """
     PIL aiohttp av botocore catboost ctranslate2 cuda cudf cuml cupy cupy_backends cupyx cv2 Cython debugpy faiss
-    functorch google grpc h5py jax_plugins jaxlib lightgbm llama_cpp llvmlite lxml matplotlib mypy mypyc numba numpy
-    nvidia onnx onnxruntime open3d paddle pandas pip polars pyarrow pynvml ray scipy setuptools skimage sklearn spacy
-    statsmodels sympy taichi tensorflow tensorrt tensorrt_libs thinc torch torchgen triton vtkmodules wandb warp xgboost
+    functorch google grpc h5py hf_xet jax_plugins jaxlib lightgbm llama_cpp llvmlite lxml markupsafe matplotlib mypy
+    mypyc numba numpy nvidia onnx onnxruntime open3d paddle pandas pip polars preflight preflight_checks psutil pyarrow
+    pydantic_core pynvml ray regex safetensors scipy sentencepiece setuptools skimage sklearn spacy statsmodels sympy
+    taichi tensorflow tensorrt tensorrt_libs thinc tiktoken tokenizers tomli torch torchgen torio triton vtkmodules wandb
+    warp xgboost yaml zmq
     """.split()  # noqa: SIM905
 )
 _TCNN_BINDINGS = "tinycudann_bindings"  # or `tinycudann_bindings_86` in version 1.6
@@ -44,7 +47,7 @@ def find_packages(
     found: dict[str, Package] = {}
     for stem, path in places:
         if stem not in found or not found[stem].binaries:  # the first on the path hides the others
-            binaries = [] if stem in NOT_EXTENSIONS else _binaries_at(path)
+            binaries = [] if stem in NOT_EXTENSIONS else _files_at(path, ".so")
             if binaries or stem not in found:
                 found[stem] = Package(stem, path, [one for one in binaries if _is_for(one, environment.tag)])
     if bindings := [found.pop(stem) for stem in list(found) if stem.startswith(_TCNN_BINDINGS)]:
@@ -63,46 +66,51 @@ def _editable(environment: Environment) -> Iterator[tuple[str, str]]:
 
 
 def _in_folder(folder: Folder, required: Set[str], only: Set[str] | None = None) -> Iterator[tuple[str, str]]:
-    metadata = {name.partition("-")[0].lower(): name for name in folder.names if name.endswith(".dist-info")}
+    distributions = {name.partition("-")[0].lower(): name for name in folder.names if name.endswith(".dist-info")}
     for entry, is_folder in folder.names.items():
         name = entry if is_folder else entry.partition(".")[0]
         if not name.isidentifier() or not (is_folder or entry.endswith((".so", ".py"))):
             continue
         path = os.path.join(folder.path, entry)
+        is_dull = name in NOT_EXTENSIONS or name in _NO_BINARIES or entry.endswith(".py") or name.endswith("__mypyc")
         if name in required or name.startswith(_TCNN_BINDINGS):
             yield name, path
-        elif (
-            name in NOT_EXTENSIONS
-            or name in _NO_BINARIES
-            or entry.endswith(".py")
-            or (only is not None and name not in only)
-        ):
+        elif is_dull or (only is not None and name not in only):
             continue
         elif is_folder and folder.is_site:
-            if name.lower() not in metadata or not _is_pure(os.path.join(folder.path, metadata[name.lower()])):
+            if not _is_pure(name, folder, distributions):
                 yield name, path
         elif not is_folder or os.path.exists(os.path.join(path, "__init__.py")):  # other folders may be datasets
             yield name, path
 
 
-def _is_pure(dist_info: str) -> bool:
-    return "-none-any" in start_of(os.path.join(dist_info, "WHEEL"), KiB)
+def _is_pure(package: str, site: Folder, distributions: Mapping[str, str]) -> bool:
+    """One small read spares a walk. The distribution may have a longer name: `hydra` comes from `hydra_core`."""
+    word = package.lower().strip("_")
+    owners = [word] if word in distributions else [name for name in distributions if word in name]
+    wheels = (os.path.join(site.path, distributions[owner], "WHEEL") for owner in owners)
+    return 0 < len(owners) <= MAX_OWNERS and all("-none-any" in start_of(wheel, KiB) for wheel in wheels)
 
 
-def _binaries_at(top: str) -> list[str]:
-    if top.endswith(".so"):
+def has_cuda_source(package: Package) -> bool:
+    """Without a binary beside it, such a package is built at launch."""
+    return not package.binaries and package.name not in NOT_EXTENSIONS and bool(_files_at(package.path, ".cu"))
+
+
+def _files_at(top: str, suffix: str) -> list[str]:
+    if top.endswith(suffix):
         return [top]
-    binaries, queue = [], deque([(top, 1)])
+    files, queue = [], deque([(top, 1)])
     for _ in range(MAX_FOLDERS):
         if not queue:
             break
         folder, depth = queue.popleft()
         for name, is_folder in entries(folder, MAX_FOLDER_ENTRIES).items():
-            if not is_folder and name.endswith(".so"):
-                binaries.append(os.path.join(folder, name))
+            if not is_folder and name.endswith(suffix):
+                files.append(os.path.join(folder, name))
             elif is_folder and depth < MAX_DEPTH and name.isidentifier() and name not in _NO_BINARIES:
                 queue.append((os.path.join(folder, name), depth + 1))
-    return binaries
+    return files
 
 
 def _is_for(binary: str, tag: str | None) -> bool:
