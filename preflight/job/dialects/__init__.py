@@ -12,7 +12,6 @@ from preflight.job.dialects.toolkit.tree import Tree, entries_of, laid_over, ove
 from preflight.records.errors import InputError
 from preflight.records.reading import Reading
 
-_TAKE_FLAGS = ("llamafactory", "trl", "lightning")
 # Any program may have these, so they alone do not make a file a training config.
 _COMMON_KEYS = ("train.output_dir", "loader.num_workers", "dataset.cache", "train.compile", "train.seq_len")
 
@@ -23,6 +22,8 @@ def read_foreign(document: Document, overrides: Sequence[str] = (), has_own_sect
     written = Tree(entries_of(document.data, path), path, document.format)
     tree = replace(written, entries=laid_over(written.entries, overrides_of(overrides)))
     dialect = dialect_of(tree)
+    if dialect.file_wins:
+        tree = replace(tree, entries=laid_over(tree.entries, written.entries))
     may_be_refused = dialect is OWN and not has_own_section
     if may_be_refused and (kind := what_else(written)):
         raise InputError(f"{path}: this is not a training config: it looks like {kind}")
@@ -39,11 +40,15 @@ def read_foreign(document: Document, overrides: Sequence[str] = (), has_own_sect
 def read_flags(flags: Mapping[str, Any], where: str) -> Reading:
     """A script's `--name value` flags; a bare switch is True. `where` is the script. Unknown flags are ignored."""
     tree = Tree(entries_of({name.lstrip("-"): value for name, value in flags.items()}, where), where, "flag")
-    dialect = dialect_of(tree, tuple(dialect for dialect in DIALECTS if dialect.module in _TAKE_FLAGS))
+    dialect = dialect_of(tree, tuple(dialect for dialect in DIALECTS if dialect.takes_flags))
     return _read(dialect, tree).reading(where if dialect is OWN else f"{where} ({dialect.name})")
 
 
 def _read(dialect: Dialect, tree: Tree) -> Draft:
     draft = Draft(replace(tree, command_syntax=dialect.command_syntax), dialect.name)
-    import_module(f"{__name__}.{dialect.module}").read(draft)
+    read_as(dialect, draft)
     return draft
+
+
+def read_as(dialect: Dialect, draft: Draft) -> None:
+    import_module(f"{__name__}.{dialect.module}").read(draft)

@@ -253,18 +253,12 @@ def _spell(draft: Draft, key: str, name: str) -> None:
     if key in _SPELT_AS_OURS:
         draft.spell_as(key, name)
     elif key == "launch.nproc":
-        draft.spell(key, lambda count, _: {name: _fewer(written, count)})
+        words.spell_devices(draft, name)
     elif key == "dataset.cache":
         off = False if written is True or words.bare(written) == "true" else "none"
         draft.spell(key, lambda value, _: {name: off} if value == "none" else {})
     elif key == "train.global_batch_size" and "train.batch_size" not in draft.settings:
         draft.spell("train.batch_size", lambda size, job: {name: size * job.train.grad_accum * job.world_size})
-
-
-def _fewer(devices: Any, count: int) -> Any:
-    if isinstance(devices, str) and "," in devices:
-        return ",".join(map(str, range(count)))
-    return list(range(count)) if isinstance(devices, list) else count
 
 
 def _places(tree: Tree) -> dict[str, list[_Place]]:

@@ -19,7 +19,7 @@ from preflight.records.reading import Note, Origin, Reading, Rule, Setting, Spel
 T = TypeVar("T")
 
 Table = Mapping[str, tuple[str, Any]]  # job key: (the framework's names for it, its default or None)
-Changes = Mapping[str, Any]  # values of the framework's own keys
+Changes = Mapping[str, Any]  # values of the framework's own keys; None removes one
 
 
 @dataclass
@@ -43,11 +43,12 @@ class Draft:
             key: setting._replace(origin="default") if self.doubts and setting.origin == "framework" else setting
             for key, setting in self.settings.items()
         }
+        stated = [key for key, setting in settings.items() if setting.origin == "stated"]
         return Reading(
             settings,
             sources=(source,),
             foreign=True,
-            spellings=self.spellings,
+            spellings=dict.fromkeys(stated, _in_words_only) | self.spellings,
             rules=tuple(self.rules),
             notes=tuple(dict.fromkeys(self.notes)),
             unmodelled=tuple(dict.fromkeys(self.unmodelled)),
@@ -69,7 +70,7 @@ class Draft:
                 return None
             problem, fix = f"is {scalars.shown(written)}, so it was not read", f"write {error}"
         if key != "train.output_dir":
-            self.notes.append(Note(f"{self.tree.source(name)} {problem}", fix))
+            self.notes.append(Note(f"{self.tree.source(name)} {problem}", fix, key or ""))
         if not key:
             self.doubts.append(name)
         return None
@@ -138,9 +139,14 @@ class Draft:
         for key, value in values.items():
             self.assume(key, value)
 
-    def require(self, extension: str, name: str) -> None:
-        extensions = (*(self.value("requires.extensions") or ()), extension)
-        self.state("requires.extensions", tuple(dict.fromkeys(extensions)), name, "framework")
+    def state_if_on(self, key: str, value: Any, *switches: str) -> bool:
+        if name := self.first_on(*switches):
+            self.state(key, value, name)
+        return bool(name)
+
+    def leave_out(self, part: Unmodelled, when: object) -> None:
+        if when:
+            self.unmodelled.append(part)
 
     def revise(self, key: str, settle: Callable[[Job, Machine], Any]) -> None:
         """Lets the whole job and the machine change the value read so far, unless another source replaces it."""
@@ -156,12 +162,13 @@ class Draft:
 
     # Fixes
 
-    def spell(self, key: str, changes: Callable[[Any, Job], Changes | None]) -> None:
+    def spell(self, key: str, changes: Callable[[Any, Job], Changes | str | None]) -> None:
+        """`changes` gives their keys' new values, or a finished line, or None where the framework cannot do it."""
         tree = self.tree
 
         def spelling(value: Any, job: Job) -> str | None:
             found = changes(value, job)
-            return None if found is None else lines(tree, found)
+            return found if found is None or isinstance(found, str) else lines(tree, found)
 
         self.spellings[key] = spelling
 
@@ -172,12 +179,19 @@ class Draft:
         else:
             self.spell_choices(key, {value: {name: word} for value, word in words.items()})
 
-    def spell_choices(self, key: str, choices: Mapping[Any, Changes]) -> None:
+    def spell_choices(self, key: str, choices: Mapping[Any, Changes | str]) -> None:
         """The framework cannot do a value that is left out."""
         self.spell(key, lambda value, _: choices.get(value))
 
-    def spell_command(self, key: str, template: str) -> None:
-        self.spellings[key] = lambda value, _: template.format(value)
+    def spell_shared_batch(self, name: str) -> None:
+        """Accumulation has no key: it follows from the global batch that `name` holds."""
+        before = self.value("train.global_batch_size")
+
+        def changes(steps: int, job: Job) -> Changes:
+            after = steps * (job.train.batch_size or 1) * job.world_size
+            return {} if after == before else {name: after}
+
+        self.spell("train.grad_accum", changes)
 
     def cannot_change(self, *keys: str) -> None:
         for key in keys:
@@ -186,6 +200,11 @@ class Draft:
     def does_not_train(self, purpose: str) -> None:
         text = f"{self.tree.file} is not a training config: it is {self.framework}'s for {purpose}"
         self.notes.append(Note(text, "pass the config that you train with"))
+
+
+def _in_words_only(value: Any, job: Job) -> str:
+    """Our own name for a key would mean nothing in their file."""
+    return ""
 
 
 def is_auto(written: Any) -> bool:

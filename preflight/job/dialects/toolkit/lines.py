@@ -16,7 +16,9 @@ def lines(tree: Tree, changes: Mapping[str, Any]) -> str:
         entry = tree.entry(name)
         parts = entry.parts if entry else tuple((tree.prefix + name).split("."))
         syntax = tree.command_syntax if entry and entry.file == COMMAND else tree.syntax
-        if syntax == "word":
+        if value is None and (not entry or syntax != "flag"):
+            words += [f"# remove {'.'.join(parts)}"] if tree.has(name) else []
+        elif syntax == "word":
             words.append(shlex.quote(f"{'' if entry else '++'}{'.'.join(parts)}={_bare(value)}"))
         elif syntax == "flag":
             words.append(_flag(".".join(parts), value, was_switch=bool(entry and entry.value is True)))
@@ -29,7 +31,9 @@ def lines(tree: Tree, changes: Mapping[str, Any]) -> str:
 
 def _insert(nested: dict[str, Any], parts: tuple[str, ...], value: Any) -> None:
     for part in parts[:-1]:
-        nested = nested.setdefault(part, {})
+        if not isinstance(nested.get(part), dict):
+            nested[part] = {}
+        nested = nested[part]
     nested[parts[-1]] = value
 
 

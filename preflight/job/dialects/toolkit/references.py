@@ -10,6 +10,7 @@ from preflight.job.dialects.toolkit.tree import Tree, entries_of
 from preflight.records.errors import InputError
 
 MAX_FILES = 200  # that one config may pull in
+MAX_MERGED_KEYS = 20_000  # in all of them
 MAX_PARENTS = 6  # folders above a config in which its project's root is looked for
 
 

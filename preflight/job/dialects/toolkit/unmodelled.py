@@ -23,6 +23,12 @@ FP64 = Unmodelled("64-bit weights, which are counted as 32-bit", 1.0, 2.0)
 # Gradients and optimizer state are split as in FSDP, but every rank holds whole 16-bit weights during a step.
 UNSHARDED_WEIGHTS = Unmodelled("FSDP that keeps whole weights between forward and backward", 1.0, 2.0)
 HYBRID_SHARDING = Unmodelled("FSDP that shards within a group of ranks, and is counted over all", 1.0, None)
+# A DeepSpeed config can shard everything and move it to RAM.
+UNREAD_DEEPSPEED = Unmodelled("DeepSpeed, whose config was not read", 0.02, 2.0)
+# Embeddings and the head are up to a third of a small model, at 16 bytes a weight instead of 2.
+SAVED_MODULES = Unmodelled("whole modules that are trained beside the adapters", 1.0, 2.0)
+# The cache grows by a third where a mask joins each RGB image.
+MASK_CHANNEL = Unmodelled("the mask that is cached with each image", 1.0, 4 / 3)
 
 
 def read_parallelism(draft: Draft, **names: str) -> int:

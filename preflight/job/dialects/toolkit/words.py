@@ -1,6 +1,7 @@
 """The words that frameworks use for optimizers, number types and devices. A ValueError says what was expected."""
 
 import re
+from math import ceil
 from typing import Any
 
 from preflight.inputs import scalars
@@ -31,6 +32,7 @@ UNKNOWN_OPTIMIZER_FACTOR = 1.5  # four fp32 states (Prodigy, Adan) instead of Ad
 _TYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16", "half": "fp16", "16": "fp16"}
 _TYPES |= {"fp32": "fp32", "float32": "fp32", "float": "fp32", "32": "fp32", "tf32": "fp32", "full": "fp32"}
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+LIGHTNING_PRECISIONS = {name: name.replace("fp", "") for name in ("bf16-mixed", "bf16-true", "fp16-mixed", "fp16-true")}
 FIRST_BF16_GENERATION = 8  # the major compute capability of Ampere
 
 
@@ -82,6 +84,11 @@ def precision(written: Any) -> str:
     return pure(_TYPES[kind]) if re.search("^pure|true$", word) else mixed(_TYPES[kind])
 
 
+def epochs(written: Any) -> int | None:
+    """A part of an epoch counts as one; -1 is no limit."""
+    return None if scalars.text(written).strip() == "-1" else ceil(scalars.number(written)) or None
+
+
 def best_half(machine: Machine) -> str:
     """What a framework picks when it is told to use bf16 where it can."""
     majors = [int(gpu.capability.partition(".")[0]) for gpu in machine.visible_gpus or () if gpu.capability]
@@ -95,6 +102,25 @@ def device_count(written: Any) -> Any:
     if isinstance(written, str) and "," in written:
         return len([part for part in written.strip("[]() ").split(",") if part.strip()])
     return "auto" if scalars.text(written).strip().lower() in ("-1", "all") else written
+
+
+def read_devices(draft: Draft, name: str, default: int | str | None = None) -> None:
+    draft.read("launch.nproc", name, default=default, convert=device_count)
+    spell_devices(draft, name)
+
+
+def spell_devices(draft: Draft, name: str) -> None:
+    """Fewer devices are written as the present ones are, and are the first of them."""
+    written = draft.tree.get(name)
+
+    def devices(count: int) -> Any:
+        if isinstance(written, str) and "," in written:
+            return ",".join(map(str, range(count))) + "," * (count == 1)
+        if isinstance(written, list):
+            return written[:count] if count <= len(written) else list(range(count))
+        return count
+
+    draft.spell("launch.nproc", lambda count, _: {name: devices(count)})
 
 
 def device(written: Any) -> str | None:

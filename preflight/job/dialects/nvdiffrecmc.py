@@ -1,0 +1,67 @@
+"""nvdiffrecmc's JSON. Most of what decides its fate is fixed in its code."""
+
+import json
+import os
+from glob import escape, glob
+
+from preflight.inputs.deadline import Stalled, within
+from preflight.inputs.files import READ_SECONDS, read_text
+from preflight.job.dialects.toolkit import references, unmodelled
+from preflight.job.dialects.toolkit.draft import Draft
+from preflight.records.errors import InputError
+
+_FIXED = {
+    "optimizer.name": "adam",
+    "train.precision": "fp32",
+    "loader.num_workers": 0,
+    "launch.device": "cuda",
+    "requires.extensions": ("tinycudann",),
+}
+OPTIX = "libnvoptix.so.1"
+
+
+def read(draft: Draft) -> None:
+    draft.read_table({"train.batch_size": ("batch", 1)})
+    draft.assume_all(_FIXED)
+    if not _is_nvdiffrec(draft):
+        draft.assume("requires.libraries", (OPTIX,))
+    scene = draft.text("ref_mesh")
+    if scene.lower().endswith(".obj"):  # its images are rendered as they are needed
+        draft.assume("dataset.cache", "none")
+        return
+    draft.read("dataset.cache", "pre_load", default="ram")
+    draft.spell_as("dataset.cache", "pre_load", {"none": False})
+    draft.assume("dataset.dtype", "float32")
+    draft.read("dataset.path", "ref_mesh")
+    if folder := scene and references.find(scene, draft.tree.file, os.path.isdir):
+        _read_scene(draft, folder)
+
+
+def _is_nvdiffrec(draft: Draft) -> bool:
+    """Its predecessor has the same keys and no ray tracer; only the checkout around the file tells them apart."""
+    utilities = references.find(os.path.join("render", "renderutils"), draft.tree.file, os.path.isdir)
+    tracer = utilities and os.path.join(os.path.dirname(utilities), "optixutils")
+    return bool(tracer and not references.first_that(os.path.isdir, [tracer]))
+
+
+def _read_scene(draft: Draft, folder: str) -> None:
+    """The validation set is preloaded as well: a NeRF scene's test frames, or an LLFF scene's images once more."""
+    try:
+        images, count = within(READ_SECONDS, lambda: _images(folder))
+    except (Stalled, InputError, ValueError, LookupError, TypeError, RecursionError):
+        images, count = folder, 0  # the whole folder is sampled instead
+    draft.state("dataset.path", images, "ref_mesh")
+    if count:
+        draft.state("dataset.samples", count, "ref_mesh", "framework")
+        draft.leave_out(unmodelled.MASK_CHANNEL, os.path.basename(images) == "images")
+
+
+def _images(folder: str) -> tuple[str, int]:
+    if os.path.isfile(os.path.join(folder, "poses_bounds.npy")):
+        images = os.path.join(folder, "images")
+        names = glob(os.path.join(escape(images), "*"))
+        return images, 2 * sum(name.lower().endswith(("png", "jpg", "jpeg")) for name in names)
+    train, test = (
+        json.loads(read_text(os.path.join(folder, f"transforms_{split}.json")))["frames"] for split in ("train", "test")
+    )
+    return os.path.dirname(os.path.normpath(os.path.join(folder, train[0]["file_path"]))), len(train) + len(test)

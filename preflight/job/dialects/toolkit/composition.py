@@ -1,0 +1,199 @@
+"""Hydra's defaults lists, composed without Hydra: importing it costs more than a whole check, and it loads plugins."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from preflight.inputs import scalars
+from preflight.inputs.files import read_text
+from preflight.job.dialects.toolkit import references
+from preflight.job.dialects.toolkit.tree import COMMAND, Entry, Tree, laid_over, normal
+from preflight.records.errors import InputError
+from preflight.records.reading import Note
+
+MAX_DEPTH = 30
+ROOT_LEVELS = 3  # how far above a group's file the root of its tree is looked for
+
+_PRIMARY_NAMES = ("train", "config", "main", "default")
+
+
+class Composed(NamedTuple):
+    entries: dict[str, Entry]
+    notes: list[Note]
+
+
+class _Config(NamedTuple):
+    tree: Tree
+    header: str | None  # its `# @package` line
+
+
+class _Default(NamedTuple):
+    """One item of a defaults list."""
+
+    group: str  # as written; for a bare config, its folder
+    option: Any
+    package: str | None = None
+    keywords: tuple[str, ...] = ()  # `optional`, `override`; `bare` for a config that is named without a group
+
+
+def compose(tree: Tree) -> Composed:
+    """`tree` is the file that the user named, with the command's overrides laid over it."""
+    command = {name: entry for name, entry in tree.entries.items() if entry.file == COMMAND}
+    text = read_text(tree.file) if references.first_that(os.path.isfile, [tree.file]) else ""  # a pipe is spent
+    top = _Config(tree, _header(text))
+    roots = references.folders_above(tree.file)[: ROOT_LEVELS + 1]
+    choices: dict[str, Any] = {}
+    if top.header == "_global_" and (primary := _primary_above(roots)):  # an experiment: it only changes a primary
+        roots, top = [os.path.dirname(primary) or "."], _load(primary)
+        group, option = posixpath.split(os.path.relpath(tree.file, roots[0]).replace(os.sep, "/"))
+        choices[group] = option
+    for name, entry in list(command.items()):
+        group = ".".join(entry.parts)
+        if references.first_that(os.path.isdir, [os.path.join(roots[0], group.partition("@")[0])]):
+            choices[group] = command.pop(name).value
+    composer = _Composer(roots, top)
+    entries = composer.entries(choices, [])
+    if unused := [key for key in composer.choices if key not in composer.used]:  # as in `+experiment=fast`
+        entries = composer.entries(choices, [_parse({key: composer.choices[key]}) for key in unused])
+    return Composed(laid_over(entries, command), list(dict.fromkeys(composer.notes)))
+
+
+def _header(text: str) -> str | None:
+    for line in text.split("\n"):
+        if line.strip() and not line.lstrip().startswith("#"):
+            break
+        if found := re.fullmatch(r"#\s*@package\s+(\S+)", line.strip()):
+            return found[1]
+    return None
+
+
+def _load(path: str) -> _Config:
+    text = read_text(path)
+    return _Config(references.tree_of(text, path), _header(text))
+
+
+def _primary_above(folders: list[str]) -> str | None:
+    for folder in folders[1:]:
+        for name in _PRIMARY_NAMES:
+            if path := references.first_that(os.path.isfile, [os.path.join(folder, f"{name}.yaml")]):
+                with suppress(InputError):
+                    if isinstance(_load(path).tree.get("defaults"), list):
+                        return os.path.normpath(path)
+    return None
+
+
+def _parse(item: Any) -> _Default:
+    if isinstance(item, dict) and item:
+        key, option = next(iter(item.items()))
+        *keywords, name = key.split() or [""]
+        group, at, package = name.partition("@")
+        return _Default(group, option, package if at else None, tuple(keywords))
+    path, at, package = str(item).partition("@")
+    return _Default(*posixpath.split(path), package if at else None, ("bare",))
+
+
+def _package(written: str, parent: str, group: str) -> str:
+    """`written` is relative to `parent`, unless it starts at `_global_`."""
+    parts = [*parent.split("."), *written.replace("_group_", group.replace("/", ".")).split(".")]
+    while "_global_" in parts:
+        parts = parts[parts.index("_global_") + 1 :]
+    return ".".join(part for part in parts if part not in ("", "_here_"))
+
+
+class _Composer:
+    def __init__(self, roots: list[str], top: _Config) -> None:
+        self._roots, self._top = roots, top
+        self._loaded: dict[str, _Config] = {}
+        self._visits = 0
+        self.choices: dict[str, Any] = {}  # by group, with `@package` where one is written
+        self.used: set[str] = set()
+        self.notes: list[Note] = []
+
+    def entries(self, choices: dict[str, Any], appended: list[_Default]) -> dict[str, Entry]:
+        self.choices, self._visits, self.notes = dict(choices), 0, []
+        merged: dict[str, Entry] = {}
+        keys = 0
+        for package, tree in reversed(list(self._backwards(self._top, "", "", (), appended))):
+            if (keys := keys + len(tree.entries)) > references.MAX_MERGED_KEYS:
+                raise InputError(f"{self._top.tree.file}: its defaults hold over {references.MAX_MERGED_KEYS:,} keys")
+            parts = tuple(filter(None, package.split(".")))
+            placed = [
+                entry._replace(parts=(*parts, *entry.parts))
+                for name, entry in tree.entries.items()
+                if name != "defaults" and entry.file != COMMAND
+            ]
+            named = {normal(".".join(entry.parts)): entry for entry in placed}
+            merged = laid_over(merged, {n: e for n, e in named.items() if e.value != "???" or n not in merged})
+        return merged
+
+    def _backwards(
+        self, config: _Config, folder: str, package: str, above: tuple[str, ...], appended: list[_Default]
+    ) -> Iterator[tuple[str, Tree]]:
+        """Last file first, as Hydra walks them, so that an override is known before the choice that it replaces."""
+        path = config.tree.file
+        if os.path.realpath(path) in above:
+            raise InputError(f"{path}: its defaults list includes itself; remove the cycle")
+        self._visits += 1
+        if self._visits > references.MAX_FILES or len(above) > MAX_DEPTH:
+            raise InputError(f"{self._top.tree.file}: its defaults pull in too many files, or too deep a chain")
+        written = config.tree.get("defaults")
+        items = list(map(_parse, written[: references.MAX_FILES])) if isinstance(written, list) else []
+        myself = _parse("_self_")
+        items += ([] if myself in items else [myself]) + appended
+        for item in reversed(items):
+            if "override" in item.keywords:
+                self.choices.setdefault(_key(item, folder), item.option)
+        for item in reversed(items):
+            if item == myself:
+                yield package, config.tree
+            elif "override" not in item.keywords:
+                group = _group(item, folder)
+                for option, child in self._selected(item, folder, path):
+                    if item.package is None and child.header:
+                        inner = _package(child.header, "", group)
+                    else:
+                        inner = _package(item.package or item.group.replace("/", "."), package, group)
+                    inner_folder = posixpath.dirname(posixpath.join(group, option))
+                    yield from self._backwards(child, inner_folder, inner, (*above, os.path.realpath(path)), [])
+
+    def _selected(self, item: _Default, folder: str, beside: str) -> Iterator[tuple[str, _Config]]:
+        group, options = _group(item, folder), item.option
+        if "bare" not in item.keywords:
+            self.used.add(key := _key(item, folder))
+            options = self.choices.get(key, options)
+        if group.partition("/")[0] == "hydra":  # its own settings, most of them built in
+            return
+        for option in reversed(options[: references.MAX_FILES] if isinstance(options, list) else [options]):
+            if option is None or isinstance(option, dict | list):
+                continue
+            name = posixpath.join(group, re.sub(r"\.ya?ml$", "", scalars.text(option)))
+            places = [
+                os.path.normpath(os.path.join(root, name + end)) for root in self._roots for end in (".yaml", ".yml")
+            ]
+            if found := references.first_that(os.path.isfile, places):
+                if found not in self._loaded:
+                    self._loaded[found] = _load(found)
+                yield scalars.text(option), self._loaded[found]
+            elif "optional" not in item.keywords:
+                self.notes.append(self._missing(group, scalars.text(option), beside))
+
+    def _missing(self, group: str, option: str, beside: str) -> Note:
+        if option == "???":
+            return Note(f"{beside}: {group} must be chosen", f"give your command after --, with its {group}=NAME")
+        text = f"{beside}: the default {scalars.shown(posixpath.join(group, option))} is no file, so it was not read"
+        # Without such a folder it is probably a schema that the script registers, or in an installed package.
+        is_typo = (
+            group and "$" not in option and references.first_that(os.path.isdir, [os.path.join(self._roots[0], group)])
+        )
+        return Note(text, "check its name" if is_typo else "")
+
+
+def _group(item: _Default, folder: str) -> str:
+    return posixpath.normpath(posixpath.join("/", folder, item.group)).lstrip("/")
+
+
+def _key(item: _Default, folder: str) -> str:
+    return _group(item, folder) + (f"@{item.package}" if item.package else "")
