@@ -13,11 +13,17 @@ from preflight.cli import report_bug, say_error
 from preflight.cli.check import run_with_progress, show
 from preflight.cli.options import Parser, add_check_options, parse, request_from
 from preflight.inputs.files import reason
+from preflight.job import scope_for
+from preflight.job.launchers import read_command
+from preflight.job.launchers.options import assignment, assignments
 from preflight.records.errors import InputError
 from preflight.records.report import Report
 from preflight.records.request import Request
+from preflight.records.units import plural
 
 CANNOT_EXECUTE, NOT_FOUND = 126, 127  # as a shell reports them
+
+_COUNTS = {"launch.nproc": "rank", "launch.nnodes": "node"}
 
 DESCRIPTION = """\
 Checks the job, with the report on stderr, then becomes the launch command: its
@@ -31,18 +37,14 @@ def main(arguments: Sequence[str]) -> int:
     parser = Parser("run", "[OPTIONS] -- LAUNCH COMMAND", DESCRIPTION)
     add_check_options(parser)
     options = parse(parser, arguments)
-    variables = [word.split("=", 1) for word in takewhile(_is_assignment, options.command)]
+    variables = list(takewhile(assignment, options.command))
     command = options.command[len(variables) :]
     if not command:
         parser.error("the launch command goes after --")
-    environment = _inherited_environment() | {name: value for name, value in variables}
+    environment = _inherited_environment() | assignments(variables)
     if code := _check(options):
         return code
     return _become(command, environment)
-
-
-def _is_assignment(word: str) -> bool:
-    return "=" in word and word.partition("=")[0].isidentifier()
 
 
 def _check(options: argparse.Namespace) -> int:
@@ -68,28 +70,32 @@ def _check(options: argparse.Namespace) -> int:
 
 def _refuse_contradiction(request: Request, report: Report) -> None:
     """The command is run as it is, so a check of any other number of ranks would be of another job."""
-    from preflight.job import scope_for
-    from preflight.job.launchers import read_command
-
-    asked = request.settings.get("launch.nproc")
-    reading = read_command(request.command, scope_for(request)) if asked else None
-    own = reading.settings.get("launch.nproc") if reading and reading.value("launch.launcher") != "none" else None
-    if not asked or not own or own.origin not in ("stated", "framework"):
+    keys = [key for key in _COUNTS if key in request.settings]
+    if not keys:
         return
-    ranks = len(report.machine.visible_gpus or ()) if own.value == "auto" else own.value
-    if ranks and ranks != report.job.launch.nproc:
-        raise InputError(
-            f"{asked.source} says {report.job.launch.nproc} ranks, but the command starts {ranks} ({own.source}); "
-            f"drop {asked.source}, or change the command"
-        )
+    reading = read_command(request.command, scope_for(request))
+    if reading.value("launch.launcher") == "none":
+        return  # the script may start ranks of its own
+    for key in keys:
+        flag, own, checked = request.settings[key].source, reading.settings.get(key), report.job.value(key)
+        # Without its own --nnodes, a launcher may be one of several that a scheduler starts.
+        if not own or own.origin not in (("stated", "framework") if key == "launch.nproc" else ("stated",)):
+            continue
+        started = len(report.machine.visible_gpus or ()) if own.value == "auto" else own.value
+        if started and started != checked:
+            raise InputError(
+                f"{flag} says {plural(checked, _COUNTS[key])}, but the command starts {started} ({own.source}); "
+                f"drop {flag}, or change the command"
+            )
 
 
 def _inherited_environment() -> dict[str, str]:
-    """Without the LC_CTYPE that Python gives itself under the C locale."""
+    """With LC_CTYPE as we were given it: Python replaces it under the C locale."""
     environment = dict(os.environ)
     with suppress(OSError), open("/proc/self/environ", "rb") as file:
-        if b"\0LC_CTYPE=" not in b"\0" + file.read():
-            environment.pop("LC_CTYPE", None)
+        given = assignments(os.fsdecode(file.read()).split("\0"))
+        environment.pop("LC_CTYPE", None)
+        environment |= {"LC_CTYPE": given["LC_CTYPE"]} if "LC_CTYPE" in given else {}
     return environment
 
 

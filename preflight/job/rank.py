@@ -20,10 +20,13 @@ class _Rank(NamedTuple):
     origin: Origin = "stated"
 
 
-def read_rank(environ: Mapping[str, str], so_far: Reading) -> Reading:
-    if so_far.value("launch.launcher") not in (None, "none"):
-        return Reading()  # the ranks are yet to be started, so the command's count and port are what matters
+def read_rank(environ: Mapping[str, str], so_far: Reading, has_command: bool = False) -> Reading:
     rank, task = _torch_rank(environ), _mpi_task(environ) or _slurm_task(environ)
+    launcher = so_far.value("launch.launcher")
+    # A job script that is only given as a config may be the one that has started this very rank.
+    has_run = not has_command and (launcher in ("srun", "mpirun") or (rank and rank.origin == "stated"))
+    if launcher not in (None, "none") and not has_run:
+        return Reading()  # the ranks are yet to be started, so the command's count and port are what matters
     if rank is None or (task and rank.origin == "guessed"):
         if task and task.nproc == 1 and so_far.value("launch.nproc") not in (None, 1):
             return Reading()  # one task for each node, which will start that node's ranks

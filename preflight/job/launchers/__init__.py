@@ -1,6 +1,7 @@
 """Launch commands, read and never run. Each launcher has a module with a function `read(words, scope)`."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib import import_module
@@ -32,6 +33,7 @@ _LAUNCHERS = {  # the first words of a command, and the function that reads the 
     ("lmf", "train"): "llamafactory.read",
     ("-m", "llamafactory.cli", "train"): "llamafactory.read",
 }
+MAX_WRAPPER_WORDS = 40
 SHELLS = ("bash", "sh", "zsh", "dash", "ksh")
 
 
@@ -47,7 +49,7 @@ class RankCommand(NamedTuple):
 
 def split_command(command: Sequence[str]) -> RankCommand:
     """Raises InputError where a rank is not a Python program that we can name."""
-    inner = unwrap(Command(tuple(command), Scope.of_this_host()))
+    inner = find_program(Command(tuple(command), Scope.of_this_host()))
     launch = None if runs_a_shell(inner) else _launch(inner)
     if not launch or not launch.uses_python or not launch.program or inner.request.scheduler == "docker":
         raise InputError("the launch command names no Python script; give the line that starts it: torchrun train.py")
@@ -57,7 +59,38 @@ def split_command(command: Sequence[str]) -> RankCommand:
 
 
 def read_command(command: Sequence[str], scope: Scope) -> Reading:
-    return read_unwrapped(unwrap(Command(tuple(command), scope)))
+    return read_unwrapped(find_program(Command(tuple(command), scope)))
+
+
+def find_program(command: Command, in_script: bool = False) -> Command:
+    """Without its prefixes, and without a wrapper that we do not know, if a launch follows that.
+
+    In a script, a wrapper must be a path or a variable: `echo torchrun` and `pip install deepspeed` launch nothing.
+    """
+    command = unwrap(command)
+    words = command.words
+    if not words or _starts_a_launch(words) or python.is_interpreter(command.name) or command.name.endswith(".py"):
+        return command
+    if runs_a_shell(command) and (not command.name.endswith(SHELL_SUFFIXES) or command.scope.find(words[0])):
+        return command
+    if command.name in ("preflight", "train-preflight") or (in_script and not re.search(r"[$/]", words[0])):
+        return command
+    scope = command.scope._replace(python_wrapper=command.name)
+    if "$" in command.name and _starts_a_launch(("python", *words[1:])):
+        return command._replace(words=("python", *words[1:]), scope=scope)
+    start = next((at for at in range(1, min(len(words), MAX_WRAPPER_WORDS)) if _starts_a_launch(words[at:])), 0)
+    return (
+        command._replace(words=words[start:], scope=scope, wrapper=command.wrapper + words[:start])
+        if start
+        else command
+    )
+
+
+def _starts_a_launch(words: tuple[str, ...]) -> bool:
+    if launcher_of(words):
+        return len(words) > 1
+    program = python.without_options(words[1:]) if python.is_interpreter(words[0]) else ()
+    return bool(program) and (program[0] == "-m" or program[0].endswith(".py"))
 
 
 def read_unwrapped(command: Command) -> Reading:
@@ -70,7 +103,11 @@ def read_unwrapped(command: Command) -> Reading:
 
     launch = _launch(command)
     program = read_program(launch, command.scope)
-    names = [command.name, *(word for word in launch.program[:2] if word != "-m")][:2]
+    starter = launch.reading.value("launch.launcher")
+    names = [
+        command.name if starter in (None, "none") else starter,
+        *(word for word in launch.program[:2] if word != "-m"),
+    ][:2]
     label = Reading(sources=(command.scope.file or " ".join(dict.fromkeys(names)) or "the launch command",))
     surroundings = read_surroundings(command, python.is_interpreter(command.name) or bool(launcher_of(command.words)))
     return merge(label, surroundings, program, _with_tasks(launch.reading, command))

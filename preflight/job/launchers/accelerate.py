@@ -8,11 +8,13 @@ from typing import Any
 from preflight.inputs import scalars
 from preflight.inputs.documents import Document
 from preflight.job.launchers.draft import DEFAULT_PORT, Draft, Launch, launcher_draft, program_of
-from preflight.job.launchers.named import load_named, read_named
+from preflight.job.launchers.named import in_doubt, load_named, read_named
 from preflight.job.launchers.options import Grammar, Option, scan, whole_number
 from preflight.job.merge import merge
 from preflight.job.scope import Scope, is_unresolved
-from preflight.records.reading import Reading
+from preflight.records.job import Job
+from preflight.records.machine import Machine
+from preflight.records.reading import Reading, Setting
 
 _KINDS = {"multi_gpu": "MULTI_GPU", "use_fsdp": "FSDP", "use_deepspeed": "DEEPSPEED", "use_megatron_lm": "MEGATRON_LM"}
 _SWITCHES = """cpu tpu quiet debug help module no_python same_network enable_cpu_affinity use_parallelism_config
@@ -48,8 +50,27 @@ def read(words: Sequence[str], scope: Scope) -> Launch:
     config = _with_options(in_file, options)
     _read_topology(written | options, config, draft, document.path if document else "")
     training = _read_training(document, config, options, scope)
+    if "distributed_type" not in config:  # nothing that we saw says how the ranks share the model
+        training = replace(training, settings=_without(training.settings, "train.strategy"))
+    is_hidden = bool(scanned.unresolved or (path and not document))
+    rules = (_one_gpu_is_one_rank,) if not path and not is_hidden and not options.keys() & {*_KINDS} else ()
     program = program_of(scanned.rest, "module" in options)
-    return Launch(merge(training, draft.reading()), program, "no_python" not in options)
+    return Launch(
+        merge(in_doubt(training) if is_hidden else training, draft.reading(rules=rules)),
+        program,
+        "no_python" not in options,
+    )
+
+
+def _one_gpu_is_one_rank(job: Job, machine: Machine) -> Mapping[str, Setting]:
+    """Unless it is told to use several GPUs or finds them, accelerate ignores `--num_processes`."""
+    if job.launch.nproc == 1 or len(machine.visible_gpus or ()) != 1:
+        return {}
+    return {"launch.nproc": Setting(1, "stated", "accelerate launch without --multi_gpu, on one GPU")}
+
+
+def _without(settings: Mapping[str, Setting], *keys: str) -> dict[str, Setting]:
+    return {key: setting for key, setting in settings.items() if key not in keys}
 
 
 def _config_path(options: Mapping[str, Option], scope: Scope) -> str | None:
@@ -85,9 +106,7 @@ def _read_training(
     where = document.path if document else scope.source("accelerate launch")
     data = {"distributed_type": "MULTI_GPU"} | {key: value for key, value in config.items() if key not in _TOPOLOGY}
     reading = read_named(Document(where, "yaml", (data,)), ())
-    settings = {
-        key: setting for key, setting in reading.settings.items() if key not in ("launch.nproc", "launch.nnodes")
-    }
+    settings = _without(reading.settings, "launch.nproc", "launch.nnodes")
     spellings = dict(reading.spellings) if document else {}
     if precision := options.get("mixed_precision"):
         words = {"fp32": "no", "bf16-mixed": "bf16", "fp16-mixed": "fp16"}

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from preflight.job.dialects import read_flags
 from preflight.job.dialects.toolkit.tree import typed
 from preflight.job.launchers.draft import Launch
-from preflight.job.launchers.named import load_named, read_named
+from preflight.job.launchers.named import in_doubt, load_named, read_named
+from preflight.job.manifests import CONFIG_SUFFIXES
 from preflight.job.merge import merge
 from preflight.job.scope import Scope, is_unresolved
 from preflight.records.errors import InputError
@@ -19,7 +20,6 @@ from preflight.records.reading import Note, Reading, Setting, Spelling
 
 MAX_CONFIGS = 16
 
-_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 _CONFIG_FLAG = (
     r"(job\.|train(ing)?_|exp_|run_|yaml_)?(c|cfg|conf|configs?)(_file|_path|_name)?|b|base|opt|hparams|recipe"
 )
@@ -45,11 +45,15 @@ def read_program(launch: Launch, scope: Scope) -> Reading:
     arguments = split_arguments(words)
     paths = _config_paths(arguments) or _hydra_config(script, arguments, scope)
     reading = _read_configs(paths, arguments, scope)
+    is_config_unread = bool(paths) and not reading.sources
     if not reading.foreign:  # no config took the flags in
         reading = merge(reading, _read_flags(arguments, scope.source(os.path.basename(name))))
     reading = merge(_read_deepspeed_config(arguments, reading, scope), reading)
     if hidden := next((word for word in arguments.operands if word.startswith("$") and word not in paths), None):
-        reading = _in_doubt(reading, scope.source(f"{hidden} may hold more arguments, which were not read"))
+        note = Note(scope.source(f"{hidden} may hold more arguments, which were not read"))
+        reading = merge(in_doubt(reading), Reading(notes=(note,)))
+    elif is_config_unread:
+        reading = in_doubt(reading)
     if script:
         reading = merge(reading, Reading({"launch.script": Setting(script, "stated", scope.source("the command"))}))
     return reading
@@ -93,8 +97,8 @@ def split_arguments(words: Sequence[str]) -> Arguments:
 
 def _continues(flag: str, values: list[str], word: str) -> bool:
     """Whether a word is one more value of a flag, and not an operand after it."""
-    if values[-1].endswith(_SUFFIXES):
-        return word.endswith(_SUFFIXES)
+    if values[-1].endswith(CONFIG_SUFFIXES):
+        return word.endswith(CONFIG_SUFFIXES)
     return (values[-1].isdigit() and word.isdigit()) or ("target" in flag and word.isidentifier())
 
 
@@ -104,10 +108,10 @@ def _plain(flag: str) -> str:
 
 def _config_paths(arguments: Arguments) -> list[str]:
     flags = [_plain(flag) for flag in arguments.flags if re.fullmatch(_CONFIG_FLAG, _plain(flag))]
-    paths = [value for value in arguments.values(*flags) if value.lower().endswith(_SUFFIXES)]
+    paths = [value for value in arguments.values(*flags) if value.lower().endswith(CONFIG_SUFFIXES)]
     # What --config names is a config, whatever it looks like: a path that we cannot resolve, or torchtune's own name.
     paths += [value for value in arguments.values("config") if value not in paths]
-    operands = [word for word in arguments.operands if word.lower().endswith(_SUFFIXES)]
+    operands = [word for word in arguments.operands if word.lower().endswith(CONFIG_SUFFIXES)]
     is_hydra = bool(arguments.values("config_name", "cn"))
     return [] if is_hydra else (paths or operands[:1])[:MAX_CONFIGS]
 
@@ -125,7 +129,7 @@ def _hydra_config(script: str | None, arguments: Arguments, scope: Scope) -> lis
     name = [written.get("name"), *arguments.values("config_name", "cn")][-1]
     if not name:
         return []
-    name = name if name.endswith(_SUFFIXES) else f"{name}.yaml"
+    name = name if name.endswith(CONFIG_SUFFIXES) else f"{name}.yaml"
     places = [os.path.join(os.path.dirname(script), folder), *arguments.values("config_dir", "cd")]
     return [
         next(filter(None, (scope.find(os.path.join(place, name)) for place in places)), os.path.join(places[0], name))
@@ -193,13 +197,4 @@ def _read_deepspeed_config(arguments: Arguments, so_far: Reading, scope: Scope) 
     if not path or any(os.path.basename(path) in text for text in said):
         return Reading()
     document, notes = load_named(path, scope)
-    return read_named(document, ()) if document else Reading(notes=notes)
-
-
-def _in_doubt(reading: Reading, why: str) -> Reading:
-    """A framework's default proves nothing where an argument that we cannot see may replace it."""
-    settings = {
-        key: setting._replace(origin="default") if setting.origin == "framework" else setting
-        for key, setting in reading.settings.items()
-    }
-    return replace(reading, settings=settings, notes=(*reading.notes, Note(why)))
+    return read_named(document, ()) if document else Reading(notes=notes, foreign=True)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 from preflight.inputs.documents import Document, parse_document
 from preflight.job.configs import read_document
@@ -32,3 +33,12 @@ def read_named(document: Document, overrides: Sequence[str]) -> Reading:
     except InputError as error:
         return Reading(notes=(Note(f"the command's config was not used: {error}"),))
     return merge(Reading(folders=(os.path.dirname(document.path) or ".",)), reading)
+
+
+def in_doubt(reading: Reading) -> Reading:
+    """No default proves anything, theirs or ours, where a file or an argument that we cannot see may replace it."""
+    settings = {
+        key: setting._replace(origin="default") if setting.origin == "framework" else setting
+        for key, setting in reading.settings.items()
+    }
+    return replace(reading, settings=settings, foreign=True)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 from preflight.job.launchers.draft import launcher_draft
@@ -155,7 +156,7 @@ def _mpirun(command: Command, words: tuple[str, ...]) -> Command:
     """Its options differ between MPIs and take up to two values, so the command is found by its look."""
     start = next((at for at, word in enumerate(words) if is_interpreter(word) or word.endswith((".py", ".sh"))), None)
     own, rest = (words, ()) if start is None else (words[:start], words[start:])
-    options = {flag.lstrip("-"): Option(value, f"{flag} ") for flag, value in zip(own, own[1:], strict=False)}
+    options = {flag.lstrip("-"): Option(value, f"{flag} ") for flag, value in pairwise(own)}
     draft = launcher_draft("mpirun", command.scope)
     total = options.get("np") or options.get("n")
     each = next((options[name] for name in ("npernode", "N", "ppn") if name in options), None)
@@ -165,7 +166,7 @@ def _mpirun(command: Command, words: tuple[str, ...]) -> Command:
         draft.unknown("launch.nproc", "mpirun spreads the ranks over its hosts")
     if (ranks := whole_number(total)) and (per_node := whole_number(each)):
         draft.put("launch.nnodes", -(-ranks // per_node), "mpirun")
-    exported = (value for flag, value in zip(own, own[1:], strict=False) if flag == "-x")
+    exported = (value for flag, value in pairwise(own) if flag == "-x")
     scope = command.scope.exporting(assignments(exported))
     return command._replace(words=rest, scope=scope, tasks=draft.reading())
 

@@ -7,8 +7,8 @@ from preflight.job.scope import Scope
 from preflight.records.reading import Reading
 
 SHELL_SUFFIXES = (".sh", ".bash", ".sbatch", ".slurm")
+CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 
-_CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 _SHEBANG = r"#![^\n]*\b(ba|da|k|z)?sh\b"
 _SCRIPT_LINE = r"^(#SBATCH\b|(\w+=\S* +){0,9}(export|srun|torchrun|deepspeed|accelerate|python[\d.]*) +[^\s=:])"
 
@@ -16,7 +16,7 @@ _SCRIPT_LINE = r"^(#SBATCH\b|(\w+=\S* +){0,9}(export|srun|torchrun|deepspeed|acc
 def is_shell_script(path: str, text: str) -> bool:
     if path.lower().endswith(SHELL_SUFFIXES) or re.match(_SHEBANG, text):
         return True
-    return not path.lower().endswith(_CONFIG_SUFFIXES) and re.search(_SCRIPT_LINE, text, re.MULTILINE) is not None
+    return not path.lower().endswith(CONFIG_SUFFIXES) and re.search(_SCRIPT_LINE, text, re.MULTILINE) is not None
 
 
 def is_manifest(document: Document) -> bool:

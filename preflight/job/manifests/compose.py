@@ -42,7 +42,7 @@ def read_compose(document: Document, outside: Scope) -> Reading:
     if working := text(service, "working_dir"):
         scope = scope.entering(working)
     words = [word for key in ("entrypoint", "command") for word in _words(service, key)]
-    reading = with_a_rank_per_gpu(read_container(words, scope, _read_request(service, scope)))
+    reading = with_a_rank_per_gpu(read_container(words, scope, _read_request(service, scope), "{name}: {value}"))
     notes = [Note(scope.source(f"of {len(services)} services, {name} was read"))] if len(services) > 1 else []
     if "extends" in service:
         notes.append(

@@ -1,4 +1,4 @@
-"""What Kubeflow's operator gives the pods of a PyTorchJob."""
+"""What Kubeflow's operator gives the pods of a PyTorchJob or a TrainJob."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,6 +9,7 @@ from preflight.job.manifests.fields import mapping, option
 from preflight.job.scope import Scope
 from preflight.records.reading import Reading
 
+_RANK_FIELDS = (("nprocPerNode",), ("elasticPolicy", "nProcPerNode"), ("trainer", "numProcPerNode"))
 _SET_AT_RUN_TIME = (
     "MASTER_ADDR",
     "MASTER_PORT",
@@ -21,10 +22,12 @@ _SET_AT_RUN_TIME = (
 
 
 def _ranks(owner: dict[str, Any]) -> Option | None:
-    return option(owner, "spec", "nprocPerNode") or option(owner, "spec", "elasticPolicy", "nProcPerNode")
+    return next(filter(None, (option(owner, "spec", *path) for path in _RANK_FIELDS)), None)
 
 
 def _nodes(owner: dict[str, Any]) -> Option | None:
+    if owner.get("kind") == "TrainJob":
+        return option(owner, "spec", "trainer", "numNodes") or Option("1", "spec.trainer.numNodes")
     counts = [
         option(role, "replicas") or Option("1", "") for role in mapping(owner, "spec", "pytorchReplicaSpecs").values()
     ]
@@ -53,12 +56,13 @@ def with_replicas(reading: Reading, owner: dict[str, Any], scope: Scope) -> Read
 
     if is_open("launch.nnodes", "PET_NNODES"):
         draft.state("launch.nnodes", nodes)
-        draft.spellings["launch.nnodes"] = lambda count, job: f"# let the replicas add up to {count}"
+        draft.spellings["launch.nnodes"] = lambda count, job: f"# let {nodes.name} come to {count}"
     if is_open("launch.nproc", "PET_NPROC_PER_NODE"):
         draft.state("launch.nproc", _ranks(owner), lambda written: "auto" if written == "cpu" else written)
         if reading.value("launch.launcher") in (None, "none") and (ranks := draft.settings.get("launch.nproc")):
             draft.settings["launch.nproc"] = ranks._replace(origin="guessed")  # only a launcher acts on it
         if reading.value("launch.launcher") != "none":
-            draft.spellings["launch.nproc"] = lambda count, job: f'nprocPerNode: "{count}"'
+            field = "numProcPerNode" if owner.get("kind") == "TrainJob" else "nprocPerNode"
+            draft.spellings["launch.nproc"] = lambda count, job: f'{field}: "{count}"'
     settings, spellings = {**reading.settings, **draft.settings}, {**reading.spellings, **draft.spellings}
     return replace(reading, settings=settings, spellings=spellings, notes=(*reading.notes, *draft.notes))

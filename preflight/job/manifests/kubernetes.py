@@ -42,7 +42,7 @@ def read_kubernetes(document: Document, outside: Scope) -> Reading:
     if folder := text(pod.container, "workingDir"):
         scope = scope.entering(folder)
     words = [references.expand(text(word)) for name in ("command", "args") for word in items(pod.container, name)]
-    reading = read_container(words, scope, _read_request(pod, scope))
+    reading = read_container(words, scope, _read_request(pod, scope), "- {{name: {name}, value: {value}}}")
     if others := len({id(other.owner) for other in pods}) - 1:
         name = f"{text(pod.owner, 'kind')} {text(pod.owner, 'metadata', 'name')}"
         reading = replace(
@@ -79,7 +79,7 @@ def _read_request(pod: Pod, scope: Scope) -> Reading:
     draft.state("resources.cpus", cpus, lambda written: round(quantity(written), 3))
     field = gpu_field(container)
     if not field or text(container, *field) == "0":
-        if not items(container, "resources", "claims"):
+        if pod.spec and not items(container, "resources", "claims"):
             note_no_gpu(draft, "resources: {limits: {nvidia.com/gpu: 1}}")
     else:
         draft.state("resources.gpus", option(container, *field))
@@ -100,7 +100,7 @@ def _read_shm(pod: Pod, draft: Draft) -> None:
         (volume for mount, volume in _mounts(pod) if text(mount, "mountPath").rstrip("/") == "/dev/shm"), None
     )
     if volume is None:
-        if pod.spec.get("hostIPC") is not True:
+        if pod.spec and pod.spec.get("hostIPC") is not True:
             draft.assume("resources.shm", DEFAULT_SHM)
     elif at(volume, "emptyDir", "medium") == "Memory":
         own = option(volume, "emptyDir", "sizeLimit")

@@ -11,7 +11,7 @@ MAX_DEPTH = 12  # a JobSet's pod is 8 levels down
 
 class Pod(NamedTuple):
     owner: dict[str, Any]  # the Pod, Job or PyTorchJob
-    spec: dict[str, Any]
+    spec: dict[str, Any]  # empty for a TrainJob, whose runtime holds it
     container: dict[str, Any]
 
 
@@ -29,6 +29,9 @@ def pods_of(objects: list[dict[str, Any]]) -> list[Pod]:
         for container in spec["containers"]
         if isinstance(container, dict)
     ]
+    for owner in objects:
+        if trainer := mapping(owner, "spec", "trainer"):
+            pods.append(Pod(owner, {}, trainer | {"name": "pytorch", "resources": trainer.get("resourcesPerNode")}))
     return sorted(pods, key=_likeness, reverse=True)
 
 

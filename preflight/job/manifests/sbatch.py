@@ -25,15 +25,12 @@ def has_directives(text: str) -> bool:
 def submitted(command: Command, text: str, given: Mapping[str, Option]) -> Command:
     """The command with what Slurm is asked for. `given` are sbatch's own options, which win over the script's."""
     scope = command.scope
-    is_allocated = scope.variable("SLURM_JOB_ID") is not None
-    if is_allocated and os.path.basename(scope.file) == "slurm_script":
+    if scope.variable("SLURM_JOB_ID") and os.path.basename(scope.file) == "slurm_script":
         return command  # Slurm's copy of the running script: what was granted is known, and may differ
     directives, notes = _directives(text, scope.file)
     if given.keys() & _MEMORY_OPTIONS:
         directives = {name: option for name, option in directives.items() if name not in _MEMORY_OPTIONS}
     request, scope = slurm.read_request("sbatch", directives | dict(given), scope)
-    if not is_allocated:  # this may be a laptop, whose Python says nothing of the cluster's
-        scope = scope._replace(python_wrapper="sbatch")
     request = replace(request, notes=(*request.notes, *notes))
     return command._replace(scope=scope, request=merge(command.request, request))
 

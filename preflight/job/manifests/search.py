@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
-from preflight.job.launchers import launcher_of, python, runs_a_shell, slurm
+from preflight.job.launchers import find_program, launcher_of, python, runs_a_shell, slurm
 from preflight.job.launchers.options import scan
-from preflight.job.launchers.prefixes import Command, unwrap
+from preflight.job.launchers.prefixes import Command
 from preflight.job.manifests import SHELL_SUFFIXES, sbatch
 from preflight.job.shell.state import Pass, State
 from preflight.job.shell.tokens import Unreadable
@@ -48,7 +49,11 @@ class Search:
     def best(self) -> list[Candidate]:
         """In the order that they would run."""
         top = max((candidate.likeness for candidate in self.candidates), default=0)
-        return [candidate for candidate in self.candidates if candidate.likeness == top]
+        firsts: dict[tuple[str, ...], Candidate] = {}  # a line in a loop counts once
+        for candidate in self.candidates:
+            if candidate.likeness == top:
+                firsts.setdefault(candidate.place, candidate)
+        return list(firsts.values())
 
     def command(
         self, command: Command, place: tuple[str, ...] = (), is_certain: bool = True, stdin: str | None = None
@@ -83,7 +88,7 @@ class Search:
             self.notes.append(Note(f"{what} was read only in part: {error}", "check it with `bash -n`"))
         self._reading.append(script.text)
         for call in walk.calls:
-            inner = unwrap(command._replace(words=call.words, scope=call.scope))
+            inner = find_program(command._replace(words=call.words, scope=call.scope), in_script=True)
             here = f"command {call.line}" if script.is_inline else f"{os.path.basename(file)} line {call.line}"
             self.command(inner, (*place, here), is_certain and call.is_certain, call.stdin)
         self._reading.pop()
@@ -93,10 +98,8 @@ class Search:
 def _likeness(command: Command) -> int:
     """How much it looks like the training: 0 for not at all."""
     words = command.words
-    if any(pair == ("-m", "preflight") for pair in zip(words, words[1:], strict=False)):
+    if ("-m", "preflight") in pairwise(words):
         return 0
-    if command.name.startswith("$") and words[1:2] and words[1].endswith(".py"):  # $PYTHON train.py
-        words = words[1:]
     launcher = launcher_of(words)
     program = python.without_options(words[1:]) if python.is_interpreter(command.name) else words
     if launcher:
@@ -108,7 +111,7 @@ def _likeness(command: Command) -> int:
     elif program and program[0].endswith(".py"):
         name = program[0]
     else:
-        return int(any(word.endswith(".py") for word in words[1:]) and command.name.startswith("$"))
+        return 0
     name = os.path.basename(name).lower()
     is_chore = re.search(_CHORES, name.replace("pretrain", "train")) and not re.match(_TRAINS, name)
     purpose = 1 if is_chore else 4 if re.search(_TRAINS, name) else 2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from copy import copy
 
@@ -55,7 +56,7 @@ class State:
     def get(self, name: str) -> Value | None:
         if name in self.values:
             return self.values[name]
-        if name in ("@", "*", "#") or name.isdigit():
+        if re.fullmatch(r"[@*#]|[0-9]{1,4}", name):
             if self.arguments is None:
                 return f"${name}"
             if name.isdigit():
@@ -69,7 +70,8 @@ class State:
         return f"${name}" if value is None and self.is_open and not self.run.may_guess() else value
 
     def set(self, name: str, value: Value | None, export: bool = False) -> None:
-        self.values[name] = value
+        is_argument = isinstance(value, str) and re.fullmatch(r"\$\{?\d\}?", value)
+        self.values[name] = f"${name}" if is_argument else value  # its name says more than `$2` does
         if export or self.exports_all or self.scope.variable(name) is not None:
             self.exported.add(name)
 

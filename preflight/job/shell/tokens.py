@@ -79,6 +79,7 @@ _BRACED = re.compile(
     r"([#!](?!}))?([A-Za-z_][A-Za-z0-9_]*|[0-9]{1,4}|[@*#?$!-])(?:\[([^]}\n]{0,99})\])?(:?[-=+?]|##?|%%?|//?|:)?"
 )
 _WORD_TEXT = re.compile(r"[^\s;&|()<>\\'\"$`]+")
+_PLACEHOLDER = re.compile(r"<[A-Za-z][\w-]{0,60}>")  # to be filled in by whoever copies the script
 _INNER_TEXT = re.compile(r"[^\\'\"$`(){}]+")
 
 
@@ -99,7 +100,7 @@ class Scanner:
             line = self._line()
             if expression := self._arithmetic(is_quoted=True):
                 yield Token("", line, (Text("((", False), expression))
-            elif not (found := self._take(_OPERATOR)):
+            elif _PLACEHOLDER.match(self._text, self._at) or not (found := self._take(_OPERATOR)):
                 yield Token("", line, self._word())
             elif found[1] in ("<<", "<<-"):
                 self._take(_BLANKS)
@@ -157,7 +158,7 @@ class Scanner:
         parts: list[Part] = []
         while True:
             ends_with = parts[-1].text[-1:] if parts and isinstance(parts[-1], Text) else ""
-            if found := self._take(_WORD_TEXT):
+            if found := self._take(_WORD_TEXT) or self._take(_PLACEHOLDER):
                 parts.append(Text(found[0], False))
             elif self._skip("<(") or self._skip(">("):
                 self._parenthesised()

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from preflight.job.scope import Scope
@@ -15,6 +16,7 @@ from preflight.job.shell.tokens import Arithmetic, Text, Unreadable, literal
 from preflight.records.errors import InputError
 
 MAX_DEPTH = 60  # of compound commands, functions, `source` and `eval` together
+MAX_TURNS = 32
 
 Status = bool | None  # None: only the run can know
 
@@ -36,6 +38,7 @@ class Walk:
         self._sourced: list[str] = []
         self._is_certain = True
         self._depth = 0
+        self._jumps = 0  # how often `break` or `continue` was met
 
     def script(self, text: str) -> Status:
         """Raises Unreadable, and keeps the calls before that point."""
@@ -79,8 +82,7 @@ class Walk:
             case Function(name, body):
                 self._functions[name] = body
             case Branches(((condition, body),), True):
-                if self._body(condition) is not False:
-                    self._maybe(body)
+                self._while(condition, body)
             case Branches(arms, _):
                 self._choose((self._body(condition), body) for condition, body in arms)
             case Case():
@@ -137,17 +139,29 @@ class Walk:
         )
 
     def _for(self, loop: For) -> None:
-        """The first turn stands for them all."""
         items = self._state.arguments if loop.items is None and loop.name else self._expander().fields(loop.items or ())
-        if not items or re.search(r"[$*?{]", items[0]):
+        known = list(takewhile(lambda item: not re.search(r"[$*?{]", item), (items or ())[:MAX_TURNS]))
+        jumps = self._jumps
+        for item in known:
+            if self._jumps == jumps:
+                self._state.set(loop.name, item)
+                self._body(loop.body)
+        if self._jumps != jumps or not loop.name or items is None or len(known) < len(items):
             self._state.forget(loop.name)
             self._maybe(loop.body)
-            return
-        self._state.set(loop.name, items[0])
-        before = self._state.fork()
-        self._body(loop.body)
-        if len(items) > 1:
-            self._state.join(before)
+
+    def _while(self, condition: Body, body: Body) -> None:
+        """A loop over the arguments is followed turn by turn. Of any other, one turn stands for them all."""
+        for _ in range(MAX_TURNS):
+            arguments, jumps = self._state.arguments, self._jumps
+            if (status := self._body(condition)) is False:
+                return
+            if status is None or not arguments:
+                break
+            self._body(body)
+            if self._state.arguments == arguments or self._jumps != jumps:
+                break
+        self._maybe(body)
 
     def _expander(self, unset_is_empty: bool = False) -> Expander:
         return Expander(self._state, self._output_of, unset_is_empty)
@@ -155,7 +169,7 @@ class Walk:
     def _output_of(self, script: str) -> str:
         """`$(...)`: known for the few programs that scripts find their own folder with."""
         walk = Walk(self._state.fork())
-        walk._depth = self._depth + 5
+        walk._depth = self._depth + 5  # each `$(` takes that much more of Python's own stack
         try:
             walk.script(script)
         except Unreadable:
@@ -203,6 +217,7 @@ class Walk:
                 return self._enter(name, operands, node.line)
             finally:
                 self._state = outer
+        self._jumps += name in ("break", "continue")
         if name in ("true", ":", "false"):
             return name != "false"
         if builtins.change(name, operands, self._state):
