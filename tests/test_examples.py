@@ -11,7 +11,7 @@ EXPECTED = {
     "wsl-checkpoint-load": ({"memory.host": "fail"}, "wsl --shutdown"),
     "dataset-cache-six-ranks": ({"memory.host": "fail"}, "6 ranks × 86.7 GiB"),
     "adamw-versus-adam": ({"memory.gpu": "warn"}, "Adam and AdamW hold the same state"),
-    "pod-memory-limit": ({"memory.host": "fail", "dist.fork": "warn"}, "limits: {memory: 1Gi}"),
+    "pod-memory-limit": ({"memory.host": "fail", "dist.fork": "warn"}, "limits: {memory: 3Gi}"),
     "tinycudann-70-on-80": ({"cuda.libraries": "fail", "cuda.extensions": "warn"}, "TCNN_CUDA_ARCHITECTURES=80"),
 }
 

@@ -14,6 +14,8 @@ MEASURE = Fix("measure a few steps of the real script", paste="preflight measure
 
 
 def need_text(estimate: Estimate) -> str:
+    if not estimate.expected and estimate.high:
+        return f"at most {size_text(estimate.high)}"
     return f"{'at least ' if estimate.gaps else ''}{size_text(estimate.expected)}"
 
 

@@ -25,11 +25,11 @@ Moves = Callable[[Job, Machine], Iterator[Ladder]]
 
 def host_moves(job: Job, machine: Machine) -> Iterator[Ladder]:
     if job.model.load == "copy":
-        yield [Move("map the weights file (safetensors, or torch.load with mmap=True)", {"model.load": "mmap"})]
+        yield [Move("map the weights file: safetensors, or mmap=True", {"model.load": "mmap"})]
     if job.uses_cuda and job.launch.nproc > 1 and job.model.load in ("copy", "mmap"):
         yield [Move("load the weights on rank 0 only", {"model.load": "rank0"})]
     if job.dataset.cache == "ram" and job.launch.nproc > 1:
-        yield [Move("share one cache between the ranks, as tensors in /dev/shm", {"dataset.cache": "shared"})]
+        yield [Move("share one cache between the ranks, in /dev/shm", {"dataset.cache": "shared"})]
     if job.loader.start_method != "fork" and machine.platform in ("linux", None):
         yield [Move("fork the workers, so that they share the rank's memory", {"loader.start_method": "fork"})]
     yield from _loader_moves(job)

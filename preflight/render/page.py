@@ -17,6 +17,9 @@ from preflight.render.stream import is_unicode, printable, write_raw
 DEFAULT_WIDTH, LEAST_WIDTH, MOST_WIDTH = 80, 50, 120
 STATUS_STYLES: dict[Status, str] = {"pass": "green", "warn": "bold yellow", "fail": "bold red", "skip": "dim"}
 
+# Stands in for the space in `90.9 GiB` while lines are wrapped. rich breaks at a no-break space too.
+GLUE = "\ufdd0"
+
 Part = str | tuple[str, str]  # text, or text and its style
 
 
@@ -48,13 +51,14 @@ class Page:
 
     def __exit__(self, error_type: object, *rest: object) -> None:
         if error_type is None:
-            write_raw(self._stream, re.sub(r"(?<! ) +((?:\x1b\[0m)?)$", r"\1", self._buffer.getvalue(), flags=re.M))
+            text = self._buffer.getvalue().replace(GLUE, " ")
+            write_raw(self._stream, re.sub(r"(?<! ) +((?:\x1b\[0m)?)$", r"\1", text, flags=re.M))
 
     def _text(self, *parts: Part) -> Text:
         text = Text(overflow="fold")
         for part in parts:
             words, style = (part, "") if isinstance(part, str) else part
-            text.append(printable(words, self._stream), style)
+            text.append(re.sub(r"(?<=\d) (?=[KMGT]iB)", GLUE, printable(words, self._stream)), style)
         return text
 
     def line(self, *parts: Part) -> None:
