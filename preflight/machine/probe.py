@@ -79,6 +79,11 @@ def probe(target: Target) -> Machine:
     )
 
 
+def probe_host(target: Target) -> Machine:
+    """Without the GPUs and the Python environment."""
+    return _probe_host(target, Probes())
+
+
 def _probe_host(target: Target, probes: Probes) -> Machine:
     def identify() -> tuple[str, int | None, str]:
         version = wsl_version(target)

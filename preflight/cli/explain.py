@@ -1,0 +1,94 @@
+"""`preflight explain`: say why a launch died, from its log."""
+
+import os
+import sys
+import zlib
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import BinaryIO
+
+from preflight import engine
+from preflight.cli.options import Parser, add_format_option, add_job_options, add_machine_options, parse, request_from
+from preflight.explain import explain_log
+from preflight.explain.corroborate import corroborate, happened_on
+from preflight.inputs.deadline import Stalled, within
+from preflight.inputs.files import READ_SECONDS, reason
+from preflight.records.errors import InputError
+from preflight.records.explanation import Explanation
+from preflight.records.machine import Machine
+from preflight.records.reading import Reading
+from preflight.records.request import Request
+from preflight.render.explanation import print_explanation
+from preflight.render.progress import Progress
+
+DESCRIPTION = """\
+Says why a launch died: the first real failure among its ranks and restarts,
+with the evidence and what to change. Reads standard input without LOG.
+
+  preflight explain train.log
+  kubectl logs --previous POD | preflight explain
+
+On the machine where it happened, it adds the OOM-kill count and the limits.
+Given the job, it adds the estimate. It exits 0 whatever the log holds."""
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("explain", "[LOG] [OPTIONS] [-- LAUNCH COMMAND]", DESCRIPTION)
+    parser.add_argument("log", nargs="?", default="-", metavar="LOG", help="a log of any size, plain or gzipped")
+    add_format_option(parser)
+    add_job_options(parser)
+    add_machine_options(parser)
+    parser.set_defaults(select=[], ignore=[], plugin=[], live=False, trace=False, online=False)
+    options = parse(parser, arguments)
+    request = request_from(options)
+    with Progress() as progress:
+        progress.say("reading the log")
+        explanation = _with_evidence(_explain(options.log), request, progress)
+    print_explanation(explanation, sys.stdout, options.format)
+    return 0
+
+
+def _explain(log: str) -> Explanation:
+    name = "standard input" if log == "-" else log
+    try:
+        with ExitStack() as stack:
+            return explain_log(_standard_input() if log == "-" else stack.enter_context(_opened(name)))
+    except Stalled as error:
+        raise InputError(f"{name}: {error}; is it a pipe without a writer, or on a stalled mount?") from None
+    except FileNotFoundError:
+        raise InputError(f"{name}: no such file; check the path and the working directory") from None
+    except IsADirectoryError:
+        raise InputError(f"{name}: this is a folder; name a log, or pipe several in with `cat`") from None
+    except zlib.error:
+        raise InputError(f"{name}: its gzip data is damaged; pipe in what `zcat` can read of it") from None
+    except OSError as error:
+        raise InputError(f"{name}: cannot be read: {reason(error)}") from None
+
+
+def _standard_input() -> BinaryIO:
+    if sys.stdin is None or sys.stdin.isatty():
+        raise InputError("explain needs a log: name a file, or pipe one in")
+    return sys.stdin.buffer
+
+
+def _opened(path: str) -> BinaryIO:
+    return within(READ_SECONDS, lambda: open(path, "rb"))
+
+
+def _with_evidence(explanation: Explanation, request: Request, progress: Progress) -> Explanation:
+    has_job = request.configs or request.command or request.settings
+    report = engine.run(request, progress.say) if has_job else None
+    if not explanation.causes and not (request.machine or request.sysroot):
+        return explanation
+    machine = report.machine if report else _machine(request)
+    is_the_one = request.machine or request.sysroot or happened_on(explanation, machine)
+    return corroborate(explanation, machine if is_the_one else None, report)
+
+
+def _machine(request: Request) -> Machine:
+    from preflight.machine.probe import probe_host
+    from preflight.machine.target import Target
+
+    if request.machine or request.sysroot:
+        return engine.read_machine(request, Reading())
+    return probe_host(Target(Reading(), dict(os.environ)))

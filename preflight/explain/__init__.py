@@ -1,0 +1,12 @@
+"""Why a launch died: stream its log, keep the clues, and weigh them."""
+
+from typing import BinaryIO
+
+from preflight.explain.blocks import read_blocks
+from preflight.explain.reader import read_log
+from preflight.explain.weigh import weigh
+from preflight.records.explanation import Explanation
+
+
+def explain_log(stream: BinaryIO) -> Explanation:
+    return weigh(read_log(read_blocks(stream)))

@@ -1,0 +1,95 @@
+"""What the job was doing, from its own output and from the frames of a traceback."""
+
+import re
+from collections.abc import Iterable
+from itertools import islice
+from typing import NamedTuple
+
+from preflight.records.explanation import Line
+
+MOST_LINES_BACK = 2000
+MOST_CHARACTERS = 400  # of each
+LAST_OUTPUT_CHARACTERS = 136
+STEPS_THAT_PROVE_LIFE = 3  # a dying job still closes a progress bar or two
+
+TRAINING = "training"
+LOADING_WEIGHTS = "loading weights"
+LOADING_DATA = "loading data"
+SAVING = "saving a checkpoint"
+EVALUATING = "evaluating"
+BUILDING = "loading a compiled extension"
+MEETING = "connecting the ranks"
+
+_SAID = {
+    SAVING: r"\bsaving\b.{0,40}(?:model|checkpoint|ckpt|state|weights)|writing model shards",
+    LOADING_WEIGHTS: r"\b(?:load|restor|resum)(?:e|ing)?(?:\b|_).{0,40}"
+    r"(?:weights|checkpoint|ckpt|model|state.dict|pretrained)",
+    LOADING_DATA: r"\b(?:(?:pre-?)?load|cach|read|prepar|preprocess|tokeniz|build|scann)(?:e|ing)?\b.{0,40}"
+    r"(?:data|images|labels|samples|annotations|corpus|frames|shard)|generating \w+ split|^map\b.{0,20}:|^dataset\w*:",
+    BUILDING: r"(?:building|loading) extension module",
+    MEETING: r"init_process_group|initializing (?:distributed|torchbackend|process group)|rendezvous'ing",
+    EVALUATING: r"\b(?:evaluating|validating|running (?:evaluation|validation)|validation dataloader|sanity checking)",
+    TRAINING: r"running training|start(?:ing)? (?:to )?train|training start",
+}
+_ACTIVITY = [(doing, re.compile(pattern, re.IGNORECASE)) for doing, pattern in _SAID.items()]
+_STEP = re.compile(r"(?:\b|_)(?:step|iter(?:ation)?|epoch|loss)\b['\"]?[ :=\[#]{1,4}(\d[\d.]*(?:\]\[ *\d+)?)", re.I)
+_BAR = re.compile(r"\| *(\d+)/\d+ \[")
+_SUCCESS = re.compile(
+    r"training (?:is |has )?(?:complete|finished|done)|finished training|train_runtime|Trainer\.fit` stopped"
+    r"|successfully (?:finished|completed)|(?:exits|finished|completed) successfully|^(?:all )?(?:done|finished)\W*$",
+    re.IGNORECASE,
+)
+_NOT_THE_JOBS = re.compile(
+    r"torch[./]distributed[./]|Warning: |warnings\.warn|^wandb: |NCCL (?:INFO|WARN)|Killing subprocess|frame #\d"
+    r'|\[[EW]\d* |File "|^(?:\[\w+\]:)?\W*$|OMP_NUM_THREADS|^(?:srun|slurmstepd): '
+)
+_IN_FRAME = {
+    SAVING: r"serialization\.py.* in _?save|in _?save_(?:checkpoint|pretrained|model|file)",
+    LOADING_WEIGHTS: r"serialization\.py.* in _?load"
+    r"|in (?:load_state_dict|from_pretrained|_?load_(?:checkpoint|weights|model))",
+    LOADING_DATA: r"torch[/\\]utils[/\\]data|in (?:__getitem__|load_dataset)",
+    MEETING: r"in init_process_group|rendezvous",
+    BUILDING: r"cpp_extension\.py",
+    "importing": r"in _find_and_load|in import_module",
+    "in the optimizer's step": r"[/\\]optim[/\\]",
+    "in the backward pass": r"in backward\b",
+    "in the forward pass": r"in forward\b",
+}
+_FRAMES = [(doing, re.compile(pattern)) for doing, pattern in _IN_FRAME.items()]
+
+
+class Stretch(NamedTuple):
+    """The job's own output between two clues."""
+
+    doing: str | None = None
+    last_output: Line | None = None
+    steps: int = 0  # different ones, up to the number that proves life
+    succeeded: bool = False
+
+
+def read_stretch(latest_first: Iterable[Line]) -> Stretch:
+    doing, last_output, succeeded = None, None, False
+    steps: set[tuple[str, ...]] = set()
+    for number, whole in islice(latest_first, MOST_LINES_BACK):
+        text = whole[-MOST_CHARACTERS:].strip()
+        if _NOT_THE_JOBS.search(text):
+            continue
+        last_output = last_output or Line(number, shortened(whole.strip(), LAST_OUTPUT_CHARACTERS))
+        succeeded = succeeded or _SUCCESS.search(text) is not None
+        counters = _STEP.findall(text)
+        if step := (*counters, *_BAR.findall(text)):
+            steps.add(step)
+        if doing is None:
+            said = next((doing for doing, pattern in _ACTIVITY if pattern.search(text)), None)
+            doing = said or (TRAINING if counters else None)
+        if len(steps) == STEPS_THAT_PROVE_LIFE:
+            break
+    return Stretch(doing, last_output, len(steps), succeeded)
+
+
+def shortened(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1].rstrip() + "…"
+
+
+def doing_in(frame: str) -> str | None:
+    return next((doing for doing, pattern in _FRAMES if pattern.search(frame)), None)

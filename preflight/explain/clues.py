@@ -1,0 +1,91 @@
+"""A line that tells of a failure, and how to read the text around it."""
+
+import re
+from dataclasses import dataclass
+
+from preflight.explain.activity import shortened
+from preflight.explain.signs.exits import INTERRUPTED
+from preflight.explain.signs.sign import Sign, Weight
+from preflight.explain.tracebacks import Raised
+from preflight.records.explanation import Certainty, Line
+from preflight.records.result import Fix
+
+QUOTE_CHARACTERS = 240
+PREFIX_CHARACTERS = 50  # more than this before a message is taken for a logger's prefix
+SUMMARY_CHARACTERS = 100
+
+_RANKS = (r"\[[Rr]ank ?(\d{1,7})\]", r"\[default(\d{1,7})\]", r"rocess (\d{1,7}) terminated with")
+_RANK = re.compile("|".join(_RANKS))
+_LEVEL = re.compile(
+    r"(?P<error>NCCL WARN|\b(?:ERROR|CRITICAL|FATAL)\b)"
+    r"|(?P<warning>Warning\b|\b(?:WARN(?:ING)?|warn(?:ing)?)\b|\[W\d*\b|\bW\d{4} |tensorflow/|stream_executor)"
+    r"|(?P<info>\b(?:INFO|DEBUG)\b(?!=))"
+)
+_GOES_ON = re.compile(r"\b(?:retrying|skipping|falling back|continuing|will retry|trying again)\b", re.IGNORECASE)
+_OF_THE_LAUNCHER = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "SignalException")
+_AFTERMATH = re.compile(
+    r"(?:_?queue\.Empty|EOFError$|BrokenPipeError|ConnectionResetError|ConnectionRefusedError)"
+    r"|.*(?:Pin memory thread exited|is killed by signal: Terminated|Caught \w+ in (?:DataLoader|replica|pin))"
+)
+_WHOLE_LOG = Fix("explain the whole log, with stderr: the reason is printed above the launcher's report")
+
+
+@dataclass
+class Clue:
+    sign: Sign
+    quote: Line
+    message: str
+    place: int  # its order in the log
+    attempt: int
+    rank: int | None
+    doing: str | None
+    last_output: Line | None
+    raised: Raised | None
+    uncaught: bool
+    report: str | None = None  # the kind of report, where it tells of a process that ended
+    pid: int | None = None
+
+
+def rank_in(text: str, otherwise: int | None) -> int | None:
+    """The last of the prefixes: `[default1]:[rank9]:` is local rank 1 and global rank 9."""
+    found = _RANK.findall(text, 0, 200)
+    return int("".join(found[-1])) if found else otherwise
+
+
+def is_warning(text: str, at: int, raised: Raised | None) -> bool:
+    """Whether the logger, or the words, say that the job goes on. A supervisor may log a whole crash as INFO."""
+    levels = [match.lastgroup for match in _LEVEL.finditer(text, max(at - 1000, 0), at)]
+    if raised and raised.in_traceback:
+        return levels[-1:] == ["warning"]
+    return levels[-1:] in (["warning"], ["info"]) or bool(_GOES_ON.search(text, max(at - 200, 0), at + 400))
+
+
+def quoted(text: str, at: int, start: int | None = None) -> str:
+    """The part of a line that shows the message at `at`, from `start` if that is near enough."""
+    if start is None:
+        start = at if at > PREFIX_CHARACTERS else 0
+    elif at - start > QUOTE_CHARACTERS - PREFIX_CHARACTERS:
+        start = at
+    return shortened(text[start : start + 2 * QUOTE_CHARACTERS].strip(), QUOTE_CHARACTERS)
+
+
+def sign_of_exception(raised: Raised, text: str) -> Sign:
+    """For an exception that is none of the well-known ones."""
+    if raised.name == "KeyboardInterrupt":
+        return INTERRUPTED
+    message = text[raised.start : raised.start + QUOTE_CHARACTERS]
+    if raised.name.endswith(_OF_THE_LAUNCHER):
+        return Sign("exit-code", "a rank failed, and this log does not say why", (), (_WHOLE_LOG,), weight=Weight.BARE)
+    weight = Weight.ECHO if _AFTERMATH.match(message) else Weight.STRONG
+    certainty: Certainty = "certain" if raised.in_traceback and weight == Weight.STRONG else "likely"
+    return Sign(
+        "python-error", shortened(message, SUMMARY_CHARACTERS), (), (_cure(raised, message),), certainty, weight
+    )
+
+
+def _cure(raised: Raised, message: str) -> Fix:
+    if missing := re.search(r"No module named '([\w.]{1,80})'", message):
+        return Fix(f"install the package that has {missing[1]}, in the environment that the launcher uses")
+    if raised.name == "FileNotFoundError":
+        return Fix("check that path on every node, and the working directory")
+    return Fix("correct the script or its input" + ", starting at the frame that is quoted" * bool(raised.frame))

@@ -1,0 +1,60 @@
+"""Every pattern in one numbered list, and what the ones that a line may match make of it."""
+
+import re
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import Literal, NamedTuple, TypeVar
+
+from preflight.explain.signs import HARMLESS, MENTIONS, SIGNS
+from preflight.explain.signs.exits import CLOSINGS, REPORTS, TABLE_RANK, Report
+from preflight.explain.signs.sign import Sign
+from preflight.explain.tracebacks import CHAINS, NOT_FATAL, OPENINGS
+
+T = TypeVar("T")
+
+
+class Aside(NamedTuple):
+    """Not a failure, but worth knowing."""
+
+    kind: Literal["harmless", "mention", "closing", "rank", "chain", "ignored"]
+    what: str = ""
+
+
+_TABLE: list[tuple[str, Sign | Report | Aside | None]] = [
+    *((pattern, sign) for sign in SIGNS for pattern in sign.patterns),
+    *((report.pattern, report) for report in REPORTS),
+    *((pattern, Aside("harmless", why)) for pattern, why in HARMLESS.items()),
+    *((pattern, Aside("mention", what)) for pattern, what in MENTIONS.items()),
+    *((pattern, Aside("closing")) for pattern in CLOSINGS),
+    *((pattern, Aside("chain")) for pattern in CHAINS),
+    *((pattern, Aside("ignored")) for pattern in NOT_FATAL),
+    (TABLE_RANK, Aside("rank")),
+    *((pattern, None) for pattern in OPENINGS),
+]
+PATTERNS = [pattern for pattern, _ in _TABLE]
+
+# Where a new line began in a log whose line ends were lost: in a paste, behind a progress bar, or in JSON.
+_LOST_LINE_END = re.compile(
+    r'(?<=[^:] )(?<!  )(?=File "|(?:ERROR|WARNING|INFO):[\w.]+:|[EW]\d{4} \d\d:|\[rank\d+\]:)'
+    r"|(?<=[^:][^ ])(?=Traceback \(most)|(?<=[^:\]│─] )(?<!Original )(?=Traceback \(most)"
+)
+
+
+_compiled = cache(re.compile)
+
+
+def matches(kind: type[T], numbers: Iterable[int], text: str) -> Iterator[tuple[T, re.Match[str]]]:
+    for number in numbers:
+        pattern, meaning = _TABLE[number]
+        if isinstance(meaning, kind) and (match := _compiled(pattern).search(text)):
+            yield meaning, match
+
+
+def pieces(text: str) -> list[str]:
+    """The lines that were run together in this one."""
+    if text.startswith('{"') and "\\n" in text:
+        text = re.sub(r'^\{"(?:log|message|msg|textPayload)": ?"', "", text)
+        return [piece.rstrip() for piece in text.replace('\\"', '"').split("\\n")]
+    return (
+        [piece.rstrip() for piece in _LOST_LINE_END.split(text)] if "ack (most" in text or len(text) > 300 else [text]
+    )
