@@ -35,10 +35,10 @@ DECODER_8B = {  # the dimensions of Llama 3.1 8B
 def estimates(job, *flags):
     settings = [f"--set={key}={json.dumps(value)}" for key, value in job.items()]
     command = [sys.executable, "-m", "preflight", "--format=json", *settings, *flags]
-    report = subprocess.run(command, capture_output=True, text=True, cwd=ROOT).stdout
-    if "not traced" in report:
-        sys.exit(report)
-    return json.loads(report)["estimates"]
+    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, cwd=ROOT).stdout)
+    if "not traced" in json.dumps(report["checks"]):
+        sys.exit(next(check["summary"] for check in report["checks"] if check["id"] == "job.config"))
+    return report["estimates"]
 
 
 def trace_decoder():

@@ -40,6 +40,10 @@ class UNet(nn.Module):
         return self.head(x)
 
 
+def unet():
+    return UNet()
+
+
 def transformer(dropout=0.0):
     layer = nn.TransformerEncoderLayer(128, 4, 512, dropout, batch_first=True)
     return nn.Sequential(nn.Embedding(1000, 128), nn.TransformerEncoder(layer, 4), nn.Linear(128, 1000))

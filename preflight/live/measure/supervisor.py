@@ -70,7 +70,7 @@ class _Watcher:
         self._shared = Shared()
         self._pinned = 0
         self._next_walk = self._finished_at = self._busy_at = 0.0
-        self._most = 0
+        self._most = self._last_walks = 0
 
     def look(self) -> None:
         """Its size is read before its messages, so a branch or a move that it has announced is never missed."""
@@ -95,7 +95,7 @@ class _Watcher:
         return pid if pid in self._pids else self._pids[0]
 
     def _walk(self) -> None:
-        started = time.monotonic()
+        started = time.thread_time()
         self._pids = [process.pid for process in self.child.processes()]
         self._shared = self._segments.look(self._pids)
         rank, children = self._rank_pid(), 0
@@ -104,17 +104,17 @@ class _Watcher:
             before = tree.own_bytes(rank)
             children = max(tree.tree_bytes(self._pids) - max(before, tree.own_bytes(rank)), 0)
         self._children = [self._children[1], children]
-        self._next_walk = started + (time.monotonic() - started) / BUSY_SHARE
+        self._next_walk = time.monotonic() + (time.thread_time() - started) / BUSY_SHARE
+        self._last_walks += "finished" in self.tally.heard
 
     def has_settled(self) -> bool:
         now = time.monotonic()
-        self._finished_at = self._finished_at or now
+        self._finished_at, self._busy_at = self._finished_at or now, self._busy_at or now
         is_working = any(b"State:\tS" not in tree.read_proc(pid, "status") for pid in self._pids[1:])
         if self.tally.now > self._most + MiB or is_working:
             self._most, self._busy_at = max(self._most, self.tally.now), now
-        return len(self._pids) == 1 or now > min(
-            self._busy_at + QUIET_SECONDS, self._finished_at + MOST_SETTLING_SECONDS
-        )
+        is_quiet = self._last_walks >= 2 and (len(self._pids) == 1 or now > self._busy_at + QUIET_SECONDS)
+        return is_quiet or now > self._finished_at + MOST_SETTLING_SECONDS
 
     def look_last(self) -> None:
         self._segments.look([process.pid for process in self.child.processes()])
