@@ -1,6 +1,7 @@
 """`preflight fleet`: one report for all nodes, under the cluster's own launcher."""
 
 import argparse
+import atexit
 import os
 import sys
 import time
@@ -114,4 +115,5 @@ def _orphaned(seat: Seat, error: Disconnected) -> int:
             f"  from {seat.slurm_name or f'node {seat.node}'} to {seat.address}:{seat.port}: {error}\n"
             f"  check that {name} is up and that the port is open, or start without it"
         )
+    atexit.register(os._exit, 1)  # a call into the store that returns while Python shuts down would abort the process
     return 1

@@ -1,5 +1,6 @@
 """`preflight snapshot`: write this machine as a machine file."""
 
+import argparse
 import sys
 import time
 from collections.abc import Sequence
@@ -30,10 +31,13 @@ interpreter, output folder and libraries."""
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("snapshot", "[-o FILE] [OPTIONS] [-- LAUNCH COMMAND]", DESCRIPTION)
     parser.add_argument("-o", "--output", default="-", metavar="FILE", help="where to write it [standard output]")
+    parser.add_argument("stray", nargs="?", help=argparse.SUPPRESS)
     add_machine_options(parser, machine_file=False)
     add_job_options(parser)
     parser.set_defaults(machine=None, select=[], ignore=[], plugin=[], live=False, trace=False, online=False)
     options = parse(parser, arguments)
+    if options.stray is not None:
+        parser.error(f"unexpected {options.stray}; the file to write goes after -o")
     request = request_from(options)
     has_job = request.configs or request.command or request.settings  # the `srun` task that we are is no job
     with Progress() as progress:

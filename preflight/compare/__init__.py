@@ -11,12 +11,14 @@ SAME_SIZE = 0.01  # firmware and kernel keep a varying few MiB for themselves; a
 
 
 def compare(machines: Mapping[str, Machine]) -> Comparison:
-    found = (_difference(trait, machines) for trait in traits_of(list(machines.values())))
-    differences = sorted(filter(None, found), key=lambda difference: not difference.matters)
-    return Comparison(tuple(machines), tuple(differences))
+    readings = [(trait, _grouped(trait, machines)) for trait in traits_of(list(machines.values()))]
+    known = [difference for trait, difference in readings if trait.matters and difference.groups]
+    found = (difference for _, difference in readings if len(difference.groups) + bool(difference.unknown) > 1)
+    differences = sorted(found, key=lambda difference: not difference.matters)
+    return Comparison(tuple(machines), tuple(differences), not known or any(one.unknown for one in known))
 
 
-def _difference(trait: Trait, machines: Mapping[str, Machine]) -> Difference | None:
+def _grouped(trait: Trait, machines: Mapping[str, Machine]) -> Difference:
     values = {name: trait.read(machine) for name, machine in machines.items()}
     texts = _size_texts({value for value in values.values() if isinstance(value, int)})
     members: dict[str, list[str]] = {}
@@ -24,8 +26,6 @@ def _difference(trait: Trait, machines: Mapping[str, Machine]) -> Difference | N
         if value is not None:
             members.setdefault(texts[value] if isinstance(value, int) else value, []).append(name)
     unknown = tuple(name for name, value in values.items() if value is None)
-    if len(members) + bool(unknown) < 2:
-        return None
     groups = sorted((Group(text, tuple(names)) for text, names in members.items()), key=lambda one: -len(one.machines))
     return Difference(trait.key, trait.label, trait.matters and len(groups) > 1, tuple(groups), unknown)
 

@@ -37,7 +37,7 @@ def traits_of(machines: Sequence[Machine]) -> list[Trait]:
     return [
         *_FIXED,
         *(_variable(name) for name in sorted(variables) if not re.fullmatch(_VARYING, name)),
-        *map(_extension, sorted(extensions)),
+        *(_extension(name, machines) for name in sorted(extensions)),
     ]
 
 
@@ -141,12 +141,17 @@ def _variable(name: str) -> Trait:
     return Trait(f"env.{name}", name, read, bool(re.fullmatch(_STEERING, name)) and not re.fullmatch(_LOGGING, name))
 
 
-def _extension(name: str) -> Trait:
+def _extension(name: str, machines: Sequence[Machine]) -> Trait:
+    has_versions = all(one.version for machine in machines for one in machine.extensions or () if one.name == name)
+
     def read(machine: Machine) -> Value:
         if machine.extensions is None:
             return None
         found = next((one for one in machine.extensions if one.name == name), None)
-        return "not installed" if found is None else "broken" if found.missing_symbols else _words(found.archs)
+        if found is None:
+            return "not installed"
+        state = "broken" if found.missing_symbols else _words(found.archs)
+        return ": ".join(filter(None, [found.version if has_versions else None, state])) or None
 
     return Trait(f"extensions.{name}", name, read)
 

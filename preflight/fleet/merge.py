@@ -82,7 +82,7 @@ def _fold(entries: Iterable[Entry]) -> list[Folded]:
 def _drift(drift: Comparison, wanted: Sequence[Difference], selection: Selection) -> Iterator[Folded]:
     if len(drift.machines) > 1 and not wanted:
         reason = selection.reason_to_skip(DRIFT, whole=True)
-        alike = "alike in all that " + ("is compared" if drift.important else "matters")
+        alike = "alike in all that " + ("is compared" if drift.important or drift.has_gaps else "matters")
         finding = Result.skip(reason) if reason else Result.ok(alike)
         yield Folded(DRIFT, finding, {finding.summary: drift.machines})
     for difference in wanted:

@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import NamedTuple
 
+from preflight.records.result import Status
+
 
 class Group(NamedTuple):
     value: str
@@ -30,6 +32,11 @@ class Difference(NamedTuple):
 class Comparison(NamedTuple):
     machines: tuple[str, ...]
     differences: tuple[Difference, ...]  # what matters first
+    has_gaps: bool  # something that matters is known of only some machines, or nothing is known at all
+
+    @property
+    def status(self) -> Status:
+        return "fail" if self.important else "warn" if self.has_gaps else "pass"
 
     @property
     def important(self) -> tuple[Difference, ...]:

@@ -35,7 +35,8 @@ _DEPTHS = (
     Depth(16, 3, 16),
     Depth(16, 3, 16, in_full=False),
     *(Depth(16, 1, explained, in_full=False) for explained in (6, 4, 3, 2, 1)),
-    *(Depth(problems, 1, 1, in_full=False) for problems in (12, 9, 7, 5, 3)),
+    *(Depth(problems, 1, 1, in_full=False) for problems in (12, 9, 7)),
+    *(Depth(problems, 1, 0, in_full=False) for problems in (7, 5, 3)),
 )
 
 
