@@ -10,7 +10,7 @@ from preflight.job.dialects.recognise import DIALECTS, OWN, Dialect, dialect_of,
 from preflight.job.dialects.toolkit.draft import Draft
 from preflight.job.dialects.toolkit.tree import Tree, entries_of, laid_over, overrides_of
 from preflight.records.errors import InputError
-from preflight.records.reading import Reading
+from preflight.records.reading import Note, Reading
 
 # Any program may have these, so they alone do not make a file a training config.
 _COMMON_KEYS = ("train.output_dir", "loader.num_workers", "dataset.cache", "train.compile", "train.seq_len")
@@ -34,6 +34,8 @@ def read_foreign(document: Document, overrides: Sequence[str] = (), has_own_sect
             f"{path}: this is not a training config: no key names a batch size, a model, a dataset or an optimizer; "
             "if it is one, add what it lacks under `preflight:`"
         )
+    if may_be_refused and not says_something:
+        draft.notes.append(Note(f"no key of {path} tells the job's size; add job keys under `preflight:`"))
     return draft.reading(f"{path} ({dialect.name})")
 
 

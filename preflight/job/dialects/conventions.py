@@ -1,23 +1,13 @@
-"""The names that people give to settings in configs and flags of their own. All that is read here is a guess."""
+"""The names that people give to settings in configs and flags of their own."""
 
 import re
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from preflight.inputs import scalars
 from preflight.job.dialects.toolkit import words
-from preflight.job.dialects.toolkit.draft import Draft, is_auto
-from preflight.job.dialects.toolkit.tree import COMMAND, Tree
 from preflight.job.values import parse_value
 
-# A key, or a section above it, with one of these words is about something other than the training step.
-_DECOYS = frozenset(
-    "val vals valid validation validate dev eval evals evaluation evaluate evaluator test tests testing predict "
-    "prediction infer inference generate generation sampling decode decoding rollout vllm serve serving export "
-    "metric metrics log logger loggers logging wandb mlflow tensorboard callback callbacks profiler hydra sweep "
-    "teacher ref reference reward critic ema scheduler preprocess preprocessing vis visualization".split()
-)
-_WRAPPERS = frozenset(("params", "args", "kwargs", "config", "cfg", "value"))
 _WEIGHTS_FILE = r".*\.(pt|pth|ckpt|bin|safetensors|pth\.tar)"
 
 
@@ -139,9 +129,12 @@ CONVENTIONS = (
     Convention("train.strategy", "fsdp use_fsdp enable_fsdp fsdp.enabled", _when_on("fsdp")),
     Convention("train.attention", "attn_implementation attn_impl", lambda written: words.bare(written)[:5]),
     Convention("train.attention", "flash_attention flash_attn use_flash_attn use_flash_attention", _when_on("flash")),
+    Convention("train.loss", "fused_loss use_liger use_liger_kernel", _when_on("fused")),
     Convention("train.compile", "compile torch_compile use_compile"),
     Convention(
-        "train.output_dir", "output_dir out_dir save_dir default_root_dir work_dir checkpoint_dir ckpt_dir", _location
+        "train.output_dir",
+        "output_dir out_dir save_dir save_folder default_root_dir work_dir checkpoint_dir ckpt_dir",
+        _location,
     ),
     Convention("optimizer.momentum", "optim.momentum solver.momentum train.momentum .momentum"),
     Convention("optimizer.impl", "optim.fused", _when_on("fused")),
@@ -156,7 +149,7 @@ CONVENTIONS = (
         "model.checkpoint",
         "pretrained pretrained_checkpoint pretrained_ckpt pretrained_path pretrained_weights pretrained_model "
         "pretrained_model_path init_checkpoint init_ckpt init_from load_from load_checkpoint weights finetune "
-        "resume resume_from resume_from_checkpoint resume_path ckpt_path",
+        "resume resume_from resume_from_checkpoint resume_path ckpt_path load_path pretrain_network_g",
         _weights_file,
     ),
     Convention("model.method", "qlora use_qlora load_in_4bit use_4bit", _when_on("qlora")),
@@ -169,7 +162,7 @@ CONVENTIONS = (
     Convention(
         "dataset.path",
         "train_data_dir train_data_path training_data_path train_dir train_path train_root train_file train_data "
-        "data_dir data_path data_root dataset_dir dataset_path dataset_root data_folder image_dir img_dir image_folder",
+        "data_dir data_path data_root dataroot_gt dataset_dir dataset_path dataset_root data_folder image_dir img_dir image_folder",
         _location,
     ),
     Convention("dataset.path", "data.root data.path data.dir data.root_dir data.folder", _location),
@@ -186,13 +179,20 @@ CONVENTIONS = (
         "dataloader_num_workers train_num_workers num_workers_per_gpu workers_per_gpu num_workers",
         is_telling=True,
     ),
-    Convention("loader.num_workers", "n_workers num_worker dataloader_workers loader_workers data_workers workers"),
+    Convention(
+        "loader.num_workers",
+        "num_worker_per_gpu n_workers num_worker dataloader_workers loader_workers data_workers workers",
+    ),
     Convention("loader.prefetch_factor", "prefetch_factor dataloader_prefetch_factor"),
     Convention("loader.pin_memory", "pin_memory dataloader_pin_memory pin_mem"),
     Convention("loader.persistent_workers", "persistent_workers dataloader_persistent_workers"),
     Convention("loader.start_method", "multiprocessing_context"),
-    Convention("loader.sample_shape", "crop_size image_size img_size imgsz data.resolution .resolution", _image),
-    Convention("launch.nproc", "nproc_per_node gpus_per_node num_gpus n_gpus n_gpu ngpus devices", words.device_count),
+    Convention(
+        "loader.sample_shape", "crop_size gt_size image_size img_size imgsz data.resolution .resolution", _image
+    ),
+    Convention(
+        "launch.nproc", "nproc_per_node gpus_per_node num_gpus num_gpu n_gpus n_gpu ngpus devices", words.device_count
+    ),
     Convention("launch.nproc", "gpus", words.device_count),
     Convention("launch.nproc", "gpu_ids device_ids", _gpu_ids),
     Convention("launch.nnodes", "nnodes num_nodes"),
@@ -200,94 +200,13 @@ CONVENTIONS = (
     Convention("launch.backend", "dist_backend ddp_backend dist.backend .backend"),
     Convention("launch.master_port", "master_port"),
 )
-_OPTIMIZER_NAMES = (
+OPTIMIZER_NAMES = (
     "optimizer optimizer_name optimizer_type optim opt optim.name optim.type optim._target_ optim.class_path "
     "optim.target optim.class"
 )
-_SPELT_AS_OURS = ("train.batch_size", "train.grad_accum", "train.seq_len", "loader.num_workers", "loader.pin_memory")
-_SPELT_AS_OURS += ("loader.prefetch_factor", "train.activation_checkpointing", "launch.master_port")
-
-
-class _Place(NamedTuple):
-    name: str
-    sections: tuple[str, ...]
-    is_override: bool
-
-
-def guess(draft: Draft, keys: Container[str] | None = None) -> None:
-    """Fills in the keys that the draft lacks: all of them, or only `keys`."""
-    places = _places(draft.tree)
-
-    def is_open(key: str) -> bool:
-        return key not in draft.settings and key not in draft.unread and (keys is None or key in keys)
-
-    for convention in CONVENTIONS:
-        if is_open(convention.key):
-            _follow(draft, convention, _matches(places, convention.names))
-    optimizers = [name for name in _matches(places, _OPTIMIZER_NAMES) if _is_class_name(draft.tree.get(name))]
-    if optimizers and is_open("optimizer.name"):
-        words.read_optimizer(draft, optimizers[0], "guessed")
-    if draft.value("loader.sample_shape"):
-        draft.assume("loader.dtype", "float32", "images are usually batched as float32", "default")
-
-
-def _is_class_name(written: Any) -> bool:
-    is_name = isinstance(written, str) and re.fullmatch(r"[A-Za-z][\w.-]*", written) and not is_auto(written)
-    return bool(is_name) and not re.search(r"\.(ya?ml|json|pth?)$|^(default|none)$", written.lower())
-
-
-def _follow(draft: Draft, convention: Convention, names: list[str]) -> None:
-    key = convention.key
-    for name in names:
-        attempt = draft if convention.is_telling else Draft(draft.tree, draft.framework, draft.settings)
-        attempt.read(key, name, convert=convention.convert, origin="guessed")
-        if key in draft.settings:
-            _spell(draft, key, name)
-        if key in draft.settings or key in draft.unread:
-            return
-
-
-def _spell(draft: Draft, key: str, name: str) -> None:
-    """Only values that the user's script is sure to understand are spelt; other fixes are given in words."""
-    written = draft.tree.get(name)
-    if key in _SPELT_AS_OURS:
-        draft.spell_as(key, name)
-    elif key == "launch.nproc":
-        words.spell_devices(draft, name)
-    elif key == "dataset.cache":
-        off = False if written is True or words.bare(written) == "true" else "none"
-        draft.spell(key, lambda value, _: {name: off} if value == "none" else {})
-    elif key == "train.global_batch_size" and "train.batch_size" not in draft.settings:
-        draft.spell("train.batch_size", lambda size, job: {name: size * job.train.grad_accum * job.world_size})
-
-
-def _places(tree: Tree) -> dict[str, list[_Place]]:
-    """Every key that is no decoy, by its last name without underscores: `batchSize` is `batch_size`."""
-    places: dict[str, list[_Place]] = {}
-    for name in tree.names():
-        parts = [part for part in name.split(".") if part not in _WRAPPERS] or [name]
-        entry = tree.entry(name)
-        if not entry or any(map(_is_decoy, parts[:-1])):
-            continue
-        if parts[-1] == "train" and len(parts) > 1 and not isinstance(entry.value, bool):  # batch_size: {train: 32}
-            parts[-2:] = "train", parts[-2]
-        places.setdefault(parts[-1].replace("_", ""), []).append(_Place(name, tuple(parts[:-1]), entry.file == COMMAND))
-    return places
-
-
-def _is_decoy(section: str) -> bool:
-    parts = re.split(r"[_/ ]", re.sub(r"(data(set|loader)?|loader|set)s?$", "", section))
-    return "train" not in parts and not _DECOYS.isdisjoint(parts)
-
-
-def _matches(places: dict[str, list[_Place]], names: str) -> list[str]:
-    """The command's before the file's; then by name; then one in a `train` section; then the shallowest."""
-    ranked = []
-    for rank, name in enumerate(names.split()):
-        section, dot, last = name.rpartition(".")
-        for place in places.get(last.replace("_", ""), ()):
-            is_inside = any(section in part for part in place.sections) if section else not place.sections
-            if is_inside or not dot:
-                is_train = any("train" in part for part in place.sections)
-                ranked.append((not place.is_override, rank, not is_train, len(place.sections), len(ranked), place.name))
-    return [name for *_, name in sorted(ranked)]
+DIMENSION_NAMES = (  # of a transformer: its layers, width, heads and vocabulary
+    "n_layer n_layers num_layers num_hidden_layers",
+    "d_model n_embd hidden_size hidden_dim embed_dim dim",
+    "n_head n_heads num_heads num_attention_heads",
+    "padded_vocab_size vocab_size",
+)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from preflight.job.dialects import conventions
+from preflight.job.dialects import guessing
 from preflight.job.dialects.toolkit import references, unmodelled, words
 from preflight.job.dialects.toolkit.draft import Draft, is_auto
 from preflight.records.errors import InputError
@@ -24,7 +24,7 @@ def read(draft: Draft) -> None:
     if not draft.tree.has("gradient_accumulation_steps"):
         draft.assume("train.grad_accum", 1)
     # GPT-NeoX and others keep keys of their own in the same file.
-    conventions.guess(draft, ("model.path", "train.seq_len", "train.activation_checkpointing", "loader.num_workers"))
+    guessing.guess(draft, ("model.path", "train.seq_len", "train.activation_checkpointing", "loader.num_workers"))
     unmodelled.read_parallelism(draft, tensor="model_parallel_size", pipeline="pipe_parallel_size")
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from preflight.job.dialects import conventions, lightning, read_as
+from preflight.job.dialects import guessing, lightning, read_as
 from preflight.job.dialects.recognise import DIALECTS, dialect_of, is_lightning_trainer, speaks_of_training
 from preflight.job.dialects.toolkit.composition import compose
 from preflight.job.dialects.toolkit.draft import Draft
@@ -18,7 +18,7 @@ def read(draft: Draft) -> None:
     draft = draft.on(tree)
     if tree.has("_target_") and is_lightning_trainer(tree):  # a file of the `trainer` group, alone
         lightning.read_trainer(draft, "default")
-        conventions.guess(draft)
+        guessing.guess(draft)
         return
     dialect = dialect_of(tree, tuple(dialect for dialect in DIALECTS if dialect.module != "hydra"))
     read_as(dialect, replace(draft, framework=dialect.name))

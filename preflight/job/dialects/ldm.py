@@ -1,6 +1,6 @@
 """Configs in the style of latent-diffusion: `target` and `params`, with Lightning's arguments beside them."""
 
-from preflight.job.dialects import conventions, lightning
+from preflight.job.dialects import guessing, lightning
 from preflight.job.dialects.toolkit import unmodelled, words
 from preflight.job.dialects.toolkit.draft import Draft, Table
 from preflight.job.values import parse_value
@@ -36,7 +36,7 @@ def read(draft: Draft) -> None:
     words.read_optimizer(draft, "model.params.optimizer_config.target")
     draft.assume("optimizer.name", "adam" if "autoencoder" in target or "vq" in target else "adamw")
     _read_sample(draft.on(tree.section("data.params.train.params")))
-    conventions.guess(draft, ("train.batch_size", "loader.num_workers"))
+    guessing.guess(draft, ("train.batch_size", "loader.num_workers"))
 
 
 def _read_trainer(draft: Draft, is_video: bool) -> None:

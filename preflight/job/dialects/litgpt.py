@@ -2,11 +2,10 @@
 
 import os
 
+from preflight.job.dialects import guessing
 from preflight.job.dialects.toolkit import references, unmodelled, words
 from preflight.job.dialects.toolkit.draft import Draft, Table
 from preflight.records.job import Job
-
-LAYER_WEIGHTS = 12  # × hidden², in a transformer layer of the usual proportions
 
 _KEYS: Table = {
     "train.batch_size": ("train.micro_batch_size", 1),
@@ -79,13 +78,8 @@ def _read_optimizer(draft: Draft, pretrains: bool) -> None:
 def _read_pretraining(draft: Draft) -> None:
     draft.assume_all({"model.method": "full", "train.compile": True})
     draft.cannot_change("model.method")
-    layers, hidden, vocabulary = (
-        max(draft.number(f"model_config.{name}") or 0, 0) for name in ("n_layer", "n_embd", "padded_vocab_size")
-    )
-    if layers and hidden:
-        count = LAYER_WEIGHTS * layers * hidden**2 + 2 * vocabulary * hidden
-        draft.state("model.params", min(count, 2**62), "model_config", "guessed")
-    else:
+    guessing.guess(draft, ("model.params",))
+    if "model.params" not in draft.settings:
         draft.read("model.path", "model_name")
     draft.leave_out(unmodelled.HYBRID_SHARDING, (draft.value("launch.nnodes") or 1) > 1)
 

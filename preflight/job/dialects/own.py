@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 
 from preflight.inputs.files import read_text
-from preflight.job.dialects import conventions
+from preflight.job.dialects import guessing
 from preflight.job.dialects.toolkit import references
 from preflight.job.dialects.toolkit.draft import Draft
 from preflight.job.dialects.toolkit.tree import COMMAND, Entry, Tree, laid_over
@@ -27,7 +27,7 @@ def read(draft: Draft) -> None:
 
 def read_keys(draft: Draft) -> None:
     guesses = Draft(draft.tree, draft.framework)
-    conventions.guess(guesses)
+    guessing.guess(guesses)
     overridden = {key for key, setting in guesses.settings.items() if setting.source.startswith(COMMAND)}
     for key in KEYS:
         if key not in draft.settings and not key.startswith(_NEVER_THEIRS):
@@ -37,7 +37,7 @@ def read_keys(draft: Draft) -> None:
     written = {entry.parts[-1].rpartition(".")[2]: entry.value for entry in entries}
     if written and not any(isinstance(value, list | dict) for value in written.values()):
         draft.state("launch.env", parse_value("launch.env", written), "launch.env")
-    conventions.guess(draft)
+    guessing.guess(draft)
 
 
 def _read_job_key(draft: Draft, key: str, is_overridden: bool) -> None:

@@ -135,8 +135,7 @@ def _read_step(draft: Draft) -> None:
 
 
 def _read_sharding(draft: Draft) -> None:
-    draft.assume("train.strategy", "ddp", "torchtune's default: FSDP on more than one GPU")
-    draft.revise("train.strategy", lambda job, _: "fsdp" if job.world_size > 1 else "ddp")
+    draft.assume("train.strategy", "fsdp", "torchtune's way on more than one GPU")
     draft.state_if_on("train.offload", "all", "fsdp_cpu_offload", "fsdp.cpu_offload")
     draft.assume("train.offload", "none")
     draft.spell_as("train.offload", "fsdp_cpu_offload", {"none": False, "all": True})

@@ -1,10 +1,11 @@
 """What the frameworks built on transformers' Trainer share."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 from preflight.job.dialects import deepspeed, fsdp
-from preflight.job.dialects.toolkit import references, words
+from preflight.job.dialects.toolkit import references, unmodelled, words
 from preflight.job.dialects.toolkit.draft import Changes, Draft, Table
 from preflight.records.errors import InputError
 from preflight.records.job import Job
@@ -41,6 +42,8 @@ def read_run(draft: Draft, epochs: str) -> None:
         draft.state("train.keep_checkpoints", kept, "save_total_limit")
     draft.spell_as("train.keep_checkpoints", "save_total_limit")
     draft.state_if_on("train.sync_each_batch", True, "accelerator_config.gradient_accumulation_kwargs.sync_each_batch")
+    is_packed = re.search(r"aqlm|hqq|[23]bit", (draft.value("model.path") or "").lower()) or draft.switch("gptq")
+    draft.leave_out(unmodelled.PACKED_BASE, is_packed)
     draft.cannot_change("model.load", "loader.start_method")
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from preflight.job.dialects import conventions, trainer
+from preflight.job.dialects import guessing, trainer
 from preflight.job.dialects.toolkit import unmodelled, words
 from preflight.job.dialects.toolkit.draft import Draft, Table
 
@@ -34,7 +34,7 @@ def read(draft: Draft) -> None:
         draft.state("train.loss", "chunked", "loss_type")
     draft.state_if_on("train.loss", "fused", "use_liger_kernel", "use_liger")
     draft.spell_choices("train.loss", {"fused": {"use_liger_kernel": True}})
-    conventions.guess(draft, _SCRIPT_KEYS)
+    guessing.guess(draft, _SCRIPT_KEYS)
     trainer.read_sharding(draft, {"fsdp": "full_shard auto_wrap"})
     trainer.upcast_when(draft)
     _read_second_models(draft)
@@ -65,7 +65,7 @@ def _read_length(draft: Draft) -> None:
         draft.state("train.seq_len", max(prompt, 0) + completion, "max_completion_length")
         draft.cannot_change("train.seq_len")
     else:
-        conventions.guess(draft, ("train.seq_len",))
+        guessing.guess(draft, ("train.seq_len",))
         if "train.seq_len" not in draft.settings and not draft.tree.has("max_length"):
             draft.assume("train.seq_len", TRL_MAX_LENGTH, "TRL's default", "default")
             draft.spell_as("train.seq_len", "max_length")

@@ -14,6 +14,7 @@ REWARD_MODEL = Unmodelled("a reward model: two rows a sample, and no vocabulary 
 PARTLY_FROZEN = Unmodelled("frozen layers, which are counted as trained", 0.125, 1.0)
 LOW_RANK_OPTIMIZER = Unmodelled("a low-rank or layer-wise optimizer, which is counted as AdamW", 0.125, 1.0)
 EIGHT_BIT_BASE = Unmodelled("an 8-bit base model, which is counted at its full width", 0.25, 1.0)
+PACKED_BASE = Unmodelled("a base model of 2 to 4 bits, which is counted at its full width", 0.125, 1.0)
 ACTIVATION_OFFLOAD = Unmodelled("activations that are offloaded or computed in tiles", 0.25, 1.0)
 EXPERTS_ELSEWHERE = Unmodelled("experts that are quantized or kept on the CPU", 0.02, 1.0)
 NVME_OFFLOAD = Unmodelled("offload to NVMe, which is counted as offload to RAM", 0.05, 1.0)

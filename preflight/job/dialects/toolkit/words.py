@@ -14,11 +14,11 @@ _OPTIMIZERS = {
     r"pagedadamw?8bit": "paged_adamw_8bit",
     r"pagedadamw?(32bit)?": "paged_adamw",
     r"(ao)?adamw?(bnb|torch)?(8bit|fp8)": "adamw_8bit",
-    r"(fused|deepspeedcpu|cpu|stable)?adamw(torch|hf|apex|32bit)?(npu|xla)?(fused)?": "adamw",
+    r"(fused|deepspeedcpu|cpu|stable|decoupled)?adamw(torch|hf|apex|32bit)?(npu|xla)?(fused)?": "adamw",
     r"(fused|deepspeedcpu|cpu)?adam": "adam",
-    r"(fused)?sgdw?|momentum|nesterov": "sgd",
+    r"(fused|decoupled)?sgdw?|momentum|nesterov": "sgd",
     r"adafactor": "adafactor",
-    r"(fused|paged)?lion(32bit)?": "lion",
+    r"(fused|paged|decoupled)?lionw?(32bit)?": "lion",
     r"(dist)?muon": "muon",
 }
 # Optimizers that we have no formula for, by the one whose state is nearest in size.
