@@ -36,7 +36,9 @@ def one_gpu_per_rank(ctx: Context) -> Iterator[Result]:
 
 
 def _of_another_maker(ctx: Context, maker: str) -> Result:
-    if ctx.job.launch.device != "cuda" or (maker == "AMD" and ctx.machine.torch.flavour in ("rocm", None)):
+    torch = ctx.machine.torch
+    may_be_rocm = not torch.cuda and torch.flavour in ("rocm", None)  # ROCm answers to the name `cuda`
+    if ctx.job.launch.device != "cuda" or (maker == "AMD" and may_be_rocm):
         return Result.skip(why_no_gpus(ctx) or "")
     if maker == "AMD":
         cure = Fix("install torch's ROCm build, from pytorch.org/get-started")

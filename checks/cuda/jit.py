@@ -49,7 +49,7 @@ def builds_can_run(ctx: Context) -> Iterator[Result]:
     elif jit.nvcc and not unfit:
         yield Result.ok(f"nvcc {jit.nvcc} suits torch, and no build is locked")
     else:
-        yield Result.skip(f"{unfit or 'there is no nvcc'}, but we saw nothing that needs it")
+        yield Result.skip("no nvcc suits this torch; we saw nothing that needs it", details=[unfit] if unfit else [])
 
 
 def _what_builds(ctx: Context) -> str | None:

@@ -28,13 +28,12 @@ _DEBIAN_PACKAGES = {"compute": "libnvidia-compute", "graphics": "libnvidia-gl", 
 def libraries_are_present(ctx: Context) -> Iterator[Result]:
     """The driver's libraries that the job needs are present."""
     present = ctx.machine.driver.libraries
-    reason = why_no_gpus(ctx)
-    if reason and (ctx.job.launch.device != "cuda" or not ctx.job.requires.libraries):
+    if reason := why_no_gpus(ctx):
         yield Result.skip(reason)
-    elif present is None or (ctx.machine.driver.problem == "missing" and ctx.job.resources.gpus):
+    elif present is None or ctx.machine.driver.problem == "missing":  # its GPUs are those that the job asks for
         yield Result.skip("the driver's libraries are unknown")
     else:
-        needed = list(dict.fromkeys([*([] if reason else [LIBCUDA]), *ctx.job.requires.libraries]))
+        needed = list(dict.fromkeys([LIBCUDA, *ctx.job.requires.libraries]))
         missing = [name for name in needed if not any(f"{one}.".startswith(f"{name}.") for one in present)]
         yield from [_missing(ctx, name) for name in missing] or [Result.ok(f"found {listed(needed)}")]
 

@@ -52,7 +52,7 @@ class Session:
             self.error = error.value
             if self.error == GPU_LOST and self.gpu is not None and function != "nvmlDeviceGetP2PStatus":
                 self.report(lost=True)
-        except (AttributeError, UnicodeDecodeError):  # an older pynvml; a garbled name, as under some WSL drivers
+        except Exception:  # pynvml is older or newer than the driver; a name is garbled, as under some WSL drivers
             pass
         return None
 
