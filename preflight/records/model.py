@@ -56,9 +56,8 @@ class Architecture(NamedTuple):
     fp32_loss: bool = True  # logits are raised to fp32 for the loss
     fp32_softmax: bool = True  # and so are the scores of eager attention
     capped_logits: bool = False  # Gemma 2's tanh keeps one more copy
-    eager_only: bool = False  # transformers has no fused attention for it
-    max_tokens: int | None = None  # learnt positions allow no longer sequence
-    sample_values: int = 0  # of an input that is no text: pixels, mel frames
+    sdpa: str = "always"  # whether transformers has fused attention for it: `always`, `lately` or `never`
+    input_values: int = 0  # what a sample that is no text keeps before the first layer: pixels, convolved frames
 
 
 class ModelSize(NamedTuple):

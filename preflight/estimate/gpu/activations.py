@@ -51,8 +51,8 @@ def activations(plan: Plan, model: Architecture, approximate: bool) -> Activatio
         formula = f"{batch:,} × {plural(length, 'token')} × {size_text(sample[1] / length)}"
         return Term(name, round(least * low), round(expected), round(most * high), formula if expected else "")
 
-    head = length * model.hidden * (layer.norm_bytes(kernels) + kernels.product * kernels.trains_base)
-    kept = [term("activations", _total([(1, (0, head, head)), *((one.repeats, one.kept) for one in stacks)]))]
+    outer = _outside_layers(kernels, length)
+    kept = [term("activations", _total([(1, (0, outer, outer)), *((one.repeats, one.kept) for one in stacks)]))]
     if not job.train.activation_checkpointing:
         kept.append(term("attention scores", _total([(one.repeats, one.scores) for one in stacks])))
     least, expected, most = (tokens * model.logits * size for size in logit_bytes(plan, model))
@@ -66,6 +66,14 @@ def activations(plan: Plan, model: Architecture, approximate: bool) -> Activatio
         ],
         in_flight=[term("activation gradients", _largest([one.in_flight for one in stacks]))],
     )
+
+
+def _outside_layers(kernels: Kernels, tokens: int) -> int:
+    """One sample's input, and a norm with its output: after the last layer, and after the embedding of an encoder."""
+    model = kernels.model
+    norms = 4 if model.stacks[-1].cross_attention else 3 if model.masked and model.logits else 1
+    each = layer.norm_bytes(kernels) + kernels.product * kernels.trains_base
+    return norms * tokens * model.hidden * each + model.input_values * kernels.product * kernels.trains_base
 
 
 def _is_certain(plan: Plan, model: Architecture) -> bool:
@@ -110,7 +118,7 @@ def _scores(plan: Plan, layers: Layers, kernels: Kernels, pairs: int, low: float
         return 0, 0, 0
     # CUDA has no fused fp32 kernel for grouped keys. Otherwise each layer keeps the mask of a padded batch.
     falls_back = plan.job.uses_cuda and kernels.product != HALF and layers.key_width < layers.query_width
-    return 0, 0, most if falls_back else pairs * kernels.product
+    return 0, 0, most if falls_back or kernels.model.sdpa == "lately" else pairs * kernels.product
 
 
 def _total(parts: list[tuple[int, Bounds]]) -> Bounds:

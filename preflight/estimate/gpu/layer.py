@@ -47,7 +47,7 @@ class Kernels(NamedTuple):
             output=stream if plan.quant_bits else product,
             mask=mask,
             widens=train.autocast and job.uses_cuda,
-            eager=train.attention == "eager" or (model.eager_only and train.attention == "sdpa") or falls_back,
+            eager=train.attention == "eager" or (model.sdpa == "never" and train.attention == "sdpa") or falls_back,
             repeats_keys=train.attention != "flash",
             compiled=train.compile,
             trains_base=not plan.has_adapters,
@@ -110,18 +110,25 @@ def _is_gated(layers: Layers) -> bool:
     return any(linear.role in ("gate", "gate_up") for linear in layers.linears)
 
 
+def _activation(kernels: Kernels) -> tuple[int, int]:
+    """How many tensors the activation function keeps, and the bytes of a value in all but the first."""
+    tensors = _ACTIVATION_TENSORS.get(kernels.model.activation, 1)
+    if kernels.compiled:
+        return min(tensors, 1), kernels.output
+    return tensors, FP32 if kernels.widens and kernels.model.activation == "gelu_new" else kernels.output
+
+
 def _mlp(down: Linear, layers: Layers, kernels: Kernels) -> float:
     """What the activation function and the gate keep."""
-    gated, each = _is_gated(layers), kernels.output
-    tensors = 1 if kernels.compiled else _ACTIVATION_TENSORS.get(kernels.model.activation, 1)
-    if gated:  # a product keeps both of its factors
+    tensors, inner = _activation(kernels)
+    if _is_gated(layers):  # a product keeps both of its factors
         factors = 1 if kernels.compiled else 2
     else:  # ReLU keeps its output, which a trained layer shares unless dropout comes between
         factors = not tensors and (not kernels.trains_base or layers.mlp_dropout)
-    inner = FP32 if kernels.widens and kernels.model.activation == "gelu_new" and tensors > 1 else each
+    value = kernels.output * (bool(tensors) + factors) + inner * max(tensors - 1, 0)
     # An expert's result is kept to weight it, and the weighted one to add it back.
     routed = 2 * down.outputs * kernels.stream if down.copies > 1 else 0
-    return down.uses * (down.inputs * (each * bool(tensors) + inner * max(tensors - 1, 0) + each * factors) + routed)
+    return down.uses * (down.inputs * value + routed)
 
 
 def score_bytes(layers: Layers, kernels: Kernels) -> float:
@@ -134,9 +141,13 @@ def score_bytes(layers: Layers, kernels: Kernels) -> float:
 
 def gradients_in_flight(layers: Layers, kernels: Kernels, keys: int) -> float:
     """What the backward pass adds inside a layer: gradients of the stream, and of the MLP or of the scores."""
-    inner = max(linear.inputs * (linear.uses if linear.copies > 1 else 1) for linear in layers.linears)
-    # The gradient of the MLP's product and those of its two factors, less the product that is freed by then.
-    mlp = inner * kernels.output * (2 + _is_gated(layers) - kernels.trains_base)
+    width = max(linear.inputs * linear.uses for linear in layers.linears)
+    tensors, inner = _activation(kernels)
+    # The gradient of a product and those of its two factors, less the product, which is freed by then.
+    has_product = _is_gated(layers) or tensors > 1
+    mlp = width * (inner * (2 + has_product) - kernels.output * kernels.trains_base)
+    if kernels.adapter_input > kernels.output and any(linear.role == "down" for linear in kernels.adapted):
+        mlp += width * kernels.adapter_input
     softmax = FP32 if kernels.model.fp32_softmax or kernels.widens else kernels.product
     scores = kernels.eager * layers.heads * keys * (2 * softmax - kernels.product * (softmax != kernels.product))
     return 2 * kernels.model.hidden * kernels.stream + max(mlp, scores)

@@ -4,7 +4,7 @@ from preflight.estimate.gpu.plan import FP32, Plan
 from preflight.records.model import Architecture
 
 CHUNKS = 8  # torchtune's default
-# GPTBigCode under autocast, implied by four runs of fms-acceleration at two batch sizes. A trace explains 12 of them.
+# GPTBigCode under autocast, implied by four runs of fms-acceleration at two batch sizes. A trace explains 14 of them.
 SHIFTED_UNDER_AUTOCAST_BYTES = 18
 
 
@@ -31,4 +31,4 @@ def _plain(plan: Plan, model: Architecture) -> int:
     if not plan.job.train.autocast:
         return 4 * each
     is_causal = not (model.masked or model.stacks[-1].cross_attention)
-    return SHIFTED_UNDER_AUTOCAST_BYTES if is_causal else 2 * each + 2 * FP32
+    return SHIFTED_UNDER_AUTOCAST_BYTES if is_causal else 3 * each + 2 * FP32

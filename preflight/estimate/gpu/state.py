@@ -12,6 +12,7 @@ LOOP_TEMPORARIES = 2  # sqrt(v) and the denominator, for one tensor at a time
 ZERO_BUCKET = 500_000_000  # elements: DeepSpeed's default `reduce_bucket_size`
 ZERO3_SUB_GROUP = 1_000_000_000  # elements: its `sub_group_size`, which it steps at a time
 ZERO3_LIVE = 1_000_000_000  # elements: its `stage3_max_live_parameters`, which it keeps gathered for reuse
+BUFFERS_HIGH = 1.02  # of the weights: rotary tables, step counters, and each tensor's rounding to 512 bytes
 
 PAGED_STATE = "paged optimizer state"
 
@@ -33,7 +34,7 @@ def weights(plan: Plan) -> list[Term]:
         low, high = (HALF / each, FP32 / each if plan.strategy == "ddp" else 1) if plan.is_mixed else (1, 1)
         terms.append(plan.term("frozen weights", plan.frozen, each, ranks, low, high))
     name = "adapters" if plan.has_adapters else "weights"
-    return [*terms, plan.term(name, plan.trained, _model_bytes(plan), ranks)]
+    return [*terms, plan.term(name, plan.trained, _model_bytes(plan), ranks, high=BUFFERS_HIGH)]
 
 
 def quantized_bytes(plan: Plan) -> float:

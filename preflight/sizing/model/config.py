@@ -8,17 +8,19 @@ from preflight.records.units import DTYPE_BYTES
 from preflight.sizing.model.count import describe
 from preflight.sizing.model.shape import Unsized, dimension, is_family, shape_of
 
-_HEADS = {
+_HEADS = {  # by how a class's name ends
     "SequenceClassification": "sequence",
     "ImageClassification": "sequence",
     "TokenClassification": "token",
     "QuestionAnswering": "token",
-    "ElectraForPreTraining": "sequence",  # the discriminator
+    "ElectraForPreTraining": "discriminator",
     "ForPreTraining": "pretraining",
     "LM": "language",
+    "LMHeadModel": "language",
     "Generation": "language",
     "MTModel": "language",
 }
+_ENCODERS_ALONE = ("T5EncoderModel", "T5ForTokenClassification")
 _TEXT_KEYS = ("text_config", "llm_config", "language_config")
 _TEXT_FAMILIES = {"llava": "llama", "llava_next": "llama", "paligemma": "gemma", "mistral3": "mistral"}
 # These stay quantized while adapters train. FP8 and MXFP4 weights are widened first.
@@ -37,6 +39,8 @@ def size_config(config: Mapping[str, Any], source: str) -> ModelSize | None:
         if family:
             raise
         return None
+    if _class_name(config).endswith(_ENCODERS_ALONE):
+        shape = shape._replace(kind="encoder")
     total, architecture = describe(shape, _head(config) if family else "language", _labels(config))
     tower = config.get("vision_config")
     if isinstance(tower, dict):
@@ -60,11 +64,14 @@ def _family(config: Mapping[str, Any], text: Mapping[str, Any]) -> str | None:
     return next((name for name in names if is_family(name) and name != "unknown"), None)
 
 
-def _head(config: Mapping[str, Any]) -> str:
+def _class_name(config: Mapping[str, Any]) -> str:
     classes = config.get("architectures")
-    if not isinstance(classes, list) or not classes:
-        return "language"
-    return next((head for word, head in _HEADS.items() if word in str(classes[0])), "none")
+    return str(classes[0]) if isinstance(classes, list) and classes else ""
+
+
+def _head(config: Mapping[str, Any]) -> str:
+    name = _class_name(config)
+    return next((head for ending, head in _HEADS.items() if name.endswith(ending)), "none") if name else "language"
 
 
 def _labels(config: Mapping[str, Any]) -> int:

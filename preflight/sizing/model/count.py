@@ -7,10 +7,11 @@ CONVOLUTION_TAPS = 3  # Whisper's two input convolutions; the second halves the 
 
 
 def describe(shape: Shape, head: str, labels: int) -> tuple[int, Architecture]:
-    """`head` is `language`, `sequence`, `token`, `pretraining` or `none`."""
+    """`head` is `language`, `sequence`, `token`, `discriminator`, `pretraining` or `none`."""
     stacks = _stacks(shape)
     predicts = head in ("language", "pretraining") and shape.kind != "vision"
-    total = sum(stack.repeats * stack.parameters for stack in stacks) + _embeddings(shape) + _head(shape, head, labels)
+    in_layers = sum(stack.parameters * (1 if shape.shares_layers else stack.repeats) for stack in stacks)
+    total = in_layers + _embeddings(shape) + _head(shape, head, labels)
     return total, Architecture(
         hidden=shape.hidden,
         stacks=stacks,
@@ -25,10 +26,14 @@ def describe(shape: Shape, head: str, labels: int) -> tuple[int, Architecture]:
         fp32_loss=shape.fp32_loss,
         fp32_softmax=shape.fp32_softmax,
         capped_logits=shape.capped_logits,
-        eager_only=shape.eager_only,
-        max_tokens=shape.positions or None,
-        sample_values=shape.channels * (shape.image**2 + 2 * shape.frames),
+        sdpa=shape.sdpa,
+        input_values=_input_values(shape),
     )
+
+
+def _input_values(shape: Shape) -> int:
+    """Whisper keeps its mel frames, and what its convolutions make of them before and after the activation."""
+    return shape.channels * shape.image**2 + shape.frames * (2 * shape.channels + 5 * shape.hidden)
 
 
 def _patches(shape: Shape) -> int:
@@ -38,7 +43,7 @@ def _patches(shape: Shape) -> int:
 def _stacks(shape: Shape) -> tuple[Layers, ...]:
     sparse = max(0, shape.layers // shape.sparse_step - shape.dense_layers) if shape.experts else 0
     dense = _layers(shape, shape.layers - sparse, _mlp(shape, shape.mlp))
-    stacks = [dense._replace(tokens=_patches(shape) or shape.frames or None)]
+    stacks = [dense._replace(tokens=_patches(shape) + shape.registers or shape.frames or None)]
     if sparse:
         linears = _mlp(shape, shape.expert_mlp, shape.experts, min(shape.active_experts, shape.experts))
         linears += _mlp(shape, shape.shared_mlp * shape.shared_experts) if shape.shared_experts else ()
@@ -104,14 +109,17 @@ def _embeddings(shape: Shape) -> int:
     hidden, width = shape.hidden, shape.embedding_width
     sides = 2 if shape.kind == "encoder-decoder" else 1
     positions = shape.positions + shape.extra_positions if shape.positions else 0
-    total = (shape.vocab + shape.token_types) * width + shape.relative_rows * hidden + sides * shape.buckets * shape.heads
+    total = (
+        (shape.vocab + shape.token_types) * width + shape.relative_rows * hidden + sides * shape.buckets * shape.heads
+    )
     # An encoder adds positions and normalizes before it widens its embeddings; OPT does both after.
     stream = width if shape.kind == "encoder" else hidden
     total += (positions * (sides - bool(shape.frames)) + sides * shape.outer_norms * shape.norm_vectors) * stream
     if width != hidden:
         total += (width + 1) * hidden if shape.kind == "encoder" else 2 * width * hidden
     if shape.patch:
-        total += (shape.channels * shape.patch**2 + 1 + _patches(shape) + shape.class_tokens) * hidden
+        tokens = shape.class_tokens + shape.registers + shape.mask_token
+        total += (shape.channels * shape.patch**2 + 1 + _patches(shape) + tokens) * hidden
     if shape.frames:
         total += (CONVOLUTION_TAPS * (shape.channels + hidden) + 2 + shape.frames) * hidden
     return total
@@ -122,9 +130,12 @@ def _head(shape: Shape, head: str, labels: int) -> int:
     pooler = (hidden + 1) * hidden
     if head == "none":
         return pooler * shape.pooler
+    if head == "discriminator":
+        return pooler + hidden + 1
     if shape.kind == "vision" or head in ("sequence", "token"):
-        pools = head == "sequence" and shape.kind in ("encoder", "encoder-decoder")
-        return pooler * pools + (hidden * shape.pooled_tokens + (shape.kind != "decoder")) * labels
+        pools = shape.token_transform or (head == "sequence" and shape.kind in ("encoder", "encoder-decoder"))
+        has_bias = shape.kind != "decoder" or head == "token"
+        return pooler * pools + (hidden * shape.pooled_tokens + has_bias) * labels
     total = shape.vocab * (width * (not shape.tied) + shape.head_bias)
     if shape.kind == "encoder":
         total += (hidden + shape.mlp_bias + shape.norm_vectors) * width

@@ -5,8 +5,8 @@ from functools import cache
 from typing import Any
 
 from preflight.records.model import ModelSize
-from preflight.sizing.model.config import size_config
-from preflight.sizing.model.shape import packaged
+from preflight.sizing.model.count import describe
+from preflight.sizing.model.shape import packaged, shape_of
 
 MAX_NAME_LENGTH = 256
 TABLE = "the built-in table"
@@ -55,10 +55,15 @@ def _listed(name: str) -> ModelSize | None:
     return _size_entry(_entries()[words])
 
 
-def _size_entry(entry: Any) -> ModelSize | None:
+def _size_entry(entry: Any) -> ModelSize:
+    """A bare count, or a family with dimensions. `tower` counts what a vision tower adds."""
     if isinstance(entry, int):
         return ModelSize(entry, TABLE)
-    return size_config(entry, TABLE)
+    fields = dict(entry)
+    family, head, labels = fields.pop("like"), fields.pop("head", "language"), fields.pop("labels", 0)
+    tower = fields.pop("tower", 0)
+    total, architecture = describe(shape_of(family, {}, **fields), head, labels)
+    return ModelSize(total + tower, TABLE, architecture=architecture, approximate=bool(tower))
 
 
 def _guessed(name: str) -> ModelSize | None:

@@ -24,6 +24,7 @@ class Shape(NamedTuple):
     vocab: int = 0
     hidden: int = 0
     layers: int = 0
+    shares_layers: bool = False  # ALBERT runs one layer many times
     heads: int = 0
     kv_heads: int = 0  # 0: as many as `heads`
     multi_query: bool = False  # one key head
@@ -39,7 +40,7 @@ class Shape(NamedTuple):
     mlp_bias: bool = False
     sinks: bool = False  # one number per head
     layer_scales: int = 0  # vectors per layer
-    eager_only: bool = False  # transformers has no fused attention for it
+    sdpa: str = "always"  # `lately` or `never`, where transformers lacked or lacks fused attention for it
     # Norms and dropout
     norm: str = "rms"
     norm_vectors: int = 1  # 2 with a bias
@@ -61,6 +62,7 @@ class Shape(NamedTuple):
     tied: bool = False
     head_bias: bool = False
     pooler: bool = False
+    token_transform: bool = False  # every head, not only the language head, starts with a dense layer and a norm
     pooled_tokens: int = 1
     fp32_loss: bool = True
     fp32_softmax: bool = True
@@ -86,6 +88,8 @@ class Shape(NamedTuple):
     patch: int = 0
     channels: int = 0
     class_tokens: int = 0
+    registers: int = 0  # tokens without a position
+    mask_token: bool = False
     frames: int = 0
 
 
@@ -101,15 +105,16 @@ def is_family(name: Any) -> bool:
     return isinstance(name, str) and name in packaged("families.json")
 
 
-def _family(name: str) -> tuple[dict[str, Any], dict[str, str]]:
-    own = dict(packaged("families.json")[name])
-    values, keys = _family(own.pop("like")) if "like" in own else ({}, {})
+def _inherited(entry: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    own = dict(entry)
+    values, keys = _inherited(packaged("families.json")[own.pop("like")]) if "like" in own else ({}, {})
     keys |= own.pop("keys", {})
     return values | own, keys
 
 
-def shape_of(family: str, config: Mapping[str, Any]) -> Shape:
-    values, keys = _family(family)
+def shape_of(family: str, config: Mapping[str, Any], **known: Any) -> Shape:
+    """`known` sets fields directly, as a line of the built-in table does."""
+    values, keys = _inherited({"like": family, **known})
     for field, names in keys.items():
         if key := next((name for name in names.split() if name in config), None):
             values[field] = _checked(key, config[key], Shape._field_defaults[field], values.get(field))
@@ -165,11 +170,13 @@ def _with_quirks(shape: Shape, family: str, config: Mapping[str, Any]) -> Shape:
     if family == "falcon" and config.get("new_decoder_architecture"):
         one_norm = number("num_ln_in_parallel_attn") == 1
         return shape._replace(multi_query=False, kv_heads=number("num_kv_heads"), one_norm=one_norm)
-    if family == "deberta-v2":
+    if family == "deberta-v2" and config:
         buckets = 0 if config.get("position_buckets") == -1 else number("position_buckets")
         rows = 2 * (buckets or shape.positions) if config.get("relative_attention") else 0
         positions = shape.positions if config.get("position_biased_input", True) else 0
         return shape._replace(relative_rows=rows, positions=positions)
+    if family == "llama4_text" and isinstance(sparse := config.get("moe_layers"), list):
+        return shape._replace(sparse_step=1, dense_layers=max(0, shape.layers - len(sparse)))
     if config.get("use_swiglu_ffn"):  # DINOv2 giant
         mlp = (shape.hidden * shape.mlp_ratio * 2 // 3 + 7) // 8 * 8
         return shape._replace(mlp=mlp, linears=shape.linears.replace("up=fc1", "gate_up=weights_in"))
