@@ -14,10 +14,11 @@ def estimate(job: Job, sizes: Sizes, machine: Machine) -> Estimates:
     if not job.is_described:
         return Estimates()
     wants_gpu = job.launch.device != "cpu"  # `auto` without a GPU still learns which card it would need
+    gpus = len(machine.visible_gpus or ())
     estimates = Estimates(
         host=bounded("host", job, sizes, lambda job, sizes: estimate_host(job, sizes, machine)),
         shm=bounded("shm", job, sizes, lambda job, sizes: estimate_shm(job, sizes, machine)),
-        gpu=bounded("gpu", job.on_gpu(), sizes, lambda job, sizes: estimate_gpu(job, sizes, machine))
+        gpu=bounded("gpu", job.on_gpu(), sizes, lambda job, sizes: estimate_gpu(job, sizes, machine), gpus)
         if wants_gpu
         else None,
         checkpoint=bounded("disk", job, sizes, estimate_checkpoint),

@@ -48,14 +48,18 @@ _CHEAPEST: dict[Resource, dict[str, Any]] = {
 
 
 def bounded(
-    resource: Resource, job: Job, sizes: Sizes, formula: Callable[[Job, Sizes], Estimate | None]
+    resource: Resource, job: Job, sizes: Sizes, formula: Callable[[Job, Sizes], Estimate | None], gpus: int = 0
 ) -> Estimate | None:
+    """`gpus` is how many the job could be spread over, where nothing tells its number of ranks."""
     estimate = formula(job, sizes)
     if estimate is None:
         return None
     if changes := _cheapest_reading(resource, job):
         cheapest = formula(job.with_values(changes), _without_dropped(sizes, changes))
         estimate = replace(estimate, low=min(estimate.low, cheapest.low if cheapest else 0))
+    if gpus > job.launch.nproc and not job.is_certain("launch.nproc"):
+        spread = formula(job.with_values(changes | {"launch.nproc": gpus}), _without_dropped(sizes, changes))
+        estimate = replace(estimate, low=min(estimate.low, spread.low if spread else 0))
     return estimate if resource == "shm" else _with_unmodelled(estimate, resource, job)
 
 
