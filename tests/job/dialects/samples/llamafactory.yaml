@@ -1,0 +1,10 @@
+model_name_or_path: Qwen/Qwen2.5-7B
+stage: sft
+do_train: true
+finetuning_type: full
+template: qwen
+preprocessing_num_workers: 16
+dataloader_num_workers: 2
+per_device_train_batch_size: 4
+per_device_eval_batch_size: 32
+bf16: true

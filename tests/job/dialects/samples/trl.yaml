@@ -1,0 +1,11 @@
+model_name_or_path: Qwen/Qwen2.5-7B
+dataset_name: tales
+dataset_num_proc: 12
+torch_dtype: bfloat16
+bf16: true
+attn_implementation: eager
+per_device_train_batch_size: 4
+gradient_accumulation_steps: 2
+max_length: 2048
+optim: adamw_torch
+save_total_limit: 3

@@ -1,0 +1,56 @@
+"""Reading a sample config, changed as a test needs."""
+
+import json
+from pathlib import Path
+
+from preflight.inputs.documents import load_document
+from preflight.job.configs import read_config
+from preflight.job.merge import merge
+from preflight.job.native import read_settings
+from preflight.records.reading import Reading
+from tests.support import context_for, overlay
+
+SAMPLES = {path.stem: path for path in sorted((Path(__file__).parent / "samples").iterdir())}
+
+
+def nested(dotted):
+    data = {}
+    for name, value in dotted.items():
+        for part in reversed(name.split(".")):
+            value = {part: value}
+        data = overlay(data, value)
+    return data
+
+
+def data_of(sample):
+    return load_document(str(SAMPLES[sample])).data
+
+
+def write(name, content):
+    """In the working directory, which is the test's own. JSON is YAML too."""
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(content if isinstance(content, str) else json.dumps(content), encoding="utf-8")
+    return str(path)
+
+
+def config(sample, changes=None):
+    return write(f"{sample}.yaml", overlay(data_of(sample), nested(changes or {})))
+
+
+def context(*paths, overrides=(), machine=None, **flags):
+    readings = [read_config(str(path), overrides) for path in paths]
+    settings = read_settings({f"launch.{name}": value for name, value in flags.items()}, "--set")
+    return context_for(merge(*readings, Reading(settings)), machine)
+
+
+def job_of(sample, changes=None, **options):
+    return context(config(sample, changes), **options).job
+
+
+def check(job, expected):
+    assert {key: job.value(key) for key in expected} == expected
+
+
+def said(job):
+    return "\n".join([*(note.text for note in job.reading.notes), *(part.what for part in job.reading.unmodelled)])
