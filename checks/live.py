@@ -157,6 +157,8 @@ def _loader_fixes(outcome: Outcome) -> list[Fix]:
     no_workers = Fix("or load in the main process, with num_workers=0")
     if _says(outcome, "too many open files"):
         return [Fix("allow more open files", paste="ulimit -n 65536"), no_workers]
+    if _says(outcome, "af_unix path too long"):
+        return [Fix("give the workers' sockets a shorter path", paste="export TMPDIR=/tmp"), no_workers]
     if _says(outcome, "shm", "shared memory", "bus error", "no space", "read-only", "errno 38"):
         return [_LARGER_SHM, no_workers]
     return [Fix("check that /dev/shm and $TMPDIR are writable, and that `ulimit -u` allows more processes"), no_workers]

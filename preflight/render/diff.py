@@ -135,11 +135,10 @@ def _markdown(comparison: Comparison, shown: Sequence[Difference], hosts: Hosts)
         for difference in shown
         for value, names in _values(difference)
     ]
+    verdict = _verdict(comparison, hosts, {path: path for path in hosts})
     blocks = [
         f"## preflight diff: {comparison.status.upper()}",
-        escape(
-            f"{plural(len(comparison.machines), 'machine')}: {_verdict(comparison, hosts, {name: name for name in hosts})}."
-        ),
+        escape(f"{plural(len(comparison.machines), 'machine')}: {verdict}."),
         *([table(("What", "Matters", "Value", "Machines"), rows)] if rows else []),
     ]
     return "\n\n".join(blocks) + "\n"

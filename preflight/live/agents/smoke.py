@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import faulthandler
+import glob
 import importlib
+import multiprocessing
+import os
 import sys
 from datetime import timedelta
 from typing import Any, Callable
@@ -96,9 +99,19 @@ def loader(start_method: str) -> dict[str, Any]:
     from torch.utils.data import DataLoader
 
     dataset: Any = Numbered()
-    for number, batch in enumerate(DataLoader(dataset, num_workers=1, multiprocessing_context=start_method)):
-        if not batch.eq(number).all():
-            raise WrongAnswer(f"batch {number} arrived with other values than the worker sent")
+    earlier = set(glob.glob("/dev/shm/torch_*"))
+    batches = iter(DataLoader(dataset, num_workers=1, multiprocessing_context=start_method))
+    workers = multiprocessing.active_children()
+    try:
+        for number, batch in enumerate(batches):
+            if not batch.eq(number).all():
+                raise WrongAnswer(f"batch {number} arrived with other values than the worker sent")
+    finally:
+        for worker in workers:
+            worker.terminate()  # a DataLoader worker takes this from its parent as a request to leave
+            worker.join()
+            for path in set(glob.glob(f"/dev/shm/torch_{worker.pid}_*")) - earlier:
+                os.unlink(path)  # torch leaves behind the files that it could not fill
     return {}
 
 
