@@ -6,7 +6,6 @@ It needs Pillow and 5.5 GB of disk, and deletes what it wrote.
 """
 
 import argparse
-import io
 import json
 import os
 import random
@@ -24,18 +23,19 @@ MOST_MEMORY = 1.03  # runs of the same check differ by this much
 
 
 def write_images(folder, count, classes):
+    """Hard links to 1,000 hidden JPEGs, which list like files of their own and are far quicker to write and delete."""
     from PIL import Image
 
     chance, images, decoded = random.Random(0), [], 0
-    for _ in range(200):
-        image, file = Image.new("RGB", (chance.randint(64, 400), chance.randint(64, 400))), io.BytesIO()
-        image.save(file, "JPEG")
-        images.append((file.getvalue(), image.width * image.height * 3))
+    for number in range(1000):
+        image = Image.new("RGB", (chance.randint(64, 400), chance.randint(64, 400)))
+        image.save(path := folder / f".{number}.jpg")
+        images.append((path, image.width * image.height * 3))
     for number in range(classes):
         (folder / f"class-{number}").mkdir()
     for number in range(count):
-        data, size = chance.choice(images)
-        (folder / f"class-{number % classes}" / f"{number}.jpg").write_bytes(data)
+        path, size = chance.choice(images)
+        os.link(path, folder / f"class-{number % classes}" / f"{number}.jpg")
         decoded += size
     return decoded
 

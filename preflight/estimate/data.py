@@ -4,6 +4,7 @@ from math import prod
 
 from preflight.estimate import names
 from preflight.estimate.terms import times
+from preflight.records.dataset import DatasetSize
 from preflight.records.estimate import Gap, Term
 from preflight.records.job import Job
 from preflight.records.sizes import Sizes
@@ -13,18 +14,25 @@ FLOAT32_BYTES = 4
 TOKEN_BYTES = 3 * 8  # input ids, attention mask and labels, each int64
 # `x.float() / 255` on every sample strands freed temporaries in the heap: measured at 1.9 × the cache in one rank.
 CONVERSION_HIGH = 2.0
+RESIZED_LOW = 0.5  # of a square: only the longer side may be resized to it
+
+_LOOSELY_COUNTED = ("JSON", "text")  # their lines or values need not be what the job calls a sample
 
 UNSIZED_DATASET = Gap("the dataset", "set dataset.samples, and dataset.sample_bytes or dataset.sample_shape")
 
 
 def cache_size(job: Job, sizes: Sizes) -> Term | None:
     """One copy of the dataset as it is cached. Stated values win over sampled ones."""
-    count, sample = sample_count(job, sizes), _cached_sample(job, sizes)
-    if not count or sample is None:
+    count = sample_count(job, sizes)
+    if not count or (sample := _cached_sample(job, sizes, count)) is None:
         return None
     low, expected, high = sample
-    if sizes.dataset and _is_stated(job) and not job.dataset.samples:
-        low, high = low * max(0, 1 - sizes.dataset.error), high * (1 + sizes.dataset.error)
+    files = sizes.dataset
+    is_loose = files is not None and files.format in _LOOSELY_COUNTED
+    if files and _is_stated(job) and not job.dataset.samples:
+        low, high = 0 if is_loose else low * max(0, 1 - files.error), high * (1 + files.error)
+    elif files and is_loose and not _is_stated(job):
+        low *= min(1, files.samples / count)
     formula = f"{plural(count, 'sample')} × {size_text(expected)}"
     return Term(names.CACHE, round(count * low), round(count * expected), round(count * high), formula)
 
@@ -35,7 +43,18 @@ def cache_gaps(job: Job, sizes: Sizes) -> list[Gap]:
 
 
 def sample_count(job: Job, sizes: Sizes) -> int | None:
-    return job.dataset.samples or (sizes.dataset.samples if sizes.dataset else None)
+    dataset, files = job.dataset, sizes.dataset
+    if dataset.samples or files is None:
+        return dataset.samples
+    if _is_flat(files):
+        length = prod(dataset.sample_shape) if dataset.sample_shape else job.train.seq_len or 1
+        return max(1, files.ram_bytes // dataset.sample_bytes if dataset.sample_bytes else files.values // length)
+    return files.samples
+
+
+def _is_flat(files: DatasetSize) -> bool:
+    """An array of one dimension, such as of tokens, which the script cuts into samples."""
+    return files.dtype is not None and files.values == files.samples
 
 
 def holds_arrays(job: Job, sizes: Sizes) -> bool:
@@ -50,7 +69,7 @@ def _is_stated(job: Job) -> bool:
     return bool(job.dataset.sample_bytes or job.dataset.sample_shape)
 
 
-def _cached_sample(job: Job, sizes: Sizes) -> tuple[float, float, float] | None:
+def _cached_sample(job: Job, sizes: Sizes, count: int) -> tuple[float, float, float] | None:
     """Low, expected and high bytes."""
     dataset, files = job.dataset, sizes.dataset
     if dataset.sample_bytes:
@@ -62,13 +81,14 @@ def _cached_sample(job: Job, sizes: Sizes) -> tuple[float, float, float] | None:
         return low * (job.origin("dataset.sample_shape") != "guessed"), expected, expected * converted
     if files is None or not files.samples:
         return None
-    low, expected, high = (size / files.samples for size in (files.low_bytes, files.ram_bytes, files.high_bytes))
+    count = count if _is_flat(files) else files.samples
+    low, expected, high = (size / count for size in (files.low_bytes, files.ram_bytes, files.high_bytes))
     if dataset.dtype and files.values:
-        stored, expected = expected, files.values / files.samples * DTYPE_BYTES[dataset.dtype]
+        stored, expected = expected, files.values / count * DTYPE_BYTES[dataset.dtype]
         low = low * expected / stored if file_dtype else expected * max(0, 1 - files.error)
         high = max(expected * (1 + files.error) * converted, high * expected / stored)
     if job.reading.foreign and file_dtype and job.loader.sample_shape:
-        low = min(low, prod(job.loader.sample_shape))  # someone else's script may cache its samples resized
+        low = min(low, RESIZED_LOW * prod(job.loader.sample_shape))  # someone else's script may cache them resized
     return low, expected, high
 
 

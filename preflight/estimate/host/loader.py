@@ -77,8 +77,9 @@ def _power_of_two(size: int) -> int:
 def _copied_to_workers(job: Job, sizes: Sizes, cache: Term) -> Term:
     """A worker that is not forked gets the dataset pickled, and the rank holds the pickle while it starts one."""
     copies = times(cache, _workers(job) + job.launch.nproc, "copy", names.WORKER_COPIES, "copies")
-    # The arrays may be tensors, which are moved to /dev/shm and not copied.
-    return copies._replace(low=0 if holds_arrays(job, sizes) else _workers(job) * cache.low)
+    # Unless the files show Python objects, it may be tensors, which are moved to /dev/shm and not copied.
+    is_certain = not (holds_arrays(job, sizes) or job.dataset.sample_bytes)
+    return copies._replace(low=_workers(job) * cache.low if is_certain else 0)
 
 
 def _copied_on_read(job: Job, sizes: Sizes, cache: Term) -> list[Term]:

@@ -61,11 +61,14 @@ def _file(plan: Plan, sizes: Sizes) -> Term:
 
 
 def _may_stay_on_disk(plan: Plan, sizes: Sizes) -> bool:
-    """`from_pretrained` maps weights that keep their type, and ZeRO-3 can build a model already partitioned."""
+    """`from_pretrained` maps weights that keep their type, and a sharded model can be built already partitioned."""
     is_pretrained = sizes.model is not None and not plan.job.model.checkpoint
     is_raw_pickle = sizes.model and not sizes.model.architecture and plan.job.model.load == "copy"
     keeps_type = _stored_bytes(sizes) in (None, plan.base_bytes)
-    return plan.strategy == "zero3" or (is_pretrained and keeps_type and not is_raw_pickle)
+    may_be_partitioned = plan.strategy == "zero3" or (
+        plan.shards_weights and plan.job.origin("model.load") == "default"
+    )
+    return may_be_partitioned or (is_pretrained and keeps_type and not is_raw_pickle)
 
 
 def _passing_shard(plan: Plan, sizes: Sizes) -> Term:
