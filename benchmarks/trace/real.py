@@ -10,6 +10,7 @@ CASES = {  # the factory in models.py, one sample's shape, and the batch size
     "cnn": ([3, 64, 64], 32),
     "unet": ([3, 64, 64], 8),
     "transformer": ([128], 16),
+    "llama": ([512], 4),
 }
 
 
@@ -28,15 +29,18 @@ def real_peak(name):
         model = getattr(models, name)()
         optimizer = torch.optim.AdamW(model.parameters())
         for _ in range(2):
-            _loss(model, name == "transformer", (batch_size, *shape)).backward()
+            _loss(model, name, (batch_size, *shape)).backward()
             optimizer.step()
             optimizer.zero_grad()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
-def _loss(model, takes_tokens, shape):
-    if takes_tokens:
+def _loss(model, name, shape):
+    if name == "llama":
+        tokens = torch.randint(1000, shape)
+        return model(tokens, labels=tokens, use_cache=False).loss
+    if name == "transformer":
         tokens = torch.randint(1000, shape)
         return nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
     output = model(torch.randn(shape))
