@@ -7,6 +7,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import NamedTuple, TypeVar
 
+from preflight.inputs.entry_points import entry_points
 from preflight.inputs.files import read_text
 from preflight.records.context import Context
 from preflight.records.errors import InputError
@@ -54,13 +55,11 @@ def load_checks(files: Iterable[str] = ()) -> list[Check]:
 
 
 def _installed() -> Iterator[Check]:
-    from importlib.metadata import entry_points
-
-    for entry in sorted(entry_points(group=GROUP), key=lambda entry: (entry.name != "builtin", entry.name)):
+    for name, module in sorted(entry_points(GROUP), key=lambda entry: (entry[0] != "builtin", entry)):
         try:
-            yield from _checks_in(import_module(entry.module))
+            yield from _checks_in(import_module(module))
         except (Exception, SystemExit) as error:
-            yield _broken(entry.name, error)
+            yield _broken(name, error)
 
 
 def _broken(name: str, error: BaseException) -> Check:

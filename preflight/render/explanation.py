@@ -60,7 +60,7 @@ def _print_table(explanation: Explanation, stream: TextIO) -> None:
             page.fixes(cause.fixes)
         for quote, reason in explanation.dismissed:
             page.line()
-            page.paragraph(("not a cause", "bold"), f": {reason}")
+            page.grid([[("not a cause", "bold"), reason]])
             page.grid([[(f"line {quote.number}", "dim"), (quote.text, "dim")]], indent=2)
 
 

@@ -133,7 +133,7 @@ def _print_table(report: FleetReport, stream: TextIO, depth: Depth, quiet: bool)
         for folded in unexplained[: depth.explained]:
             _explain(page, folded, depth.in_full)
         hint = "; -v shows all" if not depth.in_full or len(problems) > len(shown) else ""
-        page.paragraph(badge(report.status), "  ", _tally(report), (hint, "dim"))
+        page.grid([[badge(report.status), _tally(report) + hint]])
         page.fixes(_advice(report, shorten=not depth.in_full))
 
 

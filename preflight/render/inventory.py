@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from preflight.records.gpu import Gpu
+from preflight.records.gpu import Gpu, Link
 from preflight.records.machine import Machine
-from preflight.records.units import UNLIMITED, size_text
+from preflight.records.units import UNLIMITED, plural, size_text
 
 
 def inventory(machine: Machine) -> list[tuple[str, str]]:
@@ -15,6 +15,7 @@ def inventory(machine: Machine) -> list[tuple[str, str]]:
         "RAM": _memory(machine),
         "/dev/shm": machine.shm.size is not None and size_text(machine.shm.size),
         "GPUs": _gpus(machine),
+        **({"GPU links": _links(machine.gpus)} if machine.gpus else {}),
         "driver": _driver(machine),
         "torch": _torch(machine),
         "Python": _join(machine.python.version, machine.python.path),
@@ -55,6 +56,19 @@ def _gpus(machine: Machine) -> str:
     cards = [f"{count} × {card}" for card, count in Counter(map(_card, machine.gpus)).items()]
     visible = len(machine.visible_gpus or ())
     return _join(*cards, visible != len(machine.gpus) and f"{visible} visible")
+
+
+def _links(gpus: tuple[Gpu, ...]) -> str:
+    kinds = Counter(_link(gpu.link or Link(), has_peers=len(gpus) > 1) for gpu in gpus)
+    if len(kinds) == 1:
+        return next(iter(kinds))
+    return "; ".join(f"{count} with {kind or 'unknown links'}" for kind, count in kinds.items())
+
+
+def _link(link: Link, has_peers: bool) -> str:
+    pcie = link.pcie_generation and f"PCIe {link.pcie_generation}" + f" x{link.pcie_width}" * bool(link.pcie_width)
+    isolated = has_peers and link.peer_access is False and "no peer-to-peer"
+    return _join(link.nvlinks and plural(link.nvlinks, "NVLink"), pcie, isolated)
 
 
 def _driver(machine: Machine) -> str:

@@ -1,24 +1,23 @@
-"""A page of terminal output in the product's one style. Text is never markup here, whoever wrote it."""
+"""A page of terminal output in the product's one style. Text is never markup here, whoever wrote it.
+
+rich measures and colours the text. Its Console and Table are not used: they would add a third to a check's run time.
+"""
 
 import os
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from io import StringIO
+from itertools import zip_longest
 from typing import TextIO
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from rich.cells import cell_len, chop_cells
 
 from preflight.records.result import Fix, Status
 from preflight.render.stream import is_unicode, printable, write_raw
 
 DEFAULT_WIDTH, LEAST_WIDTH, MOST_WIDTH = 80, 50, 120
+GAP, NARROWEST_COLUMN = 2, 12
 STATUS_STYLES: dict[Status, str] = {"pass": "green", "warn": "bold yellow", "fail": "bold red", "skip": "dim"}
-
-# Stands in for the space in `90.9 GiB` while lines are wrapped. rich breaks at a no-break space too.
-GLUE = "\ufdd0"
 
 Part = str | tuple[str, str]  # text, or text and its style
 
@@ -33,66 +32,82 @@ class Page:
     def __init__(self, stream: TextIO) -> None:
         self.unicode = is_unicode(stream)
         self._stream = stream
-        self._buffer = StringIO()
-        self._console = Console(
-            file=self._buffer,
-            width=_width(stream),
-            height=25,
-            color_system="standard" if _wants_colour(stream) else None,
-            force_terminal=True,
-            legacy_windows=False,
-            markup=False,
-            emoji=False,
-            highlight=False,
-        )
+        self._width = _width(stream)
+        self._coloured = _wants_colour(stream)
+        self._lines: list[str] = []
 
     def __enter__(self) -> "Page":
         return self
 
     def __exit__(self, error_type: object, *rest: object) -> None:
         if error_type is None:
-            text = self._buffer.getvalue().replace(GLUE, " ")
-            write_raw(self._stream, re.sub(r"(?<! ) +((?:\x1b\[0m)?)$", r"\1", text, flags=re.M))
+            write_raw(self._stream, "".join(f"{line.rstrip(' ')}\n" for line in self._lines))
 
-    def _text(self, *parts: Part) -> Text:
-        text = Text(overflow="fold")
-        for part in parts:
-            words, style = (part, "") if isinstance(part, str) else part
-            text.append(re.sub(r"(?<=\d) (?=[KMGT]iB)", GLUE, printable(words, self._stream)), style)
-        return text
+    def _split(self, part: Part) -> tuple[str, str]:
+        text, style = (part, "") if isinstance(part, str) else part
+        return printable(text, self._stream), style
+
+    def _painted(self, text: str, style: str) -> str:
+        if not (self._coloured and style):
+            return text
+        from rich.style import Style
+
+        return Style.parse(style).render(text)
 
     def line(self, *parts: Part) -> None:
         """Never wrapped by us, so that it can be copied. With no parts, an empty line."""
-        self._console.print(self._text(*parts), soft_wrap=True)
+        self._lines.append("".join(self._painted(*self._split(part)) for part in parts))
 
-    def paragraph(self, *parts: Part, indent: int = 0) -> None:
-        for line in self._text(*parts).wrap(self._console, self._console.width - indent):
-            self._console.print(Text(" " * indent) + line, soft_wrap=True)
+    def paragraph(self, text: Part, indent: int = 0) -> None:
+        self.grid([[text]], indent)
 
     def grid(self, rows: Iterable[Sequence[Part]], indent: int = 0, right: Sequence[int] = ()) -> None:
-        """Aligned columns. The last one wraps; `right` numbers those that align to the right."""
-        cells = [[self._text(cell) for cell in row] for row in rows]
-        if not cells:
-            return
-        table = Table.grid(padding=(0, 2, 0, 0))
-        for number in range(len(cells[0])):
-            is_last = number == len(cells[0]) - 1
-            widest = max(row[number].cell_len for row in cells)
-            width = None if is_last else min(widest, self._console.width * 2 // 5)
-            table.add_column(justify="right" if number in right else "left", overflow="fold", width=width)
+        """Aligned columns, in which long text wraps. `right` numbers those that align to the right."""
+        cells = [[self._split(cell) for cell in row] for row in rows]
+        widths = _column_widths([[text for text, _ in row] for row in cells], self._width - indent)
         for row in cells:
-            table.add_row(*row)
-        options = self._console.options.update_width(self._console.width - indent)
-        for segments in self._console.render_lines(table, options, pad=False):
-            line = Text.assemble(" " * indent, *((segment.text, segment.style or "") for segment in segments))
-            line.rstrip()
-            self._console.print(line, soft_wrap=True)
+            wrapped = (_wrapped(text, width) for (text, _), width in zip(row, widths, strict=True))
+            for pieces in zip_longest(*wrapped, fillvalue=""):
+                columns = []
+                for number, piece in enumerate(pieces):
+                    text, padding = self._painted(piece, row[number][1]), " " * (widths[number] - cell_len(piece))
+                    columns.append(padding + text if number in right else text + padding)
+                self._lines.append(" " * indent + (" " * GAP).join(columns))
 
     def fixes(self, fixes: Iterable[Fix], indent: int = 2) -> None:
         for number, fix in enumerate(fixes):
             self.grid([[("fix" if number == 0 else " or", "bold cyan"), fix.text]], indent)
             for line in fix.paste.splitlines():
                 self.line(" " * (indent + 7), (line, "cyan"))
+
+
+def _column_widths(rows: Sequence[Sequence[str]], room: int) -> list[int]:
+    """The last column takes what the others leave. Where that is too little, the widest gives way."""
+    widths = [max(1, *map(cell_len, column)) for column in zip(*rows, strict=True)]
+    if not widths:
+        return []
+    room -= GAP * (len(widths) - 1)
+    least_last = min(widths.pop(), max(room // 3, NARROWEST_COLUMN))
+    while widths and sum(widths) + least_last > room and max(widths) > NARROWEST_COLUMN:
+        widths[widths.index(max(widths))] = min(max(widths) - 1, room)
+    return [*widths, max(room - sum(widths), least_last)]
+
+
+def _wrapped(text: str, width: int) -> list[str]:
+    """Breaks at spaces, but never inside a size such as `90.9 GiB`. A word that is too long is folded."""
+    if cell_len(text) <= width and text.isprintable():
+        return [text]
+    lines = []
+    for paragraph in text.expandtabs().split("\n"):
+        line = ""
+        for word in re.findall(r" *[^ ]+(?: [KMGT]iB[^ ]*)?", paragraph):
+            if line and cell_len(line + word) > width:
+                lines.append(line)
+                line, word = "", word.lstrip(" ")
+            *whole_lines, line = chop_cells(line + word, width) if cell_len(word) > width else [line + word]
+            lines += whole_lines
+        lines.append(line)
+    return lines
 
 
 def _wants_colour(stream: TextIO) -> bool:

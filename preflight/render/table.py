@@ -22,7 +22,7 @@ def print_table(report: Report, stream: TextIO, verbose: bool = False, quiet: bo
         for verdict in problems + explained:
             _findings(page, verdict, verbose)
         if problems or not quiet:
-            page.paragraph(badge(report.status), "  ", words.tally(report))
+            page.grid([[badge(report.status), words.tally(report)]])
 
 
 def _overview(page: Page, report: Report, verbose: bool) -> None:
