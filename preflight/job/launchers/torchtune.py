@@ -29,7 +29,7 @@ def read(words: Sequence[str], scope: Scope) -> Launch:
             for before, word in zip(scanned.rest, arguments, strict=False)
         )
     if not is_builtin:
-        return launch._replace(program=(recipe, *arguments) if recipe.endswith(".py") else ("-m", recipe, *arguments))
+        return launch._replace(program=("-m", recipe.removesuffix(".py").replace("/", "."), *arguments))
     # The recipes are no importable package, so tune itself runs them. Without torchrun's options it starts no ranks.
     return launch._replace(program=("-m", "torchtune._cli.tune", "run", recipe, *arguments))
 

@@ -20,6 +20,9 @@ MAX_SCRIPTS_DEEP = 8
 FILE_EFFORT = 5_000  # looking for a file costs as much as this many characters
 
 _TRAINS = r"train|fine_?-?tun|sft|dpo|grpo|lora|(?<![a-z])fit|run_[cm]lm"
+_TRAINERS = (
+    r"trl (sft|dpo|grpo|kto)|litgpt (finetune|pretrain)|swift (sft|rlhf)|(yolo|composer|\w+-train) |xtuner train"
+)
 _CHORES = r"prep|download|convert|merge|eval|test|infer|export|token|setup|install"
 
 
@@ -108,8 +111,10 @@ def _likeness(command: Command) -> int:
         name = "".join(program[1:2])
         if not re.search(_TRAINS, name) and not command.tasks:
             return 0  # pip, venv, wandb
-    elif program and program[0].endswith(".py"):
+    elif program and (program[0].endswith(".py") or ("$" in program[0] and python.is_interpreter(command.name))):
         name = program[0]
+    elif re.match(_TRAINERS, " ".join([command.name, *words[1:2]])):
+        name = "train"
     else:
         return 0
     name = os.path.basename(name).lower()

@@ -26,7 +26,7 @@ _LIGHTNING = {"ddp_fork": "fork", "ddp_notebook": "fork", "ddp_spawn": "spawn"}
 class _Start(NamedTuple):
     step: Step
     method: str
-    count: ast.expr | None
+    ranks: ast.expr | None
     uses_cuda: bool  # the children are seen to
     after: Step | None = None  # the first step that touched CUDA before it
 
@@ -154,7 +154,7 @@ class _Script:
         return step.name != "torch.cuda.is_available" and self._touches_cuda(step)
 
     def count_of(self, start: _Start) -> int | str | None:
-        node = self._flow.value(start.count)
+        node = self._flow.value(start.ranks)
         if isinstance(node, ast.Call) and self._flow.name(node.func) == "torch.cuda.device_count":
             return "auto"
         count = self._flow.constant(node)

@@ -74,7 +74,7 @@ class Expander:
             value = self._edited(value, part)
         if value is None:
             return [Text(f"${{{part.name}}}" if part.operator else f"${part.name}", part.is_quoted)]
-        if isinstance(value, str) or "*" in (part.name, part.index):
+        if isinstance(value, str) or "*" in (part.name, part.subscript):
             return [Text(value if isinstance(value, str) else " ".join(value), part.is_quoted)]
         return [piece for element in value for piece in (None, Text(element, part.is_quoted))][1:]
 
@@ -82,12 +82,12 @@ class Expander:
         value = self._state.get(part.name)
         if value is None or part.name in ("@", "*"):
             return value
-        if isinstance(value, str) and "$" in value and part.index:
+        if isinstance(value, str) and "$" in value and part.subscript:
             return f"${part.name}"
         elements = (value,) if isinstance(value, str) else value
-        if part.index in ("@", "*"):
+        if part.subscript in ("@", "*"):
             return elements
-        index = self.calculate(re.sub(r"\$\{?(\w+)\}?", r"\1", part.index)) if part.index else "0"
+        index = self.calculate(re.sub(r"\$\{?(\w+)\}?", r"\1", part.subscript)) if part.subscript else "0"
         if not index.isdigit() or any("$" in element for element in elements[: int(index)]):
             return f"${part.name}"
         return next(iter(elements[int(index) :]), None)

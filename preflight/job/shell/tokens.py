@@ -19,11 +19,11 @@ class Text(NamedTuple):
 
 
 class Parameter(NamedTuple):
-    """`${name[index]<operator><argument>}`"""
+    """`${name[subscript]<operator><argument>}`"""
 
     name: str
     is_quoted: bool
-    index: str = ""
+    subscript: str = ""
     operator: str = ""  # also `length` for `${#name}`, and `other` for what we do not work out
     argument: Word = ()
 

@@ -1,0 +1,1 @@
+from tests.job.commands import scratch_folder  # noqa: F401
