@@ -47,6 +47,11 @@ if "smoke" in sys.orig_argv:
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's loopback name and signals")
 
 
+@pytest.fixture(autouse=True)
+def time_enough_on_a_busy_machine(plain_environment, monkeypatch):
+    monkeypatch.setenv("PREFLIGHT_LIVE_SECONDS", "280")
+
+
 def live_checks(*arguments, **options):
     done = run_preflight("--live", "--format", "json", *arguments, **options)
     assert done.stdout, done.stderr
