@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import weakref
 from typing import Any, Callable
@@ -94,6 +95,8 @@ class StandIn(TorchFunctionMode):
             return func(*args, **kwargs)
         if func is torch.Tensor.to:
             return self._copy(args[0], (), {name: value for name, value in kwargs.items() if name != "device"})
+        with contextlib.suppress(Exception):  # not every function takes the meta device
+            self.report(tensor_bytes(func(*args, **{**kwargs, "device": "meta"})))
         return self._held(func(*args, **{**kwargs, "device": "cpu"}))
 
     def _copy(self, tensor: Any, args: Any, kwargs: Any) -> Any:

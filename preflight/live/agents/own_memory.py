@@ -44,17 +44,20 @@ def object_bytes(root: object) -> int:
     Reading an object writes its reference count. That dirties its first page, and never an array's data.
     """
     sampler = random.Random(0)
-    reached: dict[int, tuple[object, float]] = {}  # keeping each object alive keeps its id unique
-    queue = deque([(root, 1.0, 0)])
+    reached: dict[int, tuple[object, int, float]] = {}  # each object, its holder's id, and how many it stands for there
+    queue = deque([(root, 0, 1.0, 0)])
     while queue and len(reached) < MOST_VISITS:
-        item, weight, depth = queue.pop()
+        item, holder, weight, depth = queue.pop()
         if id(item) in reached:  # a shared key or label stands for no others
-            reached[id(item)] = (item, 1.0)
+            reached[id(item)] = (item, 0, 1.0)
         elif not isinstance(item, (type, ModuleType, FunctionType)):
-            reached[id(item)] = (item, weight)
+            reached[id(item)] = (item, holder, weight)
             count, parts = _parts(item, sampler) if depth < MOST_DEPTH else (0, [])
-            queue.extend((part, weight * count / len(parts), depth + 1) for part in parts)
-    return round(sum(_touched_bytes(item) * weight for item, weight in reached.values()))
+            queue.extend((part, id(item), count / len(parts), depth + 1) for part in parts)
+    weights = {0: 1.0}
+    for address, (_, holder, weight) in reached.items():  # a holder comes before what it holds
+        weights[address] = weights[holder] * weight
+    return round(sum(_touched_bytes(item) * weights[address] for address, (item, _, _) in reached.items()))
 
 
 def _touched_bytes(item: object) -> int:

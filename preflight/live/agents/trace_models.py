@@ -113,7 +113,6 @@ def prepare(model: Any, step: dict[str, Any]) -> None:
 def assume_unpacked_batches(masking: Any) -> None:
     """With values that it cannot read, transformers builds an attention mask that a real step does without."""
     masking.find_packed_sequence_indices = lambda position_ids: None
-    masking.is_tracing = lambda *tensors: False
 
 
 def turn_on_checkpointing(model: Any) -> None:

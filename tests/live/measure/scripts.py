@@ -1,0 +1,64 @@
+"""Small training scripts, and a way to measure them with the real command."""
+
+import json
+import os
+import sys
+import textwrap
+
+import psutil
+import pytest
+
+from tests.support import run_preflight
+
+MiB = 2**20
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="measure reads /proc")
+
+PROLOGUE = """
+import os, sys, time
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, TensorDataset
+
+def train(batches, model=None, each_step=lambda: None):
+    model = model or torch.nn.Linear(8, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for batch in batches:
+        each_step()
+        model(torch.ones(2, 8)).sum().backward()
+        optimizer.step()
+"""
+
+
+def write_script(folder, body, with_torch=True):
+    (folder / "train.py").write_text(PROLOGUE * with_torch + textwrap.dedent(body))
+
+
+def torchrun(ranks):
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}", "train.py"]
+
+
+def machine_with(folder, memory):
+    (folder / "machine.json").write_text(json.dumps({"memory": {"total": memory, "swap": 0}, "gpus": []}))
+    return ["--machine", "machine.json"]
+
+
+class Run:
+    def __init__(self, folder, *options, command):
+        self.done = run_preflight("measure", "--format=json", *options, "--", *command, cwd=folder)
+        assert self.done.returncode in (0, 1), self.done.stderr
+        self.report = json.loads(self.done.stdout)
+        self.host = self.report["estimates"]["host"]
+        self.checks = {check["id"]: check for check in self.report["checks"]}
+
+    def value(self, key):
+        return self.report["job"][key]["value"]
+
+    def text(self, id):
+        return json.dumps(self.checks[id], ensure_ascii=False)
+
+
+def processes_in(folder):
+    """The living processes that work in this folder."""
+    found = psutil.process_iter(["cwd", "status"])
+    return [one for one in found if one.info["cwd"] == os.path.realpath(folder) and one.info["status"] != "zombie"]
