@@ -1,4 +1,6 @@
-"""Our estimate for a config and job keys, with no files and no machine."""
+"""Our estimate for a config and job keys, with no files and no machine; and how errors are summed up."""
+
+import statistics
 
 from preflight.estimate.gpu import estimate_gpu, estimate_step
 from preflight.job.native import read_settings
@@ -20,3 +22,9 @@ def on_gpu(config, keys):
 
 def tensors_alone(config, keys):
     return estimate_step(*_inputs(config, keys))
+
+
+def spread(errors):
+    sizes = sorted(map(abs, errors))
+    median, p90 = statistics.median(sizes), sizes[int(0.9 * len(sizes))]
+    return f"{len(sizes)} runs, median error {median:.1f}%, 90th percentile {p90:.1f}%, worst {sizes[-1]:.1f}%"

@@ -1,12 +1,11 @@
 """The formulas against torch's own steps, for what no published run covers: python -m benchmarks.gpu_memory.steps"""
 
 import json
-import statistics
 import subprocess
 import sys
 from pathlib import Path
 
-from benchmarks.gpu_memory.estimates import tensors_alone
+from benchmarks.gpu_memory.estimates import spread, tensors_alone
 from preflight.records.units import MiB
 
 _SMALL = {"hidden_size": 256, "num_hidden_layers": 3, "num_attention_heads": 4, "vocab_size": 1000}
@@ -46,6 +45,7 @@ _STEP = {"train.batch_size": 8, "train.seq_len": 256, "train.precision": "bf16-t
 _LORA = {"model.method": "lora", "model.lora_rank": 8, "model.lora_targets": ["q_proj", "v_proj"]}
 _ALL_LINEAR = _LORA | {"model.lora_targets": "all-linear", "model.lora_dropout": 0.1}
 _CHECKPOINTED = {"train.activation_checkpointing": True}
+_FEW_TOKENS = {"train.batch_size": 1, "train.seq_len": 32, "train.precision": "fp32"}
 JOBS = {
     "bf16": {},
     "fp32": {"train.precision": "fp32"},
@@ -60,6 +60,9 @@ JOBS = {
     "tiny batch, fused": {"train.batch_size": 1, "train.seq_len": 16, "optimizer.impl": "fused"},
     "tiny batch, loop": {"train.batch_size": 1, "train.seq_len": 16, "optimizer.impl": "loop"},
     "sgd": {"train.batch_size": 1, "train.seq_len": 64, "optimizer.name": "sgd", "optimizer.momentum": 0.9},
+    "ddp": _FEW_TOKENS | {"launch.nproc": 4},
+    "fsdp": _FEW_TOKENS | {"launch.nproc": 4, "train.strategy": "fsdp"},
+    "fsdp, larger batch": _FEW_TOKENS | {"launch.nproc": 4, "train.strategy": "fsdp", "train.batch_size": 16},
     "lora": _LORA,
     "lora, bf16 adapters": _LORA | {"model.lora_dtype": "bfloat16"},
     "lora everywhere": _ALL_LINEAR,
@@ -69,7 +72,8 @@ JOBS = {
 
 _USUAL = ("bf16", "fp32", "autocast", "eager", "checkpointed", "checkpointed, autocast")
 CASES = [
-    *(("cuda", "llama", job) for job in JOBS),
+    *(("cuda", "llama", job) for job in JOBS if "launch.nproc" not in JOBS[job]),
+    *(("cpu", "llama", job) for job in JOBS if "launch.nproc" in JOBS[job]),
     *(("cuda", "llama, wide vocabulary", job) for job in ("bf16", "autocast", "accumulated", "tiny batch, fused")),
     *(("cuda", model, job) for model in MODELS if model[:5] not in ("llama", "mixtr") for job in _USUAL),
     *(("cuda", model, "lora everywhere") for model in ("gpt2", "bert", "t5")),
@@ -100,15 +104,11 @@ def main(part=""):
     errors, outside = [], 0
     for case, estimate, peak in compare([case for case in CASES if part in " ".join(case)]):
         error, is_inside = 100 * (estimate.expected / peak - 1), estimate.low <= peak <= estimate.high
-        errors.append(abs(error))
+        errors.append(error)
         outside += not is_inside
         note = "" if is_inside else "  outside its range"
         print(f"{case[0]:5}{case[1]:24}{case[2]:31}{peak / MiB:7.1f} MiB {error:+6.1f}%  {estimate.phase}{note}")
-    errors.sort()
-    print(
-        f"{len(errors)} steps: median error {statistics.median(errors):.1f}%, "
-        f"90th percentile {errors[int(0.9 * len(errors))]:.1f}%, worst {errors[-1]:.1f}%, {outside} outside the range"
-    )
+    print(f"{spread(errors)}; {outside} outside their range")
 
 
 if __name__ == "__main__":

@@ -7,11 +7,16 @@ take the operators that CUDA would; with `cpu` they are real. It changes torch f
 import contextlib
 import json
 import sys
+import warnings
 import weakref
 
 import torch
 import transformers
-from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode, is_fake
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -21,12 +26,14 @@ STEPS = 2  # the second one starts with the optimizer's state
 
 
 class Peak(TorchDispatchMode):
-    def __init__(self, existing):
+    def __init__(self, existing, resizes=False):
         super().__init__()
-        self.alive, self.now, self.most = set(), 0, 0
-        self.count(existing)
+        self.alive, self.now, self.most, self.resizes = {}, 0, 0, resizes
+        self.count(getattr(tensor, "_local_tensor", tensor) for tensor in existing)
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented  # it comes back as operators on its shards
         try:
             result = func(*args, **(kwargs or {}))
         except DataDependentOutputException:  # a fake tensor's `.item()`
@@ -35,15 +42,18 @@ class Peak(TorchDispatchMode):
         return result
 
     def count(self, values):
-        for storage in (value.untyped_storage() for value in values if isinstance(value, torch.Tensor)):
+        tensors = (value for value in values if isinstance(value, torch.Tensor) and not value.is_meta)
+        for storage in (tensor.untyped_storage() for tensor in tensors if not (self.resizes and is_fake(tensor))):
             if storage._cdata not in self.alive:
-                self.alive.add(storage._cdata)
+                self.alive[storage._cdata] = weakref.ref(storage)
                 self.now += storage.nbytes()
                 weakref.finalize(storage, self.free, storage._cdata, storage.nbytes())
+        if self.resizes:  # FSDP frees a gathered weight by shrinking its storage
+            self.now = sum(storage.nbytes() for held in list(self.alive.values()) if (storage := held()) is not None)
         self.most = max(self.most, self.now)
 
     def free(self, address, size):
-        self.alive.discard(address)
+        del self.alive[address]
         self.now -= size
 
 
@@ -91,20 +101,36 @@ def make_optimizer(model, job):
     return torch.optim.AdamW(weights, amsgrad=job.get("optimizer.amsgrad", False), **options)
 
 
+def distribute(model, job):
+    """As one rank of a group whose collectives do nothing."""
+    torch.distributed.init_process_group("fake", rank=0, world_size=job["launch.nproc"], store=FakeStore())
+    if job.get("train.strategy") == "fsdp":
+        mesh = torch.distributed.init_device_mesh("cpu", (job["launch.nproc"],))
+        for layer in model.model.layers:
+            fully_shard(layer, mesh=mesh)
+        return fully_shard(model, mesh=mesh)
+    wrapped = torch.nn.parallel.DistributedDataParallel(model, init_sync=False)
+    wrapped.register_comm_hook(None, noop_hook)
+    return wrapped
+
+
 def peak_of(config, job):
-    with Peak([]):
+    with Peak([]):  # for its answers to `.item()`
         model = build(config, job)
-    optimizer = make_optimizer(model, job)
     autocasts = job.get("train.autocast", job["train.precision"].endswith("-mixed"))
-    with Peak(model.parameters()) as peak:
+    with Peak(model.parameters(), resizes=job.get("train.strategy") == "fsdp") as peak:
+        wrapped = distribute(model, job) if "launch.nproc" in job else model
+        optimizer, peak.most = make_optimizer(model, job), 0
         for _ in range(STEPS):
             for _ in range(job.get("train.grad_accum", 1)):
                 with torch.autocast("cpu", dtype=torch.bfloat16, enabled=autocasts):
-                    outputs = model(**make_batch(model, job))
+                    outputs = wrapped(**make_batch(model, job))
                 outputs.loss.backward()
                 del outputs
             optimizer.step()
             optimizer.zero_grad()
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
     return peak.most
 
 
@@ -129,6 +155,7 @@ def main(device):
     import transformers.masking_utils
 
     transformers.logging.set_verbosity_error()
+    warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     if device == "cuda":
         follow_cuda()

@@ -52,14 +52,15 @@ def activations(plan: Plan, model: Architecture, approximate: bool) -> Activatio
         return Term(name, round(least * low), round(expected), round(most * high), formula if expected else "")
 
     outer = _outside_layers(kernels, length)
-    kept = [term("activations", _total([(1, (0, outer, outer)), *((one.repeats, one.kept) for one in stacks)]))]
-    if not job.train.activation_checkpointing:
-        kept.append(term("attention scores", _total([(one.repeats, one.scores) for one in stacks])))
+    kept = _total([(1, (0, outer, outer)), *((one.repeats, one.kept) for one in stacks)])
+    scores = _total([(0 if job.train.activation_checkpointing else one.repeats, one.scores) for one in stacks])
+    if not scores[1]:  # not worth a line of their own
+        kept, scores = _total([(1, kept), (1, scores)]), (0, 0, 0)
     least, expected, most = (tokens * model.logits * size for size in logit_bytes(plan, model))
     # An encoder's head is usually replaced to fine-tune it, and a translation may be far shorter than its source.
     is_optional = model.masked or model.stacks[-1].cross_attention
     return Activations(
-        kept=kept,
+        kept=[term("activations", kept), term("attention scores", scores)],
         logits=[term("logits", (0 if is_optional else least, expected, most))],
         one_layer=[
             term("one layer's activations", _largest([_total([(1, one.whole), (1, one.scores)]) for one in stacks]))

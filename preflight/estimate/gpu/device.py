@@ -24,7 +24,7 @@ NCCL_RANGE = (0, 2 / 1.45)
 # Memory that the allocator holds and cannot reuse, as shares of what lasts through a step and of what comes and goes.
 # Set from the published runs in benchmarks/gpu_memory: gathering and scattering on side streams strands far more.
 EXPECTED_SLACK = 0.05  # of what comes and goes; a full allocator returns its free blocks and tries again
-LEAST_HIGH_SLACK = (0.1, 0.15)
+LEAST_HIGH_SLACK = (0.1, 0.15)  # however wide the other terms' ranges are
 HIGH_SLACK = (0.1, 0.4)
 SHARDED_HIGH_SLACK = (0.3, 1.0)
 

@@ -16,7 +16,7 @@ HALF = 2
 ASSUMED_EMBEDDING_SHARE = 0.02
 ASSUMED_LAYER_SHARE = 0.03
 
-NAME_RANGE = (0.5, 1.3)  # a size in a name is rounded, and gemma-7b has 8.5B; `8x7B` shares attention
+GUESS_RANGE = (0.0, 1.3)  # a guess proves nothing, and a size in a name is rounded: gemma-7b has 8.5B
 FILE_RANGE = (0.9, 1.05)  # weights files also hold buffers, and may hold a tied head twice
 
 UNSIZED_MODEL = Gap("the model", "set model.params, or point model.path at its folder")
@@ -38,7 +38,7 @@ class Plan(NamedTuple):
         doubt = (1.0, 1.0)
         if total != job.model.params and not (sizes.trace and total == sizes.trace.parameters):
             if model and model.guessed and total == model.parameters:
-                doubt = NAME_RANGE
+                doubt = GUESS_RANGE
             elif not model or model.guessed or (model.weights and not model.architecture):
                 doubt = FILE_RANGE
         bits = model.quant_bits if model and job.model.method != "full" else None
@@ -51,7 +51,7 @@ class Plan(NamedTuple):
 
     @property
     def is_guessed(self) -> bool:
-        return self.doubt == NAME_RANGE
+        return self.doubt == GUESS_RANGE
 
     @property
     def frozen(self) -> int:

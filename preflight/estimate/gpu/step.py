@@ -21,7 +21,7 @@ COMPILED_TRACE_LOW = 0.4  # a trace runs uncompiled
 
 NO_BATCH_SIZE = Gap("the batch", "set train.batch_size")
 NO_SEQ_LEN = Gap("activations", "set train.seq_len")
-NO_DIMENSIONS = Gap("activations", "set model.factory and model.input_shape, and add --trace")
+NO_DIMENSIONS = Gap("activations", "point model.path at a config.json, or set model.factory and add --trace")
 UNKNOWN_FAMILY = Gap("activations", "add --trace")
 
 Phases = dict[str, list[Term]]

@@ -16,7 +16,7 @@ _SAME_MODEL = (
     r"(?<![a-z0-9])(?:meta|hf|instruct|chat|it|pt|base|sft|dpo|thinking|unsloth|bnb|[48]bit|awq|gptq|int[48]|fp16|bf16"
     r"|deduped|uncased|v\d(?:[._]\d)?|2[3-9][01]\d|0[1-9][0-3]\d|\d+k|safetensors|pth|ckpt|ya?ml|\w+_in1k)(?![a-z0-9])"
 )
-_SIZE = r"(?<![a-z0-9])(?:(\d{1,3})x)?(\d{1,4}(?:[.p]\d{1,2})?)([bm])(?![a-z0-9])"
+_SIZE = r"(?<![a-z0-9])(?:(\d{1,3})x)?(\d{1,4}(?:[.p]\d{1,2})?)([bm])(?![a-z0-9]|[-_ ]tok)"
 _STAND_INS = r"random|dummy|debug"  # test models that borrow a large one's name
 
 

@@ -26,20 +26,23 @@ class _KeepTokenAtHome(urllib.request.HTTPRedirectHandler):
         return new
 
 
-def fetch_file(model_id: str, name: str, env: dict[str, str]) -> dict[str, Any] | None:
+def fetch_file(model_id: str, name: str) -> dict[str, Any] | None:
     """A JSON file of the model; None if there is no such file."""
-    return _get(f"{model_id}/resolve/main/{name}", model_id, env)
+    return _get(f"{model_id}/resolve/main/{name}", model_id)
 
 
-def fetch_count(model_id: str, env: dict[str, str]) -> int | None:
+def fetch_count(model_id: str) -> int | None:
     """The Hub's own sum over the model's safetensors headers."""
-    summary = (_get(f"api/models/{model_id}", model_id, env) or {}).get("safetensors")
+    summary = (_get(f"api/models/{model_id}", model_id) or {}).get("safetensors")
     total = summary.get("total") if isinstance(summary, dict) else None
     return total if is_count(total) else None
 
 
-def _get(route: str, model_id: str, env: dict[str, str]) -> dict[str, Any] | None:
+def _get(route: str, model_id: str) -> dict[str, Any] | None:
+    env = dict(os.environ)  # not `launch.env`: a config must not choose where the user's token is sent
     url = f"{(env.get('HF_ENDPOINT') or 'https://huggingface.co').rstrip('/')}/{route}"
+    if not url.startswith(("https://", "http://")):
+        raise Unsized("HF_ENDPOINT is no http or https address", "correct it, or drop --online")
     token = env.get("HF_TOKEN", "").strip() or first_line(env.get("HF_TOKEN_PATH") or os.path.join(home(env), "token"))
     headers = {"Authorization": f"Bearer {token}"} if token.isprintable() and token.isascii() and token else {}
     try:

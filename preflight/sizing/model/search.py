@@ -33,6 +33,8 @@ class Search:
         elif is_id:
             folder = hub.cached_folder(path, self._env)
             size = self._local(folder) if folder else None
+            if size and not size.guessed:
+                del self.notes[said:]  # the job itself fetches the shards that a download left out
             size = size or (self._from_hub(path) if self._online else None)
         else:
             self._missing("model.path", path)
@@ -41,6 +43,8 @@ class Search:
 
             named = size_name(path)
             size = named if named and not (size and named.guessed) else size
+            if is_id and not place and size and not size.guessed:  # the table has made up for the cache and the Hub
+                self.notes[said:] = [Note(note.text) for note in self.notes[said:]]
         self._explain(path, size, is_id and not place, is_explained=len(self.notes) > said)
         return size
 
@@ -108,7 +112,7 @@ class Search:
         config = self._config(os.path.join(folder, "config.json")) if "config.json" in names else None
         files = None
         with self._noting():
-            files = weights.size_folder(folder, names)
+            files = weights.size_folder(folder, names, counts=not config or config.approximate)
         return _combined(config, files)
 
     def _config(self, path: str) -> ModelSize | None:
@@ -128,13 +132,13 @@ class Search:
         from preflight.sizing.model.online import fetch_count, fetch_file
 
         with self._noting():
-            config = fetch_file(model_id, "config.json", self._env)
-            if config is None and (adapter := fetch_file(model_id, "adapter_config.json", self._env)):
+            config = fetch_file(model_id, "config.json")
+            if config is None and (adapter := fetch_file(model_id, "adapter_config.json")):
                 return self._base_of(adapter)
             size = _size_config(config, model_id, "the Hub's config.json") if config else None
             if size and not size.guessed:
                 return size
-            count = fetch_count(model_id, self._env)
+            count = fetch_count(model_id)
             return _recounted(size, count, "the Hub's headers") if count else _combined(size, None)
         return None
 

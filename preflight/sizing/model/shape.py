@@ -18,7 +18,7 @@ class Unsized(Exception):
 
 
 class Shape(NamedTuple):
-    """A family gives each field a value, and under `keys` the config keys that override it. The defaults are Llama's."""
+    """A family gives each field a value, and under `keys` the config keys that override it. Defaults are Llama's."""
 
     kind: str = "decoder"  # or encoder, encoder-decoder, vision
     vocab: int = 0

@@ -3,13 +3,13 @@
 import json
 import math
 import os
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeGuard
 
 from preflight.inputs.files import open_regular, reason
 from preflight.records.units import DTYPE_BYTES, MiB
 from preflight.sizing.model.shape import Unsized
 
-MAX_HEADER_BYTES = 32 * MiB  # a header takes about 130 bytes a tensor
+MAX_JSON_BYTES = 16 * MiB  # a header or an index takes about 100 bytes a tensor, and DeepSeek-V3 has 92,000
 MAX_RANK = 64
 
 _SAFETENSORS_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool"}
@@ -54,29 +54,35 @@ def count_values(shape: Any) -> int:
     return int(math.prod(shape))
 
 
-def is_count(value: Any) -> bool:
+def is_count(value: Any) -> TypeGuard[int]:
     return type(value) is int and 0 <= value < 2**63
 
 
 def _read_safetensors(file: BinaryIO, size: int) -> Contents:
     length = int.from_bytes(file.read(8), "little")
-    if length > min(size - 8, MAX_HEADER_BYTES):
+    if length > min(size - 8, MAX_JSON_BYTES):
         raise ValueError("its header is cut short or too long")
-    tensors, total = [], 0
     try:
         header = json.loads(file.read(length))
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
-            values, dtype = count_values(entry["shape"]), _SAFETENSORS_DTYPES.get(entry["dtype"])
-            begin, end = entry["data_offsets"]
-            if not (is_count(begin) and is_count(end)):
-                raise TypeError
-            if end - begin != values * DTYPE_BYTES[dtype] if dtype else 2 * (end - begin) < values:
-                raise ValueError("a tensor's shape and size disagree")
-            total += end - begin
-            if max(end, total) > size - 8 - length:
-                raise ValueError("it is shorter than its header says")
-            tensors.append(Tensor(name, values, dtype))
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError, KeyError, TypeError):
+        entries = [
+            (Tensor(name, count_values(entry["shape"]), _SAFETENSORS_DTYPES.get(entry["dtype"])), *_span(entry))
+            for name, entry in header.items()
+            if name != "__metadata__"
+        ]
+    except (ValueError, RecursionError, KeyError, TypeError):
         raise ValueError("its header is damaged") from None
-    return Contents("safetensors", total, tensors)
+    for tensor, begin, end in entries:
+        held = end - begin
+        if held != tensor.values * DTYPE_BYTES[tensor.dtype] if tensor.dtype else 2 * held < tensor.values:
+            raise ValueError("a tensor's shape and size disagree")
+    total = sum(end - begin for _, begin, end in entries)
+    if max([total, *(end for _, _, end in entries)]) > size - 8 - length:
+        raise ValueError("it is shorter than its header says")
+    return Contents("safetensors", total, [tensor for tensor, _, _ in entries])
+
+
+def _span(entry: Any) -> tuple[int, int]:
+    begin, end = entry["data_offsets"]
+    if not (is_count(begin) and is_count(end)):
+        raise TypeError
+    return begin, end

@@ -1,13 +1,14 @@
 """The tensors in a file that `torch.save` wrote, as a zip archive or in the format before torch 1.6."""
 
 import io
+import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from preflight.records.units import DTYPE_BYTES
-from preflight.sizing.model.pickles import MAX_OPCODES, Node, outline
+from preflight.sizing.model.pickles import MAX_OPCODES, MAX_PICKLE_BYTES, Node, outline
 from preflight.sizing.model.tensors import Contents, Tensor, count_values, is_count
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -35,9 +36,18 @@ def read_torch(file: BinaryIO, size: int) -> Contents:
     return Contents("torch", sum(storages.values()), list(tensors.values()))
 
 
+class _ShortReads(io.BufferedReader):
+    """zipfile reads as much as an archive claims that its directory takes."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is not None and size > MAX_PICKLE_BYTES:
+            raise zipfile.BadZipFile
+        return super().read(size)
+
+
 def _zipped(file: BinaryIO) -> Any:
     try:
-        with zipfile.ZipFile(file) as archive:
+        with _ShortReads(io.FileIO(file.fileno(), closefd=False)) as bounded, zipfile.ZipFile(bounded) as archive:
             names = [name for name in archive.namelist() if name.count("/") == 1 and name.endswith("/data.pkl")]
             if not names:
                 raise ValueError("it is a zip archive that torch did not write")
@@ -46,7 +56,7 @@ def _zipped(file: BinaryIO) -> Any:
             with archive.open(names[0]) as member:
                 stream: Any = member
                 return outline(io.BufferedReader(stream))
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OverflowError):
+    except (zipfile.BadZipFile, zlib.error, struct.error, EOFError, RuntimeError, OverflowError):
         raise ValueError("the archive is cut short or damaged") from None
 
 

@@ -1,20 +1,19 @@
 """Which files hold a model's weights, and how many of their numbers are parameters."""
 
+import json
 import os
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from preflight.inputs.documents import parse_document
 from preflight.inputs.files import decode, open_regular, reason
-from preflight.records.errors import InputError
 from preflight.records.model import WeightsFile
-from preflight.records.units import DTYPE_BYTES, MiB
+from preflight.records.units import DTYPE_BYTES, size_text
 from preflight.sizing.model.shape import Unsized
-from preflight.sizing.model.tensors import Tensor, read_contents
+from preflight.sizing.model.tensors import MAX_JSON_BYTES, Tensor, is_count, read_contents
 
-MAX_JSON_BYTES = 32 * MiB  # the index of a large mixture of experts is near 10 MiB
+HEADER_SHARE = 1.05  # the most that files are taken to exceed their tensors by
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".pth.tar")
 
 _STANDARD = (  # in the order that transformers and diffusers try them
@@ -36,48 +35,67 @@ _AVERAGED = r"(?i)(?:^|[._])ema[._]"
 def read_json(path: str) -> dict[str, Any]:
     try:
         with open_regular(path) as file:
-            data = file.read(min(os.fstat(file.fileno()).st_size, MAX_JSON_BYTES))
+            if (size := os.fstat(file.fileno()).st_size) > MAX_JSON_BYTES:
+                raise Unsized(f"{path} is larger than {size_text(MAX_JSON_BYTES)}")
+            return parse_json(file.read(size), path)
     except OSError as error:
         raise Unsized(f"{path} cannot be read: {reason(error)}", "make it readable, or set model.params") from None
-    return parse_json(data, path)
 
 
 def parse_json(data: bytes, path: str) -> dict[str, Any]:
     try:
-        parsed = parse_document(decode(data), path).data
-    except InputError as error:
-        raise Unsized(str(error)) from None
+        parsed = json.loads(decode(data))
+    except (ValueError, RecursionError) as error:
+        place = f" at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+        raise Unsized(f"{path} is not valid JSON{place}") from None
     if not isinstance(parsed, dict):
         raise Unsized(f"{path} holds no JSON object")
     return parsed
 
 
-def size_folder(folder: str, names: Collection[str]) -> WeightsFile | None:
-    """None when it holds no weights."""
+def size_folder(folder: str, names: Collection[str], counts: bool = True) -> WeightsFile | None:
+    """None when it holds no weights. Unless it `counts` the parameters, it reads the header of one shard only."""
     for name in _STANDARD:
         for found in (name, f"{name}.index.json"):
             if found in names:
-                return size_file(os.path.join(folder, found))
+                return size_file(os.path.join(folder, found), counts)
     sets: dict[str, list[str]] = {}
     for name in sorted(names):
         if name.lower().endswith(SUFFIXES) and not re.search(_NOT_WEIGHTS, name):
             sets.setdefault(re.sub(_SHARD_NUMBER, "#", name), []).append(os.path.join(folder, name))
     # Files that are not shards of each other are the same model at different times.
-    return _size_shards(max(sets.values(), key=_bytes_on_disk)) if sets else None
+    return _size_shards(_all_shards(max(sets.values(), key=_bytes_on_disk))) if sets else None
+
+
+def _all_shards(paths: list[str]) -> list[str]:
+    """`model-00001-of-00004.safetensors` says how many there must be."""
+    total = re.search(r"\d-of-(\d{1,9})\.", os.path.basename(paths[0]))
+    if total and len(paths) < int(total[1]):
+        raise Unsized(f"{os.path.dirname(paths[0])} holds {len(paths)} of {int(total[1])} shards")
+    return paths
 
 
 def _bytes_on_disk(paths: list[str]) -> int:
     return sum(os.path.getsize(path) for path in paths if os.path.isfile(path))
 
 
-def size_file(path: str) -> WeightsFile:
+def size_file(path: str, counts: bool = True) -> WeightsFile:
     """A weights file, or the index of a set of shards."""
     if not path.endswith(".index.json"):
         return _size_shards([path])
-    shards = read_json(path).get("weight_map")
+    index = read_json(path)
+    shards, summary = index.get("weight_map"), index.get("metadata")
     if not isinstance(shards, dict) or not shards or not all(isinstance(name, str) for name in shards.values()):
         raise Unsized(f"{path} lists no shards")
-    return _size_shards([os.path.join(os.path.dirname(path), name) for name in sorted(set(shards.values()))])
+    paths = [os.path.join(os.path.dirname(path), name) for name in sorted(set(shards.values()))]
+    total = summary.get("total_size") if isinstance(summary, dict) else None
+    if not counts and is_count(total):
+        sizes = [_bytes_on_disk([shard]) for shard in paths]
+        if all(sizes) and total <= sum(sizes) <= total * HEADER_SHARE:  # otherwise the headers tell what is wrong
+            return _size_shards(paths[:1])._replace(
+                total_bytes=total, largest_shard_bytes=min(max(sizes), total), parameters=None
+            )
+    return _size_shards(paths)
 
 
 def _size_shards(paths: Sequence[str]) -> WeightsFile:
