@@ -28,8 +28,8 @@ def one_gpu_per_rank(ctx: Context) -> Iterator[Result]:
         yield Result.skip(f"{VISIBLE} is only known at launch")
     elif not machine.visible_gpus:
         yield _none_visible(ctx)
-    elif ctx.job.is_described and not ctx.job.uses_cuda:
-        yield Result.skip("this torch has no CUDA, so the job runs on the CPU")
+    elif reason := why_no_gpus(ctx):
+        yield Result.skip(reason)
     else:
         yield _count(ctx)
         yield from _features(ctx)
@@ -74,7 +74,16 @@ def _none_visible(ctx: Context) -> Result:
     else:
         summary = "MIG is on, and there is no instance to run on"
         fixes = [Fix("create an instance, or turn MIG off", paste="sudo nvidia-smi -mig 0")]
-    return verdict(insists_on_cuda(ctx))(summary, [*fixes, *_on_the_cpu(ctx)], details=details)
+    return verdict(insists_on_cuda(ctx) and _count_is_certain(ctx))(
+        summary, [*fixes, *_on_the_cpu(ctx)], details=details
+    )
+
+
+def _count_is_certain(ctx: Context) -> bool:
+    """The job itself may narrow the GPUs, by a value that we only guessed."""
+    job = ctx.job
+    narrowing = {"launch.env": VISIBLE in job.launch.env, "resources.gpus": job.resources.gpus is not None}
+    return all(job.is_certain(key) for key, applies in narrowing.items() if applies)
 
 
 def _numbering(count: int) -> str:
@@ -119,7 +128,7 @@ def _too_few(ctx: Context) -> Result:
     ranks, count = job.launch.nproc, len(visible(ctx))
     fixes = [Fix(f"launch {plural(count, 'rank')}", set={"launch.nproc": count})]
     details = ['a rank without one dies with "invalid device ordinal", or NCCL\'s "Duplicate GPU detected"']
-    is_fatal = job.is_certain("launch.nproc")
+    is_fatal = job.is_certain("launch.nproc") and _count_is_certain(ctx)
     if job.resources.gpus == count and (ctx.runs_elsewhere or job.reading.scheduler != "docker"):
         fixes.append(Fix(f"ask for {ranks} GPUs", set={"resources.gpus": ranks}))
     elif any(gpu.mig for _, gpu in visible(ctx)):

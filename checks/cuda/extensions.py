@@ -10,14 +10,12 @@ from preflight.records.versions import release
 
 from . import tinycudann
 from .code import Code
-from .installs import install_companion, name_the_interpreter, pip
+from .installs import COMPANIONS, install_companion, name_the_interpreter, pip
 from .stakes import capabilities, in_use, knows_software, listed, model, verdict, why_no_gpus
 from .targets import Support, shown, targets_of
 
 # Importing these loads no binary, or survives a broken one.
 _LOAD_LATER = ("apex", "bitsandbytes", "deepspeed", "detectron2", "mmcv", "pytorch3d", "torchao", "xformers")
-# These come in step with torch, and most scripts that import them call none of their kernels.
-_COMPANIONS = ("torchaudio", "torchtext", "torchvision")
 TORCHVISION_NEEDS_ITS_BINARY = (0, 17)  # older ones only warn at import
 
 
@@ -60,8 +58,8 @@ def _is_loaded(ctx: Context, extension: Extension) -> bool:
 
 
 def _is_called(ctx: Context, name: str) -> bool:
-    """Whether the job runs its kernels."""
-    return _is_required(ctx, name) or (_is_imported(ctx, name) and name not in _LOAD_LATER + _COMPANIONS)
+    """Whether the job runs its kernels. Most scripts that import torchvision call none."""
+    return _is_required(ctx, name) or (_is_imported(ctx, name) and name not in _LOAD_LATER + COMPANIONS)
 
 
 def _absent(ctx: Context, name: str) -> Result:
@@ -149,11 +147,11 @@ def _rebuild(ctx: Context, extension: Extension) -> Fix:
         return Fix(
             "delete the build, and the next launch makes a new one", paste=f"rm -r {shlex.quote(extension.path)}"
         )
-    if name in ("torchaudio", "torchvision", "xformers"):
+    if name in (*COMPANIONS, "xformers"):
         return install_companion(ctx, name)
     if name == "bitsandbytes":
         return Fix("upgrade it", paste=f"{pip(ctx)} install --upgrade --no-deps bitsandbytes")
     present = ";".join(capabilities(in_use(ctx)))
     setting = f'export TORCH_CUDA_ARCH_LIST="{present}"\n' if present else ""
-    install = f"{pip(ctx)} install --force-reinstall --no-deps --no-cache-dir --no-build-isolation ."
-    return Fix("rebuild it from a clean copy of its source", paste=f"{setting}{install}")
+    install = f"{pip(ctx)} install --force-reinstall --no-deps --no-cache-dir --no-build-isolation PATH/TO/SOURCE"
+    return Fix("rebuild it from its source, without any old `build` folder", paste=f"{setting}{install}")

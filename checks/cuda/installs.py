@@ -9,6 +9,8 @@ from preflight.records.versions import release
 from .stakes import capabilities, in_use
 from .targets import driver_cuda, first_branch, number_of
 
+COMPANIONS = ("torchaudio", "torchvision")  # each release is built for one release of torch
+
 _INDEX = "https://download.pytorch.org/whl"
 
 
@@ -39,7 +41,8 @@ def install_torch(ctx: Context) -> list[Fix]:
     cuda = (usable or suitable)[0].cuda
     text = f"install torch for CUDA {cuda}" + ("" if usable else f", and a driver {first_branch(cuda)}")
     again = " --force-reinstall" if ctx.machine.torch.installed is not False else ""
-    return [Fix(text, paste=f"{pip(ctx)} install{again} torch --index-url {_INDEX}/cu{cuda.replace('.', '')}")]
+    names = " ".join(["torch", *(one.name for one in ctx.machine.extensions or () if one.name in COMPANIONS)])
+    return [Fix(text, paste=f"{pip(ctx)} install{again} {names} --index-url {_INDEX}/cu{cuda.replace('.', '')}")]
 
 
 def install_companion(ctx: Context, name: str) -> Fix:

@@ -31,7 +31,8 @@ def other_maker(machine: Machine) -> str | None:
 
 def why_no_gpus(ctx: Context) -> str | None:
     """The reason to skip a check that compares something with the job's GPUs."""
-    if ctx.job.launch.device == "cpu":
+    job = ctx.job
+    if job.launch.device == "cpu" or (job.is_described and not job.uses_cuda and ctx.machine.visible_gpus):
         return "the job runs on the CPU"
     if maker := other_maker(ctx.machine):
         return f"{maker} GPUs are not inspected; --live tries them"
@@ -75,11 +76,11 @@ def hit_by(ctx: Context, is_faulty: Callable[[Gpu], object]) -> Hit:
     if _ranks_are_placed(ctx):
         return Hit(faulty, any(is_faulty(gpu) for _, gpu in gpus[:ranks]))
     if ctx.job.is_described:  # the indices in CUDA_VISIBLE_DEVICES may mean any of the machine's GPUs
-        gpus = [*gpus, *_hidden_of_other_models(ctx)]
+        gpus = [*gpus, *_hidden(ctx)]
     return Hit(faulty, bool(faulty) and sum(not is_faulty(gpu) for _, gpu in gpus) < ranks)
 
 
-def _hidden_of_other_models(ctx: Context) -> Numbered:
+def _hidden(ctx: Context) -> Numbered:
     seen = {number for number, _ in visible(ctx)}
     return [(number, gpu) for number, gpu in enumerate(ctx.machine.gpus or ()) if number not in seen]
 

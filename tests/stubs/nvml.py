@@ -13,7 +13,7 @@ MiB = 2**20
 
 # Faults, for any key of nvml.c.
 UNSUPPORTED, NO_PERMISSION, NOT_LOADED, NO_LIBRARY, NO_FUNCTION = "!3", "!4", "!9", "!12", "!13"
-LOST, BLOCKED, MISMATCH, UNKNOWN, HANG, CRASH = "!15", "!17", "!18", "!999", "!hang", "!crash"
+LOST, BLOCKED, MISMATCH, NO_GPU, UNKNOWN, HANG, CRASH = "!15", "!17", "!18", "!28", "!999", "!hang", "!crash"
 
 _DATA_CENTRE = {"ecc": 0, "remap": "0 0", "p2p": 0}
 MODELS = {  # name, capability, MiB, and what else it answers

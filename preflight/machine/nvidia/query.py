@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 MOST_GPUS = 1024
 MOST_NVLINKS = 36
 UNCORRECTED, VOLATILE, PEER_READ = 1, 0, 0  # pynvml's own NVML_P2P_CAPS_INDEX_READ is a tuple by mistake
-NO_PERMISSION, NO_LIBRARY, GPU_LOST, UNKNOWN_ERROR = 4, 12, 15, 999
+NO_PERMISSION, NO_LIBRARY, GPU_LOST, NO_GPU, UNKNOWN_ERROR = 4, 12, 15, 28, 999
 # From a handle, these mean that the GPU cannot be used: no power, no interrupts, off the bus, needs a reset.
 UNREACHABLE = (8, 11, GPU_LOST, 16, UNKNOWN_ERROR)
 
@@ -64,6 +64,8 @@ class Session:
     def survey(self) -> None:
         self.ask("nvmlInit")
         count = None if self.error else self.ask("nvmlDeviceGetCount")
+        if self.error == NO_GPU:
+            count = 0
         if count is None:
             self.report(error=self.error or UNKNOWN_ERROR)
             return

@@ -48,8 +48,15 @@ def test_more_ranks_than_gpus_fail_with_a_fix(job, read):
     assert (verdict.status, verdict.fixes[0].set) == ("fail", {"launch.nproc": 2})
 
 
-@pytest.mark.parametrize("job", [foreign({}, {"launch.nproc": 8}), {"launch.nproc": 8, "launch.backend": "gloo"}])
-def test_ranks_that_are_guessed_or_may_share_a_gpu_warn(job):
+@pytest.mark.parametrize(
+    "job",
+    [
+        foreign({}, {"launch.nproc": 8}),
+        foreign({"launch.nproc": 2}, {"resources.gpus": 1}),
+        {"launch.nproc": 8, "launch.backend": "gloo"},
+    ],
+)
+def test_a_guessed_count_and_ranks_that_may_share_a_gpu_warn(job):
     assert judged("devices", job, V100).status == "warn"
 
 

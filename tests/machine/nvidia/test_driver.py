@@ -106,6 +106,7 @@ def test_a_gpu_that_shares_the_hosts_memory(probe):
     ("fault", "problem", "gpus"),
     [
         (nvml.NOT_LOADED, "unloaded", ()),
+        (nvml.NO_GPU, None, ()),
         (nvml.MISMATCH, "mismatch", None),
         (nvml.BLOCKED, "blocked", None),
         (nvml.LOST, "lost", None),
