@@ -1,5 +1,6 @@
 """A program's own options, up to the first word that is none."""
 
+import re
 import shlex
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -26,7 +27,7 @@ class Grammar(NamedTuple):
 
     switches: Collection[str] = ()
     short: Mapping[str, str] = {}
-    shortened: Collection[str] = ()  # the names that a unique prefix may stand for
+    shortened: Collection[str] = ()  # names that we know, each of which a unique prefix may stand for
 
 
 class Scanned(NamedTuple):
@@ -73,9 +74,11 @@ def _option(word: str, following: str | None, grammar: Grammar) -> tuple[list[tu
     if attached:
         return [*found, (name, Option(value, flag + equals))], 1
     # An option from a newer release may be a switch, so it never swallows the script or another option.
-    if name in grammar.switches or following is None or following.startswith("--") or following.endswith(".py"):
+    is_next = following is None or following.startswith("--")
+    is_next = is_next or (name not in grammar.shortened and re.fullmatch(r"\S+\.py", following or "") is not None)
+    if name in grammar.switches or is_next:
         return [*found, (name, Option(ON if name in grammar.switches else "", f"{flag} "))], 1
-    return [*found, (name, Option(following, f"{flag} "))], 2
+    return [*found, (name, Option(following or "", f"{flag} "))], 2
 
 
 def _full_name(name: str, grammar: Grammar) -> str:

@@ -18,7 +18,9 @@ _SWITCHES = """contiguous disable_status exact exclusive get_user_env hold ignor
 _SHORT = {"N": "nodes", "n": "ntasks", "c": "cpus_per_task", "G": "gpus", "D": "chdir", "l": "label", "H": "hold"}
 _SHORT |= {"u": "unbuffered", "v": "verbose", "Q": "quiet", "K": "kill_on_bad_exit", "k": "no_kill", "I": "immediate"}
 _SHORT |= {"O": "overcommit", "s": "oversubscribe", "E": "preserve_env", "X": "disable_status", "Z": "no_allocate"}
-SRUN = Grammar(_SWITCHES.split(), _SHORT, ("nodes", "ntasks_per_node", "cpus_per_task", "gpus_per_node"))
+_SHORT |= {"J": "job_name"}
+_VALUED = ("nodes", "ntasks", "ntasks_per_node", "cpus_per_task", "gpus", "gpus_per_node", "job_name")
+SRUN = Grammar(_SWITCHES.split(), _SHORT, _VALUED)
 SBATCH = SRUN._replace(switches=(*SRUN.switches, "wait"), short=_SHORT | {"W": "wait"})
 
 _UNITS = {"k": KiB, "": MiB, "m": MiB, "g": GiB, "t": TiB}

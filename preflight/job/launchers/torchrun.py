@@ -12,7 +12,7 @@ from preflight.records.reading import Rule, Setting
 C10D_PORT = 29400
 
 _SWITCHES = ("standalone", "module", "no_python", "run_path", "virtual_local_rank", "use_env", "help")
-_VALUED = ("nnodes", "nproc_per_node", "node_rank", "master_addr", "master_port", "start_method")
+_VALUED = ("nnodes", "nproc_per_node", "node_rank", "master_addr", "master_port", "start_method", "role")
 _RENDEZVOUS = ("rdzv_backend", "rdzv_endpoint", "rdzv_id", "rdzv_conf")
 GRAMMAR = Grammar(_SWITCHES, {"m": "module", "h": "help"}, (*_SWITCHES, *_VALUED, *_RENDEZVOUS))
 

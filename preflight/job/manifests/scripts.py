@@ -50,14 +50,18 @@ def _read(start: Callable[[Search], None], outer: Command) -> tuple[Reading, boo
     reading = _with_doubt(read_unwrapped(chosen.command), chosen, strict)
     notes = tuple(note for note in notes if note.fix)
     if len(best) > 1:
-        notes += (Note(f"of {len(best)} launch commands, the first was read: {chosen.place[0]}"),)
+        notes += (
+            Note(
+                outer.scope.source(f"of {len(best)} launch commands, the first was read: line {chosen.place[0].line}")
+            ),
+        )
     return replace(reading, notes=(*reading.notes, *notes)), True
 
 
 def _with_doubt(reading: Reading, chosen: Candidate, strict: Search) -> Reading:
     """What the strict pass does not find as well is a guess. A limit or a variable is never guessed."""
     twin = next((other for other in strict.candidates if other.place == chosen.place), None)
-    is_one_of_several = not twin or (not twin.is_certain and len(strict.best()) > 1)
+    is_one_of_several = not twin or strict.has_rival(twin)
     if twin and not is_one_of_several and twin.command[:2] == chosen.command[:2]:
         return reading
     sure = read_surroundings(twin.command) if twin and is_one_of_several else twin and read_unwrapped(twin.command)

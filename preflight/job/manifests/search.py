@@ -11,12 +11,13 @@ from preflight.job.launchers.options import scan
 from preflight.job.launchers.prefixes import Command
 from preflight.job.manifests import SHELL_SUFFIXES, sbatch
 from preflight.job.shell.state import Pass, State
-from preflight.job.shell.tokens import Unreadable
+from preflight.job.shell.tokens import Place, Unreadable
 from preflight.job.shell.walk import Walk
 from preflight.records.errors import InputError
 from preflight.records.reading import Note
 
 MAX_SCRIPTS_DEEP = 8
+CHORE = 1  # the likeness of a program that prepares or evaluates
 FILE_EFFORT = 5_000  # looking for a file costs as much as this many characters
 
 _TRAINS = r"train|fine_?-?tun|sft|dpo|grpo|lora|(?<![a-z])fit|run_[cm]lm"
@@ -24,6 +25,8 @@ _TRAINERS = (
     r"trl (sft|dpo|grpo|kto)|litgpt (finetune|pretrain)|swift (sft|rlhf)|(yolo|composer|\w+-train) |xtuner train"
 )
 _CHORES = r"prep|download|convert|merge|eval|test|infer|export|token|setup|install"
+
+Route = tuple[Place, ...]  # in the outermost script, then in each script that this place calls
 
 
 class Script(NamedTuple):
@@ -35,7 +38,7 @@ class Script(NamedTuple):
 
 class Candidate(NamedTuple):
     command: Command
-    place: tuple[str, ...]  # `job.sh line 12`, then where in the scripts that this line calls
+    place: Route
     is_certain: bool
     likeness: int
 
@@ -52,15 +55,20 @@ class Search:
     def best(self) -> list[Candidate]:
         """In the order that they would run."""
         top = max((candidate.likeness for candidate in self.candidates), default=0)
-        firsts: dict[tuple[str, ...], Candidate] = {}  # a line in a loop counts once
+        firsts: dict[Route, Candidate] = {}  # a line in a loop counts once
         for candidate in self.candidates:
             if candidate.likeness == top:
                 firsts.setdefault(candidate.place, candidate)
         return list(firsts.values())
 
-    def command(
-        self, command: Command, place: tuple[str, ...] = (), is_certain: bool = True, stdin: str | None = None
-    ) -> None:
+    def has_rival(self, chosen: Candidate) -> bool:
+        """Whether it stands under a condition, and so does another launch that may run in its place."""
+        others = (other for other in self.candidates if other.place != chosen.place and other.likeness > CHORE)
+        return not chosen.is_certain and any(
+            not other.is_certain or other.likeness >= chosen.likeness for other in others
+        )
+
+    def command(self, command: Command, place: Route = (), is_certain: bool = True, stdin: str | None = None) -> None:
         if command.request.scheduler:
             self.submission = self.submission or command
         if not runs_a_shell(command):
@@ -76,7 +84,7 @@ class Search:
         except Unreadable:
             return
 
-    def script(self, script: Script, place: tuple[str, ...] = (), is_certain: bool = True) -> None:
+    def script(self, script: Script, place: Route = (), is_certain: bool = True) -> None:
         command, file = script.command, script.command.scope.file
         if script.text in self._reading or len(self._reading) == MAX_SCRIPTS_DEEP:
             return
@@ -92,8 +100,7 @@ class Search:
         self._reading.append(script.text)
         for call in walk.calls:
             inner = find_program(command._replace(words=call.words, scope=call.scope), in_script=True)
-            here = f"command {call.line}" if script.is_inline else f"{os.path.basename(file)} line {call.line}"
-            self.command(inner, (*place, here), is_certain and call.is_certain, call.stdin)
+            self.command(inner, (*place, call.place), is_certain and call.is_certain, call.stdin)
         self._reading.pop()
         self.last = command._replace(scope=state.environment())
 
@@ -119,8 +126,9 @@ def _likeness(command: Command) -> int:
         return 0
     name = os.path.basename(name).lower()
     is_chore = re.search(_CHORES, name.replace("pretrain", "train")) and not re.match(_TRAINS, name)
-    purpose = 1 if is_chore else 4 if re.search(_TRAINS, name) else 2
-    return purpose + (0 if is_chore else 3 if launcher else 1 if command.tasks else 0)
+    if is_chore:
+        return CHORE
+    return CHORE + (3 if re.search(_TRAINS, name) else 1) + (3 if launcher else 1 if command.tasks else 0)
 
 
 def _script_of(command: Command, stdin: str | None) -> Script | None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from preflight.job.shell.tokens import MAX_NESTING, HereDocument, Scanner, Text, Token, Unreadable, Word, literal
+from preflight.job.shell.tokens import MAX_NESTING, HereDocument, Place, Scanner, Text, Token, Unreadable, Word, literal
 
 
 class Simple(NamedTuple):
     words: tuple[Word, ...]
-    line: int
+    place: Place
     document: HereDocument | None = None  # its standard input
     output: Word = ()  # the file after `>`
 
@@ -72,7 +72,7 @@ def parse(text: str) -> Iterator[Node]:
 class _Parser:
     def __init__(self, text: str) -> None:
         self._tokens = Scanner(text).tokens()
-        self._token = Token("\n", 1)
+        self._token = Token("\n", Place(1, 0))
         self._depth = 0
 
     def script(self) -> Iterator[Node]:
@@ -81,7 +81,7 @@ class _Parser:
 
     def _next(self) -> Token:
         taken = self._token
-        self._token = next(self._tokens, Token(_END, taken.line))
+        self._token = next(self._tokens, Token(_END, taken.place))
         return taken
 
     def _accept(self, *names: str) -> bool:
@@ -94,7 +94,7 @@ class _Parser:
     def _unexpected(self) -> Unreadable:
         if self._token.operator == _END:
             return Unreadable("it ends in the middle of a command")
-        return Unreadable(f"line {self._token.line} has an unexpected {self._token.bare[:20] or 'word'!r}")
+        return Unreadable(f"line {self._token.place.line} has an unexpected {self._token.bare[:20] or 'word'!r}")
 
     def _skip(self, *operators: str) -> None:
         while self._token.operator in operators:
@@ -131,7 +131,7 @@ class _Parser:
     def _command(self) -> Node:
         self._depth += 1
         if self._depth > MAX_NESTING:
-            raise Unreadable(f"line {self._token.line} is nested more than {MAX_NESTING} levels deep")
+            raise Unreadable(f"line {self._token.place.line} is nested more than {MAX_NESTING} levels deep")
         if node := self._compound():
             while self._is_redirection():
                 self._redirection()
@@ -202,13 +202,13 @@ class _Parser:
 
     def _test(self) -> Simple:
         """Between `[[` and `]]`, operators are words."""
-        line, words = self._token.line, []
+        place, words = self._token.place, []
         while not self._accept("]]"):
             if (token := self._next()).operator == _END:
                 raise self._unexpected()
             if token.operator != "\n":
                 words.append(token.word or (Text(token.operator, True),))
-        return Simple(tuple(words), line)
+        return Simple(tuple(words), place)
 
     def _is_redirection(self) -> bool:
         return self._token.operator.startswith(("<", ">", "&>"))
@@ -223,7 +223,7 @@ class _Parser:
         return token._replace(word=self._next().word)
 
     def _simple(self) -> Node:
-        line, words, redirections = self._token.line, list(self._words()), []
+        place, words, redirections = self._token.place, list(self._words()), []
         while self._is_redirection():
             redirections.append(self._redirection())
             words += self._words()
@@ -233,4 +233,4 @@ class _Parser:
             return self._function(words[0])
         document = next((token.document for token in redirections if token.document), None)
         output = next((token.word for token in redirections if token.operator == ">"), ())
-        return Simple(tuple(words), line, document, output)
+        return Simple(tuple(words), place, document, output)

@@ -57,9 +57,14 @@ class HereDocument:
         self.body: Word = ()
 
 
+class Place(NamedTuple):
+    line: int
+    offset: int
+
+
 class Token(NamedTuple):
     operator: str  # empty for a word
-    line: int
+    place: Place
     word: Word = ()
     document: HereDocument | None = None
 
@@ -97,19 +102,19 @@ class Scanner:
 
     def tokens(self) -> Iterator[Token]:
         while self._take(_BLANKS) and self._at < len(self._text):
-            line = self._line()
+            place = Place(self._line(), self._at)
             if expression := self._arithmetic(is_quoted=True):
-                yield Token("", line, (Text("((", False), expression))
+                yield Token("", place, (Text("((", False), expression))
             elif _PLACEHOLDER.match(self._text, self._at) or not (found := self._take(_OPERATOR)):
-                yield Token("", line, self._word())
+                yield Token("", place, self._word())
             elif found[1] in ("<<", "<<-"):
                 self._take(_BLANKS)
                 self._documents.append(HereDocument(self._word(), found[1] == "<<-"))
-                yield Token("<<", line, document=self._documents[-1])
+                yield Token("<<", place, document=self._documents[-1])
             else:
                 if found[2] == "\n":
                     self._read_documents()
-                yield Token(found[1] or found[2], line)
+                yield Token(found[1] or found[2], place)
 
     def _line(self) -> int:
         at, line = self._counted

@@ -12,7 +12,7 @@ from preflight.job.shell.conditions import holds, negated
 from preflight.job.shell.expansion import Expander, matches
 from preflight.job.shell.state import PARSING_EFFORT, State
 from preflight.job.shell.syntax import Body, Branches, Case, Chain, For, Function, Group, Node, Pipeline, Simple, parse
-from preflight.job.shell.tokens import Arithmetic, Text, Unreadable, literal
+from preflight.job.shell.tokens import Arithmetic, Place, Text, Unreadable, literal
 from preflight.records.errors import InputError
 
 MAX_DEPTH = 60  # of compound commands, functions, `source` and `eval` together
@@ -24,7 +24,7 @@ Status = bool | None  # None: only the run can know
 class Call(NamedTuple):
     words: tuple[str, ...]
     scope: Scope
-    line: int
+    place: Place
     is_certain: bool  # under no condition that we could not work out
     stdin: str | None  # a here-document
 
@@ -214,7 +214,7 @@ class Walk:
         if name in self._functions or name in ("source", ".", "eval"):
             outer, self._state = self._state, state
             try:
-                return self._enter(name, operands, node.line)
+                return self._enter(name, operands, node.place)
             finally:
                 self._state = outer
         self._jumps += name in ("break", "continue")
@@ -226,10 +226,10 @@ class Walk:
         if name == "cat" and stdin is not None and node.output:
             self._state.scope = self._state.scope.holding(self._expander().text(node.output), stdin)
         state.run.spend(len(state.exported) + len(state.scope.inherited))
-        self.calls.append(Call(fields, state.environment(), node.line, self._is_certain, stdin))
+        self.calls.append(Call(fields, state.environment(), node.place, self._is_certain, stdin))
         return None
 
-    def _enter(self, name: str, operands: list[str], line: int) -> Status:
+    def _enter(self, name: str, operands: list[str], place: Place) -> Status:
         if name in self._functions:
             self._call(self._functions[name], operands)
             return None
@@ -242,7 +242,9 @@ class Walk:
             return None
         first = len(self.calls)
         status = self.script(" ".join(operands))
-        self.calls[first:] = [call._replace(line=line) for call in self.calls[first:]]
+        self.calls[first:] = [
+            call._replace(place=Place(place.line, place.offset + call.place.offset)) for call in self.calls[first:]
+        ]
         return status
 
     def _call(self, function: Node, operands: list[str]) -> None:

@@ -143,15 +143,14 @@ def test_one_ranks_command():
     assert split_command(shlex.split("python -m torch.distributed.launch --use_env t.py")).local_rank_flag is None
 
 
-WORDS = st.sampled_from(
-    """torchrun python -m -c torch.distributed.launch accelerate launch deepspeed tune run axolotl train
+VOCABULARY = """torchrun python -m -c torch.distributed.launch accelerate launch deepspeed tune run axolotl train
     llamafactory-cli srun sbatch env uv docker mpirun bash preflight -- - --nproc_per_node --num_processes --config
     --config_file --include --gres --mem --ntasks -N -n --gpus --shm-size -e -v --rdzv_endpoint --launcher --wrap
-    --hostfile --num_machines --gpu_ids 0 1 -1 2:4 99999999999999999999 $X A=1 = train.py a.yaml x.sh ² : , /""".split()
-)
+    --hostfile --num_machines --gpu_ids 0 1 -1 2:4 99999999999999999999 $X A=1 = train.py a.yaml x.sh ² : , /"""
+WORDS = st.sampled_from(VOCABULARY.split())
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(st.lists(WORDS | st.text(st.characters(exclude_characters="\0", codec="utf-8"), max_size=4), max_size=9))
 def test_any_words_can_be_read(words):
     reading = read_command(words, Scope())

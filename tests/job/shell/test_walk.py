@@ -143,14 +143,10 @@ def test_gives_up_on_what_has_no_end(text):
         walk(text)
 
 
-TOKENS = st.sampled_from(
-    [
-        *"\n\n  ;&|()<>'\"`\\#{}[]=$*²",
-        *"$( $(( )) ${ ${A ${#A ${A[ :- := % / : A= A=( $A $@ $1 << <<- EOF && || ;; [[ ]] $' -eq 1 0".split(),
-        *(f"{word} " for word in "if then else fi for in do done while case esac function f show export".split()),
-        *(f"{word} " for word in "local eval source shift unset read set cd test break declare".split()),
-    ]
-)
+SIGNS = "$( $(( )) ${ ${A ${#A ${A[ :- := % / : A= A=( $A $@ $1 << <<- EOF && || ;; [[ ]] $' -eq 1 0"
+KEYWORDS = """if then else fi for in do done while case esac function f show export local eval source shift unset
+    read set cd test break declare"""
+TOKENS = st.sampled_from([*"\n\n  ;&|()<>'\"`\\#{}[]=$*²", *SIGNS.split(), *(f"{word} " for word in KEYWORDS.split())])
 
 
 @settings(max_examples=500)

@@ -1,0 +1,155 @@
+"""What parsing the training script shows."""
+
+import os
+from pathlib import Path
+from textwrap import dedent
+
+import pytest
+
+from preflight.job import read_job
+from preflight.records.request import Request
+from tests.job.commands import origin, values, warnings, write
+from tests.support import context_for, verdicts
+
+FORKING = """
+    import torch
+    import torch.multiprocessing as mp
+
+    def work(rank):
+        torch.cuda.set_device(rank)
+
+    if __name__ == "__main__":
+        BEFORE
+        START
+"""
+FORK = 'mp.start_processes(work, nprocs=4, start_method="fork")'
+
+
+def read(text=None, launcher=("python",)):
+    if text is not None:
+        write("train.py", text)
+    return read_job(Request(command=(*launcher, "train.py"), machine="machine.yaml"))
+
+
+def forking(before="pass", start=FORK):
+    return read(dedent(FORKING).replace("BEFORE", before).replace("START", start))
+
+
+def test_imports_that_always_run_are_told_from_those_that_may():
+    write("model/__init__.py", "from . import field")
+    write("model/field.py", "import tinycudann as tcnn\nimport model\ndef f():\n    import never_seen")
+    text = """
+        import os, torch.nn as nn
+        from model import Field
+        try:
+            import apex
+        except ImportError:
+            import fallback
+        if TYPE_CHECKING:
+            import only_types
+        def late():
+            import flash_attn
+        if __name__ == "__main__":
+            import nvdiffrast.torch
+    """
+    facts = read(text).script
+    assert set(facts.imports) == {"torch", "tinycudann", "nvdiffrast"}
+    assert set(facts.optional_imports) == {"apex", "fallback", "flash_attn"}
+
+
+def test_an_extension_that_the_script_imports_is_needed():
+    machine = {"extensions": [{"name": "tinycudann", "archs": ["sm_90"]}]}
+    assert verdicts(read("import tinycudann"), machine)["cuda.extensions"].status == "fail"
+    assert verdicts(read("import torch"), machine)["cuda.extensions"].status != "fail"
+
+
+def test_it_is_never_run():
+    read("open('ran', 'w')")
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    "before",
+    ["torch.cuda.is_available()", "torch.zeros(1, device='cuda:0')", "model.cuda()", "work(0)", "x.to('cuda')"],
+)
+def test_cuda_before_a_fork_fails(before):
+    reading = forking(before)
+    assert reading.script.cuda_before_fork.startswith("train.py:")
+    assert verdicts(reading)["dist.fork"].status == "fail"
+
+
+@pytest.mark.parametrize(
+    "before", ["pass", "torch.cuda.device_count()", "torch.cuda.manual_seed(0)", "d = torch.device('cuda')"]
+)
+def test_what_leaves_cuda_alone(before):
+    reading = forking(before)
+    assert values(reading, "launch.start_method", "launch.nproc") == ("fork", 4)
+    assert reading.script.cuda_before_fork is None
+    assert verdicts(reading)["dist.fork"].status == "warn"
+
+
+def test_cuda_under_a_condition_only_warns():
+    assert verdicts(forking("if debug: torch.cuda.init()"))["dist.fork"].status == "warn"
+
+
+def test_asking_nvml_is_safe():
+    forking("torch.cuda.is_available()")
+    assert read(launcher=("PYTORCH_NVML_BASED_CUDA_CHECK=1", "python")).script.cuda_before_fork is None
+
+
+def test_spawn_is_safe_and_gives_the_ranks():
+    reading = forking("torch.cuda.init()", "mp.spawn(work, nprocs=torch.cuda.device_count())")
+    assert (context_for(reading).job.launch.nproc, origin(reading, "launch.nproc")) == (8, "guessed")
+    assert verdicts(reading)["dist.fork"].status == "pass"
+
+
+@pytest.mark.parametrize(("python", "method"), [("3.11", "fork"), ("3.14", "forkserver")])
+def test_a_process_follows_pythons_default(python, method):
+    reading = forking(start="mp.Process(target=work, args=(0,)).start()")
+    assert context_for(reading, {"python": {"version": python}}).job.launch.start_method == method
+
+
+def test_a_chosen_start_method_holds_for_ranks_and_workers():
+    reading = forking("mp.set_start_method('spawn')", "mp.Process(target=work).start()")
+    assert values(reading, "launch.start_method", "loader.start_method") == ("spawn", "spawn")
+
+
+def test_a_helper_process_is_no_rank():
+    reading = read("import multiprocessing, torch\ntorch.cuda.init()\nmultiprocessing.Process(target=print).start()")
+    assert reading.value("launch.start_method") is None
+
+
+def test_under_a_launcher_forked_workers_are_no_forked_ranks():
+    text = "import torch\ntorch.cuda.init()\ntorch.multiprocessing.set_start_method('fork')"
+    reading = read(text, ("torchrun", "--nproc_per_node=2"))
+    assert values(reading, "launch.start_method", "loader.start_method") == ("exec", "fork")
+    assert verdicts(reading)["dist.fork"].status == "pass"
+
+
+def test_a_script_that_knows_only_gloo_trains_on_the_cpu():
+    text = "import torch.distributed as dist\ndist.init_process_group('gloo')"
+    assert values(read(text), "launch.backend", "launch.device") == ("gloo", "cpu")
+    assert read(text + "\nmodel.cuda()").value("launch.device") is None
+
+
+@pytest.mark.parametrize(
+    ("text", "why"),
+    [
+        ("def f(:", "line 1"),
+        ("x = 1\n" * 200_000, "larger than"),
+        ("\0", "not text"),
+        ("x = " + "(" * 5000 + ")" * 5000, "line 1"),
+        ("x = " + "-" * 100_000 + "1", "nested too deeply"),
+    ],
+    ids=["broken", "huge", "binary", "brackets", "deep"],
+)
+def test_a_script_that_cannot_be_parsed_is_only_noted(text, why):
+    reading = read(text)
+    assert reading.script is None
+    assert why in reading.notes[0].text
+
+
+def test_a_missing_script_or_a_pipe_is_a_warning():
+    assert "no such file" in warnings(read())[0]
+    os.mkfifo("train.py")
+    assert "not a regular file" in warnings(read())[0]
