@@ -55,8 +55,8 @@ def _size(written: str, reading: Reading) -> Sized:
             return None, (empty,)
         size = size_files(listing, reading.value("dataset.samples"), not is_needed, is_past(SAMPLING_SECONDS))
     except (OSError, Unsized) as error:
-        cure = error.cure if isinstance(error, Unsized) and error.cure else _STATE_IT
-        return None, (Note(f"{_KEY} {written} cannot be sized: {reason(error)}", cure, _KEY),) if is_needed else ()
+        unsized = Note(f"{_KEY} {written} cannot be sized: {reason(error)}", _STATE_IT, _KEY)
+        return None, (unsized,) if is_needed else ()
     if is_needed and not size.is_complete and not reading.value("dataset.samples"):
         return size, (Note(f"{_KEY} {written}: too many files to count in time", "set dataset.samples", _KEY),)
     return size, ()

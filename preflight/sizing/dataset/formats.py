@@ -12,10 +12,6 @@ TABLE_HIGH = 2.0  # `to_pandas` holds the table and the frame at once
 class Unsized(Exception):
     """The message says why a dataset cannot be sized."""
 
-    def __init__(self, why: str, cure: str = "") -> None:
-        super().__init__(why)
-        self.cure = cure
-
 
 class Spot(NamedTuple):
     """A place in a file to look at."""

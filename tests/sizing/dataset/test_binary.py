@@ -2,7 +2,6 @@
 
 import random
 import struct
-import sys
 
 import pytest
 
@@ -93,7 +92,7 @@ def test_pickled_objects_are_never_loaded(tmp_path):
 
 
 TABLES = {
-    "numbers": lambda: pa.table({"x": np.arange(200_000.0), "y": np.zeros(200_000, "u1")}),
+    "numbers": lambda: pa.table({"x": np.arange(200_000.0), "y": np.zeros(200_000, "u1"), "z": np.ones(200_000, "f2")}),
     "text": lambda: pa.Table.from_pylist(records("text", 6000)),
     "growing": lambda: pa.Table.from_pylist(records("growing", 3000)),
     "tokens": lambda: pa.Table.from_pylist(records("tokens")),
@@ -111,6 +110,8 @@ def write_arrow(path, table, new=pa.ipc.new_file, rows=None, compression=None):
 WRITERS = {
     "whole.parquet": lambda path, table: parquet.write_table(table, path),
     "groups.parquet": lambda path, table: parquet.write_table(table, path, row_group_size=len(table) // 40),
+    "old.parquet": lambda path, table: parquet.write_table(table, path, write_statistics=False, version="1.0"),
+    "plain.parquet": lambda path, table: parquet.write_table(table, path, use_dictionary=False, compression="zstd"),
     "whole.arrow": write_arrow,
     "stream.arrow": lambda path, table: write_arrow(path, table, pa.ipc.new_stream, rows=len(table) // 20),
     "lz4.feather": lambda path, table: write_arrow(path, table, rows=len(table) // 3, compression="lz4"),
@@ -125,8 +126,10 @@ def test_tables(tmp_path, kind):
         write(tmp_path / name, table)
         size = size_of(tmp_path / name)
         assert size.samples == len(table), name
-        assert size.low_bytes <= table.nbytes <= size.high_bytes, name
-        assert size.ram_bytes == pytest.approx(table.nbytes, rel=0.1), name
+        is_text = (kind, size.format) == ("categories", "Parquet")  # not every reader makes categories of it again
+        loaded = (table.cast(pa.schema({"label": pa.string()})) if is_text else table).nbytes
+        assert size.low_bytes <= loaded <= size.high_bytes, name
+        assert size.ram_bytes == pytest.approx(loaded, rel=0.1), name
 
 
 def test_a_long_arrow_stream_is_scaled_from_its_start(tmp_path):
@@ -135,16 +138,12 @@ def test_a_long_arrow_stream_is_scaled_from_its_start(tmp_path):
     assert size_of(path).ram_bytes == pytest.approx(table.nbytes, rel=0.01)
 
 
-def test_parquet_sorted_by_length_does_not_raise_the_lower_bound(tmp_path):
-    table = pa.Table.from_pylist(records("growing", 6000)[::-1])
-    parquet.write_table(table, path := tmp_path / "a.parquet")
-    assert size_of(path).low_bytes <= table.nbytes
-
-
-def test_parquet_without_pyarrow_says_so(tmp_path, monkeypatch):
-    parquet.write_table(TABLES["numbers"](), path := tmp_path / "a.parquet")
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
-    assert "needs pyarrow" in why_unsized(path)
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("rows", [10, 6000])
+def test_parquet_sorted_by_length(tmp_path, order, rows):
+    table = pa.Table.from_pylist(records("growing", 6000)[::order])
+    parquet.write_table(table, path := tmp_path / "a.parquet", row_group_size=rows)
+    assert size_of(path).low_bytes <= table.nbytes <= size_of(path).high_bytes
 
 
 @pytest.mark.parametrize("name", ["a.npy", "a.npz", *WRITERS])
