@@ -5,7 +5,8 @@ from typing import Any
 from preflight.inputs import scalars
 from preflight.job.dialects import trainer
 from preflight.job.dialects.toolkit import unmodelled, words
-from preflight.job.dialects.toolkit.draft import Draft, Table
+from preflight.job.dialects.toolkit.draft import Changes, Draft, Table
+from preflight.records.job import Job
 
 PREFETCH_FACTOR = 256  # what it picks when no loader key is set
 KEPT_CHECKPOINTS = 4
@@ -109,8 +110,20 @@ def _read_precision(draft: Draft) -> None:
     draft.spell_choices("train.precision", {"bf16-true": {"bf16": True, "fp16": None}})
 
 
+def _to_fsdp2(job: Job) -> Changes | None:
+    """bitsandbytes cannot step FSDP2's shards; torchao's 8-bit optimizer can."""
+    if job.optimizer.name.startswith("paged"):
+        return None
+    return {**_TO_FSDP, **({"optimizer": "adamw_torch_8bit"} if job.optimizer.name == "adamw_8bit" else {})}
+
+
 def _read_sharding(draft: Draft) -> None:
-    uses_fsdp = trainer.read_sharding(draft, _TO_FSDP, config_is_enough=True)
+    def eight_bit(name: str, job: Job) -> Changes | None:
+        word = "adamw_torch_8bit" if job.train.strategy == "fsdp" else "adamw_bnb_8bit"
+        return {"optimizer": word} if name == "adamw_8bit" else None
+
+    draft.spell("optimizer.name", eight_bit)
+    uses_fsdp = trainer.read_sharding(draft, _to_fsdp2, config_is_enough=True)
     versions = map(draft.number, ("fsdp_version", "fsdp_config.fsdp_version", "fsdp_config.version"))
     is_fsdp1 = uses_fsdp and 2 not in versions  # its own FSDP2 set-up adds no fp32 copy
     trainer.upcast_when(draft, lambda job: is_fsdp1 or job.train.strategy.startswith("zero"))

@@ -162,7 +162,8 @@ CONVENTIONS = (
     Convention(
         "dataset.path",
         "train_data_dir train_data_path training_data_path train_dir train_path train_root train_file train_data "
-        "data_dir data_path data_root dataroot_gt dataset_dir dataset_path dataset_root data_folder image_dir img_dir image_folder",
+        "data_dir data_path data_root dataroot_gt dataset_dir dataset_path dataset_root data_folder "
+        "image_dir img_dir image_folder",
         _location,
     ),
     Convention("dataset.path", "data.root data.path data.dir data.root_dir data.folder", _location),

@@ -36,7 +36,7 @@ def read(draft: Draft) -> None:
     _read_method(draft)
     _read_step(draft)
     _read_precision(draft)
-    uses_fsdp = trainer.read_sharding(draft, {"fsdp": "full_shard auto_wrap"})
+    uses_fsdp = trainer.read_sharding(draft)
     trainer.upcast_when(draft)
     if not uses_fsdp and "model.load" not in draft.settings:  # an accelerate config may still bring FSDP
         draft.assume("model.load", "direct")

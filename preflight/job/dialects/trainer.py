@@ -66,12 +66,18 @@ def attention(written: Any) -> str:
     return word if word in ("eager", "sdpa") else "flash" if "fl" in word or word.startswith("fa") else "sdpa"
 
 
-def read_sharding(draft: Draft, to_fsdp: Changes, config_is_enough: bool = False) -> bool:
+def _full_shard(job: Job) -> Changes | None:
+    return {"fsdp": "full_shard auto_wrap"}
+
+
+def read_sharding(
+    draft: Draft, to_fsdp: Callable[[Job], Changes | None] = _full_shard, config_is_enough: bool = False
+) -> bool:
     """Reads `deepspeed` and `fsdp`; says whether FSDP is on. `to_fsdp` turns it on."""
 
     def engine(value: str, job: Job) -> Changes | None:
         if job.train.strategy == "fsdp":
-            return to_fsdp if job.train.offload == "none" else None
+            return to_fsdp(job) if job.train.offload == "none" else None
         return {"deepspeed": deepspeed.new_config(job)} if job.train.offload != "all" else None
 
     draft.spell("train.strategy", engine)

@@ -35,7 +35,7 @@ def read(draft: Draft) -> None:
     draft.state_if_on("train.loss", "fused", "use_liger_kernel", "use_liger")
     draft.spell_choices("train.loss", {"fused": {"use_liger_kernel": True}})
     guessing.guess(draft, _SCRIPT_KEYS)
-    trainer.read_sharding(draft, {"fsdp": "full_shard auto_wrap"})
+    trainer.read_sharding(draft)
     trainer.upcast_when(draft)
     _read_second_models(draft)
 

@@ -49,7 +49,8 @@ def job_of(sample, changes=None, **options):
 
 
 def check(job, expected):
-    assert {key: job.value(key) for key in expected} == expected
+    found = {key: job.value(key) for key in expected}
+    assert found == expected, found
 
 
 def said(job):

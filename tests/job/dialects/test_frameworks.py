@@ -5,7 +5,7 @@ from PIL import Image
 
 from preflight.job.dialects.torchtune import model_name
 from preflight.job.spelling import can_apply, spell
-from tests.job.dialects.support import check, config, context, job_of, said, write
+from tests.job.dialects.support import SAMPLES, check, config, context, job_of, said, write
 from tests.support import verdicts
 
 
@@ -81,13 +81,16 @@ def test_torchtune_prefers_the_downloaded_model():
 
 
 def test_an_assumed_rank_fails_no_job_that_all_the_gpus_would_hold():
-    changes = {"model": None, "model._component_": "my.model", "preflight": {"model": {"params": "30B"}}}
-    assert verdicts(job_of("torchtune", changes).reading)["memory.gpu"].status == "warn"
-    assert verdicts(job_of("torchtune", changes, nproc=1).reading)["memory.gpu"].status == "fail"
+    text = (
+        "model: {_component_: my.model}\ndtype: bf16\noptimizer: {_component_: AdamW}\npreflight: {model.params: 30B}"
+    )
+    path = write("full.yaml", text)
+    assert verdicts(context(path).job.reading)["memory.gpu"].status == "warn"
+    assert verdicts(context(path, nproc=1).job.reading)["memory.gpu"].status == "fail"
 
 
 def test_a_key_that_the_command_sets_is_fixed_in_the_command():
-    ctx = context(config("torchtune"), overrides=["batch_size=16"])
+    ctx = context(SAMPLES["torchtune"], overrides=["batch_size=16"])
     changes = {"train.batch_size": 8, "optimizer.name": "adamw_8bit"}
     assert spell(changes, ctx.job, ctx.what_if(changes).job).splitlines() == [
         "batch_size=8",

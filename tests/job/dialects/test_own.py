@@ -29,7 +29,7 @@ def job_from(text, **options):
         ),
         ("precision: amp_bf16\nfsdp_config: {a: 1}", {"train.precision": "bf16-mixed", "train.strategy": "fsdp"}),
         ("lr: 1\nfsdp: {enabled: false}", {"train.strategy": "ddp"}),
-        ("optimizer: {name: decoupled_lionw}", {"optimizer.name": "lion"}),
+        ("optimizer: {name: decoupled_lionw, lr: 1}", {"optimizer.name": "lion"}),
         ("model: {n_layer: 2, n_embd: 100, n_head: 4, vocab_size: 1000}", {"model.params": 340_000}),
         ("model: my_net\npretrained: w/init.pth", {"model.path": None, "model.checkpoint": "w/init.pth"}),
         ("train_batch_size: 4\nlr: 1", {"train.batch_size": 4, "train.global_batch_size": None}),

@@ -172,11 +172,12 @@ def test_spelling_does_not_matter(sample, key, value):
 def test_an_offered_change_reads_back_from_the_users_own_file(sample):
     ctx = context(SAMPLES[sample])
     ladders = [*gpu_moves(ctx.job, ctx.machine), *host_moves(ctx.job, ctx.machine)]
+    derived = ("train.grad_accum",) if ctx.job.train.global_batch_size else ()
     pasted = 0
     for move in (move for ladder in ladders for move in ladder[:2]):
         changed = ctx.what_if(move.changes).job
         lines = spell(move.changes, ctx.job, changed) if can_apply(move.changes, changed) else ""
-        if not lines or not all(spell([key], ctx.job, changed) or "batch" in move.text for key in move.changes):
+        if not lines or not all(spell([key], ctx.job, changed) or key in derived for key in move.changes):
             continue  # said in words, as it is a change of the user's code
         data = data_of(sample)
         for key in move.changes:

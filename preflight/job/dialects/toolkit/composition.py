@@ -108,7 +108,7 @@ class _Composer:
         self._roots, self._top = roots, top
         self._loaded: dict[str, _Config] = {}
         self._visits = 0
-        self.choices: dict[str, Any] = {}  # by group, with `@package` where one is written
+        self.choices: dict[str, Any] = {}  # by `_key`
         self.used: set[str] = set()
         self.notes: list[Note] = []
 
@@ -145,24 +145,22 @@ class _Composer:
         items += ([] if myself in items else [myself]) + appended
         for item in reversed(items):
             if "override" in item.keywords:
-                self.choices.setdefault(_key(item, folder), item.option)
+                self.choices.setdefault(_key(item, folder, package), item.option)
         for item in reversed(items):
             if item == myself:
                 yield package, config.tree
             elif "override" not in item.keywords:
                 group = _group(item, folder)
-                for option, child in self._selected(item, folder, path):
-                    if item.package is None and child.header:
-                        inner = _package(child.header, "", group)
-                    else:
-                        inner = _package(item.package or item.group.replace("/", "."), package, group)
+                for option, child in self._selected(item, folder, package, path):
+                    header = item.package is None and child.header
+                    inner = _package(header, "", group) if header else _listed_package(item, folder, package)
                     inner_folder = posixpath.dirname(posixpath.join(group, option))
                     yield from self._backwards(child, inner_folder, inner, (*above, os.path.realpath(path)), [])
 
-    def _selected(self, item: _Default, folder: str, beside: str) -> Iterator[tuple[str, _Config]]:
+    def _selected(self, item: _Default, folder: str, package: str, beside: str) -> Iterator[tuple[str, _Config]]:
         group, options = _group(item, folder), item.option
         if "bare" not in item.keywords:
-            self.used.add(key := _key(item, folder))
+            self.used.add(key := _key(item, folder, package))
             options = self.choices.get(key, options)
         if group.partition("/")[0] == "hydra":  # its own settings, most of them built in
             return
@@ -195,5 +193,11 @@ def _group(item: _Default, folder: str) -> str:
     return posixpath.normpath(posixpath.join("/", folder, item.group)).lstrip("/")
 
 
-def _key(item: _Default, folder: str) -> str:
-    return _group(item, folder) + (f"@{item.package}" if item.package else "")
+def _listed_package(item: _Default, folder: str, parent: str) -> str:
+    return _package(item.package or item.group.replace("/", "."), parent, _group(item, folder))
+
+
+def _key(item: _Default, folder: str, parent: str) -> str:
+    """How an override names this choice."""
+    group, package = _group(item, folder), _listed_package(item, folder, parent)
+    return group if package == group.replace("/", ".") else f"{group}@{package or '_global_'}"

@@ -1,6 +1,7 @@
 """The words that frameworks use for optimizers, number types and devices. A ValueError says what was expected."""
 
 import re
+from contextlib import suppress
 from math import ceil
 from typing import Any
 
@@ -37,7 +38,9 @@ FIRST_BF16_GENERATION = 8  # the major compute capability of Ampere
 
 
 def bare(written: Any) -> str:
-    """`torch.optim.AdamW` is `adamw`; `paged_adamw_8bit` is `pagedadamw8bit`."""
+    """`torch.optim.AdamW` is `adamw`; `paged_adamw_8bit` is `pagedadamw8bit`; `16.0` is `16`."""
+    with suppress(ValueError):
+        return str(scalars.integer(written))
     return re.sub(r"[^a-z0-9]", "", scalars.text(written).lower().rpartition(".")[2])
 
 
@@ -62,7 +65,7 @@ def read_optimizer(draft: Draft, name: str, origin: Origin = "stated") -> None:
 
 def number_type(written: Any) -> str:
     """`bf16`, `fp16` or `fp32`"""
-    if isinstance(written, str | int) and (word := bare(written)) in _TYPES:
+    if isinstance(written, str | int | float) and (word := bare(written)) in _TYPES:
         return _TYPES[word]
     raise ValueError("bfloat16, float16 or float32")
 
@@ -77,7 +80,7 @@ def pure(kind: str) -> str:
 
 def precision(written: Any) -> str:
     """Lightning's names, which many others borrow: only `-true` casts the weights."""
-    word = bare(written) if isinstance(written, str | int) else ""
+    word = bare(written) if isinstance(written, str | int | float) else ""
     kind = re.sub(r"^(amp|mixed|pure)|(mixed|true|amp)$", "", word)
     if kind not in _TYPES:
         raise ValueError("a precision such as bf16-mixed, 16-mixed, bf16-true or 32-true")
