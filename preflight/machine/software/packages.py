@@ -22,8 +22,8 @@ NOT_EXTENSIONS = frozenset(
     functorch google grpc h5py hf_xet jax_plugins jaxlib lightgbm llama_cpp llvmlite lxml markupsafe matplotlib mypy
     mypyc numba numpy nvidia onnx onnxruntime open3d paddle pandas pip polars preflight preflight_checks psutil pyarrow
     pydantic_core pynvml ray regex safetensors scipy sentencepiece setuptools skimage sklearn spacy statsmodels sympy
-    taichi tensorflow tensorrt tensorrt_libs thinc tiktoken tokenizers tomli torch torchgen torio triton vtkmodules wandb
-    warp xgboost yaml zmq
+    taichi tensorflow tensorrt tensorrt_libs thinc tiktoken tokenizers tomli torch torchgen torio triton vtkmodules
+    wandb warp xgboost yaml zmq
     """.split()  # noqa: SIM905
 )
 _TCNN_BINDINGS = "tinycudann_bindings"  # or `tinycudann_bindings_86` in version 1.6
