@@ -1,5 +1,6 @@
 """With `--live`: does it really work? The tests have already run; these checks word what they found."""
 
+import re
 import shlex
 from collections.abc import Iterator
 
@@ -7,7 +8,7 @@ from preflight import Context, Fix, Result, check
 from preflight.records.live import TIME_LIMIT_VARIABLE, Outcome
 from preflight.records.units import plural
 
-SUMMARY_LENGTH = 60
+SUMMARY_LENGTH = 55
 NOT_ASKED = Result.skip("needs --live")
 MORE_TIME = Fix("if the machine is only slow, allow more time", paste=f"export {TIME_LIMIT_VARIABLE}=600")
 _BUSY = ("out of memory", "busy or unavailable")
@@ -80,13 +81,20 @@ def _unbroken(ctx: Context, outcomes: list[Outcome], success: str) -> Iterator[R
 def _problem(ctx: Context, what: str, outcome: Outcome, is_fatal: bool, fixes: list[Fix]) -> Result:
     summary, details = f"{what}: {outcome.message}", outcome.evidence
     if len(summary) > SUMMARY_LENGTH:
-        summary, details = summary[: SUMMARY_LENGTH - 1].rstrip() + "…", (outcome.message, *details)
+        summary, details = _shortened(what, outcome.message), (outcome.message, *details)
     if outcome.state == "hang":
         fixes = [*fixes, MORE_TIME]
     if ctx.machine.python.guessed and ctx.job.reading.python_wrapper:
         is_fatal = False
         details = (*details, f"tested with {ctx.machine.python.path}; if the job uses another, name it with --python")
     return (Result.fail if is_fatal else Result.warn)(summary, fixes, details=details, subject=outcome.subject)
+
+
+def _shortened(what: str, message: str) -> str:
+    """The first sentence, without the exception's name or the place in torch's source."""
+    gist = re.sub(r"^\w+Error: (\[.*?\] )?", "", message).partition(". ")[0]
+    summary = f"{what}: {gist}"
+    return summary if len(summary) <= SUMMARY_LENGTH else summary[: SUMMARY_LENGTH - 1].rstrip() + "…"
 
 
 def _says(outcome: Outcome, *phrases: str) -> bool:

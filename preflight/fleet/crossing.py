@@ -33,12 +33,13 @@ def cross(nodes: Sequence[Node], reduce: Reduce) -> Crossing:
         members = sorted(outcomes)  # a death says nothing about the network, so the living try again
     cause = cause_of(outcomes.values())
     if cause.state == "ok":
-        return Crossing(dict.fromkeys(members, Result.ok(f"{cause.message}, across nodes")))
+        ranks = sum(node.team.ranks for node in nodes if node.team and node.number in outcomes)
+        return Crossing(dict.fromkeys(members, Result.ok(f"{ranks:,} ranks summed across nodes over {backend}")))
     good, bad = _test_pairs(members, reduce) if len(members) > 2 else (set(), {})
     if not bad:
         return Crossing(dict.fromkeys(members, _failure(f"{backend} all-reduce across nodes fails", cause)))
     findings = dict.fromkeys(members, Result.skip("not cleared by an all-reduce with another node"))
-    findings |= dict.fromkeys(good, Result.ok(f"summed correctly over {backend} in pairs of nodes"))
+    findings |= dict.fromkeys(good, Result.ok(f"summed in pairs of nodes over {backend}"))
     findings |= {node: _failure("all-reduce fails with a node that works", why) for node, why in bad.items()}
     return Crossing(findings, frozenset(bad))
 

@@ -98,5 +98,10 @@ def test_the_fix_follows_the_message(outcome, cure):
 
 def test_a_long_message_is_cut_in_the_row_and_whole_below_it():
     verdict = judged([Outcome("imports", "torch", "error", message := "ImportError: " + "libcudnn " * 20)])
-    assert len(verdict.summary) <= 60
+    assert len(verdict.summary) <= 55
     assert message in verdict.details
+
+
+def test_the_row_keeps_the_first_sentence():
+    message = "RuntimeError: Found no NVIDIA driver on your system. Please check that you have an NVIDIA GPU"
+    assert judged(gpus([0], "error", message)).summary == "GPU 0: Found no NVIDIA driver on your system"

@@ -48,7 +48,9 @@ def test_nobody_is_blamed_without_a_pair_that_works(count, bad):
 
 
 def test_the_living_try_again_after_a_death():
-    assert statuses(cross(nodes(3), network(dead=[1]))) == {0: "pass", 2: "pass"}
+    crossing = cross(nodes(3), network(dead=[1]))
+    assert statuses(crossing) == {0: "pass", 2: "pass"}
+    assert crossing.findings[0].summary == "16 ranks summed across nodes over nccl"
 
 
 def test_unfit_nodes_and_other_backends_are_left_out():

@@ -171,6 +171,19 @@ def test_an_interrupted_run_leaves_nothing_behind(tmp_path, ending):
     assert list(scratch.iterdir()) == []
 
 
+def test_a_terminal_is_told_what_is_being_tested(tmp_path):
+    screen, terminal = os.openpty()
+    env = os.environ | modules(tmp_path, torch="import time; time.sleep(600)")
+    command = [sys.executable, "-m", "preflight", "--live"]
+    with open(screen, "rb", 0) as output, subprocess.Popen(command, env=env, stderr=terminal) as process:
+        os.close(terminal)
+        seen = b""
+        while b"live: importing torch" not in seen:
+            seen += output.read(4096)  # raises once the process has gone
+        process.terminate()
+    assert process.returncode == 128 + signal.SIGTERM
+
+
 def test_without_the_flag_nothing_is_imported(tmp_path):
     done = run_preflight("--select", "live", env=modules(tmp_path, torch="open(__file__ + '.ran', 'w')"))
     assert "needs --live" in done.stdout
