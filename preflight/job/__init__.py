@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from preflight.job.merge import merge
 from preflight.job.scope import Scope
-from preflight.records.reading import Reading
+from preflight.records.reading import Note, Reading
 from preflight.records.request import Request
 
 
@@ -20,7 +20,7 @@ def read_job(request: Request) -> Reading:
 
         readings.append(read_command(request.command, scope))
     flags = tuple(dict.fromkeys(setting.source for key, setting in request.settings.items() if key != "ignore"))
-    readings.append(read_rank(scope.inherited, merge(*readings)))
+    readings.append(read_rank(scope.inherited, merge(*readings), bool(request.command)))
     reading = merge(*readings, Reading(request.settings, sources=flags))
     if reading.value("launch.script"):
         from preflight.job.script import read_script
@@ -30,7 +30,15 @@ def read_job(request: Request) -> Reading:
         from preflight.job.measured import recall
 
         reading = recall(reading, request.command)
-    return reading if reading.sources else replace(reading, foreign=False)
+    notes = tuple(note for note in reading.notes if not _is_answered(note, reading))
+    return replace(reading, notes=notes, foreign=reading.foreign and bool(reading.sources))
+
+
+def _is_answered(note: Note, reading: Reading) -> bool:
+    setting = reading.settings.get(note.key)
+    if note.key == "launch.device":  # a container without GPUs is fine only for a job that needs none
+        return setting is not None and setting.value != "cuda"
+    return setting is not None and setting.origin == "stated"
 
 
 def scope_for(request: Request) -> Scope:
