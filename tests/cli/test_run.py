@@ -107,7 +107,8 @@ def test_bad_input_launches_nothing(run, words):
 
 
 def test_a_bug_of_ours_is_said_and_the_job_is_launched(run, tmp_path):
-    (tmp_path / "breaks.py").write_text("import preflight.engine\npreflight.engine.estimate = None")
+    plugin = "import preflight.engine\npreflight.check('site.x')(lambda ctx: [])\npreflight.engine.estimate = None"
+    (tmp_path / "breaks.py").write_text(plugin)
     done = run_preflight(*run, "--plugin=breaks.py", "--", "sh", "-c", "echo ran; exit 5")
     assert (done.stdout, done.returncode) == ("ran\n", 5)
     assert "a bug in preflight" in done.stderr

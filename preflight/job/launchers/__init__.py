@@ -103,14 +103,20 @@ def read_unwrapped(command: Command) -> Reading:
 
     launch = _launch(command)
     program = read_program(launch, command.scope)
-    starter = launch.reading.value("launch.launcher")
-    names = [
-        command.name if starter in (None, "none") else starter,
-        *(word for word in launch.program[:2] if word != "-m"),
-    ][:2]
-    label = Reading(sources=(command.scope.file or " ".join(dict.fromkeys(names)) or "the launch command",))
+    label = Reading(sources=(command.scope.file or _label(command, launch),))
     surroundings = read_surroundings(command, python.is_interpreter(command.name) or bool(launcher_of(command.words)))
     return merge(label, surroundings, program, _with_tasks(launch.reading, command))
+
+
+def _label(command: Command, launch: Launch) -> str:
+    """`torchrun train.py`"""
+    launcher = launch.reading.value("launch.launcher")
+    program = [word for word in launch.program[:2] if word != "-m"][:1] if launch.uses_python else []
+    names = [
+        command.name if launcher in (None, "none") else launcher,
+        *(one for one in program if one in command.words),
+    ]
+    return " ".join(dict.fromkeys(names)) or "the launch command"
 
 
 def runs_a_shell(command: Command) -> bool:

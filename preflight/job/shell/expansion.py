@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from fnmatch import fnmatchcase
 
 from preflight.job.shell.arithmetic import calculate
-from preflight.job.shell.state import State, Value
+from preflight.job.shell.state import STEP_EFFORT, State, Value
 from preflight.job.shell.tokens import Arithmetic, Array, Parameter, Substitution, Text, Word
 
 MAX_MATCHED = 300  # characters of a pattern, or of a value that is trimmed by one
@@ -43,7 +43,7 @@ class Expander:
                     new = [Text(self._output_of(script), is_quoted)]
                 case Array():
                     new = []
-            self._state.run.spend(sum(len(piece.text) if piece else 1 for piece in new))
+            self._state.run.spend(sum(len(piece.text) + STEP_EFFORT for piece in new if piece))
             pieces += new
         return pieces
 

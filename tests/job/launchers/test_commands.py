@@ -5,8 +5,11 @@ import shlex
 
 import pytest
 
+from preflight.job import read_job
 from preflight.job.launchers import split_command
+from preflight.job.native import read_settings
 from preflight.records.errors import InputError
+from preflight.records.request import Request
 from preflight.records.units import GiB, MiB
 from tests.job.commands import command, line_for, origin, values, warnings, write
 from tests.support import HEALTHY, context_for, run_preflight
@@ -124,3 +127,19 @@ def test_nothing_of_the_host_reaches_a_machine_file(tmp_path):
     for job in (["--config", "train.sh"], ["--", "srun", "torchrun", "train.py"]):
         clean, busy = (run_preflight("--format=json", "--machine=machine.json", *job, env=env) for env in ({}, host))
         assert json.loads(busy.stdout) == json.loads(clean.stdout)
+
+
+@pytest.mark.parametrize(
+    ("line", "answer", "no_answer"),
+    [
+        ("torchrun --nproc_per_node $N train.py", {"launch.nproc": 2}, {"launch.nnodes": 2}),
+        ("docker run image python train.py", {"launch.device": "cpu"}, {"launch.device": "cuda"}),
+    ],
+)
+def test_a_warning_goes_once_it_is_answered(line, answer, no_answer):
+    def count(settings):
+        request = Request(command=tuple(line.split()), settings=read_settings(settings, "--set"))
+        return len(warnings(read_job(request)))
+
+    write("train.py")
+    assert (count(answer), count(no_answer)) == (0, 1)

@@ -97,6 +97,7 @@ def test_tune():
         checkpointer: {_component_: torchtune.training.FullModelHFCheckpointer}
         batch_size: 2
         dtype: bf16
+        optimizer: {_component_: torch.optim.AdamW}
         """,
     )
     reading = command("tune run --nproc_per_node 4 full_finetune_distributed --config 8B.yaml batch_size=16")

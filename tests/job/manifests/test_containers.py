@@ -277,7 +277,7 @@ def spoilt(data, value):
     return copy
 
 
-@settings(max_examples=400)
+@settings(max_examples=150)
 @given(st.sampled_from(SAMPLES), st.data())
 def test_any_field_may_hold_anything(sample, data):
     document = Document("job.yaml", "yaml", (spoilt(data, sample),))

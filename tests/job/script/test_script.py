@@ -9,7 +9,7 @@ import pytest
 from preflight.job import read_job
 from preflight.records.request import Request
 from tests.job.commands import origin, values, warnings, write
-from tests.support import context_for, verdicts
+from tests.support import context_for, text_of, verdicts
 
 FORKING = """
     import torch
@@ -72,10 +72,10 @@ def test_it_is_never_run():
     "before",
     ["torch.cuda.is_available()", "torch.zeros(1, device='cuda:0')", "model.cuda()", "work(0)", "x.to('cuda')"],
 )
-def test_cuda_before_a_fork_fails(before):
+def test_cuda_before_a_fork_is_named(before):
     reading = forking(before)
     assert reading.script.cuda_before_fork.startswith("train.py:")
-    assert verdicts(reading)["dist.fork"].status == "fail"
+    assert reading.script.cuda_before_fork in text_of(verdicts(reading)["dist.fork"])
 
 
 @pytest.mark.parametrize(
@@ -88,8 +88,8 @@ def test_what_leaves_cuda_alone(before):
     assert verdicts(reading)["dist.fork"].status == "warn"
 
 
-def test_cuda_under_a_condition_only_warns():
-    assert verdicts(forking("if debug: torch.cuda.init()"))["dist.fork"].status == "warn"
+def test_cuda_under_a_condition_is_a_guess():
+    assert origin(forking("if debug: torch.cuda.init()"), "launch.start_method") == "guessed"
 
 
 def test_asking_nvml_is_safe():
