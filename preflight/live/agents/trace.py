@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from . import gpu_operators
-from .tensors import tensors_in
+from .tensors import tensor_bytes, tensors_in
 from .trace_batches import loss_of, make_batch
 from .trace_models import Untraceable, load_config, load_factory, prepare
 
@@ -54,7 +54,7 @@ def trace(step: dict[str, Any]) -> dict[str, Any]:
 
 def run_step(model: torch.nn.Module, step: dict[str, Any], batch_size: int) -> dict[str, float]:
     model.zero_grad(set_to_none=True)
-    with Ledger([*model.parameters(), *model.buffers()]) as ledger:
+    with Ledger([*model.parameters(), *model.buffers()], on_cpu=not step["on_gpu"]) as ledger:
         batch = make_batch(model, step, batch_size)
         with torch.autocast("cpu", dtype=torch.bfloat16, enabled=step["autocast"]):
             loss = loss_of(model, batch)
@@ -74,8 +74,9 @@ def run_step(model: torch.nn.Module, step: dict[str, Any], batch_size: int) -> d
 class Ledger(TorchDispatchMode):
     """Records each storage that an operator makes, and when it is freed."""
 
-    def __init__(self, existing: list[torch.Tensor] | None = None) -> None:
+    def __init__(self, existing: list[torch.Tensor] | None = None, on_cpu: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._on_cpu = on_cpu
         self._serials = {tensor.untyped_storage()._cdata: -1 for tensor in existing or ()}
         self._changes: list[tuple[int, int]] = []  # a storage's serial number, and the bytes gained
 
@@ -87,6 +88,8 @@ class Ledger(TorchDispatchMode):
         for tensor in tensors_in(result):
             if tensor.layout == torch.strided:
                 self._note(tensor.untyped_storage())
+        if self._on_cpu and (size := scratch_bytes(func, args, result)):
+            self._changes += [(-1, size), (-1, -size)]
         return result
 
     def _note(self, storage: Any) -> None:
@@ -105,6 +108,13 @@ class Ledger(TorchDispatchMode):
             held += 0 if serial in left_out else change
             most = max(most, held)
         return most
+
+
+def scratch_bytes(func: Any, args: Any, result: Any) -> int:
+    """oneDNN copies a convolution's tensors into a layout of its own: seen with torch 2.13's profiler on six shapes."""
+    if func is torch.ops.aten.convolution.default:
+        return max(tensor_bytes(args[0]), tensor_bytes(result))
+    return tensor_bytes(args[:2]) if func is torch.ops.aten.convolution_backward.default else 0
 
 
 def storage_of(tensor: torch.Tensor) -> Any:
