@@ -31,6 +31,17 @@ PLAIN_QUERIES = {
 }
 
 
+class FabricInfo(ctypes.Structure):
+    """As in nvml.h. Older releases of pynvml give the first field 96 bytes, and so never see the state."""
+
+    _fields_ = (
+        ("cluster", ctypes.c_ubyte * 16),
+        ("status", ctypes.c_uint),
+        ("clique", ctypes.c_uint),
+        ("state", ctypes.c_ubyte),
+    )
+
+
 def tell(message: object) -> None:
     sys.stdout.write(f"\n{message!a}\n")  # the driver may have printed half a line of its own
 
@@ -136,10 +147,11 @@ class Session:
         return states.count(1) if states else None
 
     def fabric(self, handle: Any) -> tuple[int, int] | None:
-        for function, record in (("", "c_nvmlGpuFabricInfo_t"), ("V", "c_nvmlGpuFabricInfoV_t")):
-            if hasattr(self.nvml, record):
-                info = getattr(self.nvml, record)()
-                if self.ask(f"nvmlDeviceGetGpuFabricInfo{function}", handle, self.nvml.byref(info)) is not None:
+        records = {"": FabricInfo, "V": getattr(self.nvml, "c_nvmlGpuFabricInfoV_t", None)}
+        for version, record in records.items():
+            if record:
+                info = record()
+                if self.ask(f"nvmlDeviceGetGpuFabricInfo{version}", handle, ctypes.byref(info)) is not None:
                     return info.state & 0xFF, info.status  # the state is one byte in nvml.h
         return None
 
