@@ -41,14 +41,19 @@ def read(draft: Draft) -> None:
 
 def _read_trainer(draft: Draft, is_video: bool) -> None:
     """The command gives the GPUs, and may replace any of the trainer's arguments."""
-    if not draft.tree.first("lightning.trainer.devices", "lightning.trainer.gpus"):
-        draft.unread.add("launch.nproc")
+    draft.unread.add("launch.nproc")
     draft.assume("launch.device", "cuda")
     if is_video and not draft.tree.has("lightning.strategy"):
         draft.unread.add("train.strategy")
         draft.unmodelled.append(_SHARDED)
     lightning.read_trainer(draft.on(draft.tree.section("lightning.trainer")), "framework")
-    if is_video or draft.tree.has("lightning.precision", "lightning.strategy"):  # as DynamiCrafter has them
+    if flag := draft.tree.first("devices", "gpus"):
+        words.read_devices(draft, flag)
+    if draft.tree.first("accumulate_grad_batches"):
+        draft.read_table({"train.grad_accum": ("accumulate_grad_batches", None)})
+    if draft.tree.first("precision"):
+        lightning.read_precision(draft, "precision")
+    elif is_video or draft.tree.has("lightning.precision", "lightning.strategy"):  # as DynamiCrafter has them
         lightning.read_precision(draft, "lightning.precision")
         lightning.read_strategy(draft, "lightning.strategy")
 

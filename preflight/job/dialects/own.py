@@ -22,7 +22,8 @@ _LEAST = {"resources.memory": MiB, "resources.shm": MiB, "model.params": 10_000,
 
 def read(draft: Draft) -> None:
     tree = draft.tree
-    read_keys(draft.on(replace(tree, entries=_with_bases(draft, tree, [os.path.realpath(tree.file)]))))
+    entries = _with_bases(draft, tree, {os.path.realpath(tree.file)}, references.Budget(tree.file))
+    read_keys(draft.on(replace(tree, entries=entries)))
 
 
 def read_keys(draft: Draft) -> None:
@@ -52,27 +53,22 @@ def _read_job_key(draft: Draft, key: str, is_overridden: bool) -> None:
         draft.spell_as(key, key)
 
 
-def _with_bases(draft: Draft, tree: Tree, seen: list[str]) -> dict[str, Entry]:
+def _with_bases(draft: Draft, tree: Tree, above: set[str], budget: references.Budget) -> dict[str, Entry]:
     """The tree over the files that it inherits from, as in Detectron2 and OpenMMLab."""
     entries: dict[str, Entry] = {}
     for name in _BASE_KEYS:
         written = tree.get(name)
-        for path in (written if isinstance(written, list) else [written])[: references.MAX_FILES]:
-            if isinstance(path, str) and path.lower().endswith((".yaml", ".yml", ".json", ".toml")):
-                try:
-                    entries = laid_over(entries, _base(draft, path, tree.file, seen))
-                except InputError as error:
-                    draft.notes.append(Note(f"{tree.source(name)}: {error}", "check the path of the base config"))
+        for path in written if isinstance(written, list) else [written]:
+            if not (isinstance(path, str) and path.lower().endswith((".yaml", ".yml", ".json", ".toml"))):
+                continue
+            budget.spend(files=1)
+            found = references.first_that(os.path.isfile, [os.path.join(os.path.dirname(tree.file), path), path])
+            if not found:
+                draft.notes.append(Note(f"{tree.source(name)}: {path}: no such file", "check the base config's path"))
+            elif os.path.realpath(found) in above:
+                raise InputError(f"{tree.source(name)}: {path} inherits from itself; remove the cycle")
+            else:
+                budget.spend(length=len(text := read_text(found)))
+                base = references.tree_of(text, os.path.normpath(found))
+                entries = laid_over(entries, _with_bases(draft, base, above | {os.path.realpath(found)}, budget))
     return laid_over(entries, tree.entries)
-
-
-def _base(draft: Draft, path: str, beside: str, seen: list[str]) -> dict[str, Entry]:
-    if len(seen) > references.MAX_FILES:
-        raise InputError(f"more than {references.MAX_FILES} files are inherited")
-    found = references.first_that(os.path.isfile, [os.path.join(os.path.dirname(beside), path), path])
-    if not found:
-        raise InputError(f"{path}: no such file")
-    if (real := os.path.realpath(found)) in seen:
-        return {}
-    seen.append(real)
-    return _with_bases(draft, references.tree_of(read_text(found), os.path.normpath(found)), seen)

@@ -75,6 +75,10 @@ def test_an_underscore_in_a_torchtune_name_may_be_a_decimal_point(component, nam
     assert model_name(f"torchtune.models.{component}") == name
 
 
+def test_latent_diffusion_takes_the_trainers_arguments_from_the_command():
+    check(job_of("ldm", overrides=["gpus=0,1,2", "precision=32"]), {"launch.nproc": 3, "train.precision": "fp32"})
+
+
 def test_torchtune_prefers_the_downloaded_model():
     write("weights/config.json", {})
     assert job_of("torchtune", {"checkpointer.checkpoint_dir": "weights"}).model.path == "weights"

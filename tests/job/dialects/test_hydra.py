@@ -98,5 +98,5 @@ def test_a_cycle_is_refused():
 def test_an_exponential_tree_is_refused():
     for level in range(25):
         write(f"wide/{level}.yaml", f"defaults: [{level + 1}, {level + 1}]")
-    with pytest.raises(InputError, match="too many files"):
+    with pytest.raises(InputError, match="more than 200 files"):
         context("wide/0.yaml")

@@ -1,5 +1,7 @@
 """Configs and flags of the user's own invention, and files that are no configs."""
 
+import os
+
 import pytest
 
 from preflight.job.dialects import read_flags
@@ -66,9 +68,23 @@ def test_a_value_that_only_the_run_knows_loses_only_itself(value):
     assert "batch_size is not known before the run" in said(job)
 
 
-def test_base_files_are_followed_and_a_cycle_ends():
-    write("base.yaml", "_BASE_: train.yaml\nbatch_size: 2\nnum_workers: 3")
-    check(job_from("_BASE_: base.yaml\nbatch_size: 4"), {"train.batch_size": 4, "loader.num_workers": 3})
+def test_base_files_are_followed():
+    write("base.yaml", "batch_size: 2\nnum_workers: 3")
+    job = job_from("_BASE_: [base.yaml, gone.yaml]\nbatch_size: 4")
+    check(job, {"train.batch_size": 4, "loader.num_workers": 3})
+    assert "gone.yaml: no such file" in said(job)
+
+
+def test_a_cycle_of_base_files_is_refused():
+    write("base.yaml", "extends: train.yaml")
+    with pytest.raises(InputError, match="inherits from itself"):
+        job_from("extends: base.yaml\nbatch_size: 4")
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_named_pipe_is_not_opened():
+    os.mkfifo("base.yaml")
+    assert "base.yaml: no such file" in said(job_from("extends: base.yaml\nbatch_size: 4"))
 
 
 def test_a_fix_uses_the_users_own_key_or_none():

@@ -14,7 +14,6 @@ from preflight.job.dialects.toolkit.tree import COMMAND, Entry, Tree, laid_over,
 from preflight.records.errors import InputError
 from preflight.records.reading import Note
 
-MAX_DEPTH = 30
 ROOT_LEVELS = 3  # how far above a group's file the root of its tree is looked for
 
 _PRIMARY_NAMES = ("train", "config", "main", "default")
@@ -28,6 +27,7 @@ class Composed(NamedTuple):
 class _Config(NamedTuple):
     tree: Tree
     header: str | None  # its `# @package` line
+    length: int
 
 
 class _Default(NamedTuple):
@@ -43,7 +43,7 @@ def compose(tree: Tree) -> Composed:
     """`tree` is the file that the user named, with the command's overrides laid over it."""
     command = {name: entry for name, entry in tree.entries.items() if entry.file == COMMAND}
     text = read_text(tree.file) if references.first_that(os.path.isfile, [tree.file]) else ""  # a pipe is spent
-    top = _Config(tree, _header(text))
+    top = _Config(tree, _header(text), len(text))
     roots = references.folders_above(tree.file)[: ROOT_LEVELS + 1]
     choices: dict[str, Any] = {}
     if top.header == "_global_" and (primary := _primary_above(roots)):  # an experiment: it only changes a primary
@@ -72,7 +72,7 @@ def _header(text: str) -> str | None:
 
 def _load(path: str) -> _Config:
     text = read_text(path)
-    return _Config(references.tree_of(text, path), _header(text))
+    return _Config(references.tree_of(text, path), _header(text), len(text))
 
 
 def _primary_above(folders: list[str]) -> str | None:
@@ -107,18 +107,15 @@ class _Composer:
     def __init__(self, roots: list[str], top: _Config) -> None:
         self._roots, self._top = roots, top
         self._loaded: dict[str, _Config] = {}
-        self._visits = 0
+        self._budget = references.Budget(top.tree.file)
         self.choices: dict[str, Any] = {}  # by `_key`
         self.used: set[str] = set()
         self.notes: list[Note] = []
 
     def entries(self, choices: dict[str, Any], appended: list[_Default]) -> dict[str, Entry]:
-        self.choices, self._visits, self.notes = dict(choices), 0, []
+        self.choices, self._budget, self.notes = dict(choices), references.Budget(self._top.tree.file), []
         merged: dict[str, Entry] = {}
-        keys = 0
         for package, tree in reversed(list(self._backwards(self._top, "", "", (), appended))):
-            if (keys := keys + len(tree.entries)) > references.MAX_MERGED_KEYS:
-                raise InputError(f"{self._top.tree.file}: its defaults hold over {references.MAX_MERGED_KEYS:,} keys")
             parts = tuple(filter(None, package.split(".")))
             placed = [
                 entry._replace(parts=(*parts, *entry.parts))
@@ -136,9 +133,7 @@ class _Composer:
         path = config.tree.file
         if os.path.realpath(path) in above:
             raise InputError(f"{path}: its defaults list includes itself; remove the cycle")
-        self._visits += 1
-        if self._visits > references.MAX_FILES or len(above) > MAX_DEPTH:
-            raise InputError(f"{self._top.tree.file}: its defaults pull in too many files, or too deep a chain")
+        self._budget.spend(length=config.length)
         written = config.tree.get("defaults")
         items = list(map(_parse, written[: references.MAX_FILES])) if isinstance(written, list) else []
         myself = _parse("_self_")
@@ -167,6 +162,7 @@ class _Composer:
         for option in reversed(options[: references.MAX_FILES] if isinstance(options, list) else [options]):
             if option is None or isinstance(option, dict | list):
                 continue
+            self._budget.spend(files=1)
             name = posixpath.join(group, re.sub(r"\.ya?ml$", "", scalars.text(option)))
             places = [
                 os.path.normpath(os.path.join(root, name + end)) for root in self._roots for end in (".yaml", ".yml")

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 from preflight.inputs.deadline import Stalled, within
 from preflight.inputs.documents import parse_document
-from preflight.inputs.files import READ_SECONDS, candidates, read_text
+from preflight.inputs.files import MAX_TEXT_BYTES, READ_SECONDS, candidates, read_text
 from preflight.job.dialects.toolkit.tree import Tree, entries_of
 from preflight.records.errors import InputError
+from preflight.records.units import size_text
 
 MAX_FILES = 200  # that one config may pull in
-MAX_MERGED_KEYS = 20_000  # in all of them
 MAX_PARENTS = 6  # folders above a config in which its project's root is looked for
 
 
@@ -32,6 +32,20 @@ def first_that(test: Callable[[str], bool], paths: list[str]) -> str | None:
 def find(path: str, beside: str, test: Callable[[str], bool] = os.path.isfile) -> str | None:
     """A path that the file `beside` names: from the working directory, then from that file's folder upwards."""
     return first_that(test, candidates(path, folders_above(beside)))
+
+
+class Budget:
+    """What is left of the files and the text that one config may pull in."""
+
+    def __init__(self, config: str) -> None:
+        self._config, self._files, self._length = config, MAX_FILES, MAX_TEXT_BYTES
+
+    def spend(self, files: int = 0, length: int = 0) -> None:
+        self._files -= files
+        self._length -= length
+        if min(self._files, self._length) < 0:
+            most = f"{MAX_FILES} files or {size_text(MAX_TEXT_BYTES)}"
+            raise InputError(f"{self._config}: it pulls in more than {most}; look for a runaway include")
 
 
 def tree_of(text: str, path: str) -> Tree:
