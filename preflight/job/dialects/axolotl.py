@@ -65,7 +65,9 @@ def _read_adapter(draft: Draft) -> None:
         draft.read_table(_LORA)
         draft.state_if_on("model.lora_targets", ("all-linear",), "lora_target_linear")
         draft.leave_out(unmodelled.EIGHT_BIT_BASE, not is_quantized and draft.switch("load_in_8bit"))
-    draft.assume_all({"model.method": "full", "model.kbit_upcast": False})  # it casts back what PEFT raised
+    may_be_a_copy = draft.tree.first("lora_r", "use_lora", "use_peft")  # of its keys, by a script that adds adapters
+    draft.assume("model.method", "full", origin="default" if may_be_a_copy else "framework")
+    draft.assume("model.kbit_upcast", False)  # it casts back what PEFT raised
     new = {} if adapter else _NEW_LORA
     qlora = {"adapter": "qlora", "load_in_4bit": True, "load_in_8bit": None}
     draft.spell_choices("model.method", {"lora": {"adapter": "lora", **new}, "qlora": {**qlora, **new}})

@@ -20,6 +20,28 @@ def _is_torchtune(tree: Tree) -> bool:
     return tree.has("model._component_", "policy_model._component_", "checkpointer._component_")
 
 
+def _is_accelerate(tree: Tree) -> bool:
+    return tree.has("distributed_type", "compute_environment") and not has_key(tree, "batch_size")
+
+
+def _is_axolotl(tree: Tree) -> bool:
+    """alpaca-lora's many copies have `base_model` and `micro_batch_size` too."""
+    its_keys = sum(map(tree.has, ("micro_batch_size", "datasets", "pretraining_dataset", "adapter", "sample_packing")))
+    lists_datasets = isinstance(tree.get("datasets"), list) and not tree.has("batch_size")
+    return tree.has("base_model") and (tree.has("sequence_len") or its_keys > 1 or lists_datasets)
+
+
+def _is_litgpt(tree: Tree) -> bool:
+    names_model = tree.has("checkpoint_dir", "model_name", "model_config")
+    return names_model and tree.has("train.micro_batch_size") and tree.has("train.global_batch_size", "out_dir")
+
+
+def _is_latent_diffusion(tree: Tree) -> bool:
+    """Many borrow `target` and `params` for the model, and train it in a way of their own."""
+    is_only_model = all(name.startswith("model.") for name in tree.entries)
+    return tree.has("model.target") and (tree.has("data.target", "data.params", "lightning") or is_only_model)
+
+
 def _is_llamafactory(tree: Tree) -> bool:
     has_its_keys = tree.has("finetuning_type", "infer_backend") or sum(map(tree.has, _LLAMAFACTORY_KEYS)) > 1
     return tree.has("model_name_or_path") and has_its_keys
@@ -89,25 +111,16 @@ _LIGHTNING_KEYS = (
 OWN = Dialect("your own format", "own", lambda tree: True)
 DIALECTS = (  # the first that matches reads the file
     Dialect("torchtune", "torchtune", _is_torchtune, "word"),
-    Dialect("accelerate", "accelerate", lambda tree: tree.has("distributed_type", "compute_environment")),
-    Dialect(
-        "axolotl",
-        "axolotl",
-        lambda tree: tree.has("base_model") and tree.has("sequence_len", "datasets", "pretraining_dataset", "adapter"),
-    ),
+    Dialect("accelerate", "accelerate", _is_accelerate),
+    Dialect("axolotl", "axolotl", _is_axolotl),
     Dialect("Hydra", "hydra", _is_hydra, "word"),
     Dialect("LLaMA-Factory", "llamafactory", _is_llamafactory, "word", takes_flags=True),
     Dialect("LLaMA-Factory v1", "llamafactory_v1", _is_llamafactory_v1, "word"),
     Dialect("TrainingArguments", "trl", _is_trainer, takes_flags=True),
     Dialect("DeepSpeed", "deepspeed", _is_deepspeed),
-    Dialect(
-        "litgpt",
-        "litgpt",
-        lambda tree: tree.has("train.micro_batch_size") and tree.has("checkpoint_dir", "model_name", "model_config"),
-        takes_flags=True,
-    ),
+    Dialect("litgpt", "litgpt", _is_litgpt, takes_flags=True),
     Dialect("torchtitan", "torchtitan", lambda tree: tree.has("model.flavor") and tree.has("job", "training")),
-    Dialect("latent-diffusion", "ldm", lambda tree: tree.has("model.target") and tree.has("model.params"), "word"),
+    Dialect("latent-diffusion", "ldm", _is_latent_diffusion, "word"),
     Dialect("Lightning", "lightning", _is_lightning, takes_flags=True),
     Dialect("Ultralytics", "ultralytics", _is_ultralytics, "word", takes_flags=True),
     Dialect(

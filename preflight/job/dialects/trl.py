@@ -18,7 +18,8 @@ _LORA: Table = {
     "model.lora_targets": ("lora_target_modules", None),
     "model.double_quant": ("use_bnb_nested_quant", False),
 }
-_SCRIPT_KEYS = ("model.path", "model.method", "model.lora_rank", "train.seq_len", "train.attention")
+_SCRIPT_KEYS = ("model.path", "model.method", "model.lora_rank", "train.attention", "train.precision")
+_SCRIPT_KEYS += ("dataset.path", "dataset.cache", "loader.num_workers")
 _ADAPTER_WORDS = r"lora|peft|adapter|quant|bit|freeze|frozen|tune_|trainable"
 
 
@@ -34,7 +35,10 @@ def read(draft: Draft) -> None:
         draft.state("train.loss", "chunked", "loss_type")
     draft.state_if_on("train.loss", "fused", "use_liger_kernel", "use_liger")
     draft.spell_choices("train.loss", {"fused": {"use_liger_kernel": True}})
+    if not draft.tree.has("dataloader_num_workers"):
+        del draft.settings["loader.num_workers"]  # the script may pass on a key of its own
     guessing.guess(draft, _SCRIPT_KEYS)
+    draft.assume("loader.num_workers", 0)
     trainer.read_sharding(draft)
     trainer.upcast_when(draft)
     _read_second_models(draft)

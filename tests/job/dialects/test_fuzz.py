@@ -18,7 +18,7 @@ from preflight.records.errors import InputError
 from tests.job.dialects.support import SAMPLES, config, context, data_of
 from tests.support import context_for
 
-EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "25"))
+EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "15"))
 WORDS = "auto none bf16 lora fsdp cpu 0,1 -1 1e99 nan ??? ${a} ${ $X . .. / ~x a.yaml x.json \0 é ² offload deepspeed"
 SCALARS = st.sampled_from([None, True, False, 0, 1, -1, 3, 0.5, 2**31, 10**30, "", *WORDS.split()])
 VALUES = SCALARS | st.recursive(

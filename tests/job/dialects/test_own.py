@@ -47,6 +47,23 @@ def test_conventional_keys(text, expected):
     check(job_from(text), expected)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "base_model: a/b\nbatch_size: 128\nmicro_batch_size: 4\nlora_r: 8",
+        "base_model: a/b\ndatasets: [x]\nbatch_size: 4",
+        "distributed_type: ddp\nbatch_size: 4",
+        "model: {target: my.Net, params: {width: 3}}\ndataloader: {batch_size: 4}",
+        "model_name: a/b\ntrain: {micro_batch_size: 4}",
+        "model_name_or_path: a/b\ndataset_name: c\nbatch_size: 4",
+        "imgsz: 640\ndata: coco.yaml\nbatch_size: 4",
+    ],
+)
+def test_borrowing_a_frameworks_key_does_not_bring_its_defaults(text):
+    job = job_from(text)
+    assert (job.reading.sources, job.train.batch_size) == (("train.yaml (your own format)",), 4)
+
+
 def test_an_exact_job_key_is_stated_and_a_conventional_one_guessed():
     job = job_from("train: {batch_size: 4, lr: 1, loss: mse}\nnum_workers: 2")
     assert [job.origin(key) for key in ("train.batch_size", "loader.num_workers", "train.loss")] == [
