@@ -25,7 +25,9 @@ class Cached(torch.utils.data.Dataset):
             with path.open() as file:
                 self.samples = [json.loads(line) for line in file]
         elif path.suffix == ".json":
-            self.samples = json.loads(path.read_text())
+            self.samples = json.loads(text := path.read_text())
+            hold()  # as in the last instant of `json.load`
+            del text
         else:
             self.samples = [np.array(Image.open(file), dtype) for file in sorted(path.glob("*/*.jpg"))]
 
@@ -44,14 +46,14 @@ def hold():
     time.sleep(HOLD_SECONDS)
 
 
-def train(model, batches, length):
+def train(model, batches, prepare=lambda batch: batch):
     model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters())
     for step, batch in enumerate(batches):
         optimizer.zero_grad()
-        model(batch).mean().backward()
+        model(prepare(batch)).mean().backward()
         optimizer.step()
-        if step == length - 2:
+        if step == len(batches) - 2:
             hold()
 
 
@@ -65,7 +67,7 @@ def train_on_cache(job):
         num_workers=workers,
         multiprocessing_context=job.get("loader.start_method") if workers else None,
     )
-    train(nn.Linear(64, 8), (batch.flatten(1)[:, :64].float() for batch in loader), len(loader))
+    train(nn.Linear(64, 8), loader, lambda batch: batch.flatten(1)[:, :64].float())
 
 
 def train_from_checkpoint(job):
@@ -76,7 +78,7 @@ def train_from_checkpoint(job):
     del state
     if "model.trainable_params" in job:
         model.requires_grad_(False).head.requires_grad_(True)
-    train(model, torch.rand(4, job["train.batch_size"], 3, 32, 32), 4)
+    train(model, torch.rand(4, job["train.batch_size"], 3, 32, 32))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 LOADING_WEIGHTS = "loading weights"
 LOADING_DATA = "loading the dataset"
+STARTING_DDP = "starting DDP"
 TRAINING = "training"
 SAVING = "saving a checkpoint"
 
@@ -11,6 +12,7 @@ CUDA_RUNTIME = "CUDA libraries"
 
 MODEL_IN_RAM = "model weights"
 LOADED_FILE = "loaded checkpoint"
+BROADCAST = "weights being broadcast"
 OFFLOAD = "offloaded state"
 GATHERED = "gathered model"
 CPU_STEP = "model and training step"

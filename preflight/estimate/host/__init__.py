@@ -6,7 +6,7 @@ from preflight.estimate.gpu import estimate_gpu, estimate_step
 from preflight.estimate.gpu.plan import UNSIZED_MODEL, Plan, names_a_model
 from preflight.estimate.host.loader import cache_terms, loader_terms, parsing_terms
 from preflight.estimate.host.processes import build_of, process_terms
-from preflight.estimate.host.weights import gathering_terms, loading_terms, offload_terms
+from preflight.estimate.host.weights import broadcast_terms, gathering_terms, loading_terms, offload_terms
 from preflight.estimate.room import gpus_in_use
 from preflight.estimate.shm import shm_terms
 from preflight.estimate.terms import possible, times
@@ -40,6 +40,8 @@ def estimate_host(job: Job, sizes: Sizes, machine: Machine) -> Estimate:
         phases[names.LOADING_WEIGHTS] = [*processes, *loading, *map(possible, cache)]
     if parsing := [term for term in parsing_terms(job, sizes) if term.high]:
         phases[names.LOADING_DATA] = [*processes, *cache, *parsing, *model]
+    if plan and (broadcast := broadcast_terms(plan)):
+        phases[names.STARTING_DDP] = [*processes, *cache, *broadcast]
     if plan and (gathered := gathering_terms(plan, sizes)):
         phases[names.SAVING] = [*training, *gathered]
 

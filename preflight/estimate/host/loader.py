@@ -13,7 +13,7 @@ from preflight.records.units import PAGE_BYTES
 
 PAGE_TABLES_HIGH = 1.02  # measured: page tables add up to 2%
 GROWTH_HIGH = 1.6  # the formula was at worst 28% too low, with 12 workers
-WORKER_HIGH = 4.0  # a worker's garbage collector touches, and so copies, the objects of every imported module
+WORKER_HIGH = 4.0  # a full garbage collection after the fork copies the imported modules' objects: 50 MiB, measured
 
 
 def is_cached_per_rank(job: Job) -> bool:

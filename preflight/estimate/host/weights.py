@@ -7,10 +7,11 @@ from preflight.estimate.gpu.state import state_bytes
 from preflight.estimate.terms import times
 from preflight.records.estimate import Term
 from preflight.records.sizes import Sizes
-from preflight.records.units import DTYPE_BYTES, GiB
+from preflight.records.units import DTYPE_BYTES, GiB, MiB
 
 LOAD_HIGH = 1.1  # a tensor being converted, and buffers that the count of parameters leaves out
 SHARD_BYTES = 5 * GiB  # the size at which transformers 4 splits weights
+BROADCAST_BYTES = 2 * 250 * MiB  # DDP's `broadcast_bucket_size`, of which two are in flight
 OFFLOAD_HIGH = 1.5  # conversion and pinned buffers: the margin of DeepSpeed's own estimator
 
 
@@ -76,6 +77,16 @@ def _passing_shard(plan: Plan, sizes: Sizes) -> Term:
     file = _file(plan, sizes)
     tensor = min(plan.embedding * _built_bytes(plan), file.expected)
     return Term(names.MODEL_IN_RAM, 0, tensor, max(tensor, min(file.expected, SHARD_BYTES)))
+
+
+def broadcast_terms(plan: Plan) -> list[Term]:
+    """DDP starts by sending out rank 0's weights through buffers beside them, which on a CPU are RAM."""
+    job = plan.job
+    if job.uses_cuda or job.world_size == 1 or plan.strategy != "ddp":
+        return []
+    model = plan.term(names.MODEL_IN_RAM, plan.total, plan.base_bytes, low=0, high=LOAD_HIGH)
+    buffers = Term.of(names.BROADCAST, min(model.expected, BROADCAST_BYTES), low=0, high=LOAD_HIGH)
+    return [times(term, job.launch.nproc, "rank") for term in (model, buffers)]
 
 
 def offload_terms(plan: Plan) -> list[Term]:

@@ -102,6 +102,11 @@ def test_the_step_takes_host_ram_on_a_cpu_and_on_unified_memory():
     assert term({"model.params": 10**9}, names.UNIFIED, unified).low >= 16 * 10**9
 
 
+def test_a_frozen_model_on_a_cpu_peaks_as_ddp_starts():
+    job = MODEL | {"launch.device": "cpu", "model.trainable_params": 1000}
+    assert term(job, names.BROADCAST).expected == 4 * 500 * MiB
+
+
 @pytest.mark.parametrize("job", [{"dataset.cache": "ram"}, {"model.path": "nobody/unheard-of"}])
 def test_what_could_not_be_sized_leaves_no_upper_bound(job):
     assert host(job).high is None
