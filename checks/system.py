@@ -58,12 +58,8 @@ def _raise(ctx: Context, what: str, value: int = 0, needs_admin: str = "") -> Fi
 
 
 def _open_files(ctx: Context) -> Iterator[Result]:
-    job, loader, limit, hard = (
-        ctx.job,
-        ctx.job.loader,
-        ctx.machine.limits.open_files,
-        ctx.machine.limits.open_files_hard,
-    )
+    job, loader = ctx.job, ctx.job.loader
+    limit, hard = ctx.machine.limits.open_files, ctx.machine.limits.open_files_hard
     need = FILES_PER_RANK + loader.num_workers * (FILES_PER_WORKER + loader.prefetch_factor * TENSORS_PER_BATCH)
     need += FILES_PER_NCCL_PEER * job.launch.nproc * job.uses_nccl
     if limit is None or need <= limit:
@@ -166,10 +162,11 @@ def _omp_threads(ctx: Context, cpus: int) -> int:
 
 
 def _more_cpus(ctx: Context, count: int) -> Fix:
+    per_task = count // ctx.job.launch.nproc if ctx.job.launch.launcher == "srun" else count
     lines = {
         "docker": f"docker run --cpus={count} ...",
         "kubernetes": f"resources: {{limits: {{cpu: {count}}}}}",
-        "slurm": f"#SBATCH --cpus-per-task={count // ctx.job.launch.nproc if ctx.job.launch.launcher == 'srun' else count}",
+        "slurm": f"#SBATCH --cpus-per-task={per_task}",
     }
     return Fix(f"give the job {count} CPUs, or launch fewer ranks", paste=lines.get(ctx.machine.runtime or "", ""))
 
@@ -181,6 +178,8 @@ def room_for_checkpoints(ctx: Context) -> Result:
     folder = job.train.output_dir or "."
     where = folder if job.train.output_dir else "the working directory"
     disk = None if "://" in folder else _disk_of(folder, ctx.machine.disks or ())
+    if disk and disk.path is None and disk.free is None and job.train.output_dir:
+        return Result.warn(f"{where} does not answer", "mend its mount, or write checkpoints to another disk")
     if disk is None or disk.free is None:
         size = f"; a checkpoint takes {size_text(checkpoint.expected)}" if checkpoint else ""
         return Result.skip(f"the room in {where} is unknown{size}")

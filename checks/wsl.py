@@ -91,8 +91,8 @@ def _host_text(machine: Machine, wsl: Wsl) -> str:
 
 def _edit(wsl: Wsl, aim: str, line: str) -> Fix:
     place = wsl.config_path or r"%UserProfile%\.wslconfig"
-    how = "put this in" if wsl.config is None else "replace the setting in"
-    return Fix(f"{aim}: {how} {place}", paste=f"[wsl2]\n{line}\n# then, in PowerShell: {_RESTART}")
+    instead = ", in place of the old line" if line.partition("=")[0] in (wsl.config or "").lower() else ""
+    return Fix(f"{aim}: put this in {place}{instead}", paste=f"[wsl2]\n{line}\n# then, in PowerShell: {_RESTART}")
 
 
 def _restart() -> Fix:
@@ -142,8 +142,8 @@ def _unread(wsl: Wsl, config: WslConfig) -> Iterator[Result]:
 
 
 def _matters(line: Dropped) -> bool:
-    """A would-be comment is harmless, and a key that we do not know may belong to a newer WSL."""
-    return line.key is not None or line.text.startswith("[")
+    """A would-be comment is harmless, and a key that we do not know may belong to a newer WSL, unless it has a size."""
+    return line.key is not None or re.match(r"\[|[\w .-]+[=:]\W*\d+ ?[GM]", line.text[:200], re.IGNORECASE) is not None
 
 
 def _line_text(line: Dropped) -> str:
@@ -183,6 +183,9 @@ def _not_applied(machine: Machine, wsl: Wsl, config: WslConfig) -> Iterator[Resu
         )
     elif edited and config.swap and swap is not None and swap < config.swap / 2 and machine.memory.limit is None:
         summary = f"swap is set to {size_text(config.swap)}, but {size_text(swap)} is free"
+        yield Result.warn(summary, _restart(), details=edited, subject="restart")
+    elif edited and config.processors and 0 < config.processors < (machine.cpus or 0):
+        summary = f"processors is set to {config.processors}, but the VM has {machine.cpus:g}"
         yield Result.warn(summary, _restart(), details=edited, subject="restart")
 
 

@@ -21,7 +21,7 @@ def nccl_settings_are_valid(ctx: Context) -> Iterator[Result]:
     """NCCL's settings are valid for this machine."""
     job, machine = ctx.job, ctx.machine
     env = machine.env or {}
-    settings = [name for name in env if re.match(r"(TORCH_)?(N[CN]|CN)", name.upper())]
+    settings = [name for name in env if re.match(r"(TORCH_)?(N+C+L+|NCC|NCLC|CNCL)[_-]", name.upper())]
     lines = machine.network.nccl_lines
     if job.is_described and not job.uses_nccl:
         yield Result.skip("one rank needs no NCCL" if job.world_size == 1 else "the job does not use NCCL")
@@ -81,7 +81,8 @@ def _infiniband(ctx: Context, env: Mapping[str, str]) -> Iterator[Result]:
         yield _fatal(ctx, f"NCCL_NET=IB, but {why}", unset(ctx, "let NCCL choose", "NCCL_NET"), [], "NCCL_NET")
     if ctx.job.is_described and ctx.job.launch.nnodes == 1:
         return
-    if disabled and network.infiniband and env.get("NCCL_NET", "Socket") == "Socket" and ctx.job.is_described:
+    has_plugin = env.get("NCCL_NET", "Socket") != "Socket" or "FI_PROVIDER" in env  # such as EFA's
+    if disabled and network.infiniband and not has_plugin and ctx.job.is_described:
         summary = f"{shown(ctx, 'NCCL_IB_DISABLE')} sends all traffic over slow sockets"
         yield Result.warn(summary, unset(ctx, "use InfiniBand", "NCCL_IB_DISABLE"), subject="NCCL_IB_DISABLE")
     devices = network.infiniband_devices

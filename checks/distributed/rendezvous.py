@@ -9,6 +9,7 @@ from .interfaces import best_interface, interfaces_text, is_virtual
 from .variables import assign, shown, unset
 
 DEFAULT_PORT = 29500
+C10D_PORT = 29400
 LAST_PORT = 65535
 # Given no port, torchrun on one node takes a free one. 2.10 does not yet, and 2.12 does.
 MAY_PICK_A_PORT, PICKS_A_PORT = (2, 11), (2, 12)
@@ -86,6 +87,8 @@ def _why_it_may_not_matter(ctx: Context, torchrun_may_pick: bool) -> str | None:
         return "this matters only on the node that opens it"
     if launch.master_port is None or not job.is_certain("launch.master_port"):
         return "the job may choose another port"
+    if "rdzv" in job.settings["launch.master_port"].source.lower() or launch.master_port == C10D_PORT:
+        return "a c10d rendezvous can share it, if what holds it is another torchrun"
     if job.world_size == 1 and launch.launcher in (None, "none"):
         return "one rank may never open it"
     return None

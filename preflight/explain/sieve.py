@@ -76,7 +76,10 @@ class Sieve:
         shapes = _shape(block.replace(b"\r\n", b"\n")).split(b"\n")
         distinct = b"\n".join(set(shapes)) + b"\n"
         patterns: dict[bytes, list[int]] = defaultdict(list)
+        words = b" ".join(set(distinct.split()))  # shorter still, where the lines are long or are prose
         for needle, numbers in self._needles.items():
+            if max(needle.split(), key=len) not in words:
+                continue
             end = 0
             while (found := distinct.find(needle, end)) >= 0:
                 end = distinct.index(b"\n", found)

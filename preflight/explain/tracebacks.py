@@ -10,14 +10,17 @@ MOST_LINES_BETWEEN_FRAMES = 60  # then its exception is taken to be lost
 MOST_OPEN = 4096
 
 HEADER = r"Traceback \(most recent call last\)"
-OPENINGS = (HEADER, "Error: ", "Exception: ", "KeyboardInterrupt")  # what makes a line worth reading
+HYDRA = "Error executing job with overrides"  # it then cuts the top frames from a fatal traceback
+OPENINGS = (HEADER, HYDRA, "Error: ", "Exception: ", "KeyboardInterrupt")  # what makes a line worth reading
 CHAINS = ("During handling of the above exception", "was the direct cause of the following", "Original Traceback")
 NOT_FATAL = ("Exception ignored (?:in|on|while)", "--- Logging error ---", "Error in atexit")  # the next one, that is
 
 _FRAME = re.compile(r'File "([^"]{1,500})", line \d+(?:, in (\S+))?')
+_NO_METRIC = r"(?!\d+\.\d+\b(?!\.))"  # `MeanSquaredError: 0.02`
 _USUAL_NAME = re.compile(
     r"(?<![\w.'\"(])(?<!except )(?<!raise )(?<!as )(?<!, )"
-    r"((?:\w{1,60}\.){0,9}(?:[A-Z_]\w{0,60}(?:Error|Exception|Interrupt)|Exception))(?:: |:?$)"
+    r"((?:\w{1,60}\.){0,9}(?:[A-Z_]\w{0,60}(?:Error|Exception|Interrupt)|Exception))"
+    rf"(?:: {_NO_METRIC}|:?$)"
 )
 _ANY_NAME = re.compile(r"(?:^|(?<=\]: )|(?<=\]:))((?:\w{1,60}\.){1,9}\w{1,60}|[A-Z][a-z]\w{1,60})(?:: \D|$)")
 _PREFIX = re.compile(r"\s*(?:(?:\[[^\]]{0,80}\]:?|\([^)]{0,80}\)|[\w.-]{1,60}:|\d[\dTZ:.,-]{5,40}|[|E]) *){0,6}")
@@ -37,7 +40,7 @@ class Tracebacks:
     def __init__(self) -> None:
         self._open: dict[int | None, Raised] = {}  # by rank
         self._unranked = 0  # how many of those without a rank are open
-        self._lines_left = 0
+        self._lines_left = self._fatal_until = 0
         self._after_frame = self._after_indent = False
         self.is_source = False  # the last text was a frame, or code that a frame quotes
 
@@ -49,8 +52,11 @@ class Tracebacks:
         text = line.text
         after_frame, after_indent = self._after_frame, self._after_indent
         self._after_frame = self._after_indent = self.is_source = False
+        if HYDRA in text:
+            self._fatal_until = line.number + 2
         if re.search(HEADER, text) and len(self._open) < MOST_OPEN:
-            self._open[rank] = Raised("", 0, in_traceback=True, uncaught="─" in text)  # rich draws uncaught ones
+            uncaught = "─" in text or line.number <= self._fatal_until  # rich draws those that nothing caught
+            self._open[rank] = Raised("", 0, in_traceback=True, uncaught=uncaught)
             self._unranked += rank is None
             self._lines_left = MOST_LINES_BETWEEN_FRAMES
         if not self._open:

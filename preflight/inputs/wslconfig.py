@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from preflight.inputs.scalars import nearest
 
+MAX_DROPPED = 1000  # a file with more bad lines is not a .wslconfig, and is read no further
+
 _SIZES = ("wsl2.memory", "wsl2.swap", "wsl2.defaultVhdSize", "experimental.swiotlb")
 _SECTIONS = {
     "wsl2": "autoProxy crashDumpFolder debugConsole debugConsoleLogFile defaultVhdSize dhcp dhcpTimeout "
@@ -47,79 +49,75 @@ class _Invalid(Exception):
     pass
 
 
+class _Scanner:
+    """Each method leaves `at` where WSL goes on reading, also when it raises."""
+
+    def __init__(self, text: str) -> None:
+        self.text, self.at, self.section = text, 0, ""
+
+    def take(self, pattern: str) -> re.Match[str] | None:
+        match = re.compile(pattern).match(self.text, self.at)
+        self.at = match.end() if match else self.at
+        return match
+
+    def void_line(self, reason: str) -> _Invalid:
+        self.take(r"[^\n]*")
+        return _Invalid(reason)
+
+    def header(self) -> None:
+        if header := self.take(rf"\[({_NAME})\][ \t]*(?=[#\r\n]|\Z)"):
+            self.section = header[1]
+            return
+        if begun := self.take(rf"\[({_NAME})"):  # WSL writes the bad name over the old one, and keeps that one's length
+            self.section = begun[1].ljust(len(self.section), "?")[: len(self.section)]
+        raise self.void_line("a section is a name in brackets, alone on its line and without blanks")
+
+    def assignment(self) -> tuple[str, str]:
+        name = self.take(rf"({_NAME})[ \t]*=[ \t]*")
+        if not name:
+            is_comment = self.text.startswith((";", "//"), self.at)
+            raise self.void_line("only # starts a comment" if is_comment else "a setting is written name=value")
+        value: list[str] = []
+        kept, quoted = 0, False
+        while piece := self.take(r"(?s)\\.?|[^\r\n]" if quoted else r"(?s)\\.?|[^\r\n#]"):
+            if piece[0] == '"':
+                quoted = not quoted
+            elif piece[0][0] != "\\":
+                value.append(piece[0])
+            elif piece[0][1:] in _ESCAPES:
+                value.append(_ESCAPES[piece[0][1:]])
+            else:
+                raise self.void_line("a backslash must be doubled")
+            kept = kept if piece[0] in " \t" else len(value)
+        if quoted:
+            raise self.void_line("a quote is not closed")
+        return name[1], "".join(value[:kept])
+
+
 @lru_cache(maxsize=2)  # every trial of a fix judges the same file again
 def parse_wslconfig(text: str) -> WslConfig:
     # Windows opens it in text mode: CRLF is LF, and Ctrl-Z ends the file.
-    lines = text.removeprefix("\ufeff").partition("\x1a")[0].replace("\r\n", "\n").split("\n")
-    section, position = "", 0
+    scanner = _Scanner(text.removeprefix("\ufeff").partition("\x1a")[0].replace("\r\n", "\n"))
     first_lines: dict[str, int] = {}
     values: dict[str, int | None] = {}
-    dropped = []
-    while position < len(lines):
-        number, line = position + 1, lines[position].lstrip(" \t\r")
-        position += 1
+    dropped: list[Dropped] = []
+    number, start = 1, 0
+    while scanner.take(r"(?:[ \t\r\n]|#[^\n]*)*") and scanner.at < len(scanner.text) and len(dropped) < MAX_DROPPED:
+        number, start = number + scanner.text.count("\n", start, scanner.at), scanner.at
         try:
-            if line.startswith("["):
-                section, complaint = _section(line, section)
-                if complaint:
-                    raise _Invalid(complaint)
-            elif line and not line.startswith("#"):
-                name, rest = _assignment(line)
-                while position < len(lines) and _continues(rest):
-                    rest, position = f"{rest}\n{lines[position]}", position + 1
-                value, key = _value(rest), _known_key(section, name)
-                if key in first_lines:
-                    raise _Invalid(f"line {first_lines[key]} sets it too, and the first one wins")
-                first_lines[key] = number  # even if its value is invalid
-                values[key] = _number(key, value)
+            if scanner.text[start] == "[":
+                scanner.header()
+                continue
+            name, value = scanner.assignment()
+            key = _known_key(scanner.section, name)
+            if key in first_lines:
+                raise _Invalid(f"line {first_lines[key]} sets it too, and the first one wins")
+            first_lines[key] = number  # even if its value is invalid
+            values[key] = _number(key, value)
         except _Invalid as error:
-            dropped.append(Dropped(number, line.strip(), str(error), _meant_key(line)))
+            line = scanner.text[start : scanner.at].partition("\n")[0].strip()
+            dropped.append(Dropped(number, line, str(error), _meant_key(line)))
     return WslConfig(values.get("wsl2.memory"), values.get("wsl2.swap"), values.get("wsl2.processors"), tuple(dropped))
-
-
-def _section(line: str, previous: str) -> tuple[str, str | None]:
-    """The section that later keys fall in, and what is wrong with the header."""
-    if header := re.match(rf"\[({_NAME})\][ \t]*(#|\r|$)", line):
-        return header[1], None
-    # WSL has already written the bad name over the old one, and keeps the old one's length.
-    begun = re.match(rf"\[({_NAME})", line)
-    section = begun[1].ljust(len(previous), "?")[: len(previous)] if begun else previous
-    return section, "a section is a name in brackets, alone on its line and without blanks"
-
-
-def _assignment(line: str) -> tuple[str, str]:
-    if match := re.match(rf"({_NAME})[ \t]*=[ \t]*", line):
-        return match[1], line[match.end() :]
-    raise _Invalid("only # starts a comment" if line.startswith((";", "//")) else "a setting is written name=value")
-
-
-def _continues(rest: str) -> bool:
-    if not rest.endswith("\\"):
-        return False
-    try:
-        return _value(rest + "\n\0").endswith("\0")  # not if a comment or an error comes first
-    except _Invalid as error:
-        return "quote" in str(error)
-
-
-def _value(rest: str) -> str:
-    value, kept, quoted = "", 0, False
-    characters = iter(rest)
-    for character in characters:
-        if character in "\r\n" or (character == "#" and not quoted):
-            break
-        if character == '"':
-            quoted = not quoted
-        elif character != "\\":
-            value += character
-        elif (escaped := next(characters, "")) in _ESCAPES:
-            value += _ESCAPES[escaped]
-        else:
-            raise _Invalid("a backslash must be doubled")
-        kept = kept if character in " \t" else len(value)
-    if quoted:
-        raise _Invalid("a quote is not closed")
-    return value[:kept]
 
 
 def _known_key(section: str, name: str) -> str:
@@ -142,10 +140,11 @@ def _meant_key(line: str) -> str | None:
 
 def _number(key: str, value: str) -> int | None:
     if key in _SIZES:
-        match = re.fullmatch(r"(0|\s*\+?0*[1-9][0-9]{0,18})(B|[KMGT]B?|)", value)
+        match = re.fullmatch(r"(?:0|\s*([+-]?)0*([1-9][0-9]{0,18}))(B|[KMGT]B?|)", value, re.ASCII)
         if not match:
             raise _Invalid("a size is a whole number, then MB or GB in capitals")
-        return int(match[1].lstrip("+ \t\n0") or 0) << 10 * "BKMGT".index(match[2][:1])
+        size = int(match[1] + match[2]) << 10 * "BKMGT".index(match[3][:1]) if match[2] else 0
+        return size % 2**64  # unsigned, so a negative one is huge
     if key == "wsl2.processors":
         match = re.fullmatch(r"\s*([+-]?)(?:0[xX]([0-9a-fA-F]{1,7})|(0[0-7]{0,9})|([1-9][0-9]{0,8}))", value)
         if not match:

@@ -1,6 +1,7 @@
 """Room on disks and in /dev/shm."""
 
 import os
+import re
 import shutil
 import time
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from preflight.inputs.deadline import Stalled, Task
 from preflight.machine.mounts import Mount
 from preflight.machine.target import Target
 from preflight.records.host import Disk, Shm
-from preflight.records.units import UNLIMITED
+from preflight.records.units import UNLIMITED, KiB
 
 MAX_DISKS = 32
 DISK_SECONDS = 3.0  # then a mount counts as stalled, and its room as unknown
@@ -23,17 +24,23 @@ _STORAGE = (
 _SYSTEM_FOLDERS = ("/boot/", "/dev/", "/etc/", "/proc/", "/run/", "/snap/", "/sys/", "/usr/", "/var/lib/", "/mnt/wsl")
 
 
-def probe_shm(target: Target) -> Shm:
-    if not target.is_linux or not os.path.isdir("/dev/shm"):
+def probe_shm(target: Target, mounts: Sequence[Mount]) -> Shm:
+    folder = target.path("/dev/shm")
+    if target.sysroot and not os.path.ismount(folder):  # a copy of the folder is on our disk, and says nothing
+        options = next((mount.options for mount in reversed(mounts) if mount.point == "/dev/shm"), "")
+        size = re.search(r"\bsize=(\d{1,15})k\b", options)
+        return Shm(int(size[1]) * KiB or UNLIMITED) if size else Shm()
+    if not target.is_linux or not os.path.isdir(folder):
         return Shm()
-    usage = shutil.disk_usage("/dev/shm")
+    usage = shutil.disk_usage(folder)
     return Shm(usage.total, usage.free) if usage.total else Shm(UNLIMITED, UNLIMITED)  # mounted with size=0
 
 
 def probe_disks(target: Target, mounts: Sequence[Mount]) -> tuple[Disk, ...]:
     """Those of the job's folders. With no job, every disk, so that a snapshot can judge any job later."""
     output = target.reading.value("train.output_dir")
-    folders = dict.fromkeys([".", output] if output and "://" not in output else ["."])
+    named = [output] if output and "://" not in output else []
+    folders = dict.fromkeys(named if target.sysroot else [".", *named])
     tasks = [(Disk(folder=folder), Task(partial(_disk_of, folder))) for folder in folders]
     if not target.reading.sources and not target.sysroot:
         tasks += [(Disk(point), Task(partial(_disk_at, point))) for point in _storage_points(mounts)]

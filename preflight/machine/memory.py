@@ -1,6 +1,7 @@
 """RAM and swap, as far as the job may use them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from preflight.machine import cgroup
 from preflight.machine.mounts import Mount
@@ -71,5 +72,7 @@ def _without_proc() -> Memory:
 
     ram = psutil.virtual_memory()
     # macOS and Windows grow their swap files on demand, so what is free there now says too little.
-    swap = max(psutil.swap_memory().free, ram.total)
+    swap = ram.total
+    with suppress(OSError, RuntimeError):  # Windows, with its performance counters off
+        swap = max(psutil.swap_memory().free, swap)
     return Memory(total=ram.total, available=ram.available, swap=swap)

@@ -46,7 +46,11 @@ def _addresses() -> dict[str, str] | None:
 def _listed_interfaces(target: Target) -> tuple[str, ...] | None:
     folder = target.path("/sys/class/net")
     names = names_in(folder)
-    return None if names is None else tuple(name for name in names if "down" not in read(f"{folder}/{name}/operstate"))
+    if names is None:
+        return None
+    return tuple(
+        name for name in names if name != "bonding_masters" and "down" not in read(f"{folder}/{name}/operstate")
+    )
 
 
 def _infiniband_devices(target: Target) -> tuple[str, ...] | None:

@@ -81,11 +81,12 @@ def probe(target: Target) -> Machine:
 
 def probe_host(target: Target) -> Machine:
     """Without the GPUs and the Python environment."""
-    return _probe_host(target, Probes())
+    probes = Probes()
+    return replace(_probe_host(target, probes), unread=probes.unread or None)
 
 
 def _probe_host(target: Target, probes: Probes) -> Machine:
-    def identify() -> tuple[str, int | None, str]:
+    def identify() -> tuple[str | None, int | None, str]:
         version = wsl_version(target)
         return hostname(target), version, probe_runtime(target, is_wsl=version is not None)
 
@@ -94,7 +95,7 @@ def _probe_host(target: Target, probes: Probes) -> Machine:
     name, version, runtime = identity()
     memory = probes.start("memory", lambda: probe_memory(target, mounts), Memory())
     cpus = probes.start("cpus", lambda: probe_cpus(target, mounts), None)
-    shm = probes.start("shm", lambda: probe_shm(target), Shm())
+    shm = probes.start("shm", lambda: probe_shm(target, mounts), Shm())
     disks = probes.start("disks", lambda: probe_disks(target, mounts), None)
     limits = probes.start("limits", lambda: probe_limits(target, mounts), Limits())
     network = probes.start("network", lambda: probe_network(target, name or ""), Network())

@@ -17,7 +17,8 @@ SMALLEST_NAMED = 64 * MiB
 def largest_processes(target: Target, group: str | None) -> tuple[Process, ...]:
     """Only those in `group`, when it is a cgroup's limit that leaves the least room."""
     proc = target.path("/proc")
-    pids = [pid for name in names_in(proc) or () if (pid := to_number(name)) and pid != os.getpid()]
+    skipped = {*_kernel_threads(proc), *([] if target.sysroot else [str(os.getpid())])}
+    pids = [pid for name in names_in(proc) or () if name not in skipped and (pid := to_number(name))]
     found: list[Process] = []
     for size, pid in sorted(((_private_bytes(f"{proc}/{pid}"), pid) for pid in pids[:MAX_SCANNED]), reverse=True):
         if size < SMALLEST_NAMED or len(found) == MAX_NAMED:
@@ -26,6 +27,11 @@ def largest_processes(target: Target, group: str | None) -> tuple[Process, ...]:
         if not (group and membership) or cgroup.is_within(membership[0], group):
             found.append(Process(pid, read(f"{proc}/{pid}/comm").strip() or None, size))
     return tuple(found)
+
+
+def _kernel_threads(proc: str) -> list[str]:
+    """They hold no memory of their own, and a large machine has thousands."""
+    return read(f"{proc}/2/task/2/children").split() if read(f"{proc}/2/comm").strip() == "kthreadd" else []
 
 
 def _private_bytes(folder: str) -> int:

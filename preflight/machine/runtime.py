@@ -10,9 +10,11 @@ _CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv")
 _CONTAINER_GROUPS = ("/docker/", "/docker-", "/libpod-")
 
 
-def hostname(target: Target) -> str:
+def hostname(target: Target) -> str | None:
     if name := read(target.path("/proc/sys/kernel/hostname")).strip():
         return name
+    if target.sysroot:
+        return read(target.path("/etc/hostname")).strip() or None
     import socket
 
     return socket.gethostname()

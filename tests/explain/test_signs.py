@@ -9,8 +9,8 @@ EXCEPTIONS = {
         GPU_FULL,
         "RuntimeError: CUDA error: out of memory",
         "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
-        "torch.distributed.DistBackendError: NCCL error in: a.cpp:1, unhandled cuda error\nncclUnhandledCudaError: Call "
-        "to CUDA function failed.\nLast error:\nCuda failure 2 'out of memory'",
+        "torch.distributed.DistBackendError: NCCL error in: a.cpp:1, unhandled cuda error\nncclUnhandledCudaError: "
+        "Call to CUDA function failed.\nLast error:\nCuda failure 2 'out of memory'",
     ],
     "host-oom": [
         "MemoryError",
@@ -25,7 +25,7 @@ EXCEPTIONS = {
         "RuntimeError: DataLoader worker (pid 9) is killed by signal: Bus error. It is possible that dataloader's",
         "RuntimeError: unable to write to file </torch_18_3_0>: No space left on device (28)",
         "OSError: [Errno 28] No space left on device: '/dev/shm/cache.npy'",
-        "RuntimeError: NCCL error in: a.cpp:1, unhandled system error\nncclSystemError: System call failed.\nLast error:"
+        "RuntimeError: NCCL error in: a.cpp:1, unhandled system error\nncclSystemError: System call.\nLast error:"
         "\nError while creating shared memory segment /dev/shm/nccl-Ab12Cd (size 9637888)",
     ],
     "disk-full": [
@@ -139,18 +139,24 @@ LINES = {
     "terminated": [
         "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2025-01-02T03:04:05 DUE TO PREEMPTION ***",
         "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2025-01-02T03:04:05 ***",
-        "WARNING:torch.distributed.elastic.agent.server.api:Received Signals.SIGHUP death signal, shutting down workers",
+        "WARNING:torch.distributed.elastic:Received Signals.SIGHUP death signal, shutting down workers",
     ],
     "disk-full": ["Message:  The node was low on resource: ephemeral-storage."],
     "driver": ["Failed to initialize NVML: Driver/library version mismatch"],
     "nccl": ["n1:7:7 [0] bootstrap.cc:40 NCCL WARN Bootstrap : no socket interface found"],
+    "python-error": [
+        "train.py: error: unrecognized arguments: --local-rank=0",
+        "train.py: error: the following arguments are required: --data",
+        "/env/bin/python: can't open file '/src/tran.py': [Errno 2] No such file or directory",
+        "SyntaxError: invalid syntax",
+    ],
     "exit-code": ["srun: error: n1: task 0: Exited with exit code 3"],
 }
 
 HARMLESS = [
     "UserWarning: tinycudann was built for lower compute capability (70) than the system's (80).",
     "image.py:13: UserWarning: Failed to load image Python extension: image.so: undefined symbol: _ZN3c1017Register",
-    "[W socket.cpp:436] [c10d] The server socket has failed to bind to [::]:29400 (errno: 98 - Address already in use).",
+    "[W socket.cpp:436] The server socket has failed to bind to [::]:29400 (errno: 98 - Address already in use).",
     "[W312 10:00:00.1 socket.cpp:697] [c10d] The client socket has failed to connect to any network address",
     "E tensorflow/stream_executor/cuda/cuda_driver.cc:271] failed call to cuInit: no CUDA-capable device is detected",
     "WARNING: CUDA out of memory in the forward pass",

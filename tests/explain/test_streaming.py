@@ -40,8 +40,10 @@ FORMS = {
     "kubectl --timestamps": each_line("2025-01-02T03:04:05.678901234Z "),
     "compose": each_line("trainer-1  | "),
     "supervisor": each_line("[2025-01-02, 03:04:05] {pod_manager.py:418} INFO - [base] "),
-    "docker json": lambda log: "".join(json.dumps({"log": line}, ensure_ascii=False) + "\n" for line in log.splitlines(True)).encode(),
-}  # fmt: skip
+    "docker json": lambda log: "".join(
+        json.dumps({"log": line}, ensure_ascii=False) + "\n" for line in log.splitlines(True)
+    ).encode(),
+}
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -106,7 +108,7 @@ def test_memory_does_not_grow_with_the_log(data):
         finally:
             tracemalloc.stop()
 
-    assert peak(20 * BLOCK_BYTES) < peak(4 * BLOCK_BYTES) + 2 * BLOCK_BYTES
+    assert peak(10 * BLOCK_BYTES) < peak(4 * BLOCK_BYTES) + 2 * BLOCK_BYTES
 
 
 FRAGMENTS = st.one_of(

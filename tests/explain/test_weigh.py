@@ -105,6 +105,7 @@ def test_a_handled_exception_gives_way_to_the_fatal_one():
 def test_done_clears_only_what_was_handled():
     assert ids(raised("OSError: no cache", top="fetch"), "Training complete") == []
     assert ids(raised("OSError: no data"), "Done") == ["python-error"]
+    assert ids("Error executing job with overrides: []", raised("KeyError: 1", top="main"), "Done") == ["python-error"]
 
 
 def test_other_ranks_may_run_on_after_the_exception():

@@ -1,4 +1,4 @@
-"""Ranks that cannot meet, or that lose each other, and the schedulers above them."""
+"""Ranks that cannot start or meet, or that lose each other, and the schedulers above them."""
 
 from preflight.explain.signs.sign import EARLIER_FAILURE, Sign, Weight, check_with
 from preflight.records.result import Fix
@@ -8,6 +8,24 @@ _NCCL_TEST = Fix("test NCCL's settings and a real all-reduce", paste="preflight 
 RESUME = Fix("save checkpoints more often, and resume from the last one")
 
 SIGNS = (
+    Sign(
+        "python-error",
+        "the script does not take the rank as the launcher passes it",
+        (r"error: unrecognized arguments: .{0,400}--local[-_]rank",),
+        (Fix('launch with torchrun, and read the rank from os.environ["LOCAL_RANK"]'),),
+    ),
+    Sign(
+        "python-error",
+        "the script refused its arguments",
+        (r"\.py: error: \w",),
+        (Fix("correct them; the script's own go after its name, and the launcher's before it"),),
+    ),
+    Sign(
+        "python-error",
+        "Python did not find the script",
+        (r": can't open file '",),
+        (Fix("check its path on every node, and the working directory"),),
+    ),
     Sign(
         "port-in-use",
         "another process holds the port where the ranks meet",

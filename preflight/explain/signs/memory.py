@@ -127,6 +127,7 @@ SIGNS = (
         (
             r"DataLoader worker \(pid(?:\(s\))? [\d, ]+\) exited unexpectedly",
             r"One of the subprocesses has abruptly died",
+            r"The actor died unexpectedly",
             r"process pool was terminated abruptly",
         ),
         (Fix("load with num_workers=0 once, so that an error of the worker's own is shown"), MEASURE),

@@ -1,0 +1,76 @@
+import pytest
+
+from tests.support import text_of, verdicts
+
+LOADER = {"launch.nproc": 8, "loader.num_workers": 8}
+MODEL = {"model.params": "1B", "train.output_dir": "/scratch/run"}
+SNAPSHOT = {"taken_at": "2026-01-01T00:00:00Z"}
+
+
+@pytest.mark.parametrize(
+    ("job", "machine", "status", "says"),
+    [
+        (LOADER, {"limits": {"open_files": 1024}}, "pass", "1,024 open files"),
+        (LOADER, {"limits": {"open_files": 256, "open_files_hard": 4096}}, "warn", "ulimit -n 4096"),
+        (LOADER, {"limits": {"open_files": 24, "open_files_hard": 24}, "runtime": "docker"}, "fail", "--ulimit nofile"),
+        (LOADER, {"limits": {"processes": 400}}, "warn", "ulimit -u"),
+        (LOADER, {"limits": {"processes": 100}, "runtime": "docker"}, "fail", "--pids-limit"),
+        (LOADER, {"limits": {"processes": 100}, **SNAPSHOT}, "warn", "ulimit -u"),
+        (LOADER, {"limits": {"address_space": "16GiB"}}, "warn", "ulimit -v unlimited"),
+        (LOADER, {"limits": {"locked_memory": "64KiB"}, "network": {"infiniband": True}}, "pass", "64 KiB"),
+        ({"launch.nnodes": 2}, {"limits": {"locked_memory": "64KiB"}}, "pass", "64 KiB"),
+        ({"launch.nnodes": 2}, {"limits": {"locked_memory": "64KiB"}, "network": {"infiniband": True}}, "warn", "-l"),
+        (LOADER, {"limits": None}, "skip", "unknown"),
+        (LOADER, {"limits": {"processes": 100}, "login_node": True}, "skip", "unknown"),
+    ],
+)
+def test_limits(job, machine, status, says):
+    verdict = verdicts(job, machine)["system.limits"]
+    assert verdict.status == status and says in text_of(verdict)
+
+
+@pytest.mark.parametrize(
+    ("machine", "status", "says"),
+    [
+        ({"cpus": 64}, "pass", "8 ranks × 8 workers on 64 CPUs"),
+        ({"cpus": 16}, "warn", "use 2 workers"),
+        ({"cpus": 2.5, "runtime": "kubernetes"}, "warn", "cpu: 72"),
+        ({"env": {"SLURM_CPUS_ON_NODE": "8"}, "runtime": "slurm"}, "warn", "--cpus-per-task=72"),
+        ({"env": {"OMP_NUM_THREADS": "64"}}, "warn", "OMP_NUM_THREADS=8"),
+        ({"cpus": None}, "skip", "unknown"),
+    ],
+)
+def test_cpus(machine, status, says):
+    verdict = verdicts(LOADER, machine)["system.cpu"]
+    assert verdict.status == status and says in text_of(verdict)
+
+
+def disks(free):
+    return {"disks": [{"path": "/", "free": "1TiB"}, {"path": "/scratch", "free": free}, {"path": "/scr", "free": 0}]}
+
+
+@pytest.mark.parametrize(
+    ("job", "machine", "status"),
+    [
+        (MODEL, disks("100GiB"), "pass"),
+        (MODEL, disks("1GiB"), "fail"),
+        (MODEL, disks("1GiB") | SNAPSHOT, "warn"),
+        (MODEL | {"train.keep_checkpoints": 20}, disks("100GiB"), "warn"),
+        (MODEL | {"train.output_dir": "/home/run"}, disks("1GiB"), "pass"),
+        (MODEL | {"train.output_dir": "s3://bucket/run"}, disks("1GiB"), "skip"),
+        ({"model.params": "1B"}, {"disks": [{"path": "/", "folder": ".", "free": "1GiB"}]}, "warn"),
+        ({"train.output_dir": "/scratch/run"}, disks("100GiB"), "skip"),
+        (MODEL, {"disks": [{"path": "/", "folder": "/scratch/run", "free": "1TiB", "writable": False}]}, "warn"),
+        (MODEL, {"disks": [{"folder": "/scratch/run"}]}, "warn"),
+        (MODEL, {}, "skip"),
+    ],
+)
+def test_disks(job, machine, status):
+    verdict = verdicts(job, machine)["system.disk"]
+    assert verdict.status == status and bool(verdict.fixes) == (status in ("warn", "fail"))
+
+
+def test_fewer_checkpoints_are_offered_and_fit():
+    job = MODEL | {"train.keep_checkpoints": 20}
+    fewer = verdicts(job, disks("100GiB"))["system.disk"].fixes[0].set
+    assert verdicts(job | fewer, disks("100GiB"))["system.disk"].status == "pass"
