@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import signal
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
@@ -31,6 +32,11 @@ clean up. Linux only.
   preflight measure -o measured.yaml -- torchrun --nproc_per_node 6 train.py
   preflight --config measured.yaml    # later, and instantly"""
 
+STOPPED_EARLY = """\
+preflight: stopped early, as the job cannot fit. It may need much more than is
+shown. To see it all, measure with --ignore memory -o FILE, then check FILE.
+"""
+
 HEADING = "# Written by `preflight measure`. Sizes are bytes. Check with it: preflight --config THIS_FILE\n"
 
 
@@ -40,6 +46,7 @@ def main(arguments: Sequence[str]) -> int:
     from preflight.live.measure.guard import free_ram_reader
     from preflight.live.measure.supervisor import Limits
 
+    signal.signal(signal.SIGTSTP, signal.SIG_IGN)  # Ctrl-Z would stop the guard and leave the script running
     with Progress() as progress, redirect_stdout(sys.stderr):
         facts = engine.gather(request_from(options), progress.say)
         if earlier := next((one for key, one in facts.reading.settings.items() if key.startswith("measured.")), None):
@@ -49,6 +56,8 @@ def main(arguments: Sequence[str]) -> int:
         report = engine.report_on(measurement.facts)
     if lines := measurement.output.strip().splitlines()[-SHOWN_LINES:]:
         say_error("".join(["preflight: the script's last output:\n", *(f"  {line}\n" for line in lines)]))
+    if measurement.reason == "fails":
+        say_error(STOPPED_EARLY)
     show(report, options, sys.stdout)
     if options.output:
         write_text(options.output, _file_text(measurement.values, options.output))

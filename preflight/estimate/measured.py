@@ -108,12 +108,13 @@ def _host(job: Job, formulas: Estimates, machine: Machine, shm: list[Term], shif
     lacked_gpu = job.uses_cuda and not seen.gpu_allocated
     always = [*_launcher(job, formulas, machine), *(_kept(formulas.host, names.CUDA_RUNTIME) if lacked_gpu else [])]
     setup, first = seen.setup_bytes + shift, seen.first_rank_setup_bytes
-    if job.model.load == "rank0" and setup > seen.import_bytes:
+    loads_once = job.model.load == "rank0" and "model.load" not in changed_settings(job.reading)
+    if loads_once and setup > seen.import_bytes:
         setup, first = seen.import_bytes, first + setup - seen.import_bytes
     start = _measured(SCRIPT, setup)
     if lacked_gpu:  # part of this peak may be tensors that a GPU would have held
         start = start._replace(low=max(start.low - seen.step_bytes, 0))
-    alone = _first_rank(first, 1 if job.model.load == "rank0" else job.launch.nproc)
+    alone = _first_rank(first, 1 if loads_once else job.launch.nproc)
     phases = {STARTING: [*always, _each_rank(start, job), alone, *_kept_files(job)]}
     if seen.rank_bytes:
         step = _measured(names.CPU_STEP, 0 if job.uses_cuda else seen.step_bytes, STEP_LOW, STEP_HIGH)

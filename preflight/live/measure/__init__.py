@@ -28,6 +28,7 @@ _SETTING_FILES = (".py", ".yaml", ".yml", ".toml", ".gin", ".cfg", ".ini", ".jso
 class Measurement(NamedTuple):
     facts: engine.Facts  # with the values laid over the job
     values: dict[str, Any]  # the `measured.*` keys, without their prefix
+    reason: Reason  # why the run ended
     output: str  # the last that the script wrote, if it died
 
 
@@ -55,7 +56,7 @@ def measure(facts: engine.Facts, limits: Limits, say: Callable[[str, str], None]
     note = _note(reason, ending, tally, limits, is_finished)
     kept = values(is_finished)
     output = ending.output if reason == "ended" and not is_finished else ""
-    return Measurement(_with_values(facts, kept, note, *_stand_in_notes(tally)), kept, output)
+    return Measurement(_with_values(facts, kept, note, *_stand_in_notes(tally)), kept, reason, output)
 
 
 def _stage(tally: Tally, steps: int) -> str:
@@ -73,7 +74,7 @@ def _seen(tally: Tally, job: Job) -> dict[str, Any]:
     seen |= {"launch.backend": "nccl"} if heard.get("backend") == "nccl" else {}
     if heard.get("gpu_allocated") or "moved_bytes" in heard or heard.get("backend") == "nccl":
         seen["launch.device"] = "cuda"
-    elif heard.get("has_gpu") and tally.steps:
+    elif job.launch.device == "cpu" or (heard.get("has_gpu") and tally.steps):
         seen["launch.device"] = "cpu"
     elif not heard.get("has_gpu"):  # it may have looked for a GPU, and made do without
         seen["launch.device"] = "auto"

@@ -56,7 +56,7 @@ def _watch(watcher: "_Watcher", guard: Guard, deadline: float, review: Callable[
             return "time"
         if now > next_review:
             next_review = now + REVIEW_SECONDS
-            if review() and not is_finished:
+            if review() and not is_finished and "error" not in watcher.tally.heard:
                 return "fails"
         time.sleep(POLL_SECONDS)
 

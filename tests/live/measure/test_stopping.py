@@ -38,6 +38,7 @@ def test_it_stops_once_the_job_cannot_fit(tmp_path):
     run = Run(tmp_path, *machine_with(tmp_path, "1GiB"), command=torchrun(8))
 
     assert (run.done.returncode, run.checks["memory.host"]["status"]) == (1, "fail")
+    assert "stopped early" in run.done.stderr
     assert run.host["low"] > 1024 * MiB and run.host["high"] is None
     assert not (tmp_path / "loaded").exists()
 
