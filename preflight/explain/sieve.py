@@ -14,6 +14,7 @@ from preflight.records.explanation import Line
 MOST_ALIKE = 24  # of the lines of one shape in a block, this many are read from each end
 
 _VARYING = b"0123456789abcdef" + bytes(range(128, 256))
+_EXIT_CODE = re.compile(rb"ode\W{1,6}\d{1,3}\b")  # the one number that makes lines of a shape differ
 _CR_TO_LF = bytes.maketrans(b"\r", b"\n")
 
 
@@ -86,10 +87,11 @@ class Sieve:
                 patterns[distinct[distinct.rfind(b"\n", 0, found) + 1 : end]] += numbers
         alike = defaultdict(list)
         for index in compress(count(), map(patterns.__contains__, shapes)) if patterns else ():
-            alike[shapes[index]].append(index)
+            code = _EXIT_CODE.search(self._lines[index])
+            alike[shapes[index], code and code[0]].append(index)
         return {
             index: patterns[shape]
-            for shape, indexes in alike.items()
+            for (shape, _), indexes in alike.items()
             for index in (*indexes[:MOST_ALIKE], *indexes[-MOST_ALIKE:])
         }
 

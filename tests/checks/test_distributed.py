@@ -72,9 +72,17 @@ def test_a_setting_that_is_misread_warns(name, value, says):
 
 def test_what_images_clouds_and_frameworks_set_is_left_alone():
     env = {
-        **{"NCCL_VERSION": "2.27.3", "NCCL_TIMEOUT": "1800", "NCCL_DEBUG": "info", "NCCL_P2P_DISABLE": "0"},
-        **{"NCCL_FASTRAK_IFNAME": "eth1", "NCCL_GPUDIRECTTCPX_CTRL_DEV": "eth0", "NCCL_HOME": "/x", "NNODES": "2"},
-        **{"TORCH_NCCL_BLOCKING_WAIT": "1", "NCCL_BLOCKING_WAIT": "1", "NCCL_NET_GDR_LEVEL": "PHB"},
+        "NCCL_VERSION": "2.27.3",
+        "NCCL_TIMEOUT": "1800",
+        "NCCL_DEBUG": "info",
+        "NCCL_P2P_DISABLE": "0",
+        "NCCL_FASTRAK_IFNAME": "eth1",
+        "NCCL_GPUDIRECTTCPX_CTRL_DEV": "eth0",
+        "NCCL_HOME": "/x",
+        "NNODES": "2",
+        "TORCH_NCCL_BLOCKING_WAIT": "1",
+        "NCCL_BLOCKING_WAIT": "1",
+        "NCCL_NET_GDR_LEVEL": "PHB",
     }
     assert nccl(env).summary == "10 settings, and none is wrong"
     assert nccl({"NCCL_BLOCKING_WAIT": "1"}, torch={"version": "2.1.2"}).status == "pass"

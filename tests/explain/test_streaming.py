@@ -15,7 +15,7 @@ from preflight.explain import explain_log
 from preflight.explain.blocks import BLOCK_BYTES
 from preflight.explain.patterns import PATTERNS
 from preflight.render.explanation import print_explanation
-from tests.explain.logs import GPU_FULL, PEER_GONE, died, explained, first, ids, raised, steps
+from tests.explain.logs import GPU_FULL, PEER_GONE, died, explained, failed, first, ids, raised, steps
 
 CRASH = "\n".join(["Loading weights", raised("KeyError: 'é'", 1), raised(PEER_GONE, 0), died(1, 1, closed=[0])]) + "\n"
 
@@ -85,6 +85,15 @@ def test_binary_junk_is_passed_over():
 
 def test_the_last_of_many_like_errors_is_the_fatal_one():
     assert ids(*(part for n in range(300) for part in (GPU_FULL, steps(3, 3 * n))), GPU_FULL) == ["gpu-oom"]
+
+
+def test_one_killed_node_among_hundreds():
+    assert ids(*[failed(-6)] * 200, failed(-9), *[failed(-6)] * 200) == ["host-oom"]
+
+
+@pytest.mark.parametrize("run", ["1", "1:", "a.", " ", "[", "A", "\x1b[", 'File "', "/dev/shm", "Killed", "host "])
+def test_a_long_run_before_an_error_does_not_stall_a_pattern(run):
+    assert "gpu-oom" in ids(run * 200 + "? KeyError: x", run * 50_000 + "? KeyError: x", raised(GPU_FULL))
 
 
 class Repeated:
