@@ -107,8 +107,8 @@ def test_bad_input_launches_nothing(run, words):
 
 
 def test_a_bug_of_ours_is_said_and_the_job_is_launched(run, tmp_path):
-    plugin = "import preflight.engine\npreflight.check('site.x')(lambda ctx: [])\npreflight.engine.estimate = None"
-    (tmp_path / "breaks.py").write_text(plugin)
+    check = "@preflight.check('site.x')\ndef x(ctx): ..."
+    (tmp_path / "breaks.py").write_text(f"import preflight.engine\npreflight.engine.estimate = None\n{check}")
     done = run_preflight(*run, "--plugin=breaks.py", "--", "sh", "-c", "echo ran; exit 5")
     assert (done.stdout, done.returncode) == ("ran\n", 5)
     assert "a bug in preflight" in done.stderr

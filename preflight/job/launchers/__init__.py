@@ -105,7 +105,15 @@ def read_unwrapped(command: Command) -> Reading:
     program = read_program(launch, command.scope)
     label = Reading(sources=(command.scope.file or _label(command, launch),))
     surroundings = read_surroundings(command, python.is_interpreter(command.name) or bool(launcher_of(command.words)))
-    return merge(label, surroundings, program, _with_tasks(launch.reading, command))
+    return _with_whole_node(merge(label, surroundings, program, _with_tasks(launch.reading, command)))
+
+
+def _with_whole_node(reading: Reading) -> Reading:
+    """Under `--exclusive`, more ranks than the GPUs that were asked for are no mistake."""
+    gpus, ranks = reading.settings.get("resources.gpus"), reading.value("launch.nproc")
+    if not gpus or gpus.origin != "guessed" or not isinstance(ranks, int) or ranks <= gpus.value:
+        return reading
+    return replace(reading, settings={key: one for key, one in reading.settings.items() if one is not gpus})
 
 
 def _label(command: Command, launch: Launch) -> str:

@@ -76,6 +76,8 @@ def read_request(program: str, options: Mapping[str, Option], scope: Scope) -> t
     if "exclusive" in options:  # the job gets every CPU of the node
         draft.settings.pop("resources.cpus", None)
         cpus = None
+        if gpus:  # and every GPU, which may be more than it asks for
+            draft.settings["resources.gpus"] = draft.settings["resources.gpus"]._replace(origin="guessed")
     elif not any(name.startswith(("cpus_", "gpus", "gres")) for name in options):
         cpus = whole_number(from_variable(scope, "SLURM_CPUS_PER_TASK")) or 1
         cpus = layout.tasks and cpus * layout.tasks
@@ -121,7 +123,7 @@ def _per_node(draft: Draft, key: str, options: Mapping[str, Option], shares: Map
     if is_memory and re.fullmatch(r"0+[KMGT]?B?", option.value, re.IGNORECASE):  # all that the node has
         return None
     if not times:
-        draft.unknown(key, f"{draft.what(option)} is a share of a number")
+        draft.unknown(key, f"{draft.what(option)} depends on what Slurm grants")
         return None
     parse = _size if is_memory else _gpu_count if key == "resources.gpus" else _count
     if not draft.state(key, option, lambda text: int(-(-parse(text) * times // 1))):

@@ -34,9 +34,11 @@ def read_compose(document: Document, outside: Scope) -> Reading:
     variables = _variables_in(".env", beside) | dict(outside.inherited)
     expander = Expander(State(Pass(), Scope(variables), "", ()), lambda script: f"$({script})")
     try:
+        for variable in [one for one in variables if one not in outside.inherited]:  # each may use those above
+            variables[variable] = _interpolated(variables[variable], expander)
         service = _interpolated(_extended(services[name], services), expander)
     except Unreadable as error:
-        raise InputError(f"{path}: a ${{...}} in the service {name} cannot be read: {error}") from None
+        raise InputError(f"{path}: a ${{...}} in the service {name} or in .env cannot be read: {error}") from None
     scope = docker.container_scope(outside)._replace(file=path, folders=("", folder))
     scope = docker.with_binds(scope.exporting(_environment(service, beside, variables)), _volumes(service), folder)
     if working := text(service, "working_dir"):

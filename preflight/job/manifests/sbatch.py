@@ -12,7 +12,8 @@ from preflight.job.launchers.prefixes import Command
 from preflight.job.merge import merge
 from preflight.records.reading import Note
 
-MAX_DIRECTIVE_LENGTH = 4096
+MAX_LINES = 2000  # that are searched for directives
+MAX_DIRECTIVE_LENGTH = 1024
 
 _MEMORY_OPTIONS = ("mem", "mem_per_cpu", "mem_per_gpu")
 _SIZING = r"#SBATCH\s+(--(mem|gres|gpus|nodes|ntasks|cpus)|-[NncG])"
@@ -38,7 +39,7 @@ def submitted(command: Command, text: str, given: Mapping[str, Option]) -> Comma
 def _directives(text: str, file: str) -> tuple[dict[str, Option], list[Note]]:
     """sbatch reads them down to the first command. Of a heterogeneous job, we read the first component."""
     options: dict[str, Option] = {}
-    lines = enumerate(text.split("\n"), start=1)
+    lines = enumerate(text.split("\n")[:MAX_LINES], start=1)
     for _, line in lines:
         if line.startswith("#SBATCH"):
             words = _words(line[len("#SBATCH") : MAX_DIRECTIVE_LENGTH])

@@ -109,8 +109,9 @@ class Scanner:
                 yield Token("", place, self._word())
             elif found[1] in ("<<", "<<-"):
                 self._take(_BLANKS)
-                self._documents.append(HereDocument(self._word(), found[1] == "<<-"))
-                yield Token("<<", place, document=self._documents[-1])
+                document = HereDocument(self._word(), found[1] == "<<-")
+                self._documents.append(document)
+                yield Token("<<", place, document=document)
             else:
                 if found[2] == "\n":
                     self._read_documents()

@@ -219,7 +219,7 @@ def test_composes_shm(service, size):
 
 
 def test_composes_variables():
-    write(".env", "GPUS=3 # three\nMEMORY='8g'\n")
+    write(".env", "THREE=3 # three\nGPUS=${THREE}\nMEMORY='8g'\n")
     write("train.env", "BATCH=6\n")
     service = {"command": "bash -c 'torchrun --nproc ${GPUS} t.py --batch_size $$BATCH'", "mem_limit": "$MEMORY"}
     reading = compose(service | {"env_file": "train.env"}, MEMORY="9g")

@@ -75,6 +75,13 @@ def test_tasks_are_ranks_only_under_srun():
     assert batch("--ntasks-per-node=4", launch="python train.py").value("launch.nproc") is None
 
 
+def test_an_exclusive_job_may_use_more_gpus_than_it_names():
+    def gpus(ranks):
+        return batch("--gres=gpu:2 --exclusive", launch=f"torchrun --nproc {ranks} train.py").value("resources.gpus")
+
+    assert (gpus(2), gpus(8)) == (2, None)
+
+
 def test_a_directive_after_the_first_command_does_not_count():
     reading = batch("-N1", launch="set -e\n#SBATCH --mem=8G\npython train.py")
     assert reading.value("resources.memory") is None

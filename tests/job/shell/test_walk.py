@@ -135,8 +135,9 @@ def test_nothing_is_ever_run():
         "show x\n" * 100_000,
         "show 'never closed",
         "if a; then b",
+        "cat <<$(a\nb) '",
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_gives_up_on_what_has_no_end(text):
     with pytest.raises(Unreadable):
