@@ -20,8 +20,10 @@ _DECOYS = (
     "teacher ref reference reward critic ema scheduler preprocess preprocessing vis visualization"
 )
 _WRAPPERS = frozenset(("params", "args", "kwargs", "config", "cfg", "value"))
-_SPELT_AS_OURS = ("train.batch_size", "train.grad_accum", "train.seq_len", "loader.num_workers", "loader.pin_memory")
-_SPELT_AS_OURS += ("loader.prefetch_factor", "train.activation_checkpointing", "launch.master_port")
+_SPELT_AS_OURS = (
+    *("train.batch_size", "train.grad_accum", "train.seq_len", "train.activation_checkpointing"),
+    *("loader.num_workers", "loader.pin_memory", "loader.prefetch_factor", "launch.master_port"),
+)
 
 
 class _Place(NamedTuple):
@@ -119,7 +121,7 @@ def _is_decoy(section: str) -> bool:
 
 def _matches(places: dict[str, list[_Place]], names: str) -> list[str]:
     """The command's before the file's; then by name; then one in a `train` section; then the shallowest."""
-    ranked = []
+    ranked: list[tuple[bool, int, bool, int, int, str]] = []
     for rank, name in enumerate(names.split()):
         section, dot, last = name.rpartition(".")
         for place in places.get(last.replace("_", ""), ()):

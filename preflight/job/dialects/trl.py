@@ -18,8 +18,10 @@ _LORA: Table = {
     "model.lora_targets": ("lora_target_modules", None),
     "model.double_quant": ("use_bnb_nested_quant", False),
 }
-_SCRIPT_KEYS = ("model.path", "model.method", "model.lora_rank", "train.attention", "train.precision")
-_SCRIPT_KEYS += ("dataset.path", "dataset.cache", "loader.num_workers")
+_SCRIPT_KEYS = (
+    *("model.path", "model.method", "model.lora_rank", "train.attention", "train.precision"),
+    *("dataset.path", "dataset.cache", "loader.num_workers"),
+)
 _ADAPTER_WORDS = r"lora|peft|adapter|quant|bit|freeze|frozen|tune_|trainable"
 
 
