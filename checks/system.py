@@ -44,7 +44,11 @@ def limits_are_high_enough(ctx: Context) -> Iterator[Result]:
     if problems:
         yield from problems
     else:
-        yield Result.ok(", ".join(filter(None, known))) if any(known) else Result.skip("the limits are unknown")
+        yield (
+            Result.ok(", ".join(text for text in known if text))
+            if any(known)
+            else Result.skip("the limits are unknown")
+        )
 
 
 def _count(limit: int) -> str:

@@ -80,6 +80,13 @@ _READ = READ_BY_NCCL | {f"TORCH_NCCL_{name}" for name in _TORCH.split()}
 _KNOWN = _READ | RENAMED | {f"NCCL_{name}" for name in _ADD_ONS.split()} | {"NCCL_TIMEOUT"}  # frameworks read that
 
 
+def opposite(name: str) -> str | None:
+    """`NCCL_P2P_DISABLE` for `NCCL_P2P_ENABLE`, which does not exist."""
+    stem, _, switch = name.rpartition("_")
+    other = {"ENABLE": f"{stem}_DISABLE", "DISABLE": f"{stem}_ENABLE"}.get(switch)
+    return other if name not in _KNOWN and other in READ_BY_NCCL else None
+
+
 @cache
 def meant(name: str) -> str | None:
     """The name that an unknown one is a slip for. None for a known name, and for one that is like no other."""

@@ -7,7 +7,7 @@ from preflight import Context, Fix, Result
 from preflight.inputs.scalars import nearest
 from preflight.records.versions import release
 
-from .nccl_names import READ_BY_NCCL, RENAMED, meant
+from .nccl_names import READ_BY_NCCL, RENAMED, meant, opposite
 from .variables import assign, rename, shown
 
 RENAMED_IN = (2, 2)
@@ -38,6 +38,10 @@ def _name(ctx: Context, name: str) -> Iterator[Result]:
         yield Result.warn(f"torch 2.2 renamed {name}", rename(ctx, name, f"TORCH_{name}"), subject=name)
     elif name != old and old in RENAMED and torch and torch < RENAMED_IN and old not in env:
         yield Result.warn(f"torch before 2.2 ignores {name}", rename(ctx, name, old), subject=name)
+    elif switch := opposite(name):
+        if switch not in env:
+            fix = assign(ctx, "use that one", switch, str(int(_bare(env[name]).lower() in ("0", *_NO))))
+            yield Result.warn(f"nothing reads {name}; the switch is {switch}", fix, subject=name)
     elif (right := meant(name)) and right not in env:
         yield Result.warn(f"nothing reads {name}; did you mean {right}?", rename(ctx, name, right), subject=name)
 

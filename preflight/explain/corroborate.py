@@ -54,7 +54,7 @@ def happened_on(explanation: Explanation, machine: Machine) -> bool:
 
 def corroborate(explanation: Explanation, machine: Machine | None, report: Report | None) -> Explanation:
     """`machine` is the one where it happened, if we have it. `report` is the job's, if one was given."""
-    runtime = explanation.runtime or (machine and machine.runtime)
+    runtime = explanation.runtime or (machine.runtime if machine else None)
     causes = []
     for cause in explanation.causes:
         findings, fixes = [*cause.findings], list[Fix]()

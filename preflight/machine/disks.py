@@ -44,7 +44,8 @@ def probe_disks(target: Target, mounts: Sequence[Mount]) -> tuple[Disk, ...]:
     tasks = [(Disk(folder=folder), Task(partial(_disk_of, folder))) for folder in folders]
     if not target.reading.sources and not target.sysroot:
         tasks += [(Disk(point), Task(partial(_disk_at, point))) for point in _storage_points(mounts)]
-    disks, deadline = [], time.monotonic() + DISK_SECONDS
+    disks: list[Disk] = []
+    deadline = time.monotonic() + DISK_SECONDS
     for disk, task in tasks:
         with suppress(Stalled, OSError, ValueError):
             disk = task.result(max(deadline - time.monotonic(), 0))

@@ -74,7 +74,8 @@ def _listening_ports(target: Target) -> tuple[int, ...] | None:
 def _listeners(path: str) -> list[int] | None:
     from preflight.inputs.files import open_regular
 
-    ports, others = [], 0
+    ports: list[int] = []
+    others = 0
     try:
         with open_regular(path) as table:
             while others < LINES_PAST_LISTENERS and len(ports) < MAX_SOCKET_LINES and (line := table.readline(1024)):

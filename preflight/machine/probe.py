@@ -26,6 +26,7 @@ from preflight.records.machine import Machine
 from preflight.records.software import Python, Torch
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 HOST_SECONDS = 6.0
 GPU_SECONDS = 15.0  # the driver's own limits are shorter, and say which call hung
@@ -36,12 +37,12 @@ class Probes:
     def __init__(self) -> None:
         self.unread: dict[str, str] = {}
 
-    def start(self, name: str, call: Callable[[], T], unknown: T, seconds: float | None = None) -> Callable[[], T]:
+    def start(self, name: str, call: Callable[[], T], unknown: U, seconds: float | None = None) -> Callable[[], T | U]:
         """Starts `call`, and returns the function that waits for its answer."""
         seconds = seconds or HOST_SECONDS
         task, deadline = Task(call), time.monotonic() + seconds
 
-        def answer() -> T:
+        def answer() -> T | U:
             try:
                 return task.result(max(deadline - time.monotonic(), 0))
             except InputError:
@@ -91,7 +92,7 @@ def _probe_host(target: Target, probes: Probes) -> Machine:
         return hostname(target), version, probe_runtime(target, is_wsl=version is not None)
 
     identity = probes.start("runtime", identify, (None, None, None))
-    mounts = probes.start("mounts", lambda: read_mounts(target), [])()
+    mounts = probes.start("mounts", lambda: read_mounts(target), ())()
     name, version, runtime = identity()
     memory = probes.start("memory", lambda: probe_memory(target, mounts), Memory())
     cpus = probes.start("cpus", lambda: probe_cpus(target, mounts), None)

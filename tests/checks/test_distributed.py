@@ -60,6 +60,7 @@ def test_an_interface_that_is_missing_fails_only_a_job_that_surely_uses_it():
         ("NCCL_BUFFSIZE", "8M", "NCCL_BUFFSIZE=8388608"),
         ("NCCL_SOCKET_IFNAMES", "ens5", "NCCL_SOCKET_IFNAME=ens5"),
         ("NCCL_DISABLE_P2P", "1", "NCCL_P2P_DISABLE=1"),
+        ("NCCL_NVLS_DISABLE", "1", "NCCL_NVLS_ENABLE=0"),
         ("NCLL_DEBUG", "INFO", "NCCL_DEBUG=INFO"),
         ("nccl_debug", "INFO", "NCCL_DEBUG=INFO"),
         ("NCCL_ASYNC_ERROR_HANDLING", "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING=1"),
