@@ -62,7 +62,7 @@ class _Reader:
                 self._read_piece(Line(line.number, text), sorted(numbers), rank)
             self._sieve.wants_next = self._tracebacks.is_open
         self._same_line = []
-        self._look_back()
+        self._look_back(at_end=True)
         self._keep_pending()
         self._notes.clues = sorted(chain(*self._kept.values()), key=lambda clue: clue.place)
         self._notes.line_count = self._sieve.line_count
@@ -175,7 +175,7 @@ class _Reader:
             uncaught=bool(raised and raised.uncaught),
         )
 
-    def _look_back(self) -> None:
+    def _look_back(self, at_end: bool = False) -> None:
         stretch = read_stretch(chain(self._same_line, self._sieve.take_earlier()))
         self._same_line = []
         if stretch.doing or not self._pending:
@@ -183,9 +183,10 @@ class _Reader:
         if not self._pending:
             return
         went_on = stretch.steps >= STEPS_THAT_PROVE_LIFE or (stretch.succeeded and stretch.steps > 0)
+        ended_well = stretch.succeeded or (at_end and stretch.steps > 1)
         for key, clues in list(self._pending.items()):
             # A job script says "done" after a crash too, so that alone clears no exception that reached the top.
-            if went_on or (stretch.succeeded and not clues[0].uncaught):
+            if went_on or (ended_well and not clues[0].uncaught):
                 errors = [clue for clue in (self._notes.outlived, *self._pending.pop(key)) if clue and not clue.report]
                 self._notes.outlived = max(errors, key=lambda clue: clue.place, default=None)
 

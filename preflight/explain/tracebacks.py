@@ -16,11 +16,11 @@ CHAINS = ("During handling of the above exception", "was the direct cause of the
 NOT_FATAL = ("Exception ignored (?:in|on|while)", "--- Logging error ---", "Error in atexit")  # the next one, that is
 
 _FRAME = re.compile(r'File "([^"]{1,500})", line \d+(?:, in (\S+))?')
-_NO_METRIC = r"(?!\d+\.\d+\b(?!\.))"  # `MeanSquaredError: 0.02`
+_METRIC = re.compile(r"\d+\.\d+\b(?!\.)")  # `MeanSquaredError: 0.02`
 _USUAL_NAME = re.compile(
     r"(?<![\w.'\"(])(?<!except )(?<!raise )(?<!as )(?<!, )"
     r"((?:\w{1,60}\.){0,9}(?:[A-Z_]\w{0,60}(?:Error|Exception|Interrupt)|Exception))"
-    rf"(?:: {_NO_METRIC}|:?$)"
+    r"(?:: |:?$)"
 )
 _ANY_NAME = re.compile(r"(?:^|(?<=\]: )|(?<=\]:))((?:\w{1,60}\.){1,9}\w{1,60}|[A-Z][a-z]\w{1,60})(?:: \D|$)")
 _TIME = r"\d[\dTZ:.,-]{5,40}(?![\dTZ:.,-])"
@@ -62,7 +62,9 @@ class Tracebacks:
             self._lines_left = MOST_LINES_BETWEEN_FRAMES
         if not self._open:
             name = _USUAL_NAME.search(text)
-            return Raised(name[1], name.start()) if name and _PREFIX.fullmatch(text, 0, name.start()) else None
+            if name and _PREFIX.fullmatch(text, 0, name.start()) and not _METRIC.match(text, name.end()):
+                return Raised(name[1], name.start())
+            return None
         rank = rank if rank in self._open else next(iter(self._open))
         if "│" in text[:200]:
             self.is_source = True

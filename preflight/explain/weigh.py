@@ -131,7 +131,7 @@ def _cause(lead: Clue, clues: Sequence[Clue], notes: Notes, is_first: bool) -> C
         own.setdefault(clue.sign.summary, clue.quote)
     quotes = [*list(own.values())[:MOST_QUOTES], notes.warnings.get(id), lead.raised and lead.raised.frame]
     quotes.append(notes.mentions.get("crashing frame") if lead.report and lead.sign.id != "host-oom" else None)
-    report = next((clue for clue in clues if clue.report == exits.FIRST and clue.attempt == lead.attempt), None)
+    report = _report_of(lead, clues)
     if report and is_first:
         quotes.append(report.quote)
         rank = report.rank if rank is None and lead.sign.weight != Weight.ECHO else rank
@@ -147,6 +147,13 @@ def _cause(lead: Clue, clues: Sequence[Clue], notes: Notes, is_first: bool) -> C
         last_output=lead.last_output,
         findings=(f"the launcher reported this {times:,} times: restarts or nodes",) if times > 1 else (),
     )
+
+
+def _report_of(lead: Clue, clues: Sequence[Clue]) -> Clue | None:
+    """The launcher's, which comes after the error, unless the error is only in the launcher's own table."""
+    reports = {clue.attempt: clue for clue in reversed(clues) if clue.report == exits.FIRST}
+    before = reports.get(lead.attempt - 1)
+    return reports.get(lead.attempt) or (before if lead.raised and before and before.sign.id == "exit-code" else None)
 
 
 def _fitting_fixes(lead: Clue, notes: Notes) -> list[Fix]:

@@ -90,6 +90,7 @@ EXCEPTIONS = {
         "KeyError: 'label'",
         "AssertionError",
         "StopIteration",
+        "FloatingPointError: 0.5 is not finite",
         "Exception: no",
         "yaml.scanner.ScannerError: mapping values are not allowed here",
         "BadShard: truncated",

@@ -98,6 +98,15 @@ def test_an_error_that_the_job_outlives_is_no_cause(error):
     assert ids(error, steps(), died(-11)) == ["segfault"]
 
 
+def test_a_log_that_ends_in_steps_has_outlived_a_message():
+    assert ids(GPU_FULL, steps(2)) == []
+
+
+def test_an_exception_that_is_only_in_the_launchers_table():
+    cause = first(died(1, 1), "  traceback : " + raised("KeyError: 1", top="wrapper"))
+    assert (cause.summary, cause.rank) == ("KeyError: 1", 1)
+
+
 def test_a_handled_exception_gives_way_to_the_fatal_one():
     assert first(raised("OSError: no cache", top="fetch"), raised("KeyError: 1")).summary == "KeyError: 1"
 

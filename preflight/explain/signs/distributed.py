@@ -87,7 +87,13 @@ SIGNS = (
     Sign(
         "nccl",
         "NCCL lost another rank, or the network to it",
-        (r"ncclRemoteError", r"remote process exit", r"NCCL communicator was aborted", r"NET/IB ?: Got completion"),
+        (
+            r"ncclRemoteError",
+            r"remote process exit",
+            r"NCCL communicator was aborted",
+            r"retrieving ncclUniqueId from",
+            r"NET/IB ?: Got completion",
+        ),
         (EARLIER_FAILURE, _NCCL_DEBUG),
         "possible",
         Weight.ECHO,
@@ -145,8 +151,6 @@ SIGNS = (
             r"DistStoreError: ",
             r"RendezvousConnectionError(?::|$)",
             r"RendezvousClosedError(?::|$)",
-            r"is setting up NCCL communicator and retrieving ncclUniqueId",
-            r"in monitoredBarrier",
             r"failed to pass monitoredBarrier",
         ),
         (EARLIER_FAILURE,),
