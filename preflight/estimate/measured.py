@@ -170,12 +170,12 @@ def _shm_terms(job: Job, formulas: Estimates) -> list[Term]:
     seen = job.measured
     now = job.loader.num_workers * job.loader.prefetch_factor
     then = seen.seen.get("loader.num_workers", 0) * seen.seen.get("loader.prefetch_factor", 0)
-    size: float = seen.shm_bytes
-    if then:
-        size *= (now + 1) / (then + 1) * _ratio(job, "train.batch_size") if now else 0
+    # Only the queue follows the loader's settings. The rest may be a dataset that was moved there.
+    batches = (now + bool(now)) * _ratio(job, "train.batch_size") - (then + bool(then))
+    size = seen.shm_bytes + batches * seen.batch_bytes
     # A worker may start its next batch before the last one is freed.
     queued = _measured(names.QUEUED_BATCHES, size, high=(now + 2) / (now + 1) if now else RANK_HIGH)
-    unseen = [] if then else map(possible, _kept(formulas.shm, names.QUEUED_BATCHES))
+    unseen = [] if then else map(possible, _kept(formulas.shm, names.QUEUED_BATCHES))  # it ran without workers
     return [_each_rank(queued, job), *_kept_files(job), *_kept(formulas.shm, names.NCCL_BUFFERS), *unseen]
 
 

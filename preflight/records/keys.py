@@ -129,6 +129,7 @@ class Measured:
     step_bytes: int = _key(None, "size", "RAM of the model and the step, which a GPU would hold instead")
     worker_bytes: int = _key(None, "size", "RAM of a rank's workers")
     shm_bytes: int = _key(None, "size", "A rank's share of /dev/shm")
+    batch_bytes: int = _key(None, "size", "One batch in /dev/shm")
     shm_file_bytes: int = _key(None, "size", "Named files in /dev/shm, which a node holds once")
     first_rank_setup_bytes: int = _key(None, "size", "RAM that only rank 0 is known to take before its first step")
     first_rank_bytes: int = _key(None, "size", "RAM that only rank 0 is known to hold while it trains")

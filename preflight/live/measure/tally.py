@@ -93,6 +93,7 @@ class Tally:
             "step_bytes": self._step_bytes(),
             "worker_bytes": self._workers,
             "shm_bytes": self._segment_bytes(),
+            "batch_bytes": self._batch,
             "shm_file_bytes": self._shared.files,
             "first_rank_setup_bytes": self._setup.first_rank,
             "first_rank_bytes": self._training.first_rank,

@@ -8,6 +8,7 @@ measured:
   step_bytes: 16565528
   worker_bytes: 46284800
   shm_bytes: 10543104
+  batch_bytes: 2097152
   shm_file_bytes: 0
   first_rank_setup_bytes: 0
   first_rank_bytes: 0
