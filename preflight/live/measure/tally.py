@@ -8,6 +8,7 @@ from preflight.live.measure.segments import Shared
 from preflight.records.units import MiB
 
 NOISE_BYTES = 4 * MiB  # a step or a rank-0 branch that takes less tells nothing
+PASSING_BATCHES = 2.5  # one look at a busy queue can count both the batches that leave and those that replace them
 GROWING_STEPS = 3  # in a row, after the second, which is the first with optimizer state
 
 _LOADER_KEYS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers", "start_method")
@@ -35,7 +36,7 @@ class Tally:
         self._steps: list[int] = []
         self._setup = self._training = Peak()
         self._workers = self._batch = 0
-        self._shared = Shared()
+        self._shared = self._last_shared = Shared()
         self._own = self._first_rank = self._floor = 0
         self._moved_at_start = 0
 
@@ -63,7 +64,7 @@ class Tally:
     def see(self, own: int, children: int, shared: Shared) -> None:
         """One look at the rank's own RAM, at what its children add, and at their shared memory."""
         self.now = own + children + shared.segments + shared.files
-        self._shared = Shared(*map(max, self._shared, shared))
+        self._shared, self._last_shared = Shared(*map(max, self._shared, shared)), shared
         self._attribute(own)
         if self.is_training:
             self._training = self._training.raised(own - self._first_rank, own)
@@ -114,10 +115,13 @@ class Tally:
         return max(self._training.common - int(held), 0)
 
     def _segment_bytes(self) -> int:
-        """A queue that /dev/shm refused is as long as the loader wanted it."""
+        most, at_rest = self._shared.segments, self._last_shared.segments
+        if "finished" in self.heard and most - at_rest <= PASSING_BATCHES * self._batch:
+            return at_rest
+        # A queue that /dev/shm refused is as long as the loader wanted it.
         queue = self._loader.get("num_workers", 0) * (self._loader.get("prefetch_factor") or 0) + 1
         was_refused = any(words in self.heard.get("error", "") for words in ("shared memory", "</torch_"))
-        return max(self._shared.segments, queue * self._batch if was_refused else 0)
+        return max(most, queue * self._batch if was_refused else 0)
 
     def _growth(self) -> int:
         gains = [after - before for before, after in pairwise(self._steps[1:])]
