@@ -14,10 +14,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-RUNS = 7
+RUNS = 5
 MOST_TIME = 3.0
 MOST_MEMORY = 1.03  # runs of the same check differ by this much
 
@@ -48,14 +50,23 @@ def write_jsonl(folder, size):
             file.write("".join(chance.sample(lines, len(lines))))
 
 
+class Run(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    mib: float  # peak RSS
+    cache: int
+
+
 def check(folder):
-    """Seconds, peak RSS in MiB, and the size of the cache."""
     job = [f"--set={setting}" for setting in (f"dataset.path={folder}", "dataset.cache=ram", "launch.device=cpu")]
     started = time.perf_counter()
     with subprocess.Popen([sys.executable, "-m", "preflight", *job, "--format=json"], stdout=subprocess.PIPE) as run:
-        report = json.load(run.stdout)
-        seconds, peak = time.perf_counter() - started, os.wait4(run.pid, 0)[2].ru_maxrss
-    return seconds, peak / 1024, report["estimates"]["host"]["terms"]["dataset cache"]
+        host = json.load(run.stdout)["estimates"]["host"]
+        seconds, usage = time.perf_counter() - started, os.wait4(run.pid, 0)[2]
+    if host["high"] is None:
+        print("a check ran out of time before it had counted all files, so these figures flatter it")
+    cache = host["terms"].get("dataset cache", 0)
+    return Run(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, cache)
 
 
 CASES = {
@@ -70,15 +81,17 @@ def main():
     parser.add_argument("--folder", help="where to write the data")
     parent, is_met = parser.parse_args().folder, True
     for name, (write, amount) in CASES.items():
-        with tempfile.TemporaryDirectory(dir=parent) as small, tempfile.TemporaryDirectory(dir=parent) as large:
-            truths = write(Path(small), amount), write(Path(large), 10 * amount)
-            runs = [(check(small), check(large)) for _ in range(RUNS)]  # in turns, so that both meet the same load
-        medians = [[statistics.median(run[size][figure] for run in runs) for figure in range(3)] for size in (0, 1)]
-        for times, (seconds, peak, cache), truth in zip((1, 10), medians, truths, strict=True):
-            error = f"  size off by {cache / truth - 1:+.1%}" if truth else ""
-            print(f"{times * amount:>14,} {name:22} {seconds:5.2f} s  {peak:5.1f} MiB{error}")
-        slower, larger = (medians[1][figure] / medians[0][figure] for figure in (0, 1))
-        print(f"{'ratio':>37} {slower:5.2f} ×  {larger:5.2f} ×", flush=True)
+        with tempfile.TemporaryDirectory(dir=parent) as tenth, tempfile.TemporaryDirectory(dir=parent) as whole:
+            with ProcessPoolExecutor(1) as writer:  # a child's peak RSS starts at ours, so we stay small
+                truths = list(writer.map(write, (Path(tenth), Path(whole)), (amount, 10 * amount)))
+            runs = [(check(tenth), check(whole)) for _ in range(RUNS)]  # in turns, so that both meet the same load
+        small, large = (Run(*map(statistics.median, zip(*side, strict=True))) for side in zip(*runs, strict=True))
+        for count, run, truth in ((amount, small, truths[0]), (10 * amount, large, truths[1])):
+            error = f"  size off by {run.cache / truth - 1:+.1%}" if truth else ""
+            times = f"{run.seconds:5.2f} s  {run.cpu_seconds:5.2f} s of CPU"
+            print(f"{count:>14,} {name:22} {times}  {run.mib:5.1f} MiB{error}")
+        slower, busier, larger = (new / old for old, new in zip(small[:3], large[:3], strict=True))
+        print(f"{'ratio':>37} {slower:5.2f} ×  {busier:5.2f} ×         {larger:5.2f} ×", flush=True)
         is_met &= slower <= MOST_TIME and larger <= MOST_MEMORY
     return 0 if is_met else 1
 

@@ -77,8 +77,8 @@ def _cached_sample(job: Job, sizes: Sizes, count: int) -> tuple[float, float, fl
     file_dtype = files.dtype if files else None
     converted = CONVERSION_HIGH if file_dtype and dataset.dtype not in (None, file_dtype) else 1
     if dataset.sample_shape:
-        low, expected = _array_bytes(dataset.sample_shape, dataset.dtype or file_dtype)
-        return low * (job.origin("dataset.sample_shape") != "guessed"), expected, expected * converted
+        least, size = _array_bytes(dataset.sample_shape, dataset.dtype or file_dtype)
+        return least * (job.origin("dataset.sample_shape") != "guessed"), size, size * converted
     if files is None or not files.samples:
         return None
     count = count if _is_flat(files) else files.samples

@@ -22,7 +22,7 @@ from preflight.sizing.dataset.spread import sampling_error
 # Files are samples, and not shards of samples, when there are at least so many and they are smaller than this.
 LEAST_SAMPLE_FILES = 16
 LARGEST_SAMPLE_BYTES = 32 * MiB
-MAX_PARSED_BYTES = 2 * MiB  # of text; very long records end the sampling early
+MAX_PARSED_BYTES = 1 * MiB  # of text; very long records end the sampling early
 LEAST_PIECES = 4
 HOPELESS_ERRORS = 6  # more bad pieces than good ones
 SIDE_SHARE = 0.01  # other formats that are less of the bytes on disk, such as a README, are left out

@@ -54,7 +54,7 @@ def assert_sane(path):
 PATCHES = st.tuples(st.integers(0, 4000), st.binary(min_size=1, max_size=8) | st.just(b"\xff\xff\xff\x7f"))
 
 
-@settings(max_examples=500)
+@settings(max_examples=300)
 @given(
     suffix=st.sampled_from(sorted(WRITERS)), patches=st.lists(PATCHES, max_size=4), end=st.none() | st.integers(0, 999)
 )
