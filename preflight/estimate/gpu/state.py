@@ -6,12 +6,14 @@ from preflight.records.estimate import Term
 # bitsandbytes keeps one fp32 scale per 64 four-bit weights; double quantization stores it in one byte.
 QUANT_SCALE_BYTES = 4 / 64
 DOUBLE_QUANT_SCALE_BYTES = 1 / 64 + 4 / (64 * 256)
+QUANT_HIGH = 1.25  # all five published QLoRA runs of litgpt hold more than we can explain
 EIGHT_BIT_MOMENT_BYTES = 1 + 4 / 256  # and one fp32 scale per block of 256
 FACTORED_STATE_SHARE = 0.002  # Adafactor's rows and columns, for matrices 1,000 wide
 LOOP_TEMPORARIES = 2  # sqrt(v) and the denominator, for one tensor at a time
 ZERO_BUCKET = 500_000_000  # elements: DeepSpeed's default `reduce_bucket_size`
 ZERO3_SUB_GROUP = 1_000_000_000  # elements: its `sub_group_size`, which it steps at a time
 ZERO3_LIVE = 1_000_000_000  # elements: its `stage3_max_live_parameters`, which it keeps gathered for reuse
+COLLECTIVE_HIGH = 2.0  # FSDP2 gathers into, and scatters from, a flat copy of a unit
 BUFFERS_HIGH = 1.02  # of the weights: rotary tables, step counters, and each tensor's rounding to 512 bytes
 
 PAGED_STATE = "paged optimizer state"
@@ -26,7 +28,7 @@ def weights(plan: Plan) -> list[Term]:
         plain = min(plan.outside_layers, plan.frozen)
         # Without dimensions the embeddings are anything from 1% to 30% of a model.
         spread = (1.0, 1.0) if plan.architecture else (0.25, 8.0)
-        terms.append(plan.term("quantized weights", plan.frozen - plain, quantized_bytes(plan), ranks))
+        terms.append(plan.term("quantized weights", plan.frozen - plain, quantized_bytes(plan), ranks, high=QUANT_HIGH))
         terms.append(plan.term("embeddings", plain, plan.stream_bytes, ranks, *spread))
     elif plan.frozen:
         # Under mixed precision only the trained weights must be fp32; a script may load the rest in either type.
@@ -170,7 +172,7 @@ def gathered_weights(plan: Plan) -> list[Term]:
     layer_bytes = quantized_bytes(plan) if plan.quant_bits else plan.base_bytes
     count = root + 2 * plan.largest_layer
     size = root * plan.base_bytes + 2 * plan.largest_layer * layer_bytes
-    most = max(count, min(plan.total, ZERO3_LIVE)) if plan.strategy == "zero3" else count
+    most = max(count * COLLECTIVE_HIGH, min(plan.total, ZERO3_LIVE) * (plan.strategy == "zero3"))
     return [plan.term("gathered weights", count, size / max(count, 1), low=0.25, high=most / max(count, 1))]
 
 
@@ -204,8 +206,8 @@ def gradient_temporaries(plan: Plan) -> list[Term]:
     if plan.has_adapters:
         return []
     if gathered_weights(plan):  # whole, until they are reduced and scattered
-        count = plan.outside_layers + plan.largest_layer
-        return [plan.term("unsharded gradients", min(count, plan.trained), plan.base_bytes, low=0)]
+        count = min(plan.outside_layers + plan.largest_layer, plan.trained)
+        return [plan.term("unsharded gradients", count, plan.base_bytes, low=0, high=COLLECTIVE_HIGH)]
     # A gradient is computed whole before it is added to an earlier one: the tied head's, or the last batch's.
     tied = bool(plan.architecture and plan.architecture.tied and plan.architecture.logits)
     copies = 2 * tied + (plan.job.train.grad_accum > 1 or not gradients(plan))

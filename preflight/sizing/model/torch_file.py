@@ -56,7 +56,7 @@ def _zipped(file: BinaryIO) -> Any:
             with archive.open(names[0]) as member:
                 stream: Any = member
                 return outline(io.BufferedReader(stream))
-    except (zipfile.BadZipFile, zlib.error, struct.error, EOFError, RuntimeError, OverflowError):
+    except (zipfile.BadZipFile, zlib.error, struct.error, EOFError, RuntimeError, OverflowError, UnicodeError):
         raise ValueError("the archive is cut short or damaged") from None
 
 

@@ -1,0 +1,197 @@
+"""What each setting does to the GPU estimate."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from preflight import engine
+from preflight.job.native import read_settings
+from preflight.records.keys import KEYS
+from preflight.records.reading import Reading
+from preflight.records.trace import Trace
+from preflight.records.units import GiB
+from tests.support import context_for, facts_for, verdicts
+
+PARAMETERS = 8_030_261_248
+LLAMA = {
+    "model.path": "meta-llama/Llama-3.1-8B",
+    "train.batch_size": 1,
+    "train.seq_len": 16,
+    "train.precision": "bf16-true",
+}
+LONG = LLAMA | {"train.seq_len": 8192, "model.method": "lora"}
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HOME", str(tmp_path))
+
+
+def gpu(job, machine=None):
+    return context_for(job, machine).estimates.gpu
+
+
+def terms(estimate):
+    return {term.name: term for term in estimate.terms}
+
+
+@pytest.mark.parametrize(
+    ("changes", "bytes_each"),
+    [
+        ({}, 10),
+        ({"optimizer.name": "adam"}, 10),
+        ({"optimizer.impl": "fused"}, 8),
+        ({"optimizer.impl": "fused", "optimizer.amsgrad": True}, 10),
+        ({"optimizer.name": "adamw_8bit"}, 6),
+        ({"optimizer.name": "sgd"}, 4),
+        ({"train.precision": "bf16-mixed"}, 20),
+        ({"launch.nproc": 2}, 12),
+        ({"launch.nproc": 2, "train.strategy": "fsdp"}, 5),
+        ({"launch.nproc": 2, "launch.nnodes": 2, "train.strategy": "fsdp", "train.precision": "bf16-mixed"}, 5),
+        ({"model.method": "lora"}, 2),
+    ],
+)
+def test_bytes_per_parameter(changes, bytes_each):
+    assert gpu(LLAMA | changes).allocated / PARAMETERS == pytest.approx(bytes_each, abs=0.05)
+
+
+def test_each_zero_stage_and_each_offload_holds_less():
+    job = LLAMA | {"launch.nproc": 8, "train.precision": "bf16-mixed"}
+    ladder = [
+        ("ddp", "none"),
+        ("zero1", "none"),
+        ("zero2", "none"),
+        ("zero3", "none"),
+        ("zero3", "optimizer"),
+        ("zero3", "all"),
+    ]
+    peaks = [gpu(job | {"train.strategy": name, "train.offload": offload}).allocated for name, offload in ladder]
+    assert peaks == sorted(set(peaks), reverse=True)
+
+
+@pytest.mark.parametrize(
+    ("key", "values"),
+    [
+        ("train.activation_checkpointing", [False, "selective", True]),
+        ("train.attention", ["eager", "sdpa", "flash"]),
+        ("train.loss", ["plain", "chunked", "fused"]),
+        ("train.compile", [False, True]),
+        ("model.lora_dropout", [0.1, 0]),
+    ],
+)
+def test_leaner_settings_hold_less(key, values):
+    peaks = [gpu(LONG | {key: value}).allocated for value in values]
+    assert peaks == sorted(set(peaks), reverse=True)
+
+
+def test_quantization_leaves_the_embeddings_and_peft_widens_them():
+    job, embeddings = LLAMA | {"model.method": "qlora"}, 2 * 128256 * 4096
+    plain = terms(gpu(job | {"model.kbit_upcast": False}))
+    assert plain["quantized weights"].expected == (PARAMETERS - embeddings) * 0.5625
+    assert (plain["embeddings"].expected, terms(gpu(job))["embeddings"].expected) == (2 * embeddings, 4 * embeddings)
+
+
+def test_paged_state_is_neither_certain_nor_counted_by_torch():
+    estimate = gpu(LLAMA | {"optimizer.name": "paged_adamw"})
+    assert max(estimate.low, estimate.allocated) < 4.1 * PARAMETERS < 12 * PARAMETERS < estimate.expected
+
+
+@pytest.mark.parametrize(
+    ("job", "cure"),
+    [
+        ({"model.params": "1B", "train.batch_size": 8, "train.seq_len": 512}, "--trace"),
+        ({"model.path": "gpt2", "train.batch_size": 8}, "train.seq_len"),
+        ({"model.path": "gpt2", "train.seq_len": 512}, "train.batch_size"),
+    ],
+)
+def test_unknown_activations_make_a_lower_bound_and_never_a_pass(job, cure):
+    verdict = verdicts(job)["memory.gpu"]
+    assert gpu(job).high is None and verdict.status == "warn" and "at least" in verdict.summary
+    assert any(cure in fix.text for fix in verdict.fixes)
+
+
+def test_a_vision_transformer_needs_no_sequence_length():
+    assert (
+        verdicts({"model.path": "google/vit-base-patch16-224", "train.batch_size": 64})["memory.gpu"].status == "pass"
+    )
+
+
+def test_activations_fail_a_job_only_when_its_batches_reach_their_length():
+    job = LONG | {"train.batch_size": 8}
+    assert verdicts(job)["memory.gpu"].status == "fail"
+    assert verdicts(job | {"train.padded": False})["memory.gpu"].status == "warn"
+    stated = read_settings(job | {"train.padded": True}, "train.yaml")
+    stated["train.seq_len"] = stated["train.seq_len"]._replace(origin="guessed")
+    assert verdicts(Reading(stated, sources=("train.yaml",)))["memory.gpu"].status == "warn"
+
+
+def test_a_partly_frozen_model_is_not_failed_on_its_activations():
+    job = LLAMA | {"train.seq_len": 8192, "train.batch_size": 8, "model.trainable_params": "1M", "train.loss": "fused"}
+    assert verdicts(job)["memory.gpu"].status == "warn"
+
+
+def test_a_dataset_on_the_gpu_is_counted_with_or_without_a_model():
+    dataset = {"dataset.cache": "gpu", "dataset.samples": 100, "dataset.sample_bytes": "1GiB"}
+    assert gpu(LLAMA | dataset).allocated - gpu(LLAMA).allocated == 100 * GiB
+    assert verdicts(dataset)["memory.gpu"].status == "fail"
+    assert gpu(LLAMA | {"dataset.cache": "gpu"}).high is None
+
+
+def test_the_context_follows_the_build_and_nccl_the_ranks():
+    machines = [None, {"env": {"CUDA_MODULE_LOADING": "EAGER"}}, {"torch": {"version": "1.10.0", "cuda": "11.3"}}]
+    contexts = [terms(gpu(LLAMA, machine))["CUDA context"].expected / GiB for machine in machines]
+    assert contexts == pytest.approx([0.47, 0.92, 1.78])
+    pair = LLAMA | {"launch.nproc": 2}
+    assert "NCCL" in terms(gpu(pair)) and "NCCL" in terms(gpu(pair | {"launch.device": "auto"}, {"gpus": []}))
+    assert "NCCL" not in terms(gpu(LLAMA)) | terms(gpu(pair | {"launch.backend": "gloo"}))
+
+
+def test_a_trace_replaces_the_formula_until_a_traced_setting_changes():
+    def traced(**changes):
+        facts = facts_for({"model.factory": "net:make", "train.batch_size": 8} | changes)
+        trace = Trace(10**6, 10**6, 4 * GiB, 4, {"train.precision": "fp32"})
+        return engine.context_of(facts._replace(sizes=facts.sizes._replace(trace=trace))).estimates.gpu
+
+    assert terms(traced())["traced activations"].expected == 8 * GiB and traced().high is not None
+    assert traced(**{"train.precision": "bf16-true"}).high is None
+
+
+def test_a_checkpoint_holds_weights_and_state_or_only_adapters():
+    assert context_for(LLAMA).estimates.checkpoint.expected == 6 * PARAMETERS
+    assert context_for(LONG).estimates.checkpoint.expected == 12 * 8 * 32 * (2 * 4096 + 4096 + 1024)
+
+
+CHOICES = ("model.method", "train.precision", "train.strategy", "train.offload", "train.attention", "train.loss")
+CHOICES += ("train.activation_checkpointing", "optimizer.name", "optimizer.impl")
+MODELS = [
+    "gpt2",
+    "gemma-2-2b",
+    "qwen3-30b-a3b",
+    "deepseek-v2-lite",
+    "bert-base",
+    "t5-base",
+    "whisper-small",
+    "vit_b_16",
+]
+JOBS = st.fixed_dictionaries(
+    {
+        "model.path": st.sampled_from(MODELS),
+        "launch.nproc": st.sampled_from([1, 4]),
+        "train.batch_size": st.integers(1, 32),
+        "train.seq_len": st.integers(1, 4096),
+        "train.grad_accum": st.integers(1, 2),
+        "train.compile": st.booleans(),
+        "train.autocast": st.booleans(),
+        **{key: st.sampled_from(KEYS[key].kind) for key in CHOICES},
+    }
+)
+
+
+@settings(max_examples=300)
+@given(JOBS, st.sampled_from(["train.batch_size", "train.seq_len"]), st.integers(1, 500))
+def test_every_bound_is_ordered_and_grows_with_the_batch_and_the_sequence(job, key, more):
+    before, after = gpu(job), gpu(job | {key: job[key] + more})
+    assert all(0 <= term.low <= term.expected <= term.high for term in before.terms)
+    assert before.allocated < before.expected
+    for bound in ("low", "expected", "high", "allocated"):
+        assert getattr(after, bound) >= getattr(before, bound), bound
