@@ -31,6 +31,8 @@ _SMALLEST: dict[str, Any] = {
 }
 _LEANEST_STEP: dict[str, Any] = {
     "model.method": "qlora",
+    "model.kbit_upcast": False,
+    "model.double_quant": True,
     "train.precision": "bf16-true",
     "train.strategy": "fsdp",
     "train.activation_checkpointing": True,
