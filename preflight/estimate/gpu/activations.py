@@ -20,6 +20,7 @@ Bounds = tuple[float, float, float]  # low, expected and high
 class Activations(NamedTuple):
     kept: list[Term]  # from the forward pass
     logits: list[Term]  # while the loss is computed and differentiated
+    outputs: list[Term]  # the logits alone, which a script may hold through the backward pass
     one_layer: list[Term]  # what a single layer keeps, or recomputes
     in_flight: list[Term]  # gradients of activations, inside one layer
 
@@ -62,6 +63,7 @@ def activations(plan: Plan, model: Architecture, approximate: bool) -> Activatio
     return Activations(
         kept=[term("activations", kept), term("attention scores", scores)],
         logits=[term("logits", (0 if is_optional else least, expected, most))],
+        outputs=[term("logits", (0, 0, tokens * model.logits * kernels.product))],
         one_layer=[
             term("one layer's activations", _largest([_total([(1, one.whole), (1, one.scores)]) for one in stacks]))
         ],

@@ -41,13 +41,20 @@ def estimate_gpu(job: Job, sizes: Sizes, machine: Machine) -> Estimate | None:
     if holds_dataset:
         dataset, gaps = [*filter(None, [cache_size(job, sizes)])], gaps + cache_gaps(job, sizes)
     fixed = [*dataset, context_term(machine), *nccl_terms(job)]
-    estimate = Estimate.peak(
-        {name: [*lasting, *terms, *fixed, _slack(lasting, terms, shares)] for name, terms in phases.items()}, gaps
-    )
+    whole = {name: [*lasting, *terms, *fixed, _slack(lasting, terms, shares)] for name, terms in phases.items()}
+    estimate = Estimate.peak(whole, gaps, _uncounted(plan, sizes) if plan else [])
     # bitsandbytes allocates paged state itself, so torch does not count it.
     counted = [term for term in lasting + dataset if term.name != PAGED_STATE]
     allocated = _expected(counted) + max(map(_expected, phases.values()))
     return replace(estimate, allocated=allocated, parameters=plan.total if plan else None)
+
+
+def _uncounted(plan: Plan, sizes: Sizes) -> list[str]:
+    """Under transformers 5 a layer's experts are one tensor, which bitsandbytes leaves as it is."""
+    stacks = plan.architecture.stacks if plan.architecture else ()
+    has_experts = any(linear.copies > 1 for stack in stacks for linear in stack.linears)
+    quantizes = plan.quant_bits and sizes.model and not sizes.model.quant_bits
+    return ["16-bit experts under transformers 5"] if quantizes and has_experts else []
 
 
 def _expected(terms: list[Term]) -> int:

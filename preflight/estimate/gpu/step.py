@@ -55,6 +55,7 @@ def phases_of(plan: Plan, sizes: Sizes) -> tuple[list[Term], Phases, list[Gap]]:
     elif model and (job.train.seq_len or not needs_seq_len(model)):
         found = activations(plan, model, approximate=bool(sizes.model and sizes.model.approximate))
         phases |= _transformer_phases(plan, found, running)
+        phases[EMBEDDING] += found.outputs
     else:
         batch = batch_bytes(job, sizes)
         inputs = [batch._replace(name="input batch", low=0)] if batch else []
@@ -67,7 +68,7 @@ def _transformer_phases(plan: Plan, found: Activations, running: list[Term]) -> 
     """Through the backward pass gradients grow and activations shrink steadily, so its peak is at one of its ends."""
     forward, copies = [*state.held_gradients(plan), *running, *found.kept], state.autocast_copies(plan)
     one_layer = [term._replace(low=0) for term in found.one_layer]
-    working = [*found.in_flight, *state.dequantized_weights(plan)]
+    working = [*found.in_flight, *found.outputs, *state.dequantized_weights(plan)]
     is_recomputed = plan.job.train.activation_checkpointing
     return {
         LOSS: [*forward, *found.logits, *copies],

@@ -91,6 +91,11 @@ def test_quantization_leaves_the_embeddings_and_peft_widens_them():
     assert (plain["embeddings"].expected, terms(gpu(job))["embeddings"].expected) == (2 * embeddings, 4 * embeddings)
 
 
+def test_experts_that_may_stay_unquantized_are_named():
+    job = LLAMA | {"model.method": "qlora"}
+    assert not gpu(job).uncounted and "experts" in gpu(job | {"model.path": "mixtral-8x7b"}).uncounted[0]
+
+
 def test_paged_state_is_neither_certain_nor_counted_by_torch():
     estimate = gpu(LLAMA | {"optimizer.name": "paged_adamw"})
     assert max(estimate.low, estimate.allocated) < 4.1 * PARAMETERS < 12 * PARAMETERS < estimate.expected
