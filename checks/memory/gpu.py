@@ -5,7 +5,7 @@ from preflight.estimate.room import gpu_room, gpus_in_use
 from preflight.records.estimate import Estimate
 from preflight.records.units import MiB
 
-from .verdict import MEASURE, compare, is_tight, need_text, not_compared, others_to_end, with_fixes
+from .verdict import MEASURE, compare, is_tight, not_compared, others_to_end, with_fixes
 
 # What CUDA sees of common cards, from public logs. On a real machine the size is read from the device.
 CARDS = {
@@ -39,12 +39,12 @@ def fits_on_the_gpu(ctx: Context) -> Result:
             return Result.warn("the model could not be sized", cure)
         return Result.skip("no model is described; set model.path or model.params")
     if any(gpu.unified for gpu in gpus_in_use(job, ctx.machine)):
-        return not_compared(estimate, f"needs {need_text(estimate)} of unified memory, counted in memory.host")
+        return not_compared(estimate, f"needs {estimate.need_text} of unified memory, counted in memory.host")
     tightest = gpu_room(job, ctx.machine) if job.uses_cuda else None
     if tightest is None:
         card = smallest_card(estimate)
         advice = f"{'at least ' if estimate.gaps else 'fits '}{card}" if card else "no common card holds it"
-        return not_compared(estimate, f"needs {need_text(estimate)} per GPU; {advice}")
+        return not_compared(estimate, f"needs {estimate.need_text} per GPU; {advice}")
     number, room = tightest
     result = compare(estimate, room, f"free on GPU {number}" if room.free < room.capacity * 0.95 else "per GPU")
     if result.status == "pass":

@@ -9,7 +9,7 @@ from preflight.records.estimate import Estimate
 from preflight.records.units import MiB, size_text
 
 from .limits import enough_gib, more_ram
-from .verdict import MEASURE, compare, is_tight, need_text, not_compared, others_to_end, with_fixes
+from .verdict import MEASURE, compare, is_tight, not_compared, others_to_end, with_fixes
 
 _DESCRIBING_KEYS = (
     *("model.path", "model.params", "model.checkpoint", "model.factory"),
@@ -25,7 +25,7 @@ def fits_in_ram(ctx: Context) -> Iterator[Result]:
         yield Result.skip("no job was given")
         return
     if room is None:
-        yield not_compared(estimate, f"needs {need_text(estimate)} per node; its RAM is unknown")
+        yield not_compared(estimate, f"needs {estimate.need_text} per node; its RAM is unknown")
     else:
         yield _against_room(ctx, estimate, room)
     if room is None or not is_tight(estimate, room):
@@ -62,7 +62,7 @@ def _soft_limits(ctx: Context, estimate: Estimate) -> Iterator[Result]:
     """Limits that may not kill, so they only warn."""
     throttle, asked = ctx.machine.memory.throttle, _slurm_request(ctx)
     if throttle is not None and estimate.expected > throttle:
-        summary = f"needs {need_text(estimate)}; the cgroup throttles above {size_text(throttle)}"
+        summary = f"needs {estimate.need_text}; the cgroup throttles above {size_text(throttle)}"
         yield Result.warn(summary, f"raise memory.high (systemd's MemoryHigh) to {enough_gib(estimate)}G")
     if asked and estimate.sized_high > asked:
         result = compare(estimate, Room(asked, asked, asked), "granted by Slurm")

@@ -4,7 +4,7 @@ from preflight import Context, Result, check
 from preflight.estimate.room import shm_room
 
 from .limits import more_shm
-from .verdict import compare, is_tight, need_text, not_compared, others_to_end, with_fixes
+from .verdict import compare, is_tight, not_compared, others_to_end, with_fixes
 
 
 @check("memory.shm")
@@ -16,7 +16,7 @@ def fits_in_shm(ctx: Context) -> Result:
     if estimate is None or estimate.high == 0:
         return Result.skip("the job keeps nothing in /dev/shm")
     if room is None:
-        return not_compared(estimate, f"needs {need_text(estimate)}; the size of /dev/shm is unknown")
+        return not_compared(estimate, f"needs {estimate.need_text}; the size of /dev/shm is unknown")
     result = compare(estimate, room, "free in /dev/shm")
     if is_tight(estimate, room):
         from preflight.estimate.search import fixes_that_fit

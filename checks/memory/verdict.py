@@ -13,12 +13,6 @@ from preflight.records.units import size_text
 MEASURE = Fix("measure a few steps of the real script", paste="preflight measure -- YOUR LAUNCH COMMAND")
 
 
-def need_text(estimate: Estimate) -> str:
-    if not estimate.expected and estimate.high:
-        return f"at most {size_text(estimate.high)}"
-    return f"{'at least ' if estimate.gaps else ''}{size_text(estimate.expected)}"
-
-
 def not_compared(estimate: Estimate, summary: str) -> Result:
     """The need is worth showing even where the room is unknown."""
     return replace(Result.skip(summary, details=_details(estimate)), gauge=Gauge(estimate.terms, None))
@@ -28,7 +22,7 @@ def compare(estimate: Estimate, room: Room, available: str = "available") -> Res
     """The status, the summary and the arithmetic. The caller adds the fixes that make the job smaller."""
     status, there = room.status(estimate), f"{size_text(room.free)} {available}"
     details, fixes = _details(estimate), [Fix(gap.cure) for gap in estimate.gaps]
-    summary = f"needs {need_text(estimate)}; {there}"
+    summary = f"needs {estimate.need_text}; {there}"
     if status == "fail":
         fixes = []
         details += [f"even with {size_text(room.swap)} of swap it does not fit"] if room.swap else []
@@ -38,7 +32,7 @@ def compare(estimate: Estimate, room: Room, available: str = "available") -> Res
         summary += "; fits only with swap"
         details.append(f"it would lean on {size_text(room.swap)} of swap, and run very slowly while it does")
     elif status == "warn" and estimate.expected <= room.free and not estimate.gaps:
-        summary = f"needs {need_text(estimate)}, up to {size_text(estimate.sized_high)}; {there}"
+        summary = f"needs {estimate.need_text}, up to {size_text(estimate.sized_high)}; {there}"
     return Result(status, summary, tuple(details), tuple(dict.fromkeys(fixes)), gauge=Gauge(estimate.terms, room.free))
 
 

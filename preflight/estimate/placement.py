@@ -20,7 +20,9 @@ class Placement(NamedTuple):
 
 
 def place(machine: Machine, reading: Reading, is_local: bool, python_chosen: bool) -> Placement:
-    allocated = _is_allocation(machine) and reading.scheduler not in ("kubernetes", "docker")
+    # Only an sbatch script can be checking itself, from inside the allocation that it asked for.
+    gets_its_own = reading.scheduler in ("kubernetes", "docker") or (reading.scheduler and machine.is_snapshot)
+    allocated = _is_allocation(machine) and not gets_its_own
     submits = is_local and reading.scheduler in ("slurm", "kubernetes") and not allocated
     runs_elsewhere = bool(reading.sources) and (submits or bool(machine.login_node))
     if runs_elsewhere:

@@ -10,7 +10,6 @@ from preflight.job.spelling import can_apply
 from preflight.records.context import Context
 from preflight.records.estimate import Estimate
 from preflight.records.result import Fix
-from preflight.records.units import size_text
 
 Memory = Literal["host", "shm", "gpu"]
 
@@ -134,7 +133,7 @@ class _Search:
         assert fit is not None
         *firsts, last = (move.text for move in plan)
         text = f"{', '.join(firsts)}, and {last}" if firsts else last
-        notes = [f"{'at least ' if fit.estimate.gaps else ''}{size_text(fit.estimate.expected)}"]
+        notes = [fit.estimate.need_text]
         notes += [] if fit.is_comfortable else ["still tight"]
         notes += ["changes the results"] if any(move.changes_results for move in plan) else []
         return Fix(f"{text} (needs {'; '.join(notes)})", set=_changes(plan))

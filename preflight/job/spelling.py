@@ -39,7 +39,7 @@ def _line(key: str, job: Job, changed: Job) -> str | None:
         return job.reading.spellings[key](value, changed)
     if source in ("--nproc", "--nnodes"):
         return f"{source} {value}"
-    if source == "--set":
+    if source == "--set" or all(name.startswith("--") for name in job.reading.sources):
         return "--set " + shlex.quote(f"{key}={yaml_value(value)}")
     if job.reading.foreign and job.origin(key) != "stated":
         return None

@@ -24,6 +24,8 @@ class Term(NamedTuple):
 
     @property
     def arithmetic(self) -> str:
+        if not self.expected:
+            return f"{self.name}: perhaps up to {size_text(self.high)}"
         sum_text = f"{self.formula} = {size_text(self.expected)}" if self.formula else size_text(self.expected)
         return f"{self.name}: {sum_text}{' (measured)' if self.measured else ''}"
 
@@ -51,6 +53,12 @@ class Estimate:
     def sized_high(self) -> int:
         """The upper bound of all that could be sized: `high`, gaps aside."""
         return sum(term.high for term in self.terms) if self.high is None else self.high
+
+    @property
+    def need_text(self) -> str:
+        if not self.expected and self.high:
+            return f"at most {size_text(self.high)}"
+        return f"{'at least ' if self.gaps else ''}{size_text(self.expected)}"
 
     @classmethod
     def peak(

@@ -68,7 +68,7 @@ def _findings(page: Page, verdict: Verdict, verbose: bool) -> None:
 def _gauge(page: Page, gauge: Gauge, verbose: bool) -> None:
     total = sum(term.expected for term in gauge.terms)
     scale = max(total, gauge.room or 0, 1)
-    terms = sorted(gauge.terms, key=lambda term: -term.expected)
+    terms = sorted((term for term in gauge.terms if term.expected), key=lambda term: -term.expected)
     small = [] if verbose else [term for term in terms if term.expected < total * SMALL_SHARE]
     small = small if len(small) > 1 else []
 
@@ -87,6 +87,9 @@ def _gauge(page: Page, gauge: Gauge, verbose: bool) -> None:
     if gauge.room is not None:
         rows.append(row("available", gauge.room, "green"))
     page.grid(rows, indent=2, right=(1,))
+    for term in gauge.terms:
+        if not term.expected and (verbose or term.high >= total * SMALL_SHARE):
+            page.paragraph(term.arithmetic, indent=2)
 
 
 def _bar(share: float, unicode: bool) -> str:

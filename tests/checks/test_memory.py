@@ -156,3 +156,20 @@ def test_small_shm_gets_a_flag_and_the_most_workers_that_fit():
         for count in (workers, workers + 1)
     ]
     assert statuses[0] == "pass" != statuses[1]
+
+
+def test_the_allocation_that_a_snapshot_was_taken_in_does_not_cap_a_job_script():
+    job = {"launch.nproc": 2, "resources.memory": "200GiB", "dataset.cache": "ram"}
+    job |= {"dataset.samples": 50, "dataset.sample_bytes": "1GiB"}
+    script = Reading(read_settings(job, "job.sbatch"), sources=("job.sbatch",), scheduler="slurm")
+    node = {"runtime": "slurm", "memory": {"limit": "4GiB"}, "env": {"SLURM_JOB_ID": "7"}}
+    assert verdicts(script, node)["memory.host"].status == "fail"
+    assert verdicts(script, node | {"taken_at": "2026-01-01T00:00:00Z"})["memory.host"].status == "pass"
+
+
+def test_a_job_given_by_flags_alone_gets_its_fixes_as_flags():
+    job = {"loader.num_workers": 4, "train.batch_size": 64, "loader.sample_shape": [3, 224, 224]}
+    flags = Reading(read_settings(job | {"loader.dtype": "float32"}, "--set"), sources=("--set",))
+    text = text_of(verdicts(flags, {"shm": {"size": "64MiB"}})["memory.shm"])
+    assert "--set train.grad_accum=" in text
+    assert "train.grad_accum:" not in text
