@@ -24,7 +24,10 @@ def given_values(reading: Reading, seen: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: setting.value
         for key, setting in reading.settings.items()
-        if is_watched(key) and setting.origin != "default" and not (key in seen and setting.source in _FLAGS)
+        if is_watched(key)
+        and setting.origin != "default"
+        and setting.value is not None
+        and not (key in seen and setting.source in _FLAGS)
     }
 
 
@@ -33,8 +36,17 @@ def digests(paths: Iterable[str]) -> dict[str, str]:
     found = {}
     for path in paths:
         with suppress(InputError):
-            found[path] = hashlib.sha256(read_text(path).encode(errors="replace")).hexdigest()[:DIGEST_LETTERS]
+            found[path] = _digest(read_text(path))
     return found
+
+
+def command_digest(argv: Sequence[str]) -> str:
+    """Not the arguments themselves, which may hold a token."""
+    return _digest(shlex.join(argv))
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:DIGEST_LETTERS]
 
 
 def with_seen(reading: Reading) -> Reading:
@@ -75,6 +87,6 @@ def _is_another_command(command: Sequence[str], measured: str | None) -> bool:
     from preflight.job.launchers import split_command
 
     try:
-        return shlex.join(split_command(command).argv) != measured
+        return command_digest(split_command(command).argv) != measured
     except InputError:  # a job script hides the line; its settings are compared all the same
         return False

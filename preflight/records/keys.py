@@ -141,7 +141,7 @@ class Measured:
     gpu_reserved: int = _key(None, "size", "`torch.cuda.max_memory_reserved()`")
     seen: Mapping[str, Any] = _key(None, "settings", "Job keys as the script really used them")
     given: Mapping[str, Any] = _key(None, "settings", "Job keys as the configs and the command gave them")
-    command: str | None = _key(None, "text", "The script and its arguments")
+    command: str | None = _key(None, "text", "A digest of the script's name and arguments")
     files: Mapping[str, str] = _key(None, "variables", "Digests of the script and its configs")
 
 

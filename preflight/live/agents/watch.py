@@ -52,13 +52,10 @@ def watch_first_forward(models: list[torch.nn.Module], send: Send) -> None:
 def watch_loaders(send: Send) -> None:
     loader_class: Any = DataLoader
     real_iter = loader_class.__iter__
-    seen = set()
 
     def iterate(loader: Any) -> Any:
-        if id(loader.dataset) not in seen:
-            seen.add(id(loader.dataset))
-            with contextlib.suppress(Exception):  # a subclass may lack anything, and must still run
-                send({"loader": describe(loader)})
+        with contextlib.suppress(Exception):  # a subclass may lack anything, and must still run
+            send({"loader": describe(loader)})
         return real_iter(loader)
 
     loader_class.__iter__ = iterate

@@ -1,14 +1,13 @@
 """`preflight measure`: running one rank of the real script for a few steps. Linux only."""
 
 import os
-import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from preflight import engine
 from preflight.estimate.room import host_room, shm_room
-from preflight.job.measured import digests, given_values, with_seen
+from preflight.job.measured import command_digest, digests, given_values, with_seen
 from preflight.judge import Selection
 from preflight.live.child import Ending
 from preflight.live.measure.launch import first_rank
@@ -42,7 +41,7 @@ def measure(facts: engine.Facts, limits: Limits, say: Callable[[str, str], None]
 
     def values(is_finished: bool) -> dict[str, Any]:
         seen = _seen(tally, ctx.job)
-        job = {"seen": seen, "given": given_values(facts.reading, seen), "command": shlex.join(rank.program)}
+        job = {"seen": seen, "given": given_values(facts.reading, seen), "command": command_digest(rank.program)}
         return {"schema": MEASURED_SCHEMA, "finished": is_finished, **tally.values(), **job, "files": files}
 
     def review() -> bool:

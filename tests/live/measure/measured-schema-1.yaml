@@ -32,6 +32,6 @@ measured:
   given:
     launch.nproc: 6
     launch.nnodes: 1
-  command: ddp.py objects
+  command: f0661c6ced84856a
   files:
     ddp.py: ba5a5d7096643b8d

@@ -170,3 +170,15 @@ def test_bad_usage_is_refused_before_anything_runs(tmp_path, arguments, words):
 
 def test_the_help_says_that_the_code_is_run():
     assert "really runs your code, side effects included" in run_preflight("measure", "--help").stdout
+
+
+@pytest.mark.parametrize("name", ["measured.yaml", "measured.json"])
+def test_the_file_reads_back_as_the_same_job_and_holds_no_argument(tmp_path, name):
+    write_script(tmp_path, "import time; time.sleep(0.2)", with_torch=False)
+    (tmp_path / "job.yaml").write_text("model: {params: 1B, method: lora, lora_targets: [q], lora_dropout: 0.1}")
+    command = [sys.executable, "train.py", "--batch_size=4", "--token=hunter2"]
+    Run(tmp_path, "--config=job.yaml", "-o", name, command=command)
+    later = run_preflight("--config=job.yaml", "--config", name, "-v", "--", *command, cwd=tmp_path)
+
+    assert "hunter2" not in (tmp_path / name).read_text()
+    assert "lower bound" in later.stdout and "only a guess" not in later.stdout
