@@ -10,6 +10,7 @@ from preflight.job.dialects.toolkit import words
 from preflight.job.dialects.toolkit.draft import Draft, is_auto
 from preflight.job.dialects.toolkit.tree import COMMAND, Tree
 
+MOST_CANDIDATES = 20  # keys that are tried for one convention
 LAYER_WEIGHTS = 12  # × width², in a transformer layer of the usual proportions
 
 # A key, or a section above it, with one of these words is about something other than the training step.
@@ -129,4 +130,4 @@ def _matches(places: dict[str, list[_Place]], names: str) -> list[str]:
             if is_inside or not dot:
                 is_train = any("train" in part for part in place.sections)
                 ranked.append((not place.is_override, rank, not is_train, len(place.sections), len(ranked), place.name))
-    return [name for *_, name in sorted(ranked)]
+    return [name for *_, name in sorted(ranked)[:MOST_CANDIDATES]]

@@ -80,7 +80,7 @@ def is_lightning_trainer(section: Tree) -> bool:
     """Many have a `trainer` of their own, so it takes a name that is Lightning's alone."""
     target = section.get("_target_")
     if isinstance(target, str):
-        return bool(re.search(r"(lightning|^pl)\b.*\.Trainer$", target))
+        return target.endswith(".Trainer") and ("lightning" in target or target.startswith("pl."))
     return section.has(*_LIGHTNING_KEYS.split()) or (section.has("devices") and section.has("accelerator", "strategy"))
 
 

@@ -12,8 +12,9 @@ from preflight.inputs.yaml_reader import read_yaml
 from preflight.job.dialects.toolkit.interpolation import interpolate
 from preflight.records.errors import InputError
 
-MAX_KEYS = 100_000
-MAX_NAME_LENGTH = 300  # a longer dotted name is data, not a setting
+MAX_KEYS = 20_000
+MAX_NAME_PARTS = 24
+MAX_NAME_LENGTH = 300  # a longer or deeper dotted name is data, not a setting
 COMMAND = "the command"  # the `file` of an override
 
 
@@ -33,7 +34,8 @@ def entries_of(data: Mapping[str, Any], file: str, parts: tuple[str, ...] = ()) 
     for count, entry in enumerate(_leaves(data, file, parts, 0)):
         if count == MAX_KEYS:
             raise InputError(f"{file}: this is not a training config: it holds over {MAX_KEYS:,} keys")
-        entries[normal(".".join(entry.parts))] = entry
+        if (name := normal(".".join(entry.parts))).count(".") < MAX_NAME_PARTS:
+            entries[name] = entry
     return entries
 
 
