@@ -25,10 +25,13 @@ def test_one_rank_stands_for_all_and_is_kept_for_later(tmp_path):
             only_here = torch.ones(100, 2**18)
             time.sleep(0.5)
         torch.multiprocessing.set_sharing_strategy("file_system")
+        def segments():
+            workers = torch.multiprocessing.active_children()
+            return [name for name in os.listdir("/dev/shm") for one in workers if f"torch_{one.pid}_" in name]
         loader = DataLoader(TensorDataset(cache), batch_size=4, num_workers=2)
         try:
             train(loader, torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1)),
-                  lambda: open("pids", "w").write(" ".join(os.listdir("/dev/shm"))))
+                  lambda: open("segments", "w").write(" ".join(segments())))
         finally:
             open("checkpoint", "w")
         """,
@@ -46,7 +49,7 @@ def test_one_rank_stands_for_all_and_is_kept_for_later(tmp_path):
     assert "the script" in run.host["measured"]
     assert run.report["job"]["loader.num_workers"] == {"value": 2, "origin": "measured", "source": "the run"}
     assert not processes_in(tmp_path)
-    ours = [name for name in (tmp_path / "pids").read_text().split() if name.startswith("torch_")]
+    ours = (tmp_path / "segments").read_text().split()
     assert ours and not [name for name in ours if os.path.exists(f"/dev/shm/{name}")]
 
     later = run_preflight("--config=measured.yaml", "--format=json", cwd=tmp_path)
