@@ -76,4 +76,5 @@ def _slurm_request(ctx: Context) -> int | None:
         text = (ctx.machine.env or {}).get(name, "").strip()
         return int(text) if text.isdecimal() and len(text) < 15 else 0
 
-    return (number("SLURM_MEM_PER_NODE") or number("SLURM_MEM_PER_CPU") * number("SLURM_CPUS_ON_NODE")) * MiB or None
+    by_share = (number(f"SLURM_MEM_PER_{unit}") * number(f"SLURM_{unit}S_ON_NODE") for unit in ("CPU", "GPU"))
+    return (number("SLURM_MEM_PER_NODE") or max(by_share)) * MiB or None

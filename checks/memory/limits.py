@@ -5,22 +5,11 @@ from math import ceil
 from preflight import Context, Fix
 from preflight.estimate.placement import REQUESTED
 from preflight.records.estimate import Estimate
+from preflight.records.limit_lines import MEMORY_LINES, SHM_LINES
 from preflight.records.units import GiB, size_text
 
 HEADROOM = 1.05
 LEAST_SHM = GiB  # NVIDIA's advice for NCCL, and it costs nothing until it is used
-
-_MEMORY_LINES = {
-    "docker": "docker run --memory={size}g ...",
-    "kubernetes": "resources: {{limits: {{memory: {size}Gi}}}}",
-    "slurm": "#SBATCH --mem={size}G",
-}
-_SHM_LINES = {
-    "docker": "docker run --shm-size={size}g ...",
-    "kubernetes": "volumes: [{{name: shm, emptyDir: {{medium: Memory, sizeLimit: {size}Gi}}}}]\n"
-    "volumeMounts: [{{name: shm, mountPath: /dev/shm}}]",
-    "host": "sudo mount -o remount,size={size}G /dev/shm",
-}
 
 
 def enough_gib(estimate: Estimate) -> int:
@@ -43,9 +32,9 @@ def more_ram(ctx: Context, estimate: Estimate, limited: bool) -> list[Fix]:
         text = f"raise the memory limit to {size} GiB"
         if memory.limit_source == REQUESTED:
             spelt = "resources.memory" in ctx.job.reading.spellings or not ctx.job.reading.scheduler
-            paste = "" if spelt else _lines(_MEMORY_LINES, machine.runtime, size)
+            paste = "" if spelt else _lines(MEMORY_LINES, machine.runtime, size)
             return [Fix(text, set={"resources.memory": size * GiB}, paste=paste)]
-        return [Fix(text, paste=_lines(_MEMORY_LINES, machine.runtime, size))]
+        return [Fix(text, paste=_lines(MEMORY_LINES, machine.runtime, size))]
     if machine.wsl:
         from ..wsl import more_memory
 
@@ -62,5 +51,5 @@ def more_shm(ctx: Context, estimate: Estimate) -> Fix:
     runtime = {"wsl": "host", "slurm": "host"}.get(ctx.machine.runtime or "", ctx.machine.runtime)
     if ctx.job.resources.shm is not None and ctx.job.resources.shm == ctx.machine.shm.size:
         spelt = "resources.shm" in ctx.job.reading.spellings or not ctx.job.reading.scheduler
-        return Fix(text, set={"resources.shm": size * GiB}, paste="" if spelt else _lines(_SHM_LINES, runtime, size))
-    return Fix(text, paste=_lines(_SHM_LINES, runtime, size))
+        return Fix(text, set={"resources.shm": size * GiB}, paste="" if spelt else _lines(SHM_LINES, runtime, size))
+    return Fix(text, paste=_lines(SHM_LINES, runtime, size))

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from math import ceil
 
 from preflight.records.explanation import Cause, Explanation
+from preflight.records.limit_lines import MEMORY_LINES, SHM_LINES
 from preflight.records.machine import Machine
 from preflight.records.report import Report
 from preflight.records.result import Fix
@@ -29,20 +30,8 @@ _CHECKS = {
     "disk-full": ("system.disk",),
 }
 _ESTIMATES = {"host-oom": ("host", "RAM per node"), "gpu-oom": ("gpu", "each GPU"), "shm": ("shm", "/dev/shm")}
-_LIMITS = {
-    "host-oom": {
-        "docker": "docker run --memory={size}g ...",
-        "kubernetes": "resources: {{limits: {{memory: {size}Gi}}}}",
-        "slurm": "#SBATCH --mem={size}G",
-        "wsl": "[wsl2]\nmemory={size}GB\n# in %UserProfile%\\.wslconfig; then, in PowerShell: wsl --shutdown",
-    },
-    "shm": {
-        "docker": "docker run --shm-size={size}g ...",
-        "kubernetes": "volumes: [{{name: shm, emptyDir: {{medium: Memory, sizeLimit: {size}Gi}}}}]\n"
-        "volumeMounts: [{{name: shm, mountPath: /dev/shm}}]",
-        "host": "sudo mount -o remount,size={size}G /dev/shm",
-    },
-}
+_WSL_LINE = "[wsl2]\nmemory={size}GB\n# in %UserProfile%\\.wslconfig; then, in PowerShell: wsl --shutdown"
+_LIMITS = {"host-oom": MEMORY_LINES | {"wsl": _WSL_LINE}, "shm": SHM_LINES}
 USUAL_SHM_GIB = 8
 
 

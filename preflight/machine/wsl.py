@@ -3,20 +3,18 @@
 import codecs
 import os
 import re
-import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 
 from preflight.machine.mounts import Mount
-from preflight.machine.system_files import names_in, read, read_bytes, read_table, to_number
+from preflight.machine.system_files import names_in, read, read_bytes, read_table
 from preflight.machine.target import Target
+from preflight.machine.windows_ram import windows_ram
 from preflight.records.host import Wsl
-from preflight.records.units import GiB, KiB
+from preflight.records.units import KiB
 
 MAX_CONFIG_BYTES = 256 * KiB
-POWERSHELL_SECONDS = 3.0
 
-_POWERSHELL_FOLDER = "/mnt/c/Windows/System32/WindowsPowerShell/v1.0"
 _NOT_PEOPLE = ("all users", "default", "default user", "defaultuser0", "public", "wsiaccount")
 _SIGNS = ("/proc/sys/fs/binfmt_misc/WSLInterop", "/proc/sys/fs/binfmt_misc/WSLInterop-late", "/run/WSL")
 
@@ -38,7 +36,7 @@ def probe_wsl(target: Target, mounts: Sequence[Mount]) -> Wsl:
     wsl = _read_config(target, _profiles(target, mounts))
     is_default = not (wsl.config_unknown or wsl.edited_since_boot or parse_wslconfig(wsl.config or "").memory)
     # By default the VM has half of the host's RAM, so there is no need to wait for PowerShell.
-    return wsl if is_default else replace(wsl, host_memory=_ask_windows_for_its_ram(target))
+    return wsl if is_default else replace(wsl, host_memory=windows_ram(target))
 
 
 def _profiles(target: Target, mounts: Sequence[Mount]) -> list[str]:
@@ -96,19 +94,3 @@ def _on_the_linux_side(target: Target) -> tuple[str, ...]:
 def _as_wsl_decodes(data: bytes) -> str:
     """UTF-16 only with a little-endian byte order mark. Any other keeps its zero bytes, as it does for WSL."""
     return data.decode("utf-16" if data.startswith(codecs.BOM_UTF16_LE) else "utf-8-sig", errors="replace")
-
-
-def _ask_windows_for_its_ram(target: Target) -> int | None:
-    import subprocess
-
-    folders = target.environ.get("PATH", "") + ("" if target.sysroot else os.pathsep + _POWERSHELL_FOLDER)
-    if not (powershell := shutil.which("powershell.exe", path=folders)):
-        return None
-    command = [powershell, "-NoProfile", "-NonInteractive", "-Command"]
-    command.append("(Get-CimInstance Win32_ComputerSystem).TotalPhysicalMemory")
-    try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=POWERSHELL_SECONDS)
-    except (OSError, subprocess.TimeoutExpired):  # interop is off, or Windows is busy
-        return None
-    size = to_number(done.stdout.decode(errors="replace"))
-    return size if size and size >= GiB else None

@@ -78,8 +78,16 @@ def test_unknown_ram_is_never_a_pass():
     assert host(cached(1), {"memory": {"total": None}}).status == "skip"
 
 
-def test_a_slurm_limit_without_a_cgroup_warns():
-    verdict = host(cached(20), {"env": {"SLURM_JOB_ID": "1", "SLURM_MEM_PER_NODE": "8192"}})
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"SLURM_MEM_PER_NODE": "8192"},
+        {"SLURM_MEM_PER_CPU": "1024", "SLURM_CPUS_ON_NODE": "8"},
+        {"SLURM_MEM_PER_GPU": "4096", "SLURM_GPUS_ON_NODE": "2"},
+    ],
+)
+def test_a_slurm_limit_without_a_cgroup_warns(variables):
+    verdict = host(cached(20), {"env": {"SLURM_JOB_ID": "1", **variables}})
     assert (verdict.status, "may not be enforced" in text_of(verdict)) == ("warn", True)
 
 

@@ -70,3 +70,16 @@ def test_windows_is_asked_for_its_ram(tmp_path, script, size):
     plant(tmp_path, {"bin/powershell.exe": f"#!/bin/sh\n{script}\n"})
     (tmp_path / "bin/powershell.exe").chmod(0o755)
     assert wsl_of(tmp_path, {"mnt/c/Users/me/.wslconfig": CONFIG}, {"PATH": str(tmp_path / "bin")}).host_memory == size
+
+
+def test_windows_answer_is_kept_for_one_boot_and_a_bad_cache_is_harmless(tmp_path):
+    def ram(answer, boot, cache=tmp_path / "cache"):
+        plant(tmp_path, {"bin/powershell.exe": f"#!/bin/sh\necho {answer * GiB}\n"})
+        (tmp_path / "bin/powershell.exe").chmod(0o755)
+        files = {"mnt/c/Users/me/.wslconfig": CONFIG, "proc/sys/kernel/random/boot_id": boot}
+        return wsl_of(tmp_path, files, {"PATH": str(tmp_path / "bin"), "XDG_CACHE_HOME": str(cache)}).host_memory // GiB
+
+    assert [ram(32, "first"), ram(64, "first"), ram(64, "second")] == [32, 32, 64]
+    (tmp_path / "cache/preflight/windows-ram").write_bytes(b"\xff\x00 second")
+    assert ram(48, "second") == 48
+    assert ram(24, "second", cache=tmp_path / "bin/powershell.exe/unwritable") == 24
