@@ -96,7 +96,7 @@ def _result(name: str, argument: Any, taken: list[Any]) -> Any:
         return Node("persistent id", taken[0])
     if name in ("SETITEM", "SETITEMS", "DICT"):
         node = Node() if name == "DICT" else taken.pop(0)
-        node.children += zip(taken[::2], taken[1::2], strict=True)
+        node.children.extend(zip(taken[::2], taken[1::2], strict=True))
         return node
     if name in ("APPEND", "APPENDS", "ADDITEMS", "BUILD", "LIST"):
         node = Node() if name == "LIST" else taken.pop(0)
