@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from preflight.estimate.data import cache_gaps, cache_size
-from preflight.estimate.gpu.plan import UNSIZED_MODEL, Plan
-from preflight.estimate.gpu.state import PAGED_STATE
+from preflight.estimate.gpu.plan import HALF, UNSIZED_MODEL, Plan
+from preflight.estimate.gpu.state import PAGED_STATE, quantized_bytes
 from preflight.estimate.gpu.step import Phases, phases_of
+from preflight.estimate.terms import possible
 from preflight.records.estimate import Estimate, Term
 from preflight.records.job import Job
 from preflight.records.machine import Machine
@@ -40,21 +41,24 @@ def estimate_gpu(job: Job, sizes: Sizes, machine: Machine) -> Estimate | None:
     dataset = []
     if holds_dataset:
         dataset, gaps = [*filter(None, [cache_size(job, sizes)])], gaps + cache_gaps(job, sizes)
-    fixed = [*dataset, context_term(machine), *nccl_terms(job)]
+    fixed = [*dataset, *_unquantized_experts(plan, sizes), context_term(machine), *nccl_terms(job)]
     whole = {name: [*lasting, *terms, *fixed, _slack(lasting, terms, shares)] for name, terms in phases.items()}
-    estimate = Estimate.peak(whole, gaps, _uncounted(plan, sizes) if plan else [])
+    estimate = Estimate.peak(whole, gaps)
     # bitsandbytes allocates paged state itself, so torch does not count it.
     counted = [term for term in lasting + dataset if term.name != PAGED_STATE]
     allocated = _expected(counted) + max(map(_expected, phases.values()))
     return replace(estimate, allocated=allocated, parameters=plan.total if plan else None)
 
 
-def _uncounted(plan: Plan, sizes: Sizes) -> list[str]:
+def _unquantized_experts(plan: Plan | None, sizes: Sizes) -> list[Term]:
     """Under transformers 5 a layer's experts are one tensor, which bitsandbytes leaves as it is."""
-    stacks = plan.architecture.stacks if plan.architecture else ()
-    has_experts = any(linear.copies > 1 for stack in stacks for linear in stack.linears)
-    quantizes = plan.quant_bits and sizes.model and not sizes.model.quant_bits
-    return ["16-bit experts under transformers 5"] if quantizes and has_experts else []
+    if not (plan and plan.architecture and plan.quant_bits and sizes.model and not sizes.model.quant_bits):
+        return []
+    stacks, ranks = plan.architecture.stacks, plan.job.world_size if plan.shards_weights else 1
+    count = sum(stack.repeats * linear.weights for stack in stacks for linear in stack.linears if linear.copies > 1)
+    return [
+        possible(plan.term("experts that transformers 5 keeps in 16 bits", count, HALF - quantized_bytes(plan), ranks))
+    ]
 
 
 def _expected(terms: list[Term]) -> int:

@@ -93,7 +93,9 @@ def test_quantization_leaves_the_embeddings_and_peft_widens_them():
 
 def test_experts_that_may_stay_unquantized_are_named():
     job = LLAMA | {"model.method": "qlora"}
-    assert not gpu(job).uncounted and "experts" in gpu(job | {"model.path": "mixtral-8x7b"}).uncounted[0]
+    mixture = gpu(job | {"model.path": "mixtral-8x7b"})
+    assert mixture.expected < 46.7e9 < 2 * 45e9 < mixture.high
+    assert not [term for term in gpu(job).terms if "experts" in term.name]
 
 
 def test_paged_state_is_neither_certain_nor_counted_by_torch():
