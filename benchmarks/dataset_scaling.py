@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import random
+import shutil
 import statistics
 import subprocess
 import sys
@@ -50,6 +51,12 @@ def write_jsonl(folder, size):
             file.write("".join(chance.sample(lines, len(lines))))
 
 
+def elsewhere(call, *arguments):
+    """In another process. A check's peak RSS starts at our own, so we stay small."""
+    with ProcessPoolExecutor(1) as pool:
+        return pool.submit(call, *arguments).result()
+
+
 class Run(NamedTuple):
     seconds: float
     cpu_seconds: float
@@ -82,9 +89,10 @@ def main():
     parent, is_met = parser.parse_args().folder, True
     for name, (write, amount) in CASES.items():
         with tempfile.TemporaryDirectory(dir=parent) as tenth, tempfile.TemporaryDirectory(dir=parent) as whole:
-            with ProcessPoolExecutor(1) as writer:  # a child's peak RSS starts at ours, so we stay small
-                truths = list(writer.map(write, (Path(tenth), Path(whole)), (amount, 10 * amount)))
+            truths = elsewhere(write, Path(tenth), amount), elsewhere(write, Path(whole), 10 * amount)
             runs = [(check(tenth), check(whole)) for _ in range(RUNS)]  # in turns, so that both meet the same load
+            for folder in (tenth, whole):
+                elsewhere(shutil.rmtree, folder)
         small, large = (Run(*map(statistics.median, zip(*side, strict=True))) for side in zip(*runs, strict=True))
         for count, run, truth in ((amount, small, truths[0]), (10 * amount, large, truths[1])):
             error = f"  size off by {run.cache / truth - 1:+.1%}" if truth else ""
