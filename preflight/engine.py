@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from preflight.estimate import estimate
 from preflight.estimate.placement import place
+from preflight.inputs.files import look_up
 from preflight.job import read_job
 from preflight.job.merge import merge_settings
 from preflight.job.native import read_settings
@@ -73,7 +74,7 @@ def read_machine(request: Request, reading: Reading) -> Machine:
     from preflight.machine.probe import probe
     from preflight.machine.target import Target
 
-    if request.sysroot and not os.path.isdir(request.sysroot):
+    if request.sysroot and not look_up(os.path.isdir, request.sysroot):
         raise InputError(f"--sysroot {request.sysroot}: no such folder")
     return probe(Target(reading, dict(os.environ), request.python, request.sysroot))
 

@@ -58,8 +58,8 @@ def text_of(verdict):
     return "\n".join([verdict.summary, *verdict.details, *(fix.full_text for fix in verdict.fixes)])
 
 
-def run_preflight(*arguments, env=None, timeout=300, **options):
+def run_preflight(*arguments, env=None, timeout=300, prefix=(), **options):
     """The real command, in a process of its own."""
-    command = [sys.executable, "-m", "preflight", *map(str, arguments)]
+    command = [*prefix, sys.executable, "-m", "preflight", *map(str, arguments)]
     environment = os.environ | {"PREFLIGHT_DEBUG": "1"} | (env or {})
     return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=timeout, **options)

@@ -25,11 +25,11 @@ def _lines(lines: dict[str, str], runtime: str | None, size: int) -> str:
 
 def more_ram(ctx: Context, estimate: Estimate, limited: bool) -> list[Fix]:
     machine, size = ctx.machine, enough_gib(estimate)
-    memory = machine.memory
+    memory, at_least = machine.memory, "at least " if estimate.gaps else ""
     if limited and (memory.total is None or estimate.expected < memory.total):
         in_use = (memory.limit or 0) - (memory.limit_available or memory.limit or 0)
         size += in_use // GiB
-        text = f"raise the memory limit to {size} GiB"
+        text = f"raise the memory limit to {at_least}{size} GiB"
         if memory.limit_source == REQUESTED:
             spelt = "resources.memory" in ctx.job.reading.spellings or not ctx.job.reading.scheduler
             paste = "" if spelt else _lines(MEMORY_LINES, machine.runtime, size)
@@ -42,7 +42,7 @@ def more_ram(ctx: Context, estimate: Estimate, limited: bool) -> list[Fix]:
             return [fix]
     if memory.total is not None and estimate.sized_high <= memory.total:
         return []
-    return [Fix(f"use a machine with {size_text(size * GiB)} of RAM")]
+    return [Fix(f"use a machine with {at_least}{size_text(size * GiB)} of RAM")]
 
 
 def more_shm(ctx: Context, estimate: Estimate) -> Fix:

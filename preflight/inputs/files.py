@@ -3,13 +3,15 @@
 import codecs
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from preflight.inputs.deadline import Stalled, within
 from preflight.records.errors import InputError
 from preflight.records.units import MiB, size_text
+
+T = TypeVar("T")
 
 MAX_TEXT_BYTES = 4 * MiB
 READ_SECONDS = 5.0
@@ -87,9 +89,17 @@ def locate(path: str, folders: Iterable[str]) -> str | None:
     return next((place for place in candidates(path, folders) if os.path.exists(place)), None)
 
 
+def look_up(call: Callable[[str], T], path: str) -> T:
+    """Ask the file system about a path that the user named, such as whether it is a folder."""
+    try:
+        return within(READ_SECONDS, lambda: call(path))
+    except Stalled as error:
+        raise InputError(f"{path}: {error}; is it on a stalled mount?") from None
+
+
 def write_text(path: str, text: str) -> None:
     """Replace the file in one step, so that a crash leaves the old one whole."""
-    target = os.path.realpath(path)
+    target = look_up(os.path.realpath, path)
     draft = f"{target}.{os.getpid()}.tmp"
     try:
         if os.path.exists(path) and not os.path.isfile(path):  # /dev/stdout must not be renamed over

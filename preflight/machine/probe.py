@@ -30,7 +30,7 @@ U = TypeVar("U")
 
 HOST_SECONDS = 6.0
 GPU_SECONDS = 15.0  # the driver's own limits are shorter, and say which call hung
-SOFTWARE_SECONDS = 30.0  # a cold environment on NFS
+SOFTWARE_SECONDS = 9.0  # a few dozen files, perhaps cold and on NFS
 
 
 class Probes:

@@ -26,7 +26,9 @@ def read_script(reading: Reading, scope: Scope) -> Reading:
     except FileNotFoundError:
         is_elsewhere = reading.scheduler in ("docker", "kubernetes") or is_unresolved(path)
         found = _unread(path, "no such file here", "" if is_elsewhere else "check the path and the working directory")
-    except (OSError, Stalled) as error:
+    except Stalled as error:
+        found = _unread(path, str(error), "check that its mount is up")
+    except OSError as error:
         found = _unread(path, reason(error), "" if os.path.isdir(path) else "check that it can be read")
     except SyntaxError as error:  # it may be written for a newer Python than ours
         found = _unread(path, f"line {error.lineno}: {error.msg}", "look at that line, unless it needs a newer Python")

@@ -51,7 +51,7 @@ def _job_variables(target: Target) -> Mapping[str, str]:
 
 def _installed(environment: Environment, reading: Reading, exports: Exports, cuda: str | None) -> Iterator[Extension]:
     required = {name.partition(".")[0] for name in reading.value("requires.extensions") or ()}
-    script = locate(reading.value("launch.script"), reading.folders) if reading.value("launch.script") else None
+    script = locate(reading.value("launch.script"), reading.folders) if reading.script else None
     beside_job = [os.path.dirname(os.path.abspath(script))] if script else []
     if required:
         beside_job = list(dict.fromkeys([*beside_job, os.getcwd(), *map(os.path.abspath, reading.folders)]))
