@@ -1,3 +1,17 @@
-from preflight.cli import main
+"""The `preflight` command."""
 
-raise SystemExit(main())
+import gc
+
+from preflight import cli
+
+
+def main() -> int:
+    # Collecting garbage during the imports and again at exit finds nothing, and takes a tenth of a check.
+    gc.set_threshold(100_000)
+    code = cli.main()
+    gc.freeze()
+    return code
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -13,6 +13,7 @@ from preflight.job.merge import merge_settings
 from preflight.job.native import read_settings
 from preflight.job.resolve import resolve
 from preflight.judge import Selection, judge
+from preflight.machine.nvidia.child import Survey
 from preflight.plugins import Check, load_checks
 from preflight.records.context import Context
 from preflight.records.errors import InputError
@@ -46,12 +47,18 @@ def gather(request: Request, say: Say = lambda step: None) -> Facts:
     if request.machine and (request.live or request.sysroot):
         other = "--live" if request.live else "--sysroot"
         raise InputError(f"{other} looks at this machine and --machine at another; pass only one")
-    checks = load_checks(request.plugins)
-    Selection(request.select, request.ignore).refuse_unknown(checks)
-    say("reading the job")
-    reading = read_job(request)
+    survey = None if request.machine else Survey(os.environ)  # the slowest probe needs nothing from the job
+    try:
+        checks = load_checks(request.plugins)
+        Selection(request.select, request.ignore).refuse_unknown(checks)
+        say("reading the job")
+        reading = read_job(request)
+    except BaseException:
+        if survey:
+            survey.abandon()
+        raise
     say("reading the machine")
-    machine = read_machine(request, reading)
+    machine = read_machine(request, reading, survey)
     say("sizing the model and the dataset")
     facts = Facts(request, checks, reading, machine, size_files(reading, request.online))
     if request.trace:
@@ -66,7 +73,7 @@ def gather(request: Request, say: Say = lambda step: None) -> Facts:
     return facts
 
 
-def read_machine(request: Request, reading: Reading) -> Machine:
+def read_machine(request: Request, reading: Reading, survey: Survey | None = None) -> Machine:
     if request.machine:
         from preflight.machine.file import load_machine
 
@@ -76,7 +83,7 @@ def read_machine(request: Request, reading: Reading) -> Machine:
 
     if request.sysroot and not look_up(os.path.isdir, request.sysroot):
         raise InputError(f"--sysroot {request.sysroot}: no such folder")
-    return probe(Target(reading, dict(os.environ), request.python, request.sysroot))
+    return probe(Target(reading, dict(os.environ), request.python, request.sysroot), survey)
 
 
 def context_of(facts: Facts, is_trial: bool = False) -> Context:

@@ -15,6 +15,7 @@ from preflight.machine.memory import probe_memory
 from preflight.machine.mounts import read_mounts
 from preflight.machine.network import probe_network
 from preflight.machine.nvidia import probe_nvidia
+from preflight.machine.nvidia.child import Survey
 from preflight.machine.runtime import can_submit_to_slurm, hostname, probe_runtime
 from preflight.machine.software import probe_software
 from preflight.machine.target import Target
@@ -56,9 +57,9 @@ class Probes:
         return answer
 
 
-def probe(target: Target) -> Machine:
+def probe(target: Target, survey: Survey | None = None) -> Machine:
     probes = Probes()
-    nvidia = probes.start("gpus", lambda: probe_nvidia(target), (None, Driver(), None), GPU_SECONDS)
+    nvidia = probes.start("gpus", lambda: probe_nvidia(target, survey=survey), (None, Driver(), None), GPU_SECONDS)
     software = probes.start("python", lambda: probe_software(target), (Python(), Torch(), None, None), SOFTWARE_SECONDS)
     host = _probe_host(target, probes)
     python, torch, extensions, jit = software()

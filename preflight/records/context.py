@@ -15,6 +15,8 @@ from preflight.records.sizes import Sizes
 
 @dataclass(frozen=True)
 class Context:
+    """The one argument of a check."""
+
     job: Job
     machine: Machine  # as the job will find it: with `launch.env` and `resources.*` applied
     estimates: Estimates

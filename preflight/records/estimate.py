@@ -39,6 +39,8 @@ class Gap(NamedTuple):
 
 @dataclass(frozen=True)
 class Estimate:
+    """A peak in bytes, as a range."""
+
     low: int  # resident for certain
     expected: int
     high: int | None  # None while there is a gap

@@ -55,6 +55,8 @@ class Health(NamedTuple):
 
 @dataclass(frozen=True)
 class Gpu:
+    """One card, or the MIG instance that stands for it."""
+
     name: str | None = None
     memory: Size | None = None
     free: Size | None = None
@@ -76,6 +78,8 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Driver:
+    """NVIDIA's driver, or why it does not answer."""
+
     version: Version | None = None
     cuda: Version | None = None
     libraries: tuple[str, ...] | None = None

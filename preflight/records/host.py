@@ -17,6 +17,8 @@ class Process(NamedTuple):
 
 @dataclass(frozen=True)
 class Memory:
+    """The host's RAM and the limits on it."""
+
     total: Size | None = None
     available: Size | None = None  # page cache and ZFS ARC above its minimum count as free
     swap: Size | None = None  # free swap that the job may use, after the cgroup's own cap
@@ -30,12 +32,16 @@ class Memory:
 
 @dataclass(frozen=True)
 class Shm:
+    """/dev/shm."""
+
     size: SizeLimit | None = None
     free: SizeLimit | None = None
 
 
 @dataclass(frozen=True)
 class Wsl:
+    """What can be seen of WSL's VM and of Windows."""
+
     host_memory: Size | None = None
     config: str | None = None  # the text of .wslconfig; None when there is no such file
     config_path: str | None = None  # where WSL looks for it
@@ -55,6 +61,8 @@ class NcclLine(NamedTuple):
 
 @dataclass(frozen=True)
 class Network:
+    """What the ranks can talk over."""
+
     interfaces: tuple[str, ...] | None = None  # up, and with an address
     infiniband: bool | None = None
     busy_ports: tuple[int, ...] | None = None
@@ -73,6 +81,8 @@ class Disk(NamedTuple):
 
 @dataclass(frozen=True)
 class Limits:
+    """What a process may hold: its ulimits."""
+
     open_files: CountLimit | None = None
     locked_memory: SizeLimit | None = None
     processes: CountLimit | None = None  # threads count too: the least of `ulimit -u` and the room under `pids.max`

@@ -12,6 +12,8 @@ from preflight.records.reading import Origin, Reading, Setting
 
 @dataclass(frozen=True)
 class Job:
+    """Its keys by section, and where each value came from."""
+
     launch: keys.Launch
     model: keys.Model
     train: keys.Train

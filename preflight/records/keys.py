@@ -23,6 +23,8 @@ def _key(default: Any, kind: str | tuple[Any, ...], meaning: str) -> Any:
 
 @dataclass(frozen=True)
 class Launch:
+    """How and where the ranks start."""
+
     nproc: int = _key(1, "ranks", "Processes per node; `auto` is one per visible GPU")
     nnodes: int = _key(1, "positive", "Nodes")
     device: str = _key("cuda", ("cuda", "cpu", "auto"), "Where it trains; `auto` uses GPUs if there are any")
@@ -38,6 +40,8 @@ class Launch:
 
 @dataclass(frozen=True)
 class Model:
+    """What is trained, and how it is loaded."""
+
     path: str | None = _key(None, "path", "A Hugging Face id, a model folder or a weights file")
     params: int | None = _key(None, "count", "Parameters, such as `8.03B`, when there are no files")
     trainable_params: int | None = _key(None, "count", "How many of them are trained")
@@ -57,6 +61,8 @@ class Model:
 
 @dataclass(frozen=True)
 class Train:
+    """One training step, and what is saved."""
+
     batch_size: int | None = _key(None, "positive", "Samples per device and step")
     global_batch_size: int | None = _key(None, "positive", "Batch size × accumulation × all ranks")
     seq_len: int | None = _key(None, "positive", "Tokens per sample")
@@ -78,6 +84,8 @@ class Train:
 
 @dataclass(frozen=True)
 class Optimizer:
+    """What keeps state for each trained weight."""
+
     name: str = _key("adamw", OPTIMIZERS, "The optimizer")
     impl: str = _key(None, ("foreach", "fused", "loop", "in-backward"), "Its implementation; follows the device")
     momentum: float = _key(0.0, "fraction", "SGD's momentum")
@@ -86,6 +94,8 @@ class Optimizer:
 
 @dataclass(frozen=True)
 class Dataset:
+    """The samples, and where they are cached."""
+
     path: str | None = _key(None, "path", "A file, folder or glob, sized by sampling")
     samples: int | None = _key(None, "count", "How many samples there are")
     sample_bytes: int | None = _key(None, "size", "One cached sample's size in RAM")
@@ -96,6 +106,8 @@ class Dataset:
 
 @dataclass(frozen=True)
 class Loader:
+    """Each rank's DataLoader."""
+
     num_workers: int = _key(0, "natural", "DataLoader workers per rank")
     prefetch_factor: int = _key(2, "positive", "Batches that each worker queues")
     pin_memory: bool = _key(False, "boolean", "Batches are copied to pinned memory")
@@ -107,12 +119,16 @@ class Loader:
 
 @dataclass(frozen=True)
 class Requires:
+    """What must be installed."""
+
     extensions: tuple[str, ...] = _key((), "names", "Import names of CUDA extensions, such as `tinycudann`")
     libraries: tuple[str, ...] = _key((), "names", "Driver libraries, such as `libnvoptix.so.1`")
 
 
 @dataclass(frozen=True)
 class Resources:
+    """What the job asks its scheduler for."""
+
     memory: int | None = _key(None, "size", "RAM asked of the scheduler, per node")
     shm: int | None = _key(None, "size", "The size of /dev/shm asked for")
     gpus: int | None = _key(None, "natural", "GPUs asked for, per node")
@@ -121,6 +137,8 @@ class Resources:
 
 @dataclass(frozen=True)
 class Measured:
+    """What `preflight measure` saw."""
+
     schema: int | None = _key(None, "schema", "The version of these keys")
     finished: bool = _key(None, "boolean", "The script did its steps; otherwise the sizes are lower bounds")
     import_bytes: int = _key(None, "size", "RAM of Python and torch alone")

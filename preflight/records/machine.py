@@ -11,6 +11,8 @@ from preflight.records.software import Extension, Jit, Python, Torch
 
 @dataclass(frozen=True)
 class Machine:
+    """A host that was probed, or one that a file describes."""
+
     hostname: str | None = None
     taken_at: str | None = None  # snapshots only: what was free or busy then is old news
     platform: str | None = None  # linux, darwin, win32

@@ -45,6 +45,8 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
+    """The job, the machine, the estimates and the verdicts of one run."""
+
     job: Job
     machine: Machine
     estimates: Estimates

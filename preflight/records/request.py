@@ -8,6 +8,8 @@ from preflight.records.reading import Setting
 
 @dataclass(frozen=True)
 class Request:
+    """The options of one run."""
+
     configs: tuple[str, ...] = ()
     command: tuple[str, ...] = ()  # the launch command, which is read and not run
     settings: Mapping[str, Setting] = field(default_factory=dict)  # `--set`, `--nproc` and `--nnodes`

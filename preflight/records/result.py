@@ -18,6 +18,8 @@ def worst(statuses: Iterable[Status]) -> Status:
 
 @dataclass(frozen=True)
 class Fix:
+    """One way to clear a finding."""
+
     text: str
     set: Mapping[str, Any] | None = None  # job keys to change; the engine tries them before they are offered
     paste: str = ""  # lines to copy as they are; filled from `set`, in the user's own key names, when empty
@@ -39,6 +41,8 @@ Fixes = Fix | str | Iterable[Fix | str] | None
 
 @dataclass(frozen=True)
 class Result:
+    """One finding of a check."""
+
     status: Status
     summary: str  # one line, with the need and the limit
     details: tuple[str, ...] = ()

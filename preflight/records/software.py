@@ -8,6 +8,8 @@ from preflight.records.fieldtypes import Capability, Version
 
 @dataclass(frozen=True)
 class Python:
+    """The job's interpreter."""
+
     version: Version | None = None
     path: str | None = None  # an interpreter that can be run
     guessed: bool | None = None  # the job may well run in another environment
@@ -15,6 +17,8 @@ class Python:
 
 @dataclass(frozen=True)
 class Torch:
+    """The build of torch that it would import."""
+
     installed: bool | None = None
     version: Version | None = None
     flavour: str | None = None  # cuda, cpu, rocm or xpu
@@ -32,6 +36,8 @@ class KernelGroup(NamedTuple):
 
 @dataclass(frozen=True)
 class Extension:
+    """A package with compiled CUDA code, or one that the job requires."""
+
     name: str | None = None
     version: Version | None = None
     archs: tuple[str, ...] | None = None  # of all its kernels together; empty when it was built without CUDA

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from preflight.machine.nvidia.child import ANSWER_SECONDS, Answers, ask_nvml
+from preflight.machine.nvidia.child import ANSWER_SECONDS, Answers, Survey
 from preflight.machine.nvidia.gpus import gpu_from
 from preflight.machine.nvidia.libraries import find_libraries
 from preflight.machine.nvidia.system import Cards, find_cards, jetson_model
@@ -20,9 +20,11 @@ _INIT_ERRORS = {
 }
 
 
-def probe_nvidia(target: Target, seconds: float = ANSWER_SECONDS) -> tuple[tuple[Gpu, ...] | None, Driver, str | None]:
+def probe_nvidia(
+    target: Target, seconds: float = ANSWER_SECONDS, survey: Survey | None = None
+) -> tuple[tuple[Gpu, ...] | None, Driver, str | None]:
     """The GPUs, the driver, and the maker of any other accelerator."""
-    answers = ask_nvml(target.environ, seconds)
+    answers = (survey or Survey(target.environ)).answers(seconds)
     libraries = _libraries(target, answers)
     problem, detail = _problem(answers)
     gpus: tuple[Gpu, ...] | None = None

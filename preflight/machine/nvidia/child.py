@@ -24,31 +24,44 @@ class Answers(NamedTuple):
     detail: str | None = None
 
 
-def ask_nvml(environ: Mapping[str, str], seconds: float = ANSWER_SECONDS) -> Answers:
-    script = os.path.join(os.path.dirname(__file__), "query.py")
-    command = [sys.executable or "", "-I", "-S", script, *(folder for folder in sys.path if os.path.isabs(folder))]
-    try:
-        child = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environ
-        )
-    except OSError as error:
-        return Answers({}, {}, "unreadable", f"no process could be started: {error.strerror}")
-    try:
-        output, hung = child.communicate(timeout=seconds)[0], False
-    except subprocess.TimeoutExpired as late:
-        output, hung = late.output or b"", True
-        child.kill()
-        with suppress(subprocess.TimeoutExpired):
-            child.communicate(timeout=KILL_SECONDS)
-    lines = [line for line in output.decode(errors="replace").splitlines() if line]
-    answers = _parsed(lines)
-    if "done" in answers.system:
-        return answers
-    last = lines[-1].strip("'")[:200] if lines else "loading NVML"
-    if hung:
-        return answers._replace(problem="hung", detail=f"{last} gave no answer in {seconds:g} s")
-    ending = f"signal {-child.returncode}" if child.returncode < 0 else f"exit code {child.returncode}"
-    return answers._replace(problem="unreadable", detail=f"{last} ({ending})")
+class Survey:
+    """Starts at once, so that the child can load NVML while we do other work."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        script = os.path.join(os.path.dirname(__file__), "query.py")
+        command = [sys.executable or "", "-I", "-S", script, *(folder for folder in sys.path if os.path.isabs(folder))]
+        self._child: subprocess.Popen[bytes] | OSError
+        try:
+            self._child = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=environ
+            )
+        except OSError as error:
+            self._child = error
+
+    def abandon(self) -> None:
+        if not isinstance(self._child, OSError):
+            self._child.kill()
+            with suppress(subprocess.TimeoutExpired):
+                self._child.communicate(timeout=KILL_SECONDS)
+
+    def answers(self, seconds: float) -> Answers:
+        child = self._child
+        if isinstance(child, OSError):
+            return Answers({}, {}, "unreadable", f"no process could be started: {child.strerror}")
+        try:
+            output, hung = child.communicate(timeout=seconds)[0], False
+        except subprocess.TimeoutExpired as late:
+            output, hung = late.output or b"", True
+            self.abandon()
+        lines = [line for line in output.decode(errors="replace").splitlines() if line]
+        answers = _parsed(lines)
+        if "done" in answers.system:
+            return answers
+        last = lines[-1].strip("'")[:200] if lines else "loading NVML"
+        if hung:
+            return answers._replace(problem="hung", detail=f"{last} gave no answer in {seconds:g} s")
+        ending = f"signal {-child.returncode}" if child.returncode < 0 else f"exit code {child.returncode}"
+        return answers._replace(problem="unreadable", detail=f"{last} ({ending})")
 
 
 def _parsed(lines: list[str]) -> Answers:
