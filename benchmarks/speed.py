@@ -2,7 +2,8 @@
 
     python -m benchmarks.speed [--python CUDA_ENV/bin/python] [--rival ENV/bin/torch-preflight]
 
-Run it on an idle machine, with an interpreter that has preflight installed by a plain `pip install .`.
+Run it on an idle machine, with an interpreter that has preflight installed by a plain `pip install .`, and
+that has torch unless `--python` is given.
 """
 
 import argparse
@@ -47,7 +48,7 @@ def run(command: list[str]) -> tuple[float, float]:
     _, status, usage = os.wait4(process.pid, 0)
     seconds = time.perf_counter() - started
     process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode not in (0, 1):
+    if process.returncode not in (0, int("job.yaml" in command)):  # a check may fail the job on this machine
         sys.exit(f"exit code {process.returncode}: {' '.join(command)}")
     return seconds, usage.ru_maxrss / 1024
 

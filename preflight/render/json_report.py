@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from preflight.machine.file import machine_data
+from preflight.machine.secrets import without_secrets
 from preflight.records.estimate import Estimate
 from preflight.records.report import Report, Verdict
 
@@ -25,7 +26,7 @@ def report_data(report: Report) -> dict[str, Any]:
         "schema": SCHEMA,
         "status": report.status,
         "job": {key: settings[key]._asdict() for key in sorted(settings)},
-        "machine": machine_data(report.machine),
+        "machine": machine_data(without_secrets(report.machine)),
         "estimates": {
             "host": host and _estimate(host),
             "shm": shm and _estimate(shm),

@@ -164,3 +164,11 @@ def test_the_python_api(tmp_path, capsys):
     with pytest.raises(preflight.ChecksFailed, match=r"cuda\.devices"):
         report.raise_for_failure()
     assert capsys.readouterr().out == ""
+
+
+def test_the_json_report_masks_what_may_be_secret_in_wslconfig(tmp_path):
+    (tmp_path / "wsl.json").write_text(
+        json.dumps({"wsl": {"config": "[wsl2]\nmemory=8GB\nkernelCommandLine=hunter2\n"}})
+    )
+    output = run_preflight("--machine", tmp_path / "wsl.json", "--format", "json").stdout
+    assert "memory=8GB" in output and "hunter2" not in output
