@@ -19,7 +19,7 @@ from pathlib import Path
 
 from tests.stubs import nvml
 
-IMPORTS = "import psutil, pynvml, packaging.version, rich.console, rich.table, yaml"
+IMPORTS = "import psutil, pynvml, rich.console, rich.table, yaml"
 JOB = """\
 launch: {nproc: 8}
 model: {path: meta-llama/Llama-3.1-8B}
@@ -31,7 +31,7 @@ RIVAL_JOB = "--params 8B --gpu a100-80gb --batch-size 1 --seq-len 4096 --world-s
 
 def commands(options: argparse.Namespace) -> dict[str, list[str]]:
     check = [str(Path(sys.executable).with_name("preflight")), "--config", "job.yaml"]
-    table = {"the five imports": [sys.executable, "-c", IMPORTS], "preflight": check}
+    table = {"the imports": [sys.executable, "-c", IMPORTS], "preflight": check}
     if options.python:
         table["preflight, CUDA environment"] = [*check, "--python", options.python]
     table["preflight, searching for fixes"] = [*check, "--set", "train.strategy=ddp", "--set", "train.batch_size=16"]
@@ -82,7 +82,7 @@ def main() -> None:
         seconds = {name: statistics.median(one[name][0] for one in rounds) for name in table}
         print(f"{'':<32}{'ms':>6}{'ratio':>7}{'MiB':>6}{'opened':>7}{'lookups':>9}{'MiB read':>10}")
         for name, command in table.items():
-            ratio, peak = seconds[name] / seconds["the five imports"], max(one[name][1] for one in rounds)
+            ratio, peak = seconds[name] / seconds["the imports"], max(one[name][1] for one in rounds)
             print(f"{name:<32}{seconds[name] * 1000:>6.0f}{ratio:>7.2f}{peak:>6.0f}{file_traffic(command)}")
 
 
