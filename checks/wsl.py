@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from preflight.inputs.wslconfig import Dropped, WslConfig
 
 SMALLEST_VM = 256 * MiB  # WSL raises any smaller setting to this
-USABLE_SHARE = 0.96  # of the setting, after the kernel's own: 4GB shows as 3932 MiB (microsoft/WSL issue 6890)
+USABLE_SHARE = 0.96  # of the setting, after the kernel's own: 4GB shows as 3932 MiB (microsoft/WSL#6890)
 MAX_LINES_NAMED = 5
 
 _RESTART = "wsl --shutdown"

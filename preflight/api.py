@@ -63,4 +63,5 @@ def run_checks(
 
 
 def _several(values: Path | Iterable[Path] | None) -> tuple[str, ...]:
-    return tuple(map(os.fspath, [values] if isinstance(values, str | os.PathLike) else values or ()))
+    several = [values] if isinstance(values, str | os.PathLike) else values or ()
+    return tuple(os.fspath(value) for value in several)

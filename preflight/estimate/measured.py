@@ -194,7 +194,7 @@ def _gpu(job: Job, formulas: Estimates, machine: Machine, shift: int) -> Estimat
     reserve = _measured(RESERVE, seen.gpu_reserved - seen.gpu_allocated, 0, 1)
     terms = [_measured(TENSORS, allocated, 1, 1), reserve, context_term(machine), *nccl_terms(job)]
     estimate = Estimate.peak({names.TRAINING: terms}, uncounted=["longer batches later on"])
-    return replace(estimate, allocated=allocated, parameters=formulas.gpu and formulas.gpu.parameters)
+    return replace(estimate, allocated=allocated, parameters=formulas.gpu.parameters if formulas.gpu else None)
 
 
 def _host_shift(job: Job, sizes: Sizes, machine: Machine, changes: dict[str, Any]) -> int:

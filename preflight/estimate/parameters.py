@@ -11,9 +11,8 @@ ADAPTER_SHARE_PER_RANK = 0.003 / 8
 
 _HEAD_NAMES = ("lm_head", "output")
 _ROLES = {  # Llama's, torchtune's and litgpt's names, which people use for any family
-    **{f"{role}_proj": role for role in ("q", "k", "v", "o", "gate", "up", "down", "qkv", "gate_up")},
-    **{"query": "q", "key": "k", "value": "v", "output_proj": "o", "w1": "gate", "w2": "down", "w3": "up"},
-}
+    f"{role}_proj": role for role in ("q", "k", "v", "o", "gate", "up", "down", "qkv", "gate_up")
+} | {"query": "q", "key": "k", "value": "v", "output_proj": "o", "w1": "gate", "w2": "down", "w3": "up"}
 
 
 def parameters(job: Job, sizes: Sizes) -> int | None:

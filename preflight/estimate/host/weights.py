@@ -67,7 +67,7 @@ def _may_stay_on_disk(plan: Plan, sizes: Sizes) -> bool:
     is_raw_pickle = sizes.model and not sizes.model.architecture and plan.job.model.load == "copy"
     keeps_type = _stored_bytes(sizes) in (None, plan.base_bytes)
     may_be_partitioned = plan.strategy == "zero3" or (
-        plan.shards_weights and plan.job.origin("model.load") == "default"
+        plan.job.train.strategy == "fsdp" and plan.job.origin("model.load") == "default"
     )
     return may_be_partitioned or (is_pretrained and keeps_type and not is_raw_pickle)
 

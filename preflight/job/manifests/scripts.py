@@ -66,7 +66,7 @@ def _with_doubt(reading: Reading, chosen: Candidate, strict: Search) -> Reading:
         return reading
     sure = read_surroundings(twin.command) if twin and is_one_of_several else twin and read_unwrapped(twin.command)
     known = sure.settings if sure else {}
-    settings = {}
+    settings: dict[str, Setting] = {}
     for key, setting in reading.settings.items():
         if key == "launch.env" or key.startswith("resources."):
             settings |= {key: known[key]} if key in known else {}

@@ -106,7 +106,7 @@ class Walk:
             self._state.join(branch)
 
     def _choose(self, arms: Iterable[tuple[Status, Body]]) -> None:
-        possible = []
+        possible: list[Body] = []
         for status, body in arms:
             if status and not possible:
                 self._body(body)
