@@ -22,12 +22,21 @@ _LEVEL = re.compile(
     r"|(?P<info>\b(?:INFO|DEBUG)\b(?!=))"
 )
 _GOES_ON = re.compile(r"\b(?:retrying|skipping|falling back|continuing|will retry|trying again)\b", re.IGNORECASE)
+_ADVICE = re.compile(r"\b(?:if you (?:see|get|hit|encounter|run into)|in case of|to (?:avoid|prevent))\b[^.]*$", re.I)
 _OF_THE_LAUNCHER = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "SignalException")
 _AFTERMATH = re.compile(
     r"(?:_?queue\.Empty|EOFError$|BrokenPipeError|ConnectionResetError|ConnectionRefusedError)"
     r"|.*(?:Pin memory thread exited|is killed by signal: Terminated|Caught \w+ in (?:DataLoader|replica|pin))"
 )
 _WHOLE_LOG = Fix("explain the whole log, with stderr: the reason is printed above the launcher's report")
+CUT_OFF = Sign(
+    "python-error",
+    "the log ends inside a traceback, before its exception",
+    (),
+    (Fix("explain the whole log: the reason is on the traceback's last line"),),
+    "likely",
+    Weight.BARE,
+)
 
 
 @dataclass
@@ -57,7 +66,9 @@ def is_warning(text: str, at: int, raised: Raised | None) -> bool:
     levels = [match.lastgroup for match in _LEVEL.finditer(text, max(at - 1000, 0), at)]
     if raised and raised.in_traceback:
         return levels[-1:] == ["warning"]
-    return levels[-1:] in (["warning"], ["info"]) or bool(_GOES_ON.search(text, max(at - 200, 0), at + 400))
+    start = max(at - 200, 0)
+    is_advice = not raised and _ADVICE.search(text, start, at)
+    return levels[-1:] in (["warning"], ["info"]) or bool(is_advice or _GOES_ON.search(text, start, at + 400))
 
 
 def quoted(text: str, at: int, start: int | None = None) -> str:

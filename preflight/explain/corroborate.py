@@ -103,7 +103,8 @@ def _higher_limit(cause: Cause, runtime: str | None, machine: Machine | None) ->
     lines = _LIMITS.get(cause.id, {})
     if cause.id == "shm":
         had = machine.shm.size if machine and machine.shm.size != UNLIMITED else None
-        size = max(USUAL_SHM_GIB, ceil(2 * (had or 0) / GiB))
+        ram = machine and machine.memory.total
+        size = "<N>" if had and ram and 2 * had > ram else max(USUAL_SHM_GIB, ceil(2 * (had or 0) / GiB))
         names = ["docker", "kubernetes"] if runtime is None else [runtime if runtime in lines else "host"]
         yield from (Fix(f"raise /dev/shm{_in(name)}", paste=lines[name].format(size=size)) for name in names)
     elif cause.id == "host-oom" and runtime in lines:

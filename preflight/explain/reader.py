@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, count
 
 from preflight.explain import patterns
-from preflight.explain.activity import STEPS_THAT_PROVE_LIFE, Stretch, read_stretch
-from preflight.explain.clues import Clue, is_warning, quoted, rank_in, sign_of_exception
+from preflight.explain.activity import STEPS_THAT_PROVE_LIFE, TRAINING, Stretch, read_stretch
+from preflight.explain.clues import CUT_OFF, Clue, is_warning, quoted, rank_in, sign_of_exception
 from preflight.explain.patterns import Aside
 from preflight.explain.sieve import Sieve
 from preflight.explain.signs import exits
@@ -31,6 +31,7 @@ class Notes:
     mentions: dict[str, Line] = field(default_factory=dict)
     failed_attempts: Counter[str] = field(default_factory=Counter)  # by the id of how they ended
     line_count: int = 0
+    ends_in_steps: bool = False  # with no word of having finished
 
 
 def read_log(blocks: Iterable[bytes]) -> Notes:
@@ -63,6 +64,9 @@ class _Reader:
             self._sieve.wants_next = self._tracebacks.is_open
         self._same_line = []
         self._look_back(at_end=True)
+        for rank, raised in self._tracebacks.cut_off():
+            if raised.frame:
+                _file(self._kept, self._clue(CUT_OFF, raised.frame, 0, rank, raised))
         self._keep_pending()
         self._notes.clues = sorted(chain(*self._kept.values()), key=lambda clue: clue.place)
         self._notes.line_count = self._sieve.line_count
@@ -178,6 +182,8 @@ class _Reader:
     def _look_back(self, at_end: bool = False) -> None:
         stretch = read_stretch(chain(self._same_line, self._sieve.take_earlier()))
         self._same_line = []
+        if at_end:
+            self._notes.ends_in_steps = stretch.doing == TRAINING and not stretch.succeeded
         if stretch.doing or not self._pending:
             self._scene = Stretch(stretch.doing or self._scene.doing, stretch.last_output or self._scene.last_output)
         if not self._pending:

@@ -1,6 +1,7 @@
 """Python's tracebacks, as they arrive: behind prefixes, interleaved, flattened or stripped of indentation."""
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from preflight.explain.activity import doing_in
@@ -48,6 +49,10 @@ class Tracebacks:
     @property
     def is_open(self) -> bool:
         return bool(self._open)
+
+    def cut_off(self) -> Iterator[tuple[int | None, Raised]]:
+        """At the end of the log: by rank, those that reached the top of the program and lack their exception."""
+        return ((rank, raised) for rank, raised in self._open.items() if raised.uncaught)
 
     def read(self, line: Line, rank: int | None) -> Raised | None:
         text = line.text

@@ -54,12 +54,18 @@ def weigh(notes: Notes) -> Explanation:
 
 
 def _with_revived(notes: Notes) -> list[Clue]:
-    """Other ranks may run on for a while after the exception that the launcher then dies of."""
+    """Steps may follow a fatal exception: other ranks run on, and buffered output is written last."""
     lost, clues = notes.outlived, notes.clues
     exited = any(clue.report in (exits.FIRST, exits.FINAL) and clue.sign.id == "exit-code" for clue in clues)
-    if not (lost and lost.uncaught and exited) or any(clue.sign.weight > Weight.ECHO for clue in clues):
-        return notes.clues
-    return [replace(lost, sign=lost.sign._replace(certainty="likely")), *clues]
+    if not (lost and lost.uncaught) or any(clue.sign.weight > Weight.ECHO for clue in clues):
+        return clues
+    if exited:
+        return [replace(lost, sign=lost.sign._replace(certainty="likely")), *clues]
+    # A handler at the top of a module prints the same, most often for an optional import.
+    is_import = lost.raised and lost.raised.name in ("ImportError", "ModuleNotFoundError")
+    if notes.ends_in_steps and not is_import:
+        return [replace(lost, sign=lost.sign._replace(certainty="possible")), *clues]
+    return clues
 
 
 def _leads(clues: Sequence[Clue]) -> list[Clue]:

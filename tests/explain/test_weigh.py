@@ -91,11 +91,45 @@ def test_a_workers_own_exception_is_the_one_shown():
     assert any("data.py" in quote.text for quote in cause.quotes)
 
 
-@pytest.mark.parametrize("error", [raised("ConnectionError: hub", top="fetch"), raised(GPU_FULL), GPU_FULL])
+@pytest.mark.parametrize("error", [raised("ConnectionError: hub", top="fetch"), raised("ImportError: x"), GPU_FULL])
 def test_an_error_that_the_job_outlives_is_no_cause(error):
     clean = explained(steps(), error, steps(start=5))
     assert (clean.causes, clean.dismissed[0].reason) == ((), "the job went on after it")
     assert ids(error, steps(), died(-11)) == ["segfault"]
+
+
+def test_an_exception_at_the_top_stays_possible_until_the_job_ends_well():
+    cause = first(raised(GPU_FULL), steps())
+    assert (cause.id, cause.certainty) == ("gpu-oom", "possible")
+    assert ids(raised(GPU_FULL), steps(), "Training complete") == []
+    assert ids(raised(GPU_FULL), steps(), "Saving model checkpoint to out") == []
+    assert ids(raised(GPU_FULL), steps(), died(-11)) == ["segfault"]
+
+
+def test_a_log_that_is_cut_inside_a_traceback():
+    cause = first(steps(), raised("").rstrip())
+    assert (cause.id, cause.certainty) == ("python-error", "likely") and "model.py" in cause.quotes[0].text
+    assert ids(died(-9), raised("").rstrip()) == ["host-oom"]
+
+
+def test_advice_is_no_failure():
+    advice = "Tip: if you see CUDA out of memory, lower --batch"
+    assert (ids(advice), ids(advice, raised("KeyError: 1"))) == ([], ["python-error"])
+
+
+@pytest.mark.parametrize(
+    ("line", "id"),
+    [
+        ("/env/bin/python: No module named trainer", "python-error"),
+        ("job.sh: line 4: torchrun: command not found", "exit-code"),
+        (
+            raised("RuntimeError: object on a CUDA device but torch.cuda.is_available() is False."),
+            "driver",
+        ),
+    ],
+)
+def test_a_launch_that_never_began(line, id):
+    assert ids("job.sh: line 2: module: command not found", line) == [id]
 
 
 def test_a_log_that_ends_in_steps_has_outlived_a_message():

@@ -95,6 +95,8 @@ SIGNS = (
             r"ImportError: libcuda\.so",
             r"libcuda\.so cannot found",
             r"could not select device driver",
+            r"on a CUDA device but torch\.cuda\.is_available\(\) is False",
+            r"No supported gpu backend found",
         ),
         (Fix("give the job a GPU: docker run --gpus all, or #SBATCH --gres=gpu:1"), _DRIVER),
     ),

@@ -23,8 +23,17 @@ SIGNS = (
     Sign(
         "python-error",
         "Python did not find the script",
-        (r": can't open file '",),
-        (Fix("check its path on every node, and the working directory"),),
+        (r": can't open file '", r": No module named [\w.]+$", r": Error while finding module specification for"),
+        (Fix("check its path on every node, the working directory, and which Python runs it"),),
+    ),
+    Sign(
+        "exit-code",
+        "the shell did not find the launcher",
+        tuple(
+            f"{name}: (?:command )?not found" for name in ("python", "python3", "torchrun", "accelerate", "deepspeed")
+        ),
+        (Fix("activate the job's environment before the launch, on every node"),),
+        weight=Weight.VAGUE,
     ),
     Sign(
         "port-in-use",
