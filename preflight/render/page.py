@@ -19,6 +19,8 @@ DEFAULT_WIDTH, LEAST_WIDTH, MOST_WIDTH = 80, 50, 120
 GAP, NARROWEST_COLUMN = 2, 12
 STATUS_STYLES: dict[Status, str] = {"pass": "green", "warn": "bold yellow", "fail": "bold red", "skip": "dim"}
 
+_WORD = r" *(?:(?:GPU|rank|node) (?=\d))?[^ ]+(?: [KMGT]iB[^ ]*|(?<=\d) s\b[^ ]*)?"
+
 Part = str | tuple[str, str]  # text, or text and its style
 
 
@@ -94,13 +96,13 @@ def _column_widths(rows: Sequence[Sequence[str]], room: int) -> list[int]:
 
 
 def _wrapped(text: str, width: int) -> list[str]:
-    """Breaks at spaces, but never inside a size such as `90.9 GiB`. A word that is too long is folded."""
+    """Breaks at spaces, but never inside `90.9 GiB`, `120 s` or `GPU 0`. A word that is too long is folded."""
     if cell_len(text) <= width and text.isprintable():
         return [text]
     lines = []
     for paragraph in text.expandtabs().split("\n"):
         line = ""
-        for word in re.findall(r" *[^ ]+(?: [KMGT]iB[^ ]*)?", paragraph):
+        for word in re.findall(_WORD, paragraph):
             if line and cell_len(line + word) > width:
                 lines.append(line)
                 line, word = "", word.lstrip(" ")

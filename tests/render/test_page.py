@@ -23,6 +23,11 @@ def test_a_size_stays_on_one_line():
     assert drawn([["x" * 73 + " (90.9 GiB)"]]) == ["x" * 73, "(90.9 GiB)"]
 
 
+def test_a_number_stays_with_what_it_counts():
+    assert drawn([["x" * 75 + " GPU 0"]]) == ["x" * 75, "GPU 0"]
+    assert drawn([["x" * 75 + " 120 s"]]) == ["x" * 75, "120 s"]
+
+
 def test_colour_is_added_around_the_text_only(monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
