@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
+from dataclasses import replace
 from typing import Any
 
 from preflight import engine
@@ -15,6 +16,8 @@ from preflight.cli.check import show
 from preflight.cli.options import Parser, add_check_options, parse, request_from
 from preflight.inputs.files import write_text
 from preflight.records.errors import InputError
+from preflight.records.report import Verdict
+from preflight.records.result import Fix
 from preflight.render.progress import Progress
 
 STEPS = 5
@@ -32,10 +35,11 @@ clean up. Linux only.
   preflight measure -o measured.yaml -- torchrun --nproc_per_node 6 train.py
   preflight --config measured.yaml    # later, and instantly"""
 
-STOPPED_EARLY = """\
-preflight: stopped early, as the job cannot fit. It may need much more than is
-shown. To see it all, measure with --ignore memory -o FILE, then check FILE.
-"""
+STOPPED_EARLY = "preflight: stopped early, as the job cannot fit; it may need much more\n"
+MEASURE_ALL = Fix(
+    "measure the rank to its end, to learn what really fits",
+    paste="preflight measure --ignore memory -o measured.yaml -- YOUR LAUNCH COMMAND\npreflight --config measured.yaml",
+)
 
 HEADING = "# Written by `preflight measure`. Sizes are bytes. Check with it: preflight --config THIS_FILE\n"
 
@@ -58,10 +62,20 @@ def main(arguments: Sequence[str]) -> int:
         say_error("".join(["preflight: the script's last output:\n", *(f"  {line}\n" for line in lines)]))
     if measurement.reason == "fails":
         say_error(STOPPED_EARLY)
+        report = replace(report, checks=tuple(map(_without_promises, report.checks)))
     show(report, options, sys.stdout)
     if options.output:
         write_text(options.output, _file_text(measurement.values, options.output))
     return report.exit_code(options.strict)
+
+
+def _without_promises(verdict: Verdict) -> Verdict:
+    """The script was still growing, so a change that fits what was seen of it may not fit the rest."""
+    worst, *others = verdict.findings
+    if verdict.id not in ("memory.host", "memory.shm") or worst.status != "fail":
+        return verdict
+    hedged = (Fix(f"{fix.text}; this may not be enough") if fix.set else fix for fix in worst.fixes)
+    return verdict._replace(findings=(replace(worst, fixes=(MEASURE_ALL, *hedged)), *others))
 
 
 def _options(arguments: Sequence[str]) -> argparse.Namespace:

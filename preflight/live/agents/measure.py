@@ -56,7 +56,19 @@ def run(argv: list[str]) -> None:
     else:
         sys.argv = argv
         sys.path.insert(0, os.path.dirname(os.path.realpath(argv[0])))
-        runpy.run_path(argv[0], run_name="__main__")
+        run_file(os.path.join(os.getcwd(), argv[0]))
+
+
+def run_file(path: str) -> None:
+    """`runpy` would make `__file__` and `sys.argv[0]` the same, where Python makes only the first absolute."""
+    if not os.path.isfile(path) or path.endswith((".pyc", ".pyz", ".zip")):
+        runpy.run_path(path, run_name="__main__")
+        return
+    with open(path, "rb") as file:
+        code = compile(file.read(), path, "exec", dont_inherit=True)
+    script = sys.modules["__main__"] = ModuleType("__main__")
+    script.__file__ = path
+    exec(code, vars(script))
 
 
 def keep_sockets_in_our_folder() -> None:

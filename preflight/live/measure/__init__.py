@@ -28,7 +28,7 @@ class Measurement(NamedTuple):
     facts: engine.Facts  # with the values laid over the job
     values: dict[str, Any]  # the `measured.*` keys, without their prefix
     reason: Reason  # why the run ended
-    output: str  # the last that the script wrote, if it died
+    output: str  # the last that the script wrote, if it died or never stepped
 
 
 def measure(facts: engine.Facts, limits: Limits, say: Callable[[str, str], None]) -> Measurement:
@@ -54,7 +54,7 @@ def measure(facts: engine.Facts, limits: Limits, say: Callable[[str, str], None]
     is_finished = reason == "finished" or (reason == "ended" and ending.code == 0 and tally.steps > 0)
     note = _note(reason, ending, tally, limits, is_finished)
     kept = values(is_finished)
-    output = ending.output if reason == "ended" and not is_finished else ""
+    output = ending.output if reason in ("ended", "time") and not is_finished else ""
     return Measurement(_with_values(facts, kept, note, *_stand_in_notes(tally)), kept, reason, output)
 
 
@@ -111,7 +111,8 @@ def _note(reason: Reason, ending: Ending, tally: Tally, limits: Limits, is_finis
         return Note(f"the script was stopped {when}: it had run for {limits.seconds:g} s", longer)
     if ending.code == 0:
         return Note("the script ended without an optimizer step", "measure a command that trains with torch.optim")
-    error = (tally.heard.get("error") or ending.failure or "").strip().splitlines()
+    silent_exit = ending.code not in (None, 1) and f"exit code {ending.code}"  # its last line may be any output
+    error = (tally.heard.get("error") or silent_exit or ending.failure or "").strip().splitlines()
     return Note(f"the script died {when}: {''.join(error[:1])[:300]}", "see its output above, then measure again")
 
 

@@ -39,6 +39,8 @@ def test_it_stops_once_the_job_cannot_fit(tmp_path):
 
     assert (run.done.returncode, run.checks["memory.host"]["status"]) == (1, "fail")
     assert "stopped early" in run.done.stderr
+    fixes = run.checks["memory.host"]["fixes"]
+    assert "--ignore memory" in fixes[0]["text"] and not any("set" in fix for fix in fixes)
     assert run.host["low"] > 1024 * MiB and run.host["high"] is None
     assert not (tmp_path / "loaded").exists()
 
@@ -76,7 +78,12 @@ def test_the_guard_reads_this_machine():
 
 @pytest.mark.parametrize(
     ("death", "words"),
-    [("open('labels.json')", "FileNotFoundError"), ("os.abort()", "SIGABRT"), ("exit('no such flag')", "no such flag")],
+    [
+        ("open('labels.json')", "FileNotFoundError"),
+        ("os.abort()", "SIGABRT"),
+        ("exit('no such flag')", "no such flag"),
+        ("exit(3)", "exit code 3"),
+    ],
 )
 def test_a_script_that_dies_gives_its_error_and_a_lower_bound(tmp_path, death, words):
     body = f"import os, time\ncache = b'x' * 2**29\nprint('its last words')\ntime.sleep(1)\n{death}"
@@ -89,11 +96,23 @@ def test_a_script_that_dies_gives_its_error_and_a_lower_bound(tmp_path, death, w
     assert run.host["expected"] > 1024 * MiB and run.host["high"] is None
 
 
-def test_the_time_limit(tmp_path):
-    write_script(tmp_path, "import time; time.sleep(999)", with_torch=False)
-    run = Run(tmp_path, "--timeout=0.5", command=torchrun(2))
+def test_the_script_finds_itself_as_under_python(tmp_path):
+    body = """
+        import os, pickle, sys
+        os.chdir(os.path.dirname(__file__))
+        def local(size: int): ...
+        exit(f"{sys.argv} {pickle.loads(pickle.dumps(local)).__annotations__}")
+    """
+    write_script(tmp_path, body, with_torch=False)
 
-    assert "--timeout" in run.text("job.config")
+    assert "['train.py'] {'size': <class 'int'>}" in Run(tmp_path, command=torchrun(2)).text("job.config")
+
+
+def test_the_time_limit(tmp_path):
+    write_script(tmp_path, "import time; print('waiting for rank 1'); time.sleep(999)", with_torch=False)
+    run = Run(tmp_path, "--timeout=3", command=torchrun(2))
+
+    assert "--timeout" in run.text("job.config") and "waiting for rank 1" in run.done.stderr
     assert not processes_in(tmp_path)
 
 
