@@ -12,7 +12,7 @@ from preflight.job.manifests.search import Candidate, Script, Search
 from preflight.job.merge import merge
 from preflight.job.scope import Scope
 from preflight.records.errors import InputError
-from preflight.records.reading import Note, Reading
+from preflight.records.reading import Note, Reading, Setting
 
 _GIVE_THE_COMMAND = "add the line that starts the training: preflight ... -- torchrun ..."
 

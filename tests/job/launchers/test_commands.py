@@ -69,7 +69,7 @@ def test_mpirun():
 def test_docker_run():
     write("project/job.yaml", "train.batch_size: 9")
     reading = command(
-        "docker run --rm -it --gpus '\"device=0,2\"' -m 32gb -e NCCL_DEBUG -v ./project:/work image "
+        "docker run --rm -it --gpus '\"device=0,2\"' -m 32gb -e NCCL_DEBUG -v ./project:/srv image "
         "torchrun --nproc_per_node gpu train.py --config /srv/job.yaml",
         NCCL_DEBUG="INFO",
         PET_NNODES="9",
