@@ -1,11 +1,13 @@
 """Judging compiled code, torch's own or an extension's, against the job's GPUs."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from preflight import Context, Fix, Result
+from preflight.records.gpu import Gpu
 
 from .installs import name_the_interpreter, update_driver
-from .stakes import Hit, hit_by, knows_software, leave_out, model, verdict
+from .stakes import Hit, hit_by, knows_software, leave_out, model, verdict, visible
 from .targets import Support, Target, shown, support
 
 
@@ -18,22 +20,25 @@ class Code(NamedTuple):
     def built_for(self) -> str:
         return f"{self.name} is built for {shown(self.targets)}"
 
+    def supports(self, ctx: Context, *levels: Support) -> Callable[[Gpu], bool]:
+        return lambda gpu: support(self.targets, gpu.capability, self.ptx_from, ctx.machine.driver) in levels
+
     def hit(self, ctx: Context, *levels: Support) -> Hit:
-        driver = ctx.machine.driver
-        return hit_by(ctx, lambda gpu: support(self.targets, gpu.capability, self.ptx_from, driver) in levels)
+        return hit_by(ctx, self.supports(ctx, *levels))
 
     def cannot_run(self, ctx: Context, fixes: list[Fix], is_needed: bool) -> Result | None:
-        hit = self.hit(ctx, Support.NONE, Support.PTX_TOO_NEW)
+        lacks_code = self.supports(ctx, Support.NONE, Support.PTX_TOO_NEW)
+        hit = hit_by(ctx, lacks_code)
         if not hit.gpus:
             return None
         effect = 'its first kernel dies with "no kernel image is available for execution on the device"'
         if not self.hit(ctx, Support.NONE).gpus:
             fixes = [*fixes, update_driver(ctx, self.ptx_from)]
             effect = "its PTX would do, but the driver is too old to compile that"
-        gpu = hit.gpus[0][1]
+        gpu, unusable = hit.gpus[0][1], [(number, gpu) for number, gpu in visible(ctx) if lacks_code(gpu)]
         return verdict(is_needed and hit.is_certain and knows_software(ctx))(
             f"{self.name} has no code for the {model(gpu)}",
-            [*fixes, *leave_out(ctx, hit.gpus), *name_the_interpreter(ctx)],
+            [*fixes, *leave_out(ctx, unusable), *name_the_interpreter(ctx)],
             details=[f"{self.built_for}, and the GPU's compute capability is {gpu.capability}", effect],
         )
 

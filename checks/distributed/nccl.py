@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from preflight import Context, Result, check
+from preflight import Context, Fix, Result, check
 from preflight.estimate.room import gpus_in_use
 from preflight.records.gpu import Gpu
 from preflight.records.result import Fixes
@@ -23,6 +23,10 @@ def nccl_settings_are_valid(ctx: Context) -> Iterator[Result]:
     env = machine.env or {}
     settings = [name for name in env if re.match(r"(TORCH_)?(N+C+L+|NCC|NCLC|CNCL)[_-]", name.upper())]
     lines = machine.network.nccl_lines
+    asks_for_nccl = job.launch.backend == "nccl" and job.origin("launch.backend") in ("stated", "guessed")
+    if asks_for_nccl and job.launch.device == "cpu" and job.world_size > 1:
+        yield _nccl_on_the_cpu(ctx)
+        return
     if job.is_described and not job.uses_nccl:
         yield Result.skip("one rank needs no NCCL" if job.world_size == 1 else "the job does not use NCCL")
         return
@@ -41,6 +45,12 @@ def nccl_settings_are_valid(ctx: Context) -> Iterator[Result]:
     else:
         summary = f"{plural(len(settings), 'setting')}, and none is wrong" if settings else "NCCL's defaults apply"
         yield Result.ok(summary, details=[shown(ctx, name) for name in settings])
+
+
+def _nccl_on_the_cpu(ctx: Context) -> Result:
+    is_sure = all(ctx.job.origin(key) == "stated" for key in ("launch.backend", "launch.device", "launch.nproc"))
+    gloo = Fix("use the gloo backend", set={"launch.backend": "gloo"})
+    return (Result.fail if is_sure else Result.warn)("NCCL needs GPUs, and the job runs on the CPU", gloo)
 
 
 def _fatal(ctx: Context, summary: str, fix: Fixes, details: list[str], subject: str) -> Result:

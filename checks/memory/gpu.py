@@ -63,6 +63,6 @@ def fits_on_the_gpu(ctx: Context) -> Result:
 
 
 def smallest_card(estimate: Estimate) -> str | None:
-    """The smallest that holds the upper bound, or else the expected peak."""
-    needs = (estimate.sized_high, estimate.expected)
+    """The smallest that holds the upper bound, or else the expected peak. With gaps, the least that could do."""
+    needs = (estimate.expected,) if estimate.gaps else (estimate.sized_high, estimate.expected)
     return next((name for need in needs for name, size in CARDS.items() if need <= size), None)

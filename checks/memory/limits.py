@@ -38,7 +38,7 @@ def more_ram(ctx: Context, estimate: Estimate, limited: bool) -> list[Fix]:
     if machine.wsl:
         from ..wsl import more_memory
 
-        if fix := more_memory(machine, estimate.sized_high):
+        if fix := more_memory(machine, estimate.sized_high) or more_memory(machine, estimate.expected):
             return [fix]
     if memory.total is not None and estimate.sized_high <= memory.total:
         return []

@@ -32,7 +32,8 @@ def compare(estimate: Estimate, room: Room, available: str = "available") -> Res
         summary += "; fits only with swap"
         details.append(f"it would lean on {size_text(room.swap)} of swap, and run very slowly while it does")
     elif status == "warn" and estimate.expected <= room.free and not estimate.gaps:
-        summary = f"needs {estimate.need_text}, up to {size_text(estimate.sized_high)}; {there}"
+        likely = f"needs {estimate.need_text}," if estimate.expected else "may need"
+        summary = f"{likely} up to {size_text(estimate.sized_high)}; {there}"
     return Result(status, summary, tuple(details), tuple(dict.fromkeys(fixes)), gauge=Gauge(estimate.terms, room.free))
 
 
@@ -40,7 +41,8 @@ def _details(estimate: Estimate) -> list[str]:
     phase = f"peak during {estimate.phase}" if estimate.phase else "peak"
     if estimate.high is None:
         unsized = " and ".join(dict.fromkeys(gap.what for gap in estimate.gaps))
-        lines = [f"{phase}; this is a lower bound, without {unsized}"]
+        kind = "a guess" if estimate.is_guess else "a lower bound"
+        lines = [f"{phase}; this is {kind}, without {unsized}"]
     else:
         lines = [f"{phase}; between {size_text(estimate.low)} and {size_text(estimate.high)}"]
     return lines + ([f"not counted: {', '.join(estimate.uncounted)}"] if estimate.uncounted else [])

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal
 
+from preflight.estimate.parameters import parameters
 from preflight.records.estimate import Estimate, Gap
 from preflight.records.job import Job
 from preflight.records.sizes import Sizes
@@ -62,7 +63,10 @@ def bounded(
     if gpus > job.launch.nproc and not job.is_certain("launch.nproc"):
         spread = formula(job.with_values(changes | {"launch.nproc": gpus}), _without_dropped(sizes, changes))
         estimate = replace(estimate, low=min(estimate.low, spread.low if spread else 0))
-    return estimate if resource == "shm" else _with_unmodelled(estimate, resource, job)
+    if resource == "shm":
+        return estimate
+    is_guess = bool(sizes.model and sizes.model.guessed and sizes.model.parameters == parameters(job, sizes))
+    return _with_unmodelled(replace(estimate, is_guess=is_guess), resource, job)
 
 
 def _cheapest_reading(resource: Resource, job: Job) -> dict[str, Any]:
@@ -85,7 +89,7 @@ def _without_dropped(sizes: Sizes, changes: dict[str, Any]) -> Sizes:
 def _with_unmodelled(estimate: Estimate, resource: Resource, job: Job) -> Estimate:
     for part in job.reading.unmodelled:
         factor = part.high_factor if resource == "gpu" else part.high_factor or UNBOUNDED_HOST_FACTOR
-        gaps = (Gap(part.what, "measure it: preflight measure -- YOUR COMMAND"),) if factor is None else ()
+        gaps = (Gap(part.what, "measure it: preflight measure -- YOUR LAUNCH COMMAND"),) if factor is None else ()
         high = None if factor is None or estimate.high is None else round(estimate.high * max(factor, 1))
         low = round(estimate.low * min(part.low_factor, 1))
         estimate = replace(estimate, low=low, high=high, gaps=estimate.gaps + gaps)

@@ -87,6 +87,8 @@ class _Search:
             return self._now
         trial = self._trial(plan)
         fit = fit_of(trial, self._memory)
+        if getattr(trial.estimates, self._memory) is None:  # all that we knew of has left this memory
+            fit = Fit(Estimate.peak({"": []}, self._now.estimate.gaps), self._now.room)
         if fit is None or len(fit.estimate.gaps) > len(self._now.estimate.gaps):
             return None
         return fit if can_apply(_changes(plan), trial.job) else None
@@ -133,10 +135,10 @@ class _Search:
         assert fit is not None
         *firsts, last = (move.text for move in plan)
         text = f"{', '.join(firsts)}, and {last}" if firsts else last
-        notes = [fit.estimate.need_text]
+        notes = [f"needs {fit.estimate.need_text}"] if fit.estimate.sized_high else []
         notes += [] if fit.is_comfortable else ["still tight"]
         notes += ["changes the results"] if any(move.changes_results for move in plan) else []
-        return Fix(f"{text} (needs {'; '.join(notes)})", set=_changes(plan))
+        return Fix(f"{text} ({'; '.join(notes)})" if notes else text, set=_changes(plan))
 
 
 def _changes(plan: Sequence[Move]) -> dict[str, object]:

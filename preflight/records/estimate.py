@@ -50,6 +50,7 @@ class Estimate:
     uncounted: tuple[str, ...] = ()  # what the job does not describe: `the dataset`
     allocated: int | None = None  # GPU only: predicts torch.cuda.max_memory_allocated()
     parameters: int | None = None  # GPU only: of the base model
+    is_guess: bool = False  # the model's size is one, so the need may as well be smaller
 
     @property
     def sized_high(self) -> int:
@@ -60,7 +61,7 @@ class Estimate:
     def need_text(self) -> str:
         if not self.expected and self.high:
             return f"at most {size_text(self.high)}"
-        return f"{'at least ' if self.gaps else ''}{size_text(self.expected)}"
+        return f"{'about ' if self.is_guess else 'at least ' if self.gaps else ''}{size_text(self.expected)}"
 
     @classmethod
     def peak(

@@ -203,3 +203,10 @@ def test_forks(job, status):
 def test_the_line_that_touches_cuda_before_a_fork_is_named():
     job = reading_of({"launch.start_method": "fork"}, script=ScriptFacts(cuda_before_fork="train.py:12: x.cuda()"))
     assert "train.py:12" in text_of(verdicts(job)["dist.fork"])
+
+
+def test_nccl_cannot_join_ranks_on_the_cpu():
+    job = {"launch.nproc": 2, "launch.device": "cpu", "launch.backend": "nccl"}
+    verdict = verdicts(job)["dist.nccl"]
+    assert verdict.status == "fail" and verdict.fixes[0].set == {"launch.backend": "gloo"}
+    assert verdicts(job | {"launch.device": "auto"}, {"gpus": []})["dist.nccl"].status == "skip"

@@ -181,3 +181,31 @@ def test_a_job_given_by_flags_alone_gets_its_fixes_as_flags():
     text = text_of(verdicts(flags, {"shm": {"size": "64MiB"}})["memory.shm"])
     assert "--set train.grad_accum=" in text
     assert "train.grad_accum:" not in text
+
+
+def test_a_size_from_a_name_is_not_called_a_lower_bound():
+    guessed = {"model.path": "acme/foo-70b-chat"}
+    verdict = verdicts(guessed)["memory.gpu"]
+    assert verdict.status == "warn" and verdict.summary.startswith("needs about ")
+    assert "lower bound" not in text_of(verdict)
+    assert verdicts(guessed | {"model.params": "7B"})["memory.gpu"].summary.startswith("needs at least ")
+
+
+def test_a_dataset_that_is_not_here_does_not_make_an_unknown_job_pass():
+    assert "model and dataset unknown" in host({"dataset.path": "/no/such/folder"}, None).summary
+
+
+def test_a_dataset_that_alone_overflows_the_gpu_is_moved_to_ram():
+    verdict = verdicts(cached(100) | {"dataset.cache": "gpu"})["memory.gpu"]
+    assert verdict.status == "fail" and verdict.fixes[0].set == {"dataset.cache": "ram"}
+
+
+def test_a_need_that_is_only_possible_is_said_once():
+    summary = verdicts({"launch.nproc": 2}, {"shm": {"size": "64MiB"}})["memory.shm"].summary
+    assert summary.startswith("may need up to ") and "at most" not in summary
+
+
+def test_wsl_is_given_what_windows_can_spare_before_another_machine_is_advised():
+    job = {"model.params": "7B", "model.load": "copy", "train.precision": "bf16-true"}
+    verdict = host(job, {"memory": {"total": "15.5GiB"}, "wsl": {"host_memory": "32GiB"}})
+    assert "memory=30GB" in text_of(verdict) and "use a machine" not in text_of(verdict)
