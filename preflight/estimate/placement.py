@@ -24,7 +24,8 @@ def place(machine: Machine, reading: Reading, is_local: bool, python_chosen: boo
     gets_its_own = reading.scheduler in ("kubernetes", "docker") or (reading.scheduler and machine.is_snapshot)
     allocated = _is_allocation(machine) and not gets_its_own
     submits = is_local and reading.scheduler in ("slurm", "kubernetes") and not allocated
-    runs_elsewhere = bool(reading.sources) and (submits or bool(machine.login_node))
+    lacks_gpus = reading.scheduler and not allocated and reading.value("resources.gpus") and machine.gpus == ()
+    runs_elsewhere = bool(reading.sources and (submits or lacks_gpus or machine.login_node))
     if runs_elsewhere:
         machine = _without_hardware(machine)
     if is_local and reading.scheduler in ("kubernetes", "docker"):

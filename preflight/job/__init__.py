@@ -20,7 +20,8 @@ def read_job(request: Request) -> Reading:
 
         readings.append(read_command(request.command, scope))
     flags = tuple(dict.fromkeys(setting.source for key, setting in request.settings.items() if key != "ignore"))
-    readings.append(read_rank(scope.inherited, merge(*readings), bool(request.command)))
+    rank = read_rank(scope.inherited, merge(*readings), bool(request.command))
+    readings.append(replace(rank, foreign=False) if flags else rank)  # our flags are our own format, in a rank too
     reading = merge(*readings, Reading(request.settings, sources=flags))
     if reading.value("launch.script"):
         from preflight.job.script import read_script

@@ -18,6 +18,11 @@ from preflight.records.reading import Reading
 def read_config(path: str, overrides: Sequence[str] = (), scope: Scope | None = None) -> Reading:
     """`overrides` are the `key=value` words of a launch command, in the file's own key names."""
     text = read_text(path)
+    if path.endswith(".py"):
+        raise InputError(
+            f"{path}: Python is never run, so it cannot be a config; give the launch command after `--` "
+            "and what it lacks with --set, or use `preflight measure`"
+        )
     if manifests.is_shell_script(path, text):
         from preflight.job.manifests.scripts import read_shell_script
 

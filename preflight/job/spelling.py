@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from preflight.job.manifests import CONFIG_SUFFIXES
 from preflight.records.job import Job
 
 
@@ -41,6 +42,14 @@ def _line(key: str, job: Job, changed: Job) -> str | None:
         return f"{source} {value}"
     if source == "--set" or all(name.startswith("--") for name in job.reading.sources):
         return "--set " + shlex.quote(f"{key}={yaml_value(value)}")
-    if job.reading.foreign and job.origin(key) != "stated":
+    if (job.reading.foreign and job.origin(key) != "stated") or not _has_job_file(job):
         return None
     return f"{key}: {yaml_value(value)}"
+
+
+def _has_job_file(job: Job) -> bool:
+    """Our key names mean nothing in a command or a job script, and a measurement is not there to be edited."""
+    if any(key.startswith("measured.") for key in job.reading.settings):
+        return False
+    is_launch = "launch.launcher" in job.reading.settings and not job.inside_rank
+    return not is_launch or any(source.endswith(CONFIG_SUFFIXES) for source in job.reading.sources)

@@ -71,3 +71,8 @@ def test_under_a_real_torchrun_one_rank_reports():
     report = json.loads(done.stdout)
     assert report["job"]["launch.nproc"] == {"value": 2, "origin": "stated", "source": "LOCAL_WORLD_SIZE"}
     assert [check["status"] for check in report["checks"] if check["id"] == "dist.rendezvous"] == ["skip"]
+
+
+def test_a_job_given_by_flags_fails_inside_a_rank_as_it_does_outside():
+    flags = ("--set", "launch.device=cpu", "--set", "model.params=900B", "--select", "memory.host")
+    assert run_preflight(*flags, env=TORCHRUN | {"LOCAL_RANK": "0"}).returncode == 1

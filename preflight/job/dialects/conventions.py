@@ -153,6 +153,7 @@ CONVENTIONS = (
         _weights_file,
     ),
     Convention("model.method", "qlora use_qlora load_in_4bit use_4bit", _when_on("qlora")),
+    Convention("model.method", ".bits quantization_bit", lambda bits: "qlora" if scalars.integer(bits) == 4 else None),
     Convention("model.method", "lora use_lora lora_enable lora.enabled lora.enable use_peft", _when_on("lora", "full")),
     Convention("model.method", "finetuning_type peft_method peft_type"),
     Convention(

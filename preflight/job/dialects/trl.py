@@ -60,7 +60,9 @@ def _read_method(draft: Draft) -> None:
             "dataset_name", "dataset_mixer", "dataset_mixture", "datasets"
         )
         draft.assume("model.method", "full", origin="framework" if is_stock else "default")
-    draft.spell_choices("model.method", {"lora": {"use_peft": True}, "qlora": {"use_peft": True, "load_in_4bit": True}})
+    if tree.syntax != "flag" or tree.has("use_peft", "dataset_name"):  # any other script would refuse TRL's flags
+        choices = {"lora": {"use_peft": True}, "qlora": {"use_peft": True, "load_in_4bit": True}}
+        draft.spell_choices("model.method", choices)
 
 
 def _read_length(draft: Draft) -> None:

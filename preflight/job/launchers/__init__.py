@@ -32,6 +32,12 @@ _LAUNCHERS = {  # the first words of a command, and the function that reads the 
     ("llamafactory-cli", "train"): "llamafactory.read",
     ("lmf", "train"): "llamafactory.read",
     ("-m", "llamafactory.cli", "train"): "llamafactory.read",
+    ("litgpt", "finetune"): "litgpt.read_lora",
+    ("litgpt", "finetune_lora"): "litgpt.read_lora",
+    ("litgpt", "finetune_full"): "litgpt.read_full",
+    ("litgpt", "pretrain"): "litgpt.read_full",
+    ("yolo", "train"): "ultralytics.read",
+    **{("yolo", task, "train"): "ultralytics.read" for task in ("detect", "segment", "classify", "pose", "obb")},
 }
 MAX_WRAPPER_WORDS = 40
 SHELLS = ("bash", "sh", "zsh", "dash", "ksh")

@@ -64,7 +64,8 @@ class Draft:
             if written is not UNKNOWN:
                 return parse(written)
             problem = "is not known before the run"
-            fix = f"give it with --set {key}=VALUE" if key and KEYS[key].kind != "path" else ""
+            is_needed = key and (key == "model.path" or KEYS[key].kind != "path")
+            fix = f"give it with --set {key}=VALUE" if is_needed else ""
         except ValueError as error:
             if is_auto(written):
                 return None
