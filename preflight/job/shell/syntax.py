@@ -3,58 +3,67 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from preflight.job.shell.tokens import MAX_NESTING, HereDocument, Place, Scanner, Text, Token, Unreadable, Word, literal
 
 
-class Simple(NamedTuple):
+@dataclass(frozen=True)
+class Simple:
     words: tuple[Word, ...]
     place: Place
     document: HereDocument | None = None  # its standard input
     output: Word = ()  # the file after `>`
 
 
-class Pipeline(NamedTuple):
+@dataclass(frozen=True)
+class Pipeline:
     stages: Body
     is_negated: bool
 
 
-class Chain(NamedTuple):
+@dataclass(frozen=True)
+class Chain:
     """`first && second || third`"""
 
     first: Node
     rest: tuple[tuple[bool, Node], ...]  # each with the status that lets it run
 
 
-class Branches(NamedTuple):
+@dataclass(frozen=True)
+class Branches:
     """`if`, `while` and `until`. The first body whose condition holds runs; an empty condition always does."""
 
     arms: tuple[tuple[Body, Body], ...]
     repeats: bool = False
 
 
-class For(NamedTuple):
+@dataclass(frozen=True)
+class For:
     name: str
     items: tuple[Word, ...] | None  # None: the arguments, or a count
     body: Body
 
 
-class Case(NamedTuple):
+@dataclass(frozen=True)
+class Case:
     subject: Word
     arms: tuple[tuple[tuple[Word, ...], Body], ...]
 
 
-class Group(NamedTuple):
+@dataclass(frozen=True)
+class Group:
     body: Body
     is_subshell: bool
 
 
-class Function(NamedTuple):
+@dataclass(frozen=True)
+class Function:
     name: str
     body: Node
 
 
+# Not named tuples: mypy takes minutes to match on a recursive union of those.
 Node = Simple | Pipeline | Chain | Branches | For | Case | Group | Function
 Body = tuple[Node, ...]
 
