@@ -10,6 +10,9 @@ from preflight.sizing.dataset.formats import Piece
 POINTER_BYTES = 8
 SMALL_OBJECT_BYTES = 512  # beyond it an object comes from malloc, which adds a header
 ALIGNMENT = 16
+LAST_SHARED = 256  # of the integers that CPython keeps one of
+ONE_DIGIT = 2**30  # integers below it all have one size
+LONG_LIST = 8  # items, from which looking at their types at once saves time
 # The sum of object sizes was 6% below to 2% above measured RAM; other versions of Python differ a little more.
 OBJECTS_LOW = 0.85
 OBJECTS_HIGH = 1.15
@@ -24,7 +27,17 @@ def _is_shared(value: object) -> bool:
     """Python keeps one of each of these."""
     if isinstance(value, str):
         return len(value) < 2 and value < "\u0100"
-    return value is None or (isinstance(value, int) and -5 <= value <= 256)
+    return value is None or (isinstance(value, int) and -5 <= value <= LAST_SHARED)
+
+
+def _number_bytes(values: list[Any]) -> int | None:
+    """Of the items of a long list of floats or of token ids, which are most of some files. None for any other list."""
+    kinds = set(map(type, values)) if len(values) >= LONG_LIST else None
+    if kinds == {float}:
+        return len(values) * allocated(0.5)
+    if kinds == {int} and min(values) >= 0 and max(values) < ONE_DIGIT:
+        return sum(value > LAST_SHARED for value in values) * allocated(LAST_SHARED + 1)
+    return None
 
 
 def measure(records: Iterable[Any], disk: int, shares_keys: bool = False) -> Piece:
@@ -40,7 +53,10 @@ def measure(records: Iterable[Any], disk: int, shares_keys: bool = False) -> Pie
                 keys.update(value)
                 unseen += value.values()
             elif isinstance(value, list):
-                unseen += value
+                if (own := _number_bytes(value)) is None:
+                    unseen += value
+                else:
+                    size, touched, numbers = size + own, touched + own, numbers + len(value)
             elif isinstance(value, str):
                 letters += len(value)
             elif value is not None:

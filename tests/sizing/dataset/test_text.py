@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from preflight.sizing.dataset.objects import POINTER_BYTES, allocated, measure
 from tests.sizing.dataset.samples import RECORDS, as_lines, held_by, records, sentence, size_of, why_unsized
 
 
@@ -145,3 +146,10 @@ def test_a_csv_of_numbers_may_be_packed(tmp_path):
 def test_what_cannot_be_parsed_is_unknown(tmp_path, name, content, reason):
     (tmp_path / name).write_bytes(content)
     assert reason in why_unsized(tmp_path / name)
+
+
+@pytest.mark.parametrize("values", [[n / 3 for n in range(40)], list(range(200, 300)), [-100, 7, 2**70] * 9])
+def test_a_long_list_of_numbers_costs_what_its_items_do_one_by_one(values):
+    whole, items = measure([values], 1), measure(values, 1)
+    assert whole.values == len(values)
+    assert whole.ram - allocated(values) - POINTER_BYTES == items.ram - len(values) * POINTER_BYTES
