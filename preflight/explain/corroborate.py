@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from math import ceil
 
+from preflight.explain.signs.memory import REFUSED_RAM
 from preflight.records.explanation import Cause, Explanation
 from preflight.records.limit_lines import MEMORY_LINES, SHM_LINES
 from preflight.records.machine import Machine
@@ -64,7 +65,7 @@ def corroborate(explanation: Explanation, machine: Machine | None, report: Repor
 def _on_the_machine(cause: Cause, machine: Machine) -> Iterator[str]:
     memory, limits = machine.memory, machine.limits
     if cause.id == "host-oom":
-        if memory.oom_kills is not None:
+        if memory.oom_kills is not None and cause.summary != REFUSED_RAM:  # nothing is killed for that
             kills = plural(memory.oom_kills, "OOM kill") if memory.oom_kills else "no OOM kill"
             doubt = "" if memory.oom_kills else ": the job ran elsewhere, or something else killed it"
             yield f"the {'cgroup' if memory.limit_source else 'machine'} counts {kills}{doubt}"

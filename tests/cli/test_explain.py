@@ -70,3 +70,14 @@ def test_unreadable_input(tmp_path, name, says):
     (tmp_path / "bad.gz").write_bytes(gzip.compress(b"x")[:10] + b"\xff" * 50)
     done = run_preflight("explain", tmp_path / name)
     assert (done.returncode, done.stdout) == (2, "") and says in done.stderr
+
+
+def test_the_machine_adds_nothing_misleading(tmp_path):
+    (tmp_path / "m.yaml").write_text("memory: {total: 16GiB, oom_kills: 0}\nshm: {size: 16GiB}\nruntime: docker")
+
+    def explained(line):
+        (tmp_path / "log").write_text(line)
+        return run_preflight("explain", "log", "--machine", "m.yaml", cwd=tmp_path).stdout
+
+    assert "no OOM kill" in explained("Killed") and "OOM kill" not in explained("MemoryError")
+    assert "--shm-size=<N>g" in explained("Bus error (core dumped)")

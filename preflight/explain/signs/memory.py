@@ -3,6 +3,7 @@
 from preflight.explain.signs.sign import MEASURE, Sign, Weight, check_with
 from preflight.records.result import Fix
 
+REFUSED_RAM = "an allocation of RAM failed"
 LESS_RAM = (Fix("launch fewer ranks or DataLoader workers: each holds its own copy"), MEASURE)
 LESS_SHM = (Fix("use fewer DataLoader workers; num_workers=0 needs no shared memory"),)
 _LESS_GPU = (
@@ -102,7 +103,7 @@ SIGNS = (
     ),
     Sign(
         "host-oom",
-        "an allocation of RAM failed",
+        REFUSED_RAM,
         (
             r"DefaultCPUAllocator: (?:can't allocate|not enough) memory",
             r"\[Errno 12\] Cannot allocate memory",
