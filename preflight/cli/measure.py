@@ -38,7 +38,7 @@ clean up. Linux only.
 STOPPED_EARLY = "preflight: stopped early, as the job cannot fit; it may need much more\n"
 MEASURE_ALL = Fix(
     "measure the rank to its end, to learn what really fits",
-    paste="preflight measure --ignore memory -o measured.yaml -- YOUR LAUNCH COMMAND\npreflight --config measured.yaml",
+    paste="preflight measure --ignore memory -o rank.yaml -- YOUR LAUNCH COMMAND\npreflight --config rank.yaml",
 )
 
 HEADING = "# Written by `preflight measure`. Sizes are bytes. Check with it: preflight --config THIS_FILE\n"

@@ -25,6 +25,7 @@ _SHAPING_KEYS = (
     *("model.lora_rank", "model.lora_targets", "model.lora_dropout", "model.lora_dtype"),
 )
 _WITHOUT = "check without --trace, or run `preflight measure` on a GPU"
+_CORRECT = "correct that if it is the model's fault, or run `preflight measure` on a GPU"
 
 
 def trace_step(ctx: Context, python: str | None, say: Callable[[str], None]) -> Sizes:
@@ -41,7 +42,7 @@ def trace_step(ctx: Context, python: str | None, say: Callable[[str], None]) -> 
     answer = ending.results[0] if ending.results else {"error": ending.failure or "the model's code exited"}
     if "error" in answer:
         no_torch = "No module named 'torch'" in answer["error"]
-        cure = "name the training environment with --python" if no_torch else answer.get("cure", _WITHOUT)
+        cure = "name the training environment with --python" if no_torch else answer.get("cure", _CORRECT)
         return _without_trace(ctx.sizes, answer["error"], cure)
     return ctx.sizes._replace(trace=_trace(job, step["batch_sizes"], answer))
 

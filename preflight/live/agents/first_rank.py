@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 import threading
@@ -22,17 +23,39 @@ _NAMES_THE_FIRST = re.compile(
 
 
 def install(send: Callable[[Any], None]) -> None:
-    main_thread = threading.get_ident()
+    watcher = Watcher(send)
+    threading.Thread(target=watcher.poll, daemon=True).start()
+    sys.addaudithook(watcher.audit)
 
-    def watch() -> None:
-        was_alone = False
+
+class Watcher:
+    def __init__(self, send: Callable[[Any], None]) -> None:
+        self._send = send
+        self._pid, self._main_thread = os.getpid(), threading.get_ident()
+        self._lock = threading.Lock()
+        self._was_alone = self._is_auditing = False
+
+    def poll(self) -> None:
         while True:
             time.sleep(POLL_SECONDS)
-            if is_alone(sys._current_frames().get(main_thread)) != was_alone:
-                was_alone = not was_alone
-                send({"alone": was_alone})
+            self._look()
 
-    threading.Thread(target=watch, daemon=True).start()
+    def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """`json.load` and `pickle.load` keep the GIL, so polling would find their branch only once they are done."""
+        if event != "open" or self._is_auditing or str(arguments[0]).endswith((".py", ".pyc")):
+            return
+        if (os.getpid(), threading.get_ident()) == (self._pid, self._main_thread):
+            self._is_auditing = True  # a look opens files too
+            try:
+                self._look()
+            finally:
+                self._is_auditing = False
+
+    def _look(self) -> None:
+        with self._lock:
+            if is_alone(sys._current_frames().get(self._main_thread)) != self._was_alone:
+                self._was_alone = not self._was_alone
+                self._send({"alone": self._was_alone})
 
 
 def is_alone(frame: FrameType | None) -> bool:

@@ -57,6 +57,20 @@ def test_what_only_rank_0_loads_fails_nothing(tmp_path):
     assert "without an optimizer step" in run.checks["job.config"]["summary"]
 
 
+def test_a_load_that_keeps_the_gil_is_given_to_its_branch(tmp_path):
+    (tmp_path / "labels.json").write_text("[" + "[]," * 1_000_000 + "0]")
+    body = """
+        import json, os, time
+        if os.environ['RANK'] == '0':
+            labels = json.load(open('labels.json'))
+            time.sleep(0.5)
+    """
+    write_script(tmp_path, body, with_torch=False)
+    run = Run(tmp_path, command=torchrun(8))
+
+    assert run.value("measured.setup_bytes") < 30 * MiB < run.value("measured.first_rank_setup_bytes")
+
+
 def test_it_stops_before_the_machine_is_full(tmp_path, monkeypatch):
     def free_ram():  # on a machine with 300 MiB to spare
         pid = (tmp_path / "pid").read_text() if (tmp_path / "pid").exists() else ""
