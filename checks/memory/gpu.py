@@ -1,7 +1,10 @@
 """GPU memory."""
 
+from dataclasses import replace
+
 from preflight import Context, Fix, Result, check
-from preflight.estimate.room import gpu_room, gpus_in_use
+from preflight.estimate.gpu.state import PAGED_STATE
+from preflight.estimate.room import Room, gpu_room, gpus_in_use, may_get_other_gpus
 from preflight.records.estimate import Estimate
 from preflight.records.units import MiB
 
@@ -20,6 +23,10 @@ CARDS = {
 }
 CROWDED = 0.7  # of the room: beyond it, a need with unknown activations counts as tight
 
+NUMBER_AS_LISTED = Fix(
+    "CUDA may give the job a larger card of this machine; number them as nvidia-smi does, and choose",
+    paste="export CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES=...",
+)
 SAME_STATE = (
     "Adam and AdamW hold the same state, so swapping them saves nothing; a fused or 8-bit optimizer and sharding do"
 )
@@ -58,8 +65,19 @@ def fits_on_the_gpu(ctx: Context) -> Result:
         if estimate.expected > room.capacity and (card := smallest_card(estimate)):
             fixes.append(Fix(f"use a larger GPU: {'at least ' if estimate.gaps else ''}{card}"))
         fixes = fixes or [Fix("shard the model over more GPUs") if estimate.expected > room.free else MEASURE]
+    if room.most > room.capacity and may_get_other_gpus(job, ctx.machine):
+        fixes.insert(0, NUMBER_AS_LISTED)
+    result = _with_paging(result, estimate, room)
     is_adam = job.optimizer.name in ("adam", "adamw") and job.model.method == "full"
     return with_fixes(result, fixes, [SAME_STATE] if is_adam and estimate.sized_high > room.free * CROWDED else [])
+
+
+def _with_paging(result: Result, estimate: Estimate, room: Room) -> Result:
+    paged = sum(term.expected for term in estimate.terms if term.name == PAGED_STATE)
+    if not estimate.expected - paged <= room.free < estimate.expected:
+        return result
+    detail = "paged state moves to RAM when the GPU is full, so the job should run, with slower steps"
+    return replace(result, summary=f"{result.summary}; fits by paging", details=(*result.details, detail))
 
 
 def smallest_card(estimate: Estimate) -> str | None:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from preflight.records.estimate import Estimate
-from preflight.records.gpu import Gpu
+from preflight.records.gpu import Gpu, order_is_certain
 from preflight.records.job import Job
 from preflight.records.machine import Machine
 from preflight.records.result import Status
@@ -55,10 +55,27 @@ def gpus_in_use(job: Job, machine: Machine) -> tuple[Gpu, ...]:
 
 def gpu_room(job: Job, machine: Machine) -> tuple[int, Room] | None:
     """The number and room of the tightest GPU that gets a rank."""
+    rooms = _gpu_rooms(gpus_in_use(job, machine), job, machine)
+    if not rooms:
+        return None
+    number, room = min(rooms, key=lambda entry: (entry[1].most, entry[1].free))
+    if may_get_other_gpus(job, machine):
+        largest = sorted((room.most for _, room in _gpu_rooms(machine.gpus or (), job, machine)), reverse=True)
+        room = room._replace(most=min(largest[: len(rooms)], default=room.most))
+    return number, room
+
+
+def may_get_other_gpus(job: Job, machine: Machine) -> bool:
+    """CUDA numbers unlike cards fastest first, and not as they are listed."""
+    gpus = machine.gpus or ()
+    return len(gpus_in_use(job, machine)) < len(gpus) and not order_is_certain(gpus, machine.env or {})
+
+
+def _gpu_rooms(gpus: tuple[Gpu, ...], job: Job, machine: Machine) -> list[tuple[int, Room]]:
     rooms = []
-    for number, gpu in enumerate(gpus_in_use(job, machine)):
+    for number, gpu in enumerate(gpus):
         free = _least(gpu.memory, gpu.free)
         if free is not None and not gpu.unified:
             capacity = free if gpu.memory is None else max(gpu.memory - (gpu.reserved or 0), free if gpu.free else 0)
             rooms.append((number, _room(free, capacity, job, machine)))
-    return min(rooms, key=lambda entry: (entry[1].most, entry[1].free), default=None)
+    return rooms

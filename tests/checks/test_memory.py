@@ -209,3 +209,18 @@ def test_wsl_is_given_what_windows_can_spare_before_another_machine_is_advised()
     job = {"model.params": "7B", "model.load": "copy", "train.precision": "bf16-true"}
     verdict = host(job, {"memory": {"total": "15.5GiB"}, "wsl": {"host_memory": "32GiB"}})
     assert "memory=30GB" in text_of(verdict) and "use a machine" not in text_of(verdict)
+
+
+def test_a_small_card_that_is_listed_first_fails_a_job_only_if_it_is_sure_to_get_a_rank():
+    job = {"model.path": "gpt2-xl", "train.batch_size": 1, "train.seq_len": 512}
+    cards = {"gpus": [{"name": "GTX 1650", "memory": "4GiB"}, {"name": "A100", "memory": "80GiB"}]}
+    unsure = verdicts(job, cards)["memory.gpu"]
+    assert unsure.status == "warn" and "CUDA_DEVICE_ORDER" in text_of(unsure)
+    assert verdicts(job, cards | {"env": {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}})["memory.gpu"].status == "fail"
+    assert verdicts(job | {"launch.nproc": 2}, cards)["memory.gpu"].status == "fail"
+
+
+def test_a_paged_optimizer_that_overflows_is_said_to_run():
+    job = {"model.params": "3B", "train.precision": "bf16-true", "optimizer.name": "paged_adamw"}
+    verdict = verdicts(job, {"gpus": [{"memory": "24GiB"}]})["memory.gpu"]
+    assert verdict.status == "warn" and verdict.summary.endswith("fits by paging")
