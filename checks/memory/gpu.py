@@ -42,7 +42,11 @@ def fits_on_the_gpu(ctx: Context) -> Result:
         return Result.skip("the job runs on the CPU")
     if estimate is None:
         if job.uses_cuda and (job.model.path or job.model.checkpoint or job.model.factory):
-            cure = "pass --trace" if job.model.factory else "set model.params, or point model.path at its folder"
+            cure = (
+                "trace it with --trace, or set model.params"
+                if job.model.factory
+                else "set model.params, or point model.path at its folder"
+            )
             return Result.warn("the model could not be sized", cure)
         return Result.skip("no model is described; set model.path or model.params")
     if any(gpu.unified for gpu in gpus_in_use(job, ctx.machine)):

@@ -31,8 +31,14 @@ def read_job(request: Request) -> Reading:
         from preflight.job.measured import recall
 
         reading = recall(reading, request.command)
+    if request.command and not request.configs and "--set" not in flags and _may_need_no_gpu(reading):
+        reading = replace(reading, foreign=True)  # nothing is in our format, so our default device proves nothing
     notes = tuple(note for note in reading.notes if not _is_answered(note, reading))
     return replace(reading, notes=notes, foreign=reading.foreign and bool(reading.sources))
+
+
+def _may_need_no_gpu(reading: Reading) -> bool:
+    return not reading.script.names_cuda if reading.script else not reading.value("launch.script")
 
 
 def _is_answered(note: Note, reading: Reading) -> bool:

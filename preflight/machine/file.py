@@ -117,7 +117,7 @@ def _read_list(kind: Any, value: Any, key: str) -> tuple[Any, ...]:
 def _read_record(record: type, data: dict[str, Any], key: str) -> Any:
     hints, prefix = _hints(record), f"{key}." if key else ""
     if record is Torch and data.get("cuda", "") is None and scalars.is_empty(data.get("flavour")):
-        data["flavour"] = "cpu"
+        data["flavour"] = next((name for name in ("rocm", "xpu") if f"+{name}" in str(data.get("version"))), "cpu")
     values = {}
     for name, value in data.items():
         if name not in hints:

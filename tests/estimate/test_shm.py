@@ -16,6 +16,7 @@ BATCHES = {"train.batch_size": 2, "loader.sample_shape": [MiB], "loader.dtype": 
 LOADER = """
 import multiprocessing, sys, torch
 workers, batch_size = map(int, sys.argv[1:])
+multiprocessing.set_start_method("fork")
 tried = multiprocessing.Semaphore(0)
 
 def collate(samples):

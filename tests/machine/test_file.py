@@ -94,3 +94,7 @@ def values_of(kind):
 @given(values_of(Machine))
 def test_machine_files_round_trip(machine):
     assert machine_from(parse_document(json.dumps(machine_data(machine)), "a.json").data, "a.json") == machine
+
+
+def test_a_rocm_build_without_cuda_is_no_cpu_build():
+    assert machine_from({"torch": {"version": "2.8.0+rocm6.4", "cuda": None}}, "m.yaml").torch.flavour == "rocm"

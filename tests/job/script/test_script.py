@@ -153,3 +153,15 @@ def test_a_missing_script_or_a_pipe_is_a_warning():
     assert "no such file" in warnings(read())[0]
     os.mkfifo("train.py")
     assert "not a regular file" in warnings(read())[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "status"),
+    [
+        ("import torch\nmodel = build().cuda()", "fail"),
+        ("import torch\ndevice = 'cuda' if torch.cuda.is_available() else 'cpu'", "warn"),
+        ("from transformers import Trainer", "warn"),
+    ],
+)
+def test_without_a_gpu_a_bare_command_fails_only_if_its_script_asks_for_cuda(text, status):
+    assert verdicts(read(text, ("torchrun", "--nproc_per_node=2")), {"gpus": []})["cuda.devices"].status == status

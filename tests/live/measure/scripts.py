@@ -20,6 +20,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, TensorDataset
 
+torch.multiprocessing.set_start_method("fork", force=True)  # these scripts have no `__main__` guard
+
 def train(batches, model=None, each_step=lambda: None):
     model = model or torch.nn.Linear(8, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
