@@ -8,7 +8,7 @@ from preflight.records.units import size_text
 from preflight.render import words
 from preflight.render.page import Page, Part, badge
 
-BAR_WIDTH = 14
+BAR_WIDTH = 12
 SMALL_SHARE = 0.01  # terms below this share of the total fold into one row
 
 

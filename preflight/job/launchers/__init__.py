@@ -16,7 +16,7 @@ from preflight.job.scope import Scope
 from preflight.records.errors import InputError
 from preflight.records.reading import Note, Reading
 
-_LAUNCHERS = {  # the first words of a command, and the function that reads the rest
+_LAUNCHERS: dict[tuple[str, ...], str] = {  # the first words of a command, and the function that reads the rest
     ("torchrun",): "torchrun.read",
     ("-m", "torch.distributed.run"): "torchrun.read",
     ("-m", "torch.distributed.launch"): "torchrun.read_legacy",
