@@ -11,8 +11,8 @@ from preflight import engine
 from preflight.cli.options import Parser, add_format_option, add_job_options, add_machine_options, parse, request_from
 from preflight.explain import explain_log
 from preflight.explain.corroborate import corroborate, happened_on
-from preflight.inputs.deadline import Stalled, within
-from preflight.inputs.files import READ_SECONDS, reason
+from preflight.inputs.deadline import within
+from preflight.inputs.files import READ_SECONDS, read_errors
 from preflight.records.errors import InputError
 from preflight.records.explanation import Explanation
 from preflight.records.machine import Machine
@@ -51,18 +51,10 @@ def main(arguments: Sequence[str]) -> int:
 def _explain(log: str) -> Explanation:
     name = "standard input" if log == "-" else log
     try:
-        with ExitStack() as stack:
+        with read_errors(name), ExitStack() as stack:
             return explain_log(_standard_input() if log == "-" else stack.enter_context(_opened(name)))
-    except Stalled as error:
-        raise InputError(f"{name}: {error}; is it a pipe without a writer, or on a stalled mount?") from None
-    except FileNotFoundError:
-        raise InputError(f"{name}: no such file; check the path and the working directory") from None
-    except IsADirectoryError:
-        raise InputError(f"{name}: this is a folder; name a log, or pipe several in with `cat`") from None
     except zlib.error:
         raise InputError(f"{name}: its gzip data is damaged; pipe in what `zcat` can read of it") from None
-    except OSError as error:
-        raise InputError(f"{name}: cannot be read: {reason(error)}") from None
 
 
 def _standard_input() -> BinaryIO:

@@ -3,8 +3,8 @@
 import codecs
 import os
 import stat
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import BinaryIO, TypeVar
 
 from preflight.inputs.deadline import Stalled, within
@@ -45,15 +45,11 @@ def decode(data: bytes) -> str:
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: str, limit: int = MAX_TEXT_BYTES) -> str:
-    """A text file that the user named. A pipe works while something writes to it."""
-
-    def read() -> bytes:
-        with open(path, "rb") as file:
-            return file.read(limit + 1)
-
+@contextmanager
+def read_errors(path: str) -> Iterator[None]:
+    """Turns a failure to read a file that the user named into its one-line error."""
     try:
-        data = within(READ_SECONDS, read)
+        yield
     except Stalled as error:
         raise InputError(f"{path}: {error}; is it a pipe without a writer, or on a stalled mount?") from None
     except FileNotFoundError:
@@ -62,6 +58,17 @@ def read_text(path: str, limit: int = MAX_TEXT_BYTES) -> str:
         raise InputError(f"{path}: this is a folder; name a file") from None
     except (OSError, ValueError) as error:
         raise InputError(f"{path}: cannot be read: {reason(error)}") from None
+
+
+def read_text(path: str, limit: int = MAX_TEXT_BYTES) -> str:
+    """A text file that the user named. A pipe works while something writes to it."""
+
+    def read() -> bytes:
+        with open(path, "rb") as file:
+            return file.read(limit + 1)
+
+    with read_errors(path):
+        data = within(READ_SECONDS, read)
     if len(data) > limit:
         raise InputError(f"{path}: larger than {size_text(limit)}; is it the right file?")
     text = decode(data)

@@ -39,7 +39,6 @@ class ScriptFacts(NamedTuple):
     """What parsing the training script showed."""
 
     imports: tuple[str, ...] = ()  # top-level packages that it always imports
-    optional_imports: tuple[str, ...] = ()  # imported under a condition, in a `try` or in a function
     names_cuda: bool = False  # and never asks whether there is a GPU
     cuda_before_fork: str | None = None  # `train.py:12: torch.cuda.is_available()`, when ranks are forked after it
 

@@ -51,8 +51,8 @@ def _load(path: str, reading: Reading) -> tuple[str, str]:
 
 def _read(place: str, text: str, reading: Reading, scope: Scope) -> Reading:
     tree = parse(text)
-    always, optional = within(READ_SECONDS, lambda: imports_of(tree, place))
-    facts = ScriptFacts(always, optional, ("cuda" in text or "nccl" in text) and "is_available" not in text)
+    imports = within(READ_SECONDS, lambda: imports_of(tree, place))
+    facts = ScriptFacts(imports, ("cuda" in text or "nccl" in text) and "is_available" not in text)
     if not any(word in text for word in _PROCESS_WORDS):
         return Reading(script=facts)
     from preflight.job.script.processes import read_processes

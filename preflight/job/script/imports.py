@@ -18,22 +18,21 @@ HEADER_BYTES = 16 * KiB  # of a local module, only the imports above its first f
 class _Import(NamedTuple):
     parts: tuple[str, ...]  # `a.b`, or `a.b.c` for `from a.b import c`
     level: int  # the dots of a relative import
-    always: bool
 
 
-def imports_of(tree: ast.Module, path: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The top-level packages that are always imported, and those that may be."""
+def imports_of(tree: ast.Module, path: str) -> tuple[str, ...]:
+    """The top-level packages that are always imported: not under a condition, in a `try` or in a function."""
     modules = _LocalModules(path)
-    packages: dict[str, bool] = {}
-    waiting = deque([(path, list(_imports(tree.body, always=True, is_main=True)))])
+    packages = []
+    waiting = deque([(path, list(_imports(tree.body, is_main=True)))])
     while waiting:
         importer, imports = waiting.popleft()
-        for found in sorted(imports, key=lambda found: not found.always):
+        for found in imports:
             files = modules.files_of(found, importer)
             if not files and not found.level and found.parts[0] not in sys.stdlib_module_names:
-                packages[found.parts[0]] = packages.get(found.parts[0], False) or found.always
-            waiting += [(file, modules.imports_in(file, found.always)) for file in files]
-    return tuple(name for name in packages if packages[name]), tuple(name for name in packages if not packages[name])
+                packages.append(found.parts[0])
+            waiting += [(file, modules.imports_in(file)) for file in files]
+    return tuple(dict.fromkeys(packages))
 
 
 class _LocalModules:
@@ -43,7 +42,7 @@ class _LocalModules:
             root = os.path.dirname(root)
         self._roots = list(dict.fromkeys([os.path.dirname(script), root]))
         self._listings: dict[str, frozenset[str]] = {}
-        self._read = {(script, True), (script, False)}
+        self._read = {script}
 
     def _holds(self, folder: str, name: str) -> bool:
         """One listing answers for all the names that are tried in a folder."""
@@ -73,40 +72,31 @@ class _LocalModules:
                 return [os.path.normpath(file) for file in files]
         return []
 
-    def imports_in(self, file: str, always: bool) -> list[_Import]:
-        if (file, always) in self._read or (file, True) in self._read or len(self._read) > MAX_MODULES:
+    def imports_in(self, file: str) -> list[_Import]:
+        if file in self._read or len(self._read) > MAX_MODULES:
             return []
-        self._read.add((file, always))
+        self._read.add(file)
         try:
             header = re.split(
                 r"^(?:def |class |async def |@)", read_start(file, HEADER_BYTES)[0], maxsplit=1, flags=re.M
             )
-            return list(_imports(parse(header[0]).body, always, is_main=False))
+            return list(_imports(parse(header[0]).body, is_main=False))
         except (OSError, SyntaxError, ValueError):
             return []
 
 
-def _imports(body: list[ast.stmt], always: bool, is_main: bool) -> Iterator[_Import]:
-    waiting = [(node, always) for node in reversed(body)]  # a stack, as a long `elif` chain nests deeply
+def _imports(body: list[ast.stmt], is_main: bool) -> Iterator[_Import]:
+    waiting = body[::-1]  # a stack, as a long `elif` chain nests deeply
     while waiting:
-        node, always = waiting.pop()
-        inner: list[tuple[ast.stmt, bool]] = []
-        match node:
+        match waiting.pop():
             case ast.Import(names):
-                yield from (_Import(tuple(alias.name.split(".")), 0, always) for alias in names)
+                yield from (_Import(tuple(alias.name.split(".")), 0) for alias in names)
             case ast.ImportFrom(module, names, level):
                 parents = module.split(".") if module else []
-                yield from (_Import((*parents, alias.name), level, always) for alias in names)
+                yield from (_Import((*parents, alias.name), level) for alias in names)
             case ast.If(ast.Name("TYPE_CHECKING") | ast.Attribute(_, "TYPE_CHECKING"), _, otherwise):
-                inner = [(child, always) for child in otherwise]
-            case ast.If(test, guarded, _) if is_main_guard(test):
-                inner = [(child, always) for child in guarded if is_main]
-            case _:
-                inner = [(child, always and isinstance(node, ast.ClassDef)) for child in _statements_in(node)]
-        waiting += reversed(inner)
-
-
-def _statements_in(node: ast.AST) -> Iterator[ast.stmt]:
-    for field in ("body", "orelse", "handlers", "finalbody", "cases"):
-        for child in getattr(node, field, ()):
-            yield from [child] if isinstance(child, ast.stmt) else child.body
+                waiting += reversed(otherwise)
+            case ast.If(test, guarded, _) if is_main and is_main_guard(test):
+                waiting += reversed(guarded)
+            case ast.ClassDef(body=inside):
+                waiting += reversed(inside)

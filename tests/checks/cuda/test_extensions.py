@@ -34,7 +34,7 @@ def groups(*pairs):
         (importing("ops"), having(archs=["sm_75"]), "fail", "no code for the A100"),
         (JOB, having(archs=["sm_75"]), "warn", "--ignore cuda.extensions:ops"),
         (None, having(archs=["sm_75"]), "warn", "no code"),
-        (foreign(script=ScriptFacts((), ("ops",))), having(archs=["sm_75"]), "warn", "no code"),
+        (foreign(script=ScriptFacts(("torch",))), having(archs=["sm_75"]), "warn", "no code"),
         (foreign(guessed={"requires.extensions": ("ops",)}), having(archs=["sm_75"]), "warn", "no code"),
         (NEEDS, having(archs=["sm_75"]) | {"python": {"guessed": True}}, "warn", "--python"),
         (NEEDS, having(archs=["sm_75"], jit=True, path="/a b/ops"), "warn", "rm -r '/a b/ops'"),

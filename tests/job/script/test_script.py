@@ -54,7 +54,6 @@ def test_imports_that_always_run_are_told_from_those_that_may():
     """
     facts = read(text).script
     assert set(facts.imports) == {"torch", "tinycudann", "nvdiffrast"}
-    assert set(facts.optional_imports) == {"apex", "fallback", "flash_attn"}
 
 
 def test_an_extension_that_the_script_imports_is_needed():
