@@ -8,6 +8,7 @@ from preflight.job.spelling import yaml_value
 from preflight.plugins import load_checks
 from preflight.records.keys import KEYS
 from preflight.records.machine import Machine
+from tests.support import run_preflight
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -51,3 +52,9 @@ def test_the_readme_lists_each_page():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_shows_the_real_output():
+    command, output = re.search(r"\$ preflight (.*?)\n(.*?)```", PAGES[0].read_text(encoding="utf-8"), re.S).groups()
+    scenario = ROOT / "examples/scenarios/dataset-cache-six-ranks"
+    assert run_preflight(*command.split(), cwd=scenario, env={"LC_ALL": "C.UTF-8"}, encoding="utf-8").stdout == output

@@ -32,7 +32,11 @@ def value_text(job: Job, key: str) -> str:
 
 def guesses(job: Job) -> list[tuple[str, str, str]]:
     """The key, value and source of all that was read by convention."""
-    keys = [key for key in KEYS if job.origin(key) == "guessed" and not key.startswith("measured.")]
+    guessed = [key for key in KEYS if job.origin(key) == "guessed" and not key.startswith("measured.")]
+    files = {job.settings[key].source.rpartition(": ")[0] for key in guessed}
+    # Beside its guesses, such a file may use a job key by its very name.
+    exact = [key for key, setting in job.settings.items() if setting.source in {f"{file}: {key}" for file in files}]
+    keys = [key for key in KEYS if key in guessed or key in exact]
     return [(key, value_text(job, key), job.settings[key].source) for key in keys]
 
 

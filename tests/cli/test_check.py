@@ -172,3 +172,10 @@ def test_the_json_report_masks_what_may_be_secret_in_wslconfig(tmp_path):
     )
     output = run_preflight("--machine", tmp_path / "wsl.json", "--format", "json").stdout
     assert "memory=8GB" in output and "hunter2" not in output
+
+
+def test_all_that_was_read_from_a_users_own_file_is_shown(check, tmp_path):
+    (tmp_path / "own.yaml").write_text("data: {data_dir: imgs, num_workers: 4}\ntrain: {batch_size: 24, lr: 0.1}\n")
+    output = check("--config", "own.yaml").stdout
+    assert "own.yaml: data.num_workers" in output and "own.yaml: train.batch_size" in output
+    assert "imgs does not exist yet" in output

@@ -37,7 +37,7 @@ def _size(written: str, reading: Reading) -> Sized:
     is_needed = _is_cached(reading) and not _is_stated(reading)
     found = _locate(written, reading.folders)
     if found is None:
-        return None, _absent(written, reading.folders, is_needed)
+        return None, _absent(written, reading, is_needed)
     if not (is_needed or _is_batched(reading)):
         return None, ()
     from preflight.sizing.dataset.listing import list_files
@@ -89,10 +89,11 @@ def _locate(written: str, folders: tuple[str, ...]) -> tuple[str, Pattern] | Non
     return (roots[0], pattern) if roots else None
 
 
-def _absent(written: str, folders: tuple[str, ...], is_needed: bool) -> tuple[Note, ...]:
-    if any(map(os.path.islink, candidates(written, folders))):
+def _absent(written: str, reading: Reading, is_needed: bool) -> tuple[Note, ...]:
+    if any(map(os.path.islink, candidates(written, reading.folders))):
         return (Note(f"{_KEY} {written} is a link that leads nowhere", "point the link at the data", _KEY),)
-    if not _is_remote(written):
+    names_a_folder = reading.settings[_KEY].source.endswith(("dir", "root", "folder")) and "://" not in written
+    if names_a_folder or not _is_remote(written):
         return (Note(f"{_KEY} {written} does not exist yet", "check the path, unless the job stages it first", _KEY),)
     return (Note(f"{_KEY} {written} is not a local path, so it was not sized", _STATE_IT, _KEY),) if is_needed else ()
 
