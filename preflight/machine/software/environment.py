@@ -51,7 +51,7 @@ def read_environment(python: str, environ: Mapping[str, str], known: list[str]) 
     real = os.path.realpath(python)
     base = environ.get("PYTHONHOME", "").split(os.pathsep)[0] or _prefix(real)
     if venv and settings.get("home") and _prefix(real) == os.path.realpath(venv):  # the interpreter is a copy
-        base = _prefix(os.path.join(os.path.realpath(settings["home"]), "python"))
+        base = _prefix(os.path.realpath(os.path.join(settings["home"], "python")))  # home may be another venv
     tag = _tag(real, venv or base, settings)
     sites = _site_folders(venv, tag) if venv else []
     if not venv or settings.get("include-system-site-packages", "true").lower() == "true":
