@@ -47,7 +47,8 @@ def gather(request: Request, say: Say = lambda step: None) -> Facts:
     if request.machine and (request.live or request.sysroot):
         other = "--live" if request.live else "--sysroot"
         raise InputError(f"{other} looks at this machine and --machine at another; pass only one")
-    survey = None if request.machine else Survey(os.environ)  # the slowest probe needs nothing from the job
+    # The slowest probe needs nothing from the job. A sysroot may yet be refused, which would strand it.
+    survey = None if request.machine or request.sysroot else Survey(os.environ)
     try:
         checks = load_checks(request.plugins)
         Selection(request.select, request.ignore).refuse_unknown(checks)
