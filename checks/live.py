@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from preflight import Context, Fix, Result, check
 from preflight.records.live import TIME_LIMIT_VARIABLE, Outcome
-from preflight.records.units import plural
+from preflight.records.units import plural, shortened
 
 SUMMARY_LENGTH = 55
 NOT_ASKED = Result.skip("needs --live")
@@ -93,8 +93,7 @@ def _problem(ctx: Context, what: str, outcome: Outcome, is_fatal: bool, fixes: l
 def _shortened(what: str, message: str) -> str:
     """The first sentence, without the exception's name or the place in torch's source."""
     gist = re.sub(r"^\w+Error: (\[.*?\] )?", "", message).partition(". ")[0]
-    summary = f"{what}: {gist}"
-    return summary if len(summary) <= SUMMARY_LENGTH else summary[: SUMMARY_LENGTH - 1].rstrip() + "…"
+    return shortened(f"{what}: {gist}", SUMMARY_LENGTH)
 
 
 def _says(outcome: Outcome, *phrases: str) -> bool:

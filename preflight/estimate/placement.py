@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from preflight.records.gpu import Gpu
+from preflight.records.gpu import MAX_GPUS, Gpu
 from preflight.records.host import Memory, Network, Shm
 from preflight.records.machine import Machine
 from preflight.records.reading import Reading
@@ -11,7 +11,6 @@ from preflight.records.software import Python, Torch
 from preflight.records.units import UNLIMITED
 
 REQUESTED = "resources.memory"  # the `limit_source` of a limit that the job itself asks for
-MAX_GPUS = 1024
 
 
 class Placement(NamedTuple):

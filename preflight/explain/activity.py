@@ -6,6 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from preflight.records.explanation import Line
+from preflight.records.units import shortened
 
 MOST_LINES_BACK = 2000
 MOST_CHARACTERS = 400  # of each
@@ -85,10 +86,6 @@ def read_stretch(latest_first: Iterable[Line]) -> Stretch:
         if len(steps) == STEPS_THAT_PROVE_LIFE:
             break
     return Stretch(doing, last_output, len(steps), succeeded)
-
-
-def shortened(text: str, length: int) -> str:
-    return text if len(text) <= length else text[: length - 1].rstrip() + "…"
 
 
 def doing_in(frame: str) -> str | None:

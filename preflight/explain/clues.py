@@ -3,12 +3,12 @@
 import re
 from dataclasses import dataclass
 
-from preflight.explain.activity import shortened
 from preflight.explain.signs.exits import INTERRUPTED
 from preflight.explain.signs.sign import Sign, Weight
 from preflight.explain.tracebacks import Raised
 from preflight.records.explanation import Certainty, Line
 from preflight.records.result import Fix
+from preflight.records.units import shortened
 
 QUOTE_CHARACTERS = 240
 PREFIX_CHARACTERS = 50  # more than this before a message is taken for a logger's prefix

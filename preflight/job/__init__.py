@@ -27,7 +27,7 @@ def read_job(request: Request) -> Reading:
         from preflight.job.script import read_script
 
         reading = read_script(reading, scope)
-    if any(key.startswith("measured.") for key in reading.settings):
+    if reading.is_measured:
         from preflight.job.measured import recall
 
         reading = recall(reading, request.command)

@@ -49,7 +49,7 @@ def _line(key: str, job: Job, changed: Job) -> str | None:
 
 def _has_job_file(job: Job) -> bool:
     """Our key names mean nothing in a command or a job script, and a measurement is not there to be edited."""
-    if any(key.startswith("measured.") for key in job.reading.settings):
+    if job.reading.is_measured:
         return False
     is_launch = "launch.launcher" in job.reading.settings and not job.inside_rank
     return not is_launch or any(source.endswith(CONFIG_SUFFIXES) for source in job.reading.sources)

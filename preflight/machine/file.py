@@ -10,13 +10,12 @@ from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 from preflight.inputs import scalars
 from preflight.inputs.documents import load_document
 from preflight.records.errors import InputError
-from preflight.records.gpu import Gpu
+from preflight.records.gpu import MAX_GPUS, Gpu
 from preflight.records.machine import Machine
 from preflight.records.software import Torch
 from preflight.records.units import UNLIMITED
 
 SCHEMA = 1
-MAX_GPUS = 1024
 
 _WORDS = {"runtime": ("docker", "kubernetes", "slurm", "wsl", "host"), "torch.flavour": ("cuda", "cpu", "rocm", "xpu")}
 

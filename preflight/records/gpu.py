@@ -9,6 +9,7 @@ from preflight.records.fieldtypes import Capability, Size, Version
 from preflight.records.host import Process
 
 LIBCUDA = "libcuda.so.1"
+MAX_GPUS = 1024  # on one node
 
 # The driver's libraries that are always looked for, each with the NVIDIA_DRIVER_CAPABILITIES word that mounts it.
 DRIVER_LIBRARIES = {

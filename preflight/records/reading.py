@@ -69,6 +69,10 @@ class Reading:
     scheduler: str | None = None  # `slurm`, `kubernetes` or `docker`, for a file that is submitted to one
     local_rank: int | None = None  # set when we were called inside a rank that is already running
 
+    @property
+    def is_measured(self) -> bool:
+        return any(key.startswith("measured.") for key in self.settings)
+
     def value(self, key: str) -> Any:
         setting = self.settings.get(key)
         return setting.value if setting else None

@@ -51,3 +51,12 @@ def count_text(count: float) -> str:
 def plural(count: int, noun: str, nouns: str = "") -> str:
     """`1 rank`, `6 ranks`"""
     return f"{count:,} {noun if count == 1 else nouns or noun + 's'}"
+
+
+def flag_size(size: int) -> str:
+    """`64G` or `1536M`, rounded up, as Slurm and Docker take a size."""
+    return f"{size // GiB}G" if size % GiB == 0 else f"{-(-size // MiB)}M"
+
+
+def shortened(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1].rstrip() + "…"

@@ -7,8 +7,7 @@ from preflight.job.launchers.draft import DEFAULT_PORT, Draft, Launch, launcher_
 from preflight.job.launchers.options import Grammar, Option, scan, whole_number
 from preflight.job.scope import Scope, is_unresolved
 from preflight.records.errors import InputError
-
-MAX_GPUS_PER_NODE = 1024
+from preflight.records.gpu import MAX_GPUS
 
 _SWITCHES = ("module", "no_python", "no_local_rank", "no_ssh", "no_ssh_check", "force_multi", "save_pid", "quiet")
 _VALUED = ("hostfile", "include", "exclude", "num_nodes", "num_gpus", "master_addr", "master_port", "node_rank")
@@ -58,7 +57,7 @@ def _read_gpus(options: Mapping[str, Option], draft: Draft) -> None:
     """Each of these options makes deepspeed replace CUDA_VISIBLE_DEVICES."""
     count = options.get("num_gpus") or options.get("num_accelerators")
     if draft.state("launch.nproc", count) and count:
-        ids = map(str, range(min(whole_number(count) or 0, MAX_GPUS_PER_NODE)))
+        ids = map(str, range(min(whole_number(count) or 0, MAX_GPUS)))
         draft.put("launch.env", {"CUDA_VISIBLE_DEVICES": ",".join(ids)}, draft.what(count))
     elif include := options.get("include"):
         _read_include(include, draft)

@@ -9,7 +9,7 @@ from preflight.job.launchers.draft import Draft
 from preflight.job.launchers.options import Grammar, Option, scan
 from preflight.job.scope import Scope
 from preflight.records.reading import Note, Reading
-from preflight.records.units import GiB, MiB
+from preflight.records.units import MiB, flag_size
 
 DEFAULT_SHM = 64 * MiB  # Docker's and containerd's
 
@@ -92,4 +92,4 @@ def size(text: str) -> int:
 
 
 def size_text(size: int) -> str:
-    return f"{size // GiB}g" if size % GiB == 0 else f"{-(-size // MiB)}m"
+    return flag_size(size).lower()

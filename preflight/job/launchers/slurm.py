@@ -8,7 +8,7 @@ from preflight.job.launchers.draft import Draft, launcher_draft
 from preflight.job.launchers.options import Grammar, Option, assignments, from_variable, whole_number
 from preflight.job.scope import Scope, is_unresolved
 from preflight.records.reading import Reading
-from preflight.records.units import GiB, KiB, MiB, TiB
+from preflight.records.units import GiB, KiB, MiB, TiB, flag_size
 
 _SWITCHES = """contiguous disable_status exact exclusive get_user_env hold ignore_pbs immediate kill_on_bad_exit label
     multi_prog nice no_allocate no_kill no_requeue overcommit overlap oversubscribe parsable preserve_env propagate pty
@@ -68,7 +68,7 @@ def read_request(program: str, options: Mapping[str, Option], scope: Scope) -> t
     draft = Draft(program, scope)
     layout = _layout(options, scope)
     lead = "#SBATCH --" if program == "sbatch" else "--"
-    draft.spell("resources.memory", f"{lead}mem=", _size_text)
+    draft.spell("resources.memory", f"{lead}mem=", flag_size)
     draft.spell("resources.gpus", f"{lead}gpus-per-node=")
     draft.spell("resources.cpus", f"{lead}cpus-per-task=", lambda cpus: -(-round(cpus) // (layout.tasks or 1)))
     gpus = _read_gpus(options, layout, draft)
@@ -132,7 +132,7 @@ def _per_node(draft: Draft, key: str, options: Mapping[str, Option], shares: Map
 
     def written(value: float) -> str:
         each = int(-(-value // times))
-        return _size_text(each) if is_memory else f"{kind or 'gpu'}:{each}" if kind or name == "gres" else str(each)
+        return flag_size(each) if is_memory else f"{kind or 'gpu'}:{each}" if kind or name == "gres" else str(each)
 
     draft.spell(key, option.lead, written)
     return int(draft.settings[key].value)
@@ -156,10 +156,6 @@ def _size(text: str) -> int:
     if not match:
         raise ValueError("a whole number with K, M, G or T, such as 64G")
     return int(match[1]) * _UNITS[match[2]]
-
-
-def _size_text(size: int) -> str:
-    return f"{size // GiB}G" if size % GiB == 0 else f"{-(-size // MiB)}M"
 
 
 def read_tasks(options: Mapping[str, Option], scope: Scope) -> Reading:

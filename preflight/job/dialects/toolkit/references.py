@@ -3,9 +3,8 @@
 import os
 from collections.abc import Callable
 
-from preflight.inputs.deadline import Stalled, within
 from preflight.inputs.documents import parse_document
-from preflight.inputs.files import MAX_TEXT_BYTES, READ_SECONDS, candidates, read_text
+from preflight.inputs.files import MAX_TEXT_BYTES, candidates, look_up, read_text
 from preflight.job.dialects.toolkit.tree import Tree, entries_of
 from preflight.records.errors import InputError
 from preflight.records.units import size_text
@@ -23,10 +22,7 @@ def folders_above(file: str) -> list[str]:
 
 
 def first_that(test: Callable[[str], bool], paths: list[str]) -> str | None:
-    try:
-        return within(READ_SECONDS, lambda: next(filter(test, paths), None))
-    except Stalled as error:
-        raise InputError(f"{paths[0]}: {error}; is it on a stalled mount?") from None
+    return look_up(lambda _: next(filter(test, paths), None), paths[0]) if paths else None
 
 
 def find(path: str, beside: str, test: Callable[[str], bool] = os.path.isfile) -> str | None:
