@@ -9,14 +9,14 @@ from collections import Counter
 from preflight.machine.software import probe_software
 from preflight.machine.system_files import read_table
 from preflight.machine.target import Target
-from preflight.records.reading import Reading
+from preflight.records.spec import JobSpec
 from preflight.records.units import size_text
 
 RUNS = 9
 
 
 def main() -> None:
-    target = Target(Reading(), dict(os.environ), sys.argv[1] if sys.argv[1:] else sys.executable)
+    target = Target(JobSpec(), dict(os.environ), sys.argv[1] if sys.argv[1:] else sys.executable)
     seconds = []
     for _ in range(RUNS):
         start = time.process_time()

@@ -24,8 +24,8 @@ from preflight.judge import Selection
 from preflight.machine.file import machine_from
 from preflight.plugins import load_checks
 from preflight.records.fleet import Node
-from preflight.records.reading import Reading
 from preflight.records.request import Request
+from preflight.records.spec import JobSpec
 from preflight.records.units import GiB, MiB
 from preflight.render.fleet import print_fleet
 from preflight.render.words import job_line
@@ -82,12 +82,12 @@ def described(number, rng):
 def answers(count):
     """Each node's answer as JSON text, or None."""
     rng, checks = random.Random(0), load_checks()
-    reading = Reading(read_settings(JOB, "job.yaml"), sources=("job.yaml",))
-    sizes = size_files(reading)
+    spec = JobSpec(read_settings(JOB, "job.yaml"), sources=("job.yaml",))
+    sizes = size_files(spec)
 
     def answer(number, data):
         machine = machine_from(data, "a node")
-        report = engine.report_on(engine.Facts(Request(machine="a node"), checks, reading, machine, sizes))
+        report = engine.report_on(engine.Facts(Request(machine="a node"), checks, spec, machine, sizes))
         node = Node(number, machine.hostname, "checked", "", job_line(report.job), machine, report.checks)
         return json.dumps(node_data(node))
 

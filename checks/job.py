@@ -18,7 +18,7 @@ def job_is_understood(ctx: Context) -> Iterator[Result]:
     if not job.is_described:
         yield Result.skip("no job was given")
         return
-    notes = dict.fromkeys((*job.reading.notes, *ctx.sizes.notes))
+    notes = dict.fromkeys((*job.spec.notes, *ctx.sizes.notes))
     if ctx.runs_elsewhere:
         yield Result.warn(
             "the job will run elsewhere, so this hardware is not judged",
@@ -29,7 +29,7 @@ def job_is_understood(ctx: Context) -> Iterator[Result]:
         )
     yield from (Result.warn(note.text, note.fix) for note in notes if note.fix)
     remarks = [note.text for note in notes if not note.fix]
-    remarks += [f"not modelled, so the range is wider: {part.what}" for part in job.reading.unmodelled]
+    remarks += [f"not modelled, so the range is wider: {part.what}" for part in job.spec.unmodelled]
     yield Result.ok(_summary(ctx), details=[*remarks, *_assumptions(ctx)])
 
 
@@ -44,7 +44,7 @@ def _summary(ctx: Context) -> str:
         job.train.batch_size
         and f"batch {job.train.batch_size}" + (f" × {job.train.seq_len}" * bool(job.train.seq_len)),
         parameters and job.train.precision,
-        job.reading.unmodelled and f"not modelled: {'; '.join(part.what for part in job.reading.unmodelled)}",
+        job.spec.unmodelled and f"not modelled: {'; '.join(part.what for part in job.spec.unmodelled)}",
     ]
     return ", ".join(str(part) for part in parts if part)
 

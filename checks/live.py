@@ -84,7 +84,7 @@ def _problem(ctx: Context, what: str, outcome: Outcome, is_fatal: bool, fixes: l
         summary, details = _shortened(what, outcome.message), (outcome.message, *details)
     if outcome.state == "hang":
         fixes = [*fixes, MORE_TIME]
-    if ctx.machine.python.guessed and ctx.job.reading.python_wrapper:
+    if ctx.machine.python.guessed and ctx.job.spec.python_wrapper:
         is_fatal = False
         details = (*details, f"tested with {ctx.machine.python.path}; if the job uses another, name it with --python")
     return (Result.fail if is_fatal else Result.warn)(summary, fixes, details=details, subject=outcome.subject)

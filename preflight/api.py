@@ -55,7 +55,7 @@ def run_checks(
         online=online,
     )
     report = engine.run(request)
-    if not quiet and not report.job.reading.local_rank and report.status in ("warn", "fail"):
+    if not quiet and not report.job.spec.local_rank and report.status in ("warn", "fail"):
         from preflight.render import print_report
 
         print_report(report, sys.stderr, quiet=True)

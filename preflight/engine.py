@@ -19,10 +19,10 @@ from preflight.records.context import Context
 from preflight.records.errors import InputError
 from preflight.records.live import Outcome
 from preflight.records.machine import Machine
-from preflight.records.reading import Reading
 from preflight.records.report import Report
 from preflight.records.request import Request
 from preflight.records.sizes import Sizes
+from preflight.records.spec import JobSpec
 from preflight.sizing import size_files
 
 Say = Callable[[str], None]  # told what is being done, for a progress line
@@ -33,7 +33,7 @@ class Facts(NamedTuple):
 
     request: Request
     checks: list[Check]
-    reading: Reading
+    spec: JobSpec
     machine: Machine
     sizes: Sizes
     live: tuple[Outcome, ...] | None = None
@@ -53,15 +53,15 @@ def gather(request: Request, say: Say = lambda step: None) -> Facts:
         checks = load_checks(request.plugins)
         Selection(request.select, request.ignore).refuse_unknown(checks)
         say("reading the job")
-        reading = read_job(request)
+        spec = read_job(request)
     except BaseException:
         if survey:
             survey.abandon()
         raise
     say("reading the machine")
-    machine = read_machine(request, reading, survey)
+    machine = read_machine(request, spec, survey)
     say("sizing the model and the dataset")
-    facts = Facts(request, checks, reading, machine, size_files(reading, request.online))
+    facts = Facts(request, checks, spec, machine, size_files(spec, request.online))
     if request.trace:
         from preflight.live.trace import trace_step
 
@@ -74,7 +74,7 @@ def gather(request: Request, say: Say = lambda step: None) -> Facts:
     return facts
 
 
-def read_machine(request: Request, reading: Reading, survey: Survey | None = None) -> Machine:
+def read_machine(request: Request, spec: JobSpec, survey: Survey | None = None) -> Machine:
     if request.machine:
         from preflight.machine.file import load_machine
 
@@ -84,18 +84,18 @@ def read_machine(request: Request, reading: Reading, survey: Survey | None = Non
 
     if request.sysroot and not look_up(os.path.isdir, request.sysroot):
         raise InputError(f"--sysroot {request.sysroot}: no such folder")
-    return probe(Target(reading, dict(os.environ), request.python, request.sysroot), survey)
+    return probe(Target(spec, dict(os.environ), request.python, request.sysroot), survey)
 
 
 def context_of(facts: Facts, is_trial: bool = False) -> Context:
-    is_local = facts.request.machine is None
-    machine, runs_elsewhere = place(facts.machine, facts.reading, is_local, bool(facts.request.python))
-    job = resolve(facts.reading, machine, facts.sizes)
+    is_local = facts.request.is_local
+    machine, runs_elsewhere = place(facts.machine, facts.spec, facts.request)
+    job = resolve(facts.spec, machine, facts.sizes)
 
     def retry(changes: Mapping[str, Any]) -> Context:
-        settings = merge_settings(facts.reading.settings, read_settings(changes, "a fix"))
-        reading = replace(facts.reading, settings=settings, sources=facts.reading.sources or ("a fix",))
-        return context_of(facts._replace(reading=reading), is_trial=True)
+        settings = merge_settings(facts.spec.settings, read_settings(changes, "a fix"))
+        spec = replace(facts.spec, settings=settings, sources=facts.spec.sources or ("a fix",))
+        return context_of(facts._replace(spec=spec), is_trial=True)
 
     estimates = estimate(job, facts.sizes, machine)
     return Context(job, machine, estimates, is_local, facts.sizes, facts.live, runs_elsewhere, is_trial, retry)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from preflight.fixes.writing import can_apply, spell
 from preflight.inputs.scalars import nearest
-from preflight.job.spelling import can_apply, spell
 from preflight.plugins import Check
 from preflight.records.context import Context
 from preflight.records.errors import InputError
@@ -81,7 +81,7 @@ def _verdict(one: Check, ctx: Context, selection: Selection) -> Verdict:
         Result.skip(reason) if (reason := selection.reason_to_skip(one.id, finding.subject)) else finding
         for finding in _findings(one, ctx)
     ]
-    findings.sort(key=lambda finding: -SEVERITY[finding.status])
+    findings.sort(key=lambda finding: (-SEVERITY[finding.status], finding.is_undecided))
     return Verdict(one.id, tuple(findings) or (Result.skip("nothing to check"),))
 
 
@@ -92,10 +92,19 @@ def _findings(one: Check, ctx: Context) -> list[Result]:
         for finding in returned if hasattr(returned, "__iter__") and not isinstance(returned, str) else [returned]:
             if not isinstance(finding, Result):
                 raise TypeError(f"a check must give a Result, not {type(finding).__name__}")
-            findings.append(replace(finding, summary=str(finding.summary)))
+            findings.append(_on_evidence(replace(finding, summary=str(finding.summary)), ctx))
     except (Exception, SystemExit) as error:
         findings.append(_crash(one.id, error))
     return findings
+
+
+def _on_evidence(finding: Result, ctx: Context) -> Result:
+    """Lower a failure to a warning if it rests on a guess. No check decides this for itself."""
+    guesses = [name for name in finding.rests_on if not ctx.is_certain(name)]
+    if finding.status != "fail" or not guesses:
+        return finding
+    reason = f"a warning only, as this is not certain: {', '.join(guesses)}"
+    return replace(finding, status="warn", details=(*finding.details, reason))
 
 
 def _crash(id: str, error: BaseException) -> Result:

@@ -8,8 +8,8 @@ from preflight import engine
 from preflight.job.native import read_settings
 from preflight.machine.file import machine_from
 from preflight.plugins import load_checks
-from preflight.records.reading import Reading
 from preflight.records.request import Request
+from preflight.records.spec import JobSpec
 from preflight.sizing import size_files
 
 HEALTHY = {
@@ -36,9 +36,9 @@ def overlay(base, top):
 
 
 def facts_for(job=None, machine=None):
-    """`job` is a dict of job keys, a Reading, or None for no job. `machine` is laid over the healthy one."""
-    if not isinstance(job, Reading):
-        job = Reading() if job is None else Reading(read_settings(job, "job.yaml"), sources=("job.yaml",))
+    """`job` is a dict of job keys, a JobSpec, or None for no job. `machine` is laid over the healthy one."""
+    if not isinstance(job, JobSpec):
+        job = JobSpec() if job is None else JobSpec(read_settings(job, "job.yaml"), sources=("job.yaml",))
     described = machine_from(overlay(HEALTHY, machine), "machine.yaml")
     return engine.Facts(Request(machine="machine.yaml"), load_checks(), job, described, size_files(job))
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from preflight.job.spelling import yaml_value
+from preflight.fixes.writing import yaml_value
 from preflight.plugins import load_checks
 from preflight.records.keys import KEYS
 from preflight.records.machine import Machine

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from preflight.records.units import GiB
-from tests.job.commands import config, scratch_folder, values, warnings, write  # noqa: F401
+from tests.job.support import config, scratch_folder, values, warnings, write  # noqa: F401
 from tests.support import HEALTHY, context_for
 
 PAGE = (Path(__file__).parent.parent / "docs/recipes.md").read_text(encoding="utf-8")
@@ -42,9 +42,9 @@ def test_bash(part):
 
 
 def test_slurm():
-    reading = config("job.sbatch", recipe("#SBATCH"))
-    assert values(reading, "launch.nnodes", "launch.nproc", "resources.memory") == (2, 8, 500 * GiB)
-    assert not warnings(reading)
+    spec = config("job.sbatch", recipe("#SBATCH"))
+    assert values(spec, "launch.nnodes", "launch.nproc", "resources.memory") == (2, 8, 500 * GiB)
+    assert not warnings(spec)
 
 
 def test_kubernetes():

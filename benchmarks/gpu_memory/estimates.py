@@ -6,14 +6,14 @@ from preflight.estimate.gpu import estimate_gpu, estimate_step
 from preflight.job.native import read_settings
 from preflight.job.resolve import resolve
 from preflight.records.machine import Machine
-from preflight.records.reading import Reading
 from preflight.records.sizes import Sizes
+from preflight.records.spec import JobSpec
 from preflight.sizing.model.config import size_config
 
 
 def _inputs(config, keys):
     sizes = Sizes(size_config(config, "config.json"))
-    return resolve(Reading(read_settings(keys, "job"), sources=("job",)), Machine(), sizes), sizes
+    return resolve(JobSpec(read_settings(keys, "job"), sources=("job",)), Machine(), sizes), sizes
 
 
 def on_gpu(config, keys):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.gpu_memory.estimates import on_gpu, spread
-from preflight.estimate.room import Room
+from preflight.records.capacity import Capacity
 from preflight.records.estimate import Estimate
 from preflight.records.units import GiB
 
@@ -25,7 +25,7 @@ class Row(NamedTuple):
     @property
     def verdict(self):
         card = round((self.run["gpu_gib"] or 0) * GiB)
-        return Room(card, card, card).status(self.estimate) if card else ""
+        return Capacity(card, card, card).status(self.estimate) if card else ""
 
     @property
     def is_wrong(self):

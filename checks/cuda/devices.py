@@ -129,7 +129,7 @@ def _too_few(ctx: Context) -> Result:
     fixes = [Fix(f"launch {plural(count, 'rank')}", set={"launch.nproc": count})]
     details = ['a rank without one dies with "invalid device ordinal", or NCCL\'s "Duplicate GPU detected"']
     is_fatal = job.is_certain("launch.nproc") and _count_is_certain(ctx)
-    if job.resources.gpus == count and (ctx.runs_elsewhere or job.reading.scheduler != "docker"):
+    if job.resources.gpus == count and (ctx.runs_elsewhere or job.spec.scheduler != "docker"):
         fixes.append(Fix(f"ask for {ranks} GPUs", set={"resources.gpus": ranks}))
     elif any(gpu.mig for _, gpu in visible(ctx)):
         details = ["a process that sees a MIG instance gets no other GPU, and NCCL does not work between instances"]

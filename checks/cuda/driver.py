@@ -58,7 +58,7 @@ def _unfit_torch(ctx: Context, on_gpu: bool) -> Result | None:
     where = [f"looked at {machine.python.path}"] if machine.python.path else []
     has_gpus = on_gpu and bool(machine.gpus)
     if machine.torch.installed is False:
-        imports_it = job.reading.script is not None and "torch" in job.reading.script.imports
+        imports_it = job.spec.script is not None and "torch" in job.spec.script.imports
         is_fatal = knows_software(ctx) and (imports_it or (on_gpu and insists_on_cuda(ctx)))
         install = install_torch(ctx) if has_gpus else [Fix("install it", paste=f"{pip(ctx)} install torch")]
         summary = "no torch found; name the job's Python with --python"

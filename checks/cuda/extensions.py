@@ -46,7 +46,7 @@ def _is_required(ctx: Context, name: str) -> bool:
 
 
 def _is_imported(ctx: Context, name: str) -> bool:
-    script = ctx.job.reading.script
+    script = ctx.job.spec.script
     return script is not None and name in script.imports
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from preflight import Context, Fix, Result, check
-from preflight.estimate.room import gpus_in_use
+from preflight.records.capacity import gpus_in_use
 from preflight.records.gpu import Gpu
 from preflight.records.result import Fixes
 from preflight.records.units import plural

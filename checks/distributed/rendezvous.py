@@ -114,7 +114,7 @@ def _address(ctx: Context) -> Iterator[Result]:
         fix = Fix(f"give every node the address of node 0; this one has {own}", set={"launch.master_addr": own})
     # Node 0 can reach itself that way, and a command that we were not shown may name another address.
     sure = launch.node_rank != 0 and job.is_certain("launch.nnodes") and job.origin("launch.master_addr") == "stated"
-    sure = sure and (launch.launcher is not None or not job.reading.foreign)
+    sure = sure and (launch.launcher is not None or not job.spec.foreign)
     summary = f"{launch.nnodes} nodes cannot meet at {address}"
     details = ["on each node, that address is the node itself"]
     yield (Result.fail if sure else Result.warn)(summary, fix, details=details, subject="address")

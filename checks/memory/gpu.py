@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from preflight import Context, Fix, Result, check
 from preflight.estimate.gpu.state import PAGED_STATE
-from preflight.estimate.room import Room, gpu_room, gpus_in_use, may_get_other_gpus
+from preflight.records.capacity import Capacity, gpu_capacity, gpus_in_use, may_get_other_gpus
 from preflight.records.estimate import Estimate
 from preflight.records.units import MiB
 
@@ -51,7 +51,7 @@ def fits_on_the_gpu(ctx: Context) -> Result:
         return Result.skip("no model is described; set model.path or model.params")
     if any(gpu.unified for gpu in gpus_in_use(job, ctx.machine)):
         return not_compared(estimate, f"needs {estimate.need_text} of unified memory, counted in memory.host")
-    tightest = gpu_room(job, ctx.machine) if job.uses_cuda else None
+    tightest = gpu_capacity(job, ctx.machine) if job.uses_cuda else None
     if tightest is None:
         card = smallest_card(estimate)
         advice = f"{'at least ' if estimate.gaps else 'fits '}{card}" if card else "no common card holds it"
@@ -62,7 +62,7 @@ def fits_on_the_gpu(ctx: Context) -> Result:
         return result
     fixes = []
     if is_tight(estimate, room):
-        from preflight.estimate.search import fixes_that_fit
+        from preflight.fixes.search import fixes_that_fit
 
         fixes = others_to_end(ctx, estimate, room, gpus_in_use(job, ctx.machine)[number].processes)
         fixes += fixes_that_fit(ctx, "gpu")
@@ -76,7 +76,7 @@ def fits_on_the_gpu(ctx: Context) -> Result:
     return with_fixes(result, fixes, [SAME_STATE] if is_adam and estimate.sized_high > room.free * CROWDED else [])
 
 
-def _with_paging(result: Result, estimate: Estimate, room: Room) -> Result:
+def _with_paging(result: Result, estimate: Estimate, room: Capacity) -> Result:
     paged = sum(term.expected for term in estimate.terms if term.name == PAGED_STATE)
     if not estimate.expected - paged <= room.free < estimate.expected:
         return result

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from preflight import Context, Fix, Result, check
-from preflight.estimate.room import Room, host_room
+from preflight.records.capacity import Capacity, host_capacity
 from preflight.records.estimate import Estimate
 from preflight.records.units import MiB, size_text
 
@@ -20,7 +20,7 @@ _DESCRIBING_KEYS = (
 @check("memory.host")
 def fits_in_ram(ctx: Context) -> Iterator[Result]:
     """The peak of all ranks, workers and shm fits under the tightest of RAM, cgroup, scheduler and VM."""
-    estimate, room = ctx.estimates.host, host_room(ctx.job, ctx.machine)
+    estimate, room = ctx.estimates.host, host_capacity(ctx.job, ctx.machine)
     if estimate is None:
         yield Result.skip("no job was given")
         return
@@ -32,7 +32,7 @@ def fits_in_ram(ctx: Context) -> Iterator[Result]:
         yield from _soft_limits(ctx, estimate)
 
 
-def _against_room(ctx: Context, estimate: Estimate, room: Room) -> Result:
+def _against_room(ctx: Context, estimate: Estimate, room: Capacity) -> Result:
     memory = ctx.machine.memory
     result = compare(estimate, room, "under the limit" if room.limited else "available")
     if room.limited and memory.limit is not None:
@@ -40,7 +40,7 @@ def _against_room(ctx: Context, estimate: Estimate, room: Room) -> Result:
         ram = f", on a machine with {size_text(memory.total)}" if memory.total else ""
         result = with_fixes(result, [], [f"the limit is {size_text(memory.limit)}{source}{ram}"])
     if is_tight(estimate, room):
-        from preflight.estimate.search import fixes_that_fit
+        from preflight.fixes.search import fixes_that_fit
 
         fixes = others_to_end(ctx, estimate, room, memory.processes) + fixes_that_fit(ctx, "host")
         limit = more_ram(ctx, estimate, room.limited)
@@ -57,7 +57,7 @@ def _is_sized(ctx: Context) -> bool:
     # A dataset that is not here, and not cached either, leaves no gap but has told us nothing.
     has_dataset = ctx.sizes.dataset is not None or bool(ctx.estimates.host and ctx.estimates.host.gaps)
     keys = (key for key in _DESCRIBING_KEYS if key != "dataset.path" or has_dataset)
-    return ctx.job.reading.is_measured or any(ctx.job.value(key) is not None for key in keys)
+    return ctx.job.spec.is_measured or any(ctx.job.value(key) is not None for key in keys)
 
 
 def _soft_limits(ctx: Context, estimate: Estimate) -> Iterator[Result]:
@@ -67,7 +67,7 @@ def _soft_limits(ctx: Context, estimate: Estimate) -> Iterator[Result]:
         summary = f"needs {estimate.need_text}; the cgroup throttles above {size_text(throttle)}"
         yield Result.warn(summary, f"raise memory.high (systemd's MemoryHigh) to {enough_gib(estimate)}G")
     if asked and estimate.sized_high > asked:
-        result = compare(estimate, Room(asked, asked, asked), "granted by Slurm")
+        result = compare(estimate, Capacity(asked, asked, asked), "granted by Slurm")
         more = Fix("ask Slurm for more", paste=f"#SBATCH --mem={enough_gib(estimate)}G")
         note = "no cgroup backs this limit, so it may not be enforced"
         yield replace(with_fixes(result, [more], [note]), status="warn")

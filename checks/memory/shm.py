@@ -1,7 +1,7 @@
 """Shared memory."""
 
 from preflight import Context, Result, check
-from preflight.estimate.room import shm_room
+from preflight.records.capacity import shm_capacity
 
 from .limits import more_shm
 from .verdict import compare, is_tight, not_compared, others_to_end, with_fixes
@@ -10,7 +10,7 @@ from .verdict import compare, is_tight, not_compared, others_to_end, with_fixes
 @check("memory.shm")
 def fits_in_shm(ctx: Context) -> Result:
     """Queued batches, shared caches and NCCL's buffers fit in /dev/shm."""
-    estimate, room = ctx.estimates.shm, shm_room(ctx.job, ctx.machine)
+    estimate, room = ctx.estimates.shm, shm_capacity(ctx.job, ctx.machine)
     if not ctx.job.is_described:
         return Result.skip("no job was given")
     if estimate is None or estimate.high == 0:
@@ -19,7 +19,7 @@ def fits_in_shm(ctx: Context) -> Result:
         return not_compared(estimate, f"needs {estimate.need_text}; the size of /dev/shm is unknown")
     result = compare(estimate, room, "free in /dev/shm")
     if is_tight(estimate, room):
-        from preflight.estimate.search import fixes_that_fit
+        from preflight.fixes.search import fixes_that_fit
 
         stale = others_to_end(ctx, estimate, room, ())
         return with_fixes(result, [more_shm(ctx, estimate), *stale, *fixes_that_fit(ctx, "shm")])

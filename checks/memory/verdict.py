@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from preflight import Context, Fix, Result
-from preflight.estimate.room import Room
+from preflight.records.capacity import Capacity
 from preflight.records.estimate import Estimate
 from preflight.records.host import Process
 from preflight.records.result import Gauge
@@ -18,7 +18,7 @@ def not_compared(estimate: Estimate, summary: str) -> Result:
     return replace(Result.skip(summary, details=_details(estimate)), gauge=Gauge(estimate.terms, None))
 
 
-def compare(estimate: Estimate, room: Room, available: str = "available") -> Result:
+def compare(estimate: Estimate, room: Capacity, available: str = "available") -> Result:
     """The status, the summary and the arithmetic. The caller adds the fixes that make the job smaller."""
     status, there = room.status(estimate), f"{size_text(room.free)} {available}"
     details, fixes = _details(estimate), [Fix(gap.cure) for gap in estimate.gaps]
@@ -48,11 +48,11 @@ def _details(estimate: Estimate) -> list[str]:
     return lines + ([f"not counted: {', '.join(estimate.uncounted)}"] if estimate.uncounted else [])
 
 
-def is_tight(estimate: Estimate, room: Room) -> bool:
+def is_tight(estimate: Estimate, room: Capacity) -> bool:
     return estimate.sized_high > room.free
 
 
-def others_to_end(ctx: Context, estimate: Estimate, room: Room, processes: Iterable[Process] | None) -> list[Fix]:
+def others_to_end(ctx: Context, estimate: Estimate, room: Capacity, processes: Iterable[Process] | None) -> list[Fix]:
     """Where the job would fit on an idle machine, name what holds the memory."""
     if not room.free < estimate.expected <= room.capacity:
         return []

@@ -46,5 +46,5 @@ def run_with_progress(request: Request) -> Report:
 def show(report: Report, options: argparse.Namespace, stream: TextIO) -> None:
     from preflight.render import print_report
 
-    if not report.job.reading.local_rank:
+    if not report.job.spec.local_rank:
         print_report(report, stream, options.format, verbose=options.verbose, quiet=options.quiet)

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from preflight.cli.options import Parser, add_format_option
-from preflight.compare import compare
+from preflight.fleet.compare import compare
 from preflight.machine.file import load_machine
 from preflight.render.diff import print_diff
 

@@ -16,8 +16,8 @@ from preflight.inputs.files import READ_SECONDS, read_errors
 from preflight.records.errors import InputError
 from preflight.records.explanation import Explanation
 from preflight.records.machine import Machine
-from preflight.records.reading import Reading
 from preflight.records.request import Request
+from preflight.records.spec import JobSpec
 from preflight.render.explanation import print_explanation
 from preflight.render.progress import Progress
 
@@ -82,5 +82,5 @@ def _machine(request: Request) -> Machine:
     from preflight.machine.target import Target
 
     if request.machine or request.sysroot:
-        return engine.read_machine(request, Reading())
-    return probe_host(Target(Reading(), dict(os.environ)))
+        return engine.read_machine(request, JobSpec())
+    return probe_host(Target(JobSpec(), dict(os.environ)))

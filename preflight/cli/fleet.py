@@ -10,11 +10,11 @@ from contextlib import redirect_stdout
 
 from preflight.cli import BAD_INPUT, OUR_BUG, report_bug, say_error
 from preflight.cli.options import Parser, add_check_options, parse, request_from
+from preflight.fleet.exchange import Disconnected, Exchange
 from preflight.fleet.leader import Leader
 from preflight.fleet.member import Member
-from preflight.fleet.seat import Seat, places_us, read_seat
+from preflight.fleet.rank_info import RankInfo, places_us, read_seat
 from preflight.inputs import scalars
-from preflight.live.exchange import Disconnected, Exchange
 from preflight.records.errors import InputError
 from preflight.records.fleet import NODES, FleetReport
 from preflight.render.progress import Progress
@@ -107,7 +107,7 @@ def _shared_error(report: FleetReport) -> int | None:
     return None
 
 
-def _orphaned(seat: Seat, error: Disconnected) -> int:
+def _orphaned(seat: RankInfo, error: Disconnected) -> int:
     if seat.local_rank == 0:
         name = seat.slurm_hosts[0] if seat.slurm_hosts else "node 0"
         say_error(

@@ -46,14 +46,14 @@ HEADING = "# Written by `preflight measure`. Sizes are bytes. Check with it: pre
 
 def main(arguments: Sequence[str]) -> int:
     options = _options(arguments)
-    from preflight.live.measure import measure
-    from preflight.live.measure.guard import free_ram_reader
-    from preflight.live.measure.supervisor import Limits
+    from preflight.measure import measure
+    from preflight.measure.guard import free_ram_reader
+    from preflight.measure.supervisor import Limits
 
     signal.signal(signal.SIGTSTP, signal.SIG_IGN)  # Ctrl-Z would stop the guard and leave the script running
     with Progress() as progress, redirect_stdout(sys.stderr):
         facts = engine.gather(request_from(options), progress.say)
-        if earlier := next((one for key, one in facts.reading.settings.items() if key.startswith("measured.")), None):
+        if earlier := next((one for key, one in facts.spec.settings.items() if key.startswith("measured.")), None):
             raise InputError(f"{earlier.source} holds an earlier measurement; leave it out to measure again")
         limits = Limits(options.steps, options.timeout, free_ram_reader())
         measurement = measure(facts, limits, _Stages(progress, options.quiet).say)

@@ -7,9 +7,10 @@ from typing import NoReturn
 from preflight import __version__
 from preflight.job.merge import merge_settings
 from preflight.job.native import read_assignment, read_settings
+from preflight.records.cards import parse_choice
 from preflight.records.errors import InputError
-from preflight.records.reading import Setting
 from preflight.records.request import Request
+from preflight.records.spec import Setting
 
 
 class Parser(argparse.ArgumentParser):
@@ -37,6 +38,7 @@ def add_machine_options(parser: Parser, machine_file: bool = True) -> None:
     add = parser.add_argument_group("the machine").add_argument
     if machine_file:
         add("--machine", metavar="FILE", help="judge this machine file instead of this machine")
+        add("--gpu", metavar="NAME[:N]", help="judge for these cards, such as H100:8 or 4090")
     add("--python", metavar="PATH", help="the Python environment to inspect")
     add("--sysroot", metavar="DIR", help="read /proc, /sys, /etc and /mnt under DIR")
 
@@ -103,6 +105,7 @@ def request_from(options: argparse.Namespace) -> Request:
         command=options.command,
         settings=settings,
         machine=options.machine,
+        gpu=None if options.gpu is None else parse_choice(options.gpu),
         python=options.python,
         sysroot=options.sysroot,
         select=_ids(options.select),

@@ -14,8 +14,8 @@ from preflight.cli.check import run_with_progress, show
 from preflight.cli.options import Parser, add_check_options, parse, request_from
 from preflight.inputs.files import reason
 from preflight.job import scope_for
-from preflight.job.launchers import read_command
-from preflight.job.launchers.options import assignment, assignments
+from preflight.job.commands.launchers import read_command
+from preflight.job.commands.launchers.options import assignment, assignments
 from preflight.records.errors import InputError
 from preflight.records.report import Report
 from preflight.records.request import Request
@@ -55,7 +55,7 @@ def _check(options: argparse.Namespace) -> int:
         _refuse_contradiction(request, report)
         code = report.exit_code(options.strict)
         show(report, options, sys.stderr)
-        if code and (options.format == "table" or report.job.reading.local_rank):
+        if code and (options.format == "table" or report.job.spec.local_rank):
             blocking = ("fail", "warn") if options.strict else ("fail",)
             flags = " ".join(f"--ignore {verdict.id}" for verdict in report.checks if verdict.status in blocking)
             say_error(f"preflight: not launched; to launch anyway, add {flags}")
@@ -73,11 +73,11 @@ def _refuse_contradiction(request: Request, report: Report) -> None:
     keys = [key for key in _COUNTS if key in request.settings]
     if not keys:
         return
-    reading = read_command(request.command, scope_for(request))
-    if reading.value("launch.launcher") == "none":
+    spec = read_command(request.command, scope_for(request))
+    if spec.value("launch.launcher") == "none":
         return  # the script may start ranks of its own
     for key in keys:
-        flag, own, checked = request.settings[key].source, reading.settings.get(key), report.job.value(key)
+        flag, own, checked = request.settings[key].source, spec.settings.get(key), report.job.value(key)
         # Without its own --nnodes, a launcher may be one of several that a scheduler starts.
         if not own or own.origin not in (("stated", "framework") if key == "launch.nproc" else ("stated",)):
             continue

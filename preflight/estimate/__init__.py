@@ -23,7 +23,7 @@ def estimate(job: Job, sizes: Sizes, machine: Machine) -> Estimates:
         else None,
         checkpoint=bounded("disk", job, sizes, estimate_checkpoint),
     )
-    if job.reading.is_measured:
+    if job.spec.is_measured:
         from preflight.estimate.measured import apply_measured
 
         return apply_measured(estimates, job, sizes, machine)

@@ -2,52 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 from preflight.estimate.parameters import parameters
 from preflight.records.estimate import Estimate, Gap
 from preflight.records.job import Job
+from preflight.records.key import Resource
+from preflight.records.keys import KEYS
 from preflight.records.sizes import Sizes
 
-Resource = Literal["host", "shm", "gpu", "disk"]
-
 UNBOUNDED_HOST_FACTOR = 2.0  # a second model or a vision tower passes through RAM once more at most
-
-_SMALLEST: dict[str, Any] = {
-    "launch.nproc": 1,
-    "model.path": None,
-    "model.params": None,
-    "model.checkpoint": None,
-    "train.batch_size": 1,
-    "train.grad_accum": 1,
-    "train.padded": False,
-    "dataset.path": None,
-    "dataset.samples": None,
-    "dataset.sample_bytes": None,
-    "dataset.cache": "none",
-    "loader.num_workers": 0,
-    "loader.prefetch_factor": 1,
-    "loader.pin_memory": False,
-    "loader.dtype": "uint8",
-}
-_LEANEST_STEP: dict[str, Any] = {
-    "model.method": "qlora",
-    "model.kbit_upcast": False,
-    "model.double_quant": True,
-    "train.precision": "bf16-true",
-    "train.strategy": "fsdp",
-    "train.activation_checkpointing": True,
-    "train.attention": "flash",
-    "train.loss": "fused",
-    "optimizer.name": "sgd",
-    "optimizer.impl": "fused",
-}
-_CHEAPEST: dict[Resource, dict[str, Any]] = {
-    "host": _SMALLEST | _LEANEST_STEP | {"model.load": "direct", "train.offload": "none", "train.strategy": "ddp"},
-    "shm": _SMALLEST,
-    "gpu": {key: value for key, value in (_SMALLEST | _LEANEST_STEP).items() if key != "launch.nproc"},
-    "disk": _SMALLEST | _LEANEST_STEP,
-}
 
 
 def bounded(
@@ -70,12 +34,8 @@ def bounded(
 
 
 def _cheapest_reading(resource: Resource, job: Job) -> dict[str, Any]:
-    changes = {
-        key: value for key, value in _CHEAPEST[resource].items() if job.value(key) != value and not job.is_certain(key)
-    }
-    if job.origin("dataset.dtype") == "guessed":
-        changes["dataset.dtype"] = "uint8"
-    return changes
+    cheapest = {name: key.cheapest[resource] for name, key in KEYS.items() if resource in key.cheapest}
+    return {name: value for name, value in cheapest.items() if job.value(name) != value and not job.is_certain(name)}
 
 
 def _without_dropped(sizes: Sizes, changes: dict[str, Any]) -> Sizes:
@@ -87,7 +47,7 @@ def _without_dropped(sizes: Sizes, changes: dict[str, Any]) -> Sizes:
 
 
 def _with_unmodelled(estimate: Estimate, resource: Resource, job: Job) -> Estimate:
-    for part in job.reading.unmodelled:
+    for part in job.spec.unmodelled:
         factor = part.high_factor if resource == "gpu" else part.high_factor or UNBOUNDED_HOST_FACTOR
         gaps = (Gap(part.what, "measure it: preflight measure -- YOUR LAUNCH COMMAND"),) if factor is None else ()
         high = None if factor is None or estimate.high is None else round(estimate.high * max(factor, 1))

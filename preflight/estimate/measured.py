@@ -14,8 +14,8 @@ from preflight.records.estimate import Estimate, Estimates, Gap, Term
 from preflight.records.job import Job
 from preflight.records.keys import KEYS, Measured
 from preflight.records.machine import Machine
-from preflight.records.reading import Reading
 from preflight.records.sizes import Sizes
+from preflight.records.spec import JobSpec
 from preflight.records.units import size_text
 
 STARTING = "start-up"
@@ -33,7 +33,6 @@ GUESS_HIGH = 1.25  # a margin, not a measurement: nobody has seen the changed jo
 UNFINISHED = Gap("what the script had not reached", "let `preflight measure` finish its steps")
 
 _SHAPES_NO_MEMORY = ("train.output_dir", "train.keep_checkpoints", "train.epochs", "model.factory", "model.input_shape")
-_SCALED = ("launch.nproc", "loader.num_workers", "loader.prefetch_factor")  # the measured terms follow these themselves
 
 
 def is_watched(key: str) -> bool:
@@ -42,17 +41,17 @@ def is_watched(key: str) -> bool:
     return (is_job and key not in _SHAPES_NO_MEMORY) or key in ("launch.nproc", "launch.nnodes")
 
 
-def changed_settings(reading: Reading) -> dict[str, Any]:
+def changed_settings(spec: JobSpec) -> dict[str, Any]:
     """The keys that differ from the measured job's, with the values that it had."""
-    then = {**(reading.value("measured.given") or {}), **(reading.value("measured.seen") or {})}
-    stated = {key: one.value for key, one in reading.settings.items() if is_watched(key) and one.origin != "default"}
+    then = {**(spec.value("measured.given") or {}), **(spec.value("measured.seen") or {})}
+    stated = {key: one.value for key, one in spec.settings.items() if is_watched(key) and one.origin != "default"}
     before = {key: then.get(key, KEYS[key].default) for key in stated}
     return {key: before[key] for key, value in stated.items() if value not in (before[key], "auto")}
 
 
 def apply_measured(formulas: Estimates, job: Job, sizes: Sizes, machine: Machine) -> Estimates:
     job = replace(job, measured=_filled(job.measured))
-    changes = changed_settings(job.reading)
+    changes = changed_settings(job.spec)
     if (ranks := job.measured.seen.get("launch.nproc", job.launch.nproc)) != job.launch.nproc:
         changes["launch.nproc"] = ranks
     is_stale = any(one.origin == "guessed" for key, one in job.settings.items() if key.startswith("measured."))
@@ -108,7 +107,7 @@ def _host(job: Job, formulas: Estimates, machine: Machine, shm: list[Term], shif
     lacked_gpu = job.uses_cuda and not seen.gpu_allocated
     always = [*_launcher(job, formulas, machine), *(_kept(formulas.host, names.CUDA_RUNTIME) if lacked_gpu else [])]
     setup, first = seen.setup_bytes + shift, seen.first_rank_setup_bytes
-    loads_once = job.model.load == "rank0" and "model.load" not in changed_settings(job.reading)
+    loads_once = job.model.load == "rank0" and "model.load" not in changed_settings(job.spec)
     if loads_once and setup > seen.import_bytes:
         setup, first = seen.import_bytes, first + setup - seen.import_bytes
     start = _measured(SCRIPT, setup)
@@ -199,7 +198,7 @@ def _gpu(job: Job, formulas: Estimates, machine: Machine, shift: int) -> Estimat
 
 def _host_shift(job: Job, sizes: Sizes, machine: Machine, changes: dict[str, Any]) -> int:
     """How far the formulas say that the changed settings move one rank."""
-    others = {key: value for key, value in changes.items() if key not in _SCALED and _can_restore(key, value)}
+    others = {key: value for key, value in changes.items() if not KEYS[key].scales and _can_restore(key, value)}
     if not others:
         return 0
 

@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from preflight.explain.signs.exits import INTERRUPTED
-from preflight.explain.signs.sign import Sign, Weight
+from preflight.explain.signatures.exits import INTERRUPTED
+from preflight.explain.signatures.signature import Signature, Weight
 from preflight.explain.tracebacks import Raised
 from preflight.records.explanation import Certainty, Line
 from preflight.records.result import Fix
@@ -29,7 +29,7 @@ _AFTERMATH = re.compile(
     r"|.*(?:Pin memory thread exited|is killed by signal: Terminated|Caught \w+ in (?:DataLoader|replica|pin))"
 )
 _WHOLE_LOG = Fix("explain the whole log, with stderr: the reason is printed above the launcher's report")
-CUT_OFF = Sign(
+CUT_OFF = Signature(
     "python-error",
     "the log ends inside a traceback, before its exception",
     (),
@@ -41,7 +41,7 @@ CUT_OFF = Sign(
 
 @dataclass
 class Clue:
-    sign: Sign
+    sign: Signature
     quote: Line
     message: str
     place: int  # its order in the log
@@ -80,16 +80,18 @@ def quoted(text: str, at: int, start: int | None = None) -> str:
     return shortened(text[start : start + 2 * QUOTE_CHARACTERS].strip(), QUOTE_CHARACTERS)
 
 
-def sign_of_exception(raised: Raised, text: str) -> Sign:
+def sign_of_exception(raised: Raised, text: str) -> Signature:
     """For an exception that is none of the well-known ones."""
     if raised.name == "KeyboardInterrupt":
         return INTERRUPTED
     message = text[raised.start : raised.start + QUOTE_CHARACTERS]
     if raised.name.endswith(_OF_THE_LAUNCHER):
-        return Sign("exit-code", "a rank failed, and this log does not say why", (), (_WHOLE_LOG,), weight=Weight.BARE)
+        return Signature(
+            "exit-code", "a rank failed, and this log does not say why", (), (_WHOLE_LOG,), weight=Weight.BARE
+        )
     weight = Weight.ECHO if _AFTERMATH.match(message) else Weight.STRONG
     certainty: Certainty = "certain" if raised.in_traceback and weight == Weight.STRONG else "likely"
-    return Sign(
+    return Signature(
         "python-error", shortened(message, SUMMARY_CHARACTERS), (), (_cure(raised, message),), certainty, weight
     )
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import ceil
 
-from preflight.explain.signs.memory import REFUSED_RAM
+from preflight.explain.signatures.memory import REFUSED_RAM
 from preflight.records.explanation import Cause, Explanation
 from preflight.records.limit_lines import MEMORY_LINES, SHM_LINES
 from preflight.records.machine import Machine

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Literal, NamedTuple, TypeVar
 
-from preflight.explain.signs import HARMLESS, MENTIONS, SIGNS
-from preflight.explain.signs.exits import CLOSINGS, REPORTS, TABLE_RANK, Report
-from preflight.explain.signs.sign import Sign
+from preflight.explain.signatures import HARMLESS, MENTIONS, SIGNS
+from preflight.explain.signatures.exits import CLOSINGS, REPORTS, TABLE_RANK, Report
+from preflight.explain.signatures.signature import Signature
 from preflight.explain.tracebacks import CHAINS, NOT_FATAL, OPENINGS
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ class Aside(NamedTuple):
     what: str = ""
 
 
-_TABLE: list[tuple[str, Sign | Report | Aside | None]] = [
+_TABLE: list[tuple[str, Signature | Report | Aside | None]] = [
     *((pattern, sign) for sign in SIGNS for pattern in sign.patterns),
     *((report.pattern, report) for report in REPORTS),
     *((pattern, Aside("harmless", why)) for pattern, why in HARMLESS.items()),

@@ -9,10 +9,10 @@ from itertools import chain, count
 from preflight.explain import patterns
 from preflight.explain.activity import STEPS_THAT_PROVE_LIFE, TRAINING, Stretch, read_stretch
 from preflight.explain.clues import CUT_OFF, Clue, is_warning, quoted, rank_in, sign_of_exception
+from preflight.explain.line_filter import LineFilter
 from preflight.explain.patterns import Aside
-from preflight.explain.sieve import Sieve
-from preflight.explain.signs import exits
-from preflight.explain.signs.sign import Sign, Weight
+from preflight.explain.signatures import exits
+from preflight.explain.signatures.signature import Signature, Weight
 from preflight.explain.tracebacks import Raised, Tracebacks
 from preflight.records.explanation import Line
 
@@ -41,7 +41,7 @@ def read_log(blocks: Iterable[bytes]) -> Notes:
 class _Reader:
     def __init__(self) -> None:
         self._notes = Notes()
-        self._sieve = Sieve(patterns.PATTERNS)
+        self._sieve = LineFilter(patterns.PATTERNS)
         self._tracebacks = Tracebacks()
         self._pending: dict[object, list[Clue]] = defaultdict(list)  # the job may yet outlive these
         self._kept: dict[object, list[Clue]] = defaultdict(list)
@@ -107,7 +107,7 @@ class _Reader:
             self._closed.add(int(match[1]))
 
     def _message(self, line: Line, numbers: list[int], rank: int | None, raised: Raised | None) -> bool:
-        for sign, match in patterns.matches(Sign, numbers, line.text):
+        for sign, match in patterns.matches(Signature, numbers, line.text):
             if is_warning(line.text, match.start(), raised):
                 self._notes.warnings.setdefault(sign.id, Line(line.number, quoted(line.text, match.start())))
             else:
@@ -115,7 +115,7 @@ class _Reader:
             return True
         return False
 
-    def _add_message(self, sign: Sign, line: Line, at: int, rank: int | None, raised: Raised | None) -> None:
+    def _add_message(self, sign: Signature, line: Line, at: int, rank: int | None, raised: Raised | None) -> None:
         clue, last = self._clue(sign, line, at, rank, raised), self._last_raised
         if last and last.rank in (rank, None) and self._is_part_of(last, clue):
             if sign.id == "python-error" and last.sign.id != sign.id:
@@ -163,7 +163,7 @@ class _Reader:
             self._notes.failed_attempts[clue.sign.id] += 1
             self._attempt = min(self._attempt + 1, MOST_ATTEMPTS)
 
-    def _clue(self, sign: Sign, line: Line, at: int, rank: int | None, raised: Raised | None) -> Clue:
+    def _clue(self, sign: Signature, line: Line, at: int, rank: int | None, raised: Raised | None) -> Clue:
         self._look_back()
         start = raised.start if raised and raised.start <= at else None
         return Clue(

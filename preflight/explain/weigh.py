@@ -7,8 +7,8 @@ from dataclasses import replace
 from preflight.explain.activity import LOADING_DATA, LOADING_WEIGHTS, SAVING
 from preflight.explain.clues import Clue
 from preflight.explain.reader import Notes
-from preflight.explain.signs import exits
-from preflight.explain.signs.sign import Weight
+from preflight.explain.signatures import exits
+from preflight.explain.signatures.signature import Weight
 from preflight.records.explanation import CERTAINTIES, Cause, Dismissed, Explanation, Line
 from preflight.records.result import Fix
 from preflight.records.units import GiB

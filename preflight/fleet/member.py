@@ -7,12 +7,12 @@ from itertools import count
 from typing import Any
 
 from preflight import engine
+from preflight.fleet.exchange import Disconnected, Exchange
 from preflight.fleet.messages import node_data
 from preflight.fleet.own_launch import with_our_shape, without_our_marks
 from preflight.inputs.deadline import Stalled, within
 from preflight.judge import Selection
 from preflight.live import smoke
-from preflight.live.exchange import Disconnected, Exchange
 from preflight.live.trials import Bench
 from preflight.records.errors import InputError
 from preflight.records.fleet import Node, is_fleet_id
@@ -68,7 +68,7 @@ class Member:
         facts = engine.gather(replace(request, live=False, select=select, ignore=ignore), self.say)
         if not request.machine:
             facts = facts._replace(machine=without_our_marks(facts.machine, self._seat, self.exchange.old_file_limit))
-        return facts._replace(request=request, reading=with_our_shape(facts.reading, self._seat))
+        return facts._replace(request=request, spec=with_our_shape(facts.spec, self._seat))
 
     def obey(self, round: int, order: dict[str, Any]) -> None:
         """An order without groups only asks who is still there."""

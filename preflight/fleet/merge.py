@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from preflight.compare import compare
+from preflight.fleet.compare import compare
 from preflight.fleet.crossing import Crossing
 from preflight.judge import Selection
 from preflight.records.comparison import Comparison, Difference

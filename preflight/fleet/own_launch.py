@@ -6,22 +6,22 @@ from dataclasses import replace
 
 import psutil
 
-from preflight.fleet.seat import Seat
+from preflight.fleet.rank_info import RankInfo
 from preflight.records.machine import Machine
-from preflight.records.reading import Reading, Setting
+from preflight.records.spec import JobSpec, Setting
 
 SOURCE = "the fleet's launch"
 _TORCHRUN = ("torchrun", "torch.distributed.run")
 
 
-def with_our_shape(reading: Reading, seat: Seat) -> Reading:
+def with_our_shape(spec: JobSpec, seat: RankInfo) -> JobSpec:
     """A job that does not give its shape has the fleet's. One process on a node says nothing of the job's ranks."""
     shape = {"launch.nnodes": seat.nodes, "launch.nproc": seat.processes // seat.nodes}
     settings = {key: Setting(count, "guessed", SOURCE) for key, count in shape.items() if count > 1}
-    return replace(reading, settings=settings | dict(reading.settings)) if reading.sources else reading
+    return replace(spec, settings=settings | dict(spec.settings)) if spec.sources else spec
 
 
-def without_our_marks(machine: Machine, seat: Seat, open_files: int | None) -> Machine:
+def without_our_marks(machine: Machine, seat: RankInfo, open_files: int | None) -> Machine:
     """Our ports will be free again when the job starts. `open_files` is the limit as it was, if we raised it."""
     if open_files:
         machine = replace(machine, limits=replace(machine.limits, open_files=open_files))

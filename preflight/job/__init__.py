@@ -4,45 +4,45 @@ from dataclasses import replace
 
 from preflight.job.merge import merge
 from preflight.job.scope import Scope
-from preflight.records.reading import Note, Reading
 from preflight.records.request import Request
+from preflight.records.spec import JobSpec, Note
 
 
-def read_job(request: Request) -> Reading:
+def read_job(request: Request) -> JobSpec:
     """Later sources win: the configs, the launch command, the rank that we run in, our own flags."""
     from preflight.job.configs import read_config
     from preflight.job.rank import read_rank
 
     scope = scope_for(request)
-    readings = [read_config(path, scope=scope) for path in request.configs]
+    specs = [read_config(path, scope=scope) for path in request.configs]
     if request.command:
-        from preflight.job.launchers import read_command
+        from preflight.job.commands.launchers import read_command
 
-        readings.append(read_command(request.command, scope))
+        specs.append(read_command(request.command, scope))
     flags = tuple(dict.fromkeys(setting.source for key, setting in request.settings.items() if key != "ignore"))
-    rank = read_rank(scope.inherited, merge(*readings), bool(request.command))
-    readings.append(replace(rank, foreign=False) if flags else rank)  # our flags are our own format, in a rank too
-    reading = merge(*readings, Reading(request.settings, sources=flags))
-    if reading.value("launch.script"):
+    rank = read_rank(scope.inherited, merge(*specs), bool(request.command))
+    specs.append(replace(rank, foreign=False) if flags else rank)  # our flags are our own format, in a rank too
+    spec = merge(*specs, JobSpec(request.settings, sources=flags))
+    if spec.value("launch.script"):
         from preflight.job.script import read_script
 
-        reading = read_script(reading, scope)
-    if reading.is_measured:
+        spec = read_script(spec, scope)
+    if spec.is_measured:
         from preflight.job.measured import recall
 
-        reading = recall(reading, request.command)
-    if request.command and not request.configs and "--set" not in flags and _may_need_no_gpu(reading):
-        reading = replace(reading, foreign=True)  # nothing is in our format, so our default device proves nothing
-    notes = tuple(note for note in reading.notes if not _is_answered(note, reading))
-    return replace(reading, notes=notes, foreign=reading.foreign and bool(reading.sources))
+        spec = recall(spec, request.command)
+    if request.command and not request.configs and "--set" not in flags and _may_need_no_gpu(spec):
+        spec = replace(spec, foreign=True)  # nothing is in our format, so our default device proves nothing
+    notes = tuple(note for note in spec.notes if not _is_answered(note, spec))
+    return replace(spec, notes=notes, foreign=spec.foreign and bool(spec.sources))
 
 
-def _may_need_no_gpu(reading: Reading) -> bool:
-    return not reading.script.names_cuda if reading.script else not reading.value("launch.script")
+def _may_need_no_gpu(spec: JobSpec) -> bool:
+    return not spec.script.names_cuda if spec.script else not spec.value("launch.script")
 
 
-def _is_answered(note: Note, reading: Reading) -> bool:
-    setting = reading.settings.get(note.key)
+def _is_answered(note: Note, spec: JobSpec) -> bool:
+    setting = spec.settings.get(note.key)
     if note.key == "launch.device":  # a container without GPUs is fine only for a job that needs none
         return setting is not None and setting.value != "cuda"
     return setting is not None and setting.origin == "stated"

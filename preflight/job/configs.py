@@ -7,15 +7,15 @@ from typing import Any
 
 from preflight.inputs.documents import Document, parse_document
 from preflight.inputs.files import read_text
-from preflight.job import manifests
+from preflight.job.commands import manifests
 from preflight.job.merge import merge
 from preflight.job.native import is_native, read_settings
 from preflight.job.scope import Scope
 from preflight.records.errors import InputError
-from preflight.records.reading import Reading
+from preflight.records.spec import JobSpec
 
 
-def read_config(path: str, overrides: Sequence[str] = (), scope: Scope | None = None) -> Reading:
+def read_config(path: str, overrides: Sequence[str] = (), scope: Scope | None = None) -> JobSpec:
     """`overrides` are the `key=value` words of a launch command, in the file's own key names."""
     text = read_text(path)
     if path.endswith(".py"):
@@ -24,17 +24,17 @@ def read_config(path: str, overrides: Sequence[str] = (), scope: Scope | None = 
             "and what it lacks with --set, or use `preflight measure`"
         )
     if manifests.is_shell_script(path, text):
-        from preflight.job.manifests.scripts import read_shell_script
+        from preflight.job.commands.manifests.scripts import read_shell_script
 
-        reading = read_shell_script(path, text, scope or Scope())
+        spec = read_shell_script(path, text, scope or Scope())
     elif manifests.is_manifest(document := parse_document(text, path)):
-        reading = manifests.read_manifest(document, scope or Scope())
+        spec = manifests.read_manifest(document, scope or Scope())
     else:
-        reading = read_document(document, overrides)
-    return merge(Reading(folders=(os.path.dirname(path) or ".",)), reading)
+        spec = read_document(document, overrides)
+    return merge(JobSpec(folders=(os.path.dirname(path) or ".",)), spec)
 
 
-def read_document(document: Document, overrides: Sequence[str]) -> Reading:
+def read_document(document: Document, overrides: Sequence[str]) -> JobSpec:
     path, data = document.path, document.data
     if not isinstance(data, dict) or not data:
         raise InputError(f"{path}: this is not a training config: it holds no keys; is it the right file?")
@@ -49,14 +49,14 @@ def read_document(document: Document, overrides: Sequence[str]) -> Reading:
         raise InputError(f"{path}: {document.repeated[0]} is given twice; keep one")
     if len(document.parts) > 1:
         raise InputError(f"{path}: holds {len(document.parts)} YAML documents; remove the `---` between them")
-    return replace(merge(Reading(read_settings(theirs, path)), ours), sources=(path,))
+    return replace(merge(JobSpec(read_settings(theirs, path)), ours), sources=(path,))
 
 
 def _is_ours(key: str) -> bool:
     return key.lower().partition(".")[0] == "preflight"
 
 
-def _own_section(data: Mapping[str, Any], path: str) -> Reading:
+def _own_section(data: Mapping[str, Any], path: str) -> JobSpec:
     section: dict[str, Any] = {}
     for key in filter(_is_ours, data):
         if "." in key:
@@ -65,4 +65,4 @@ def _own_section(data: Mapping[str, Any], path: str) -> Reading:
             section |= data[key]
         elif data[key] is not None:
             raise InputError(f"{path}: preflight must hold job keys, such as `preflight: {{model.params: 8B}}`")
-    return Reading(read_settings(section, f"{path}: preflight"))
+    return JobSpec(read_settings(section, f"{path}: preflight"))

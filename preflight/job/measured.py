@@ -10,7 +10,7 @@ from typing import Any
 from preflight.estimate.measured import changed_settings, is_watched
 from preflight.inputs.files import read_text
 from preflight.records.errors import InputError
-from preflight.records.reading import Note, Reading, Setting
+from preflight.records.spec import JobSpec, Note, Setting
 
 AGAIN = "run `preflight measure` again"
 DIGEST_LETTERS = 16
@@ -19,11 +19,11 @@ _SURROUNDINGS = ("launch.device", "launch.backend", "launch.launcher")  # the us
 _FLAGS = ("--set", "--nproc", "--nnodes", "run_checks")
 
 
-def given_values(reading: Reading, seen: Mapping[str, Any]) -> dict[str, Any]:
+def given_values(spec: JobSpec, seen: Mapping[str, Any]) -> dict[str, Any]:
     """What the configs and the command said. A flag of ours that the script did not follow counts as a change."""
     return {
         key: setting.value
-        for key, setting in reading.settings.items()
+        for key, setting in spec.settings.items()
         if is_watched(key)
         and setting.origin != "default"
         and setting.value is not None
@@ -49,42 +49,40 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:DIGEST_LETTERS]
 
 
-def with_seen(reading: Reading) -> Reading:
+def with_seen(spec: JobSpec) -> JobSpec:
     """What the script really did replaces what was read about it, wherever that has not changed since."""
-    source = next(setting.source for key, setting in reading.settings.items() if key.startswith("measured."))
-    given, settings = reading.value("measured.given") or {}, dict(reading.settings)
-    for key, value in (reading.value("measured.seen") or {}).items():
+    source = next(setting.source for key, setting in spec.settings.items() if key.startswith("measured."))
+    given, settings = spec.value("measured.given") or {}, dict(spec.settings)
+    for key, value in (spec.value("measured.seen") or {}).items():
         old = settings.get(key)
         is_open = old is None or old.origin == "default" or (old.origin == "guessed" and key in _SURROUNDINGS)
         is_same = old is not None and old.value == given.get(key) and old.value not in (value, "auto")
         is_confirmed = old is not None and old.origin == "guessed" and old.value == value
         if is_open or is_same or is_confirmed:
             settings[key] = Setting(value, "measured", source)
-    return replace(reading, settings=settings)
+    return replace(spec, settings=settings)
 
 
-def recall(reading: Reading, command: Sequence[str]) -> Reading:
+def recall(spec: JobSpec, command: Sequence[str]) -> JobSpec:
     """A kept measurement, which counts as a guess if the job is no longer the one that was measured."""
-    reading = with_seen(reading)
-    files = reading.value("measured.files") or {}
+    spec = with_seen(spec)
+    files = spec.value("measured.files") or {}
     changes = [
-        *changed_settings(reading),
-        *(["the script's arguments"] if _is_another_command(command, reading.value("measured.command")) else []),
+        *changed_settings(spec),
+        *(["the script's arguments"] if _is_another_command(command, spec.value("measured.command")) else []),
         *(path for path, digest in digests(files).items() if digest != files[path]),
     ]
     if not changes:
-        return reading
-    guesses = {
-        key: old._replace(origin="guessed") for key, old in reading.settings.items() if key.startswith("measured.")
-    }
+        return spec
+    guesses = {key: old._replace(origin="guessed") for key, old in spec.settings.items() if key.startswith("measured.")}
     note = Note(f"the measurement is only a guess: {', '.join(changes)} changed", AGAIN)
-    return replace(reading, settings={**reading.settings, **guesses}, notes=(*reading.notes, note))
+    return replace(spec, settings={**spec.settings, **guesses}, notes=(*spec.notes, note))
 
 
 def _is_another_command(command: Sequence[str], measured: str | None) -> bool:
     if not command or not measured:
         return False
-    from preflight.job.launchers import split_command
+    from preflight.job.commands.launchers import split_command
 
     try:
         return command_digest(split_command(command).argv) != measured

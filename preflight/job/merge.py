@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from functools import reduce
 
-from preflight.records.reading import Reading, Setting
+from preflight.records.spec import JobSpec, Setting
 
 _ASSUMED = ("framework", "default")
 _BATCH_KEYS = ("train.batch_size", "train.global_batch_size")
 
 
-def merge(*readings: Reading) -> Reading:
+def merge(*specs: JobSpec) -> JobSpec:
     """Later ones win, but a default never replaces what a user wrote."""
-    return reduce(_merge_two, readings, Reading())
+    return reduce(_merge_two, specs, JobSpec())
 
 
 def merge_settings(earlier: Mapping[str, Setting], later: Mapping[str, Setting]) -> dict[str, Setting]:
@@ -36,12 +36,12 @@ def _outranks(new: Setting, old: Setting) -> bool:
     return new.origin != "framework" or old.origin in _ASSUMED
 
 
-def _merge_two(earlier: Reading, later: Reading) -> Reading:
+def _merge_two(earlier: JobSpec, later: JobSpec) -> JobSpec:
     settings = merge_settings(earlier.settings, later.settings)
     # A line for the earlier source would have no effect on a key that the later one sets.
     overridden = {key for key, setting in later.settings.items() if settings.get(key) is setting}
     spellings = {key: spelling for key, spelling in later.spellings.items() if key in overridden}
-    return Reading(
+    return JobSpec(
         settings=settings,
         sources=tuple(dict.fromkeys(earlier.sources + later.sources)),
         foreign=earlier.foreign or later.foreign,

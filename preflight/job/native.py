@@ -8,7 +8,7 @@ from preflight.inputs.yaml_reader import read_yaml
 from preflight.job.values import parse_value
 from preflight.records.errors import InputError
 from preflight.records.keys import KEYS, SECTIONS
-from preflight.records.reading import Setting
+from preflight.records.spec import Setting
 
 _ENV = "launch.env."
 

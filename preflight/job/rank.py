@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from preflight.records.reading import Origin, Reading, Setting
+from preflight.records.spec import JobSpec, Origin, Setting
 
 FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers its batch, extern and interactive steps from here up
 
@@ -20,25 +20,25 @@ class _Rank(NamedTuple):
     origin: Origin = "stated"
 
 
-def read_rank(environ: Mapping[str, str], so_far: Reading, has_command: bool = False) -> Reading:
+def read_rank(environ: Mapping[str, str], so_far: JobSpec, has_command: bool = False) -> JobSpec:
     rank, task = _torch_rank(environ), _mpi_task(environ) or _slurm_task(environ)
     launcher = so_far.value("launch.launcher")
     # A job script that is only given as a config may be the one that has started this very rank.
     has_run = not has_command and (launcher in ("srun", "mpirun") or (rank and rank.origin == "stated"))
     if launcher not in (None, "none") and not has_run:
-        return Reading()  # the ranks are yet to be started, so the command's count and port are what matters
+        return JobSpec()  # the ranks are yet to be started, so the command's count and port are what matters
     if rank is None or (task and rank.origin == "guessed"):
         if task and task.nproc == 1 and so_far.value("launch.nproc") not in (None, 1):
-            return Reading()  # one task for each node, which will start that node's ranks
+            return JobSpec()  # one task for each node, which will start that node's ranks
         rank = task
     if rank is None:
-        return Reading()
+        return JobSpec()
     if rank.nproc == 1 and not so_far.sources:
-        return Reading(local_rank=0)  # the machine alone is being checked
+        return JobSpec(local_rank=0)  # the machine alone is being checked
     values = {"launch.nproc": rank.nproc, "launch.nnodes": rank.nnodes, "launch.launcher": rank.launcher}
     settings = {key: Setting(value, rank.origin, rank.source) for key, value in values.items() if value}
     lead = _COUNT_OPTIONS.get(rank.launcher or "")
-    return Reading(
+    return JobSpec(
         settings,
         sources=(f"the variables of {rank.launcher or 'the launcher'}",),
         foreign=not so_far.sources,

@@ -4,8 +4,8 @@ from preflight.job.merge import merge_settings
 from preflight.records.job import Job
 from preflight.records.keys import KEYS
 from preflight.records.machine import Machine
-from preflight.records.reading import Reading, Setting
 from preflight.records.sizes import Sizes
+from preflight.records.spec import JobSpec, Setting
 from preflight.records.versions import release
 
 _DEFAULTS = {
@@ -13,17 +13,17 @@ _DEFAULTS = {
 }
 
 
-def resolve(reading: Reading, machine: Machine, sizes: Sizes) -> Job:
-    settings = _DEFAULTS | dict(reading.settings)
-    if not reading.sources:
+def resolve(spec: JobSpec, machine: Machine, sizes: Sizes) -> Job:
+    settings = _DEFAULTS | dict(spec.settings)
+    if not spec.sources:
         settings["launch.device"] = Setting("auto", "default", "there is no job")
     uses_cuda = _uses_cuda(settings["launch.device"].value, machine)
     settings["launch.nproc"] = _ranks(settings["launch.nproc"], machine, uses_cuda)
 
     def complete() -> Job:
-        return Job.of(_derived(settings, machine, sizes, uses_cuda) | _with_batch(settings), reading, uses_cuda)
+        return Job.of(_derived(settings, machine, sizes, uses_cuda) | _with_batch(settings), spec, uses_cuda)
 
-    for rule in reading.rules:
+    for rule in spec.rules:
         found = rule(complete(), machine)
         settings = merge_settings(settings, {key: new for key, new in found.items() if not _is_flag(settings.get(key))})
     return complete()

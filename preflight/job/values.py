@@ -50,6 +50,18 @@ def _ranks(written: Any) -> int | str:
     return scalars.integer(written, least=1)
 
 
+def _ranks_or_node(written: Any) -> int | str:
+    if isinstance(written, str) and written.strip().lower() == "node":
+        return "node"
+    return scalars.integer(written, least=1)
+
+
+def _mapping(written: Any) -> dict[str, Any]:
+    if not isinstance(written, Mapping):
+        raise ValueError("a mapping, such as {hidden_size: 768, num_hidden_layers: 12}")
+    return {str(name): value for name, value in written.items()}
+
+
 def _fraction(written: Any) -> float:
     if (value := scalars.number(written)) > 1:
         raise ValueError("a number from 0 to 1")
@@ -113,6 +125,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "count": scalars.count,
     "dtype": _dtype,
     "fraction": _fraction,
+    "mapping": _mapping,
     "names": _names,
     "natural": scalars.integer,
     "number": scalars.number,
@@ -120,6 +133,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "port": lambda written: scalars.integer(written, most=65535),
     "positive": lambda written: scalars.integer(written, least=1),
     "ranks": _ranks,
+    "ranks_or_node": _ranks_or_node,
     "schema": _schema,
     "settings": _settings,
     "shape": _shape,

@@ -5,11 +5,11 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from preflight.estimate.room import host_room
 from preflight.inputs import scalars
 from preflight.inputs.files import locate
 from preflight.judge import Selection
 from preflight.live.trials import Bench, Trial
+from preflight.records.capacity import host_capacity
 from preflight.records.context import Context
 from preflight.records.errors import InputError
 from preflight.records.live import TIME_LIMIT_VARIABLE, Outcome, Team, cause_of
@@ -93,7 +93,7 @@ def _time_limit() -> float:
 def _reason_to_skip(ctx: Context) -> str | None:
     if ctx.runs_elsewhere:
         return "the job runs on another machine"
-    if ctx.job.reading.local_rank:
+    if ctx.job.spec.local_rank:
         return "local rank 0 runs the live tests"
     if not ctx.machine.python.path:
         return "the job's Python is unknown; name it with --python"
@@ -101,12 +101,12 @@ def _reason_to_skip(ctx: Context) -> str | None:
 
 
 def _processes_that_fit(ctx: Context) -> int:
-    room = host_room(ctx.job, ctx.machine)
+    room = host_capacity(ctx.job, ctx.machine)
     return min(MAX_RANKS, max(2, room.free // PROCESS_BYTES)) if room else MAX_RANKS
 
 
 def _needed_extensions(ctx: Context) -> list[str]:
-    script = ctx.job.reading.script
+    script = ctx.job.spec.script
     installed = {extension.name for extension in ctx.machine.extensions or ()}
     imported = [name for name in (script.imports if script else ()) if name in installed]
     return [name for name in dict.fromkeys([*ctx.job.requires.extensions, *imported]) if name != "torch"]
@@ -114,7 +114,7 @@ def _needed_extensions(ctx: Context) -> list[str]:
 
 def _imported(ctx: Context, bench: Bench, module: str, say: Callable[[str], None]) -> Outcome:
     say(f"live: importing {module}")
-    script = ctx.job.launch.script and locate(ctx.job.launch.script, ctx.job.reading.folders)
+    script = ctx.job.launch.script and locate(ctx.job.launch.script, ctx.job.spec.folders)
     folders = [os.path.dirname(os.path.abspath(script)) if script else os.getcwd()] if module != "torch" else []
     return bench.run([Trial("imports", module, {"module": module, "folders": folders})])[0].outcome
 

@@ -11,19 +11,15 @@ from preflight.live.interpreter import local_python
 from preflight.records.context import Context
 from preflight.records.errors import InputError
 from preflight.records.job import Job
-from preflight.records.reading import Note
+from preflight.records.keys import KEYS
 from preflight.records.sizes import Sizes
+from preflight.records.spec import Note
 from preflight.records.trace import Trace
 
 TIME_LIMIT_SECONDS = 300.0
 SMALL_BATCH = 2  # batch norm refuses a single sample
 
 _OFFLINE_WITHOUT_GPU = {"HF_HUB_OFFLINE": "1", "TRANSFORMERS_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
-_SHAPING_KEYS = (
-    *("train.seq_len", "train.precision", "train.autocast", "train.activation_checkpointing"),
-    *("train.attention", "train.loss", "model.method", "model.input_shape"),
-    *("model.lora_rank", "model.lora_targets", "model.lora_dropout", "model.lora_dtype"),
-)
 _WITHOUT = "check without --trace, or run `preflight measure` on a GPU"
 _CORRECT = "correct that if it is the model's fault, or run `preflight measure` on a GPU"
 
@@ -70,7 +66,7 @@ def _step(job: Job, sizes: Sizes) -> dict[str, Any]:
     lora = {"targets": _lora_targets(job, sizes), "rank": model.lora_rank, "dropout": model.lora_dropout}
     return {
         "factory": model.factory,
-        "path": model.path and (locate(model.path, job.reading.folders) or model.path),
+        "path": model.path and (locate(model.path, job.spec.folders) or model.path),
         "input_shape": model.input_shape or job.loader.sample_shape,
         "integer_input": job.loader.dtype in ("int32", "int64"),
         "seq_len": job.train.seq_len,
@@ -96,7 +92,8 @@ def _trace(job: Job, batch_sizes: list[int], answer: dict[str, Any]) -> Trace:
     """A second batch size tells what grows with the batch from what does not."""
     (batch_size, other_size), (peak, other_peak) = batch_sizes, (one["activations"] for one in answer["peaks"])
     batched = (peak - other_peak) * batch_size // (batch_size - other_size)
-    keys = (*_SHAPING_KEYS, *(["train.strategy"] if job.train.precision.endswith("-mixed") else []))
+    shaping = [name for name, key in KEYS.items() if key.shapes_step]
+    keys = (*shaping, *(["train.strategy"] if job.train.precision.endswith("-mixed") else []))
     settings = {key: job.value(key) for key in keys}
     unbatched = min(max(peak - batched, 0), peak)
     counts = answer["parameters"], answer["trainable_parameters"]

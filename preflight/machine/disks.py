@@ -38,11 +38,11 @@ def probe_shm(target: Target, mounts: Sequence[Mount]) -> Shm:
 
 def probe_disks(target: Target, mounts: Sequence[Mount]) -> tuple[Disk, ...]:
     """Those of the job's folders. With no job, every disk, so that a snapshot can judge any job later."""
-    output = target.reading.value("train.output_dir")
+    output = target.spec.value("train.output_dir")
     named = [output] if output and "://" not in output else []
     folders = dict.fromkeys(named if target.sysroot else [".", *named])
     tasks = [(Disk(folder=folder), Task(partial(_disk_of, folder))) for folder in folders]
-    if not target.reading.sources and not target.sysroot:
+    if not target.spec.sources and not target.sysroot:
         tasks += [(Disk(point), Task(partial(_disk_at, point))) for point in _storage_points(mounts)]
     disks: list[Disk] = []
     deadline = time.monotonic() + DISK_SECONDS

@@ -48,7 +48,7 @@ def job_variables(environ: Mapping[str, str], nccl_lines: Sequence[NcclLine]) ->
 
 
 def read_nccl_files(target: Target) -> tuple[NcclLine, ...]:
-    environ = {**target.environ, **(target.reading.value("launch.env") or {})}
+    environ = {**target.environ, **(target.spec.value("launch.env") or {})}
     personal = environ.get("NCCL_CONF_FILE") or os.path.join(
         environ.get("HOME") or os.path.expanduser("~"), ".nccl.conf"
     )

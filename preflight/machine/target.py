@@ -5,11 +5,11 @@ import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from preflight.records.reading import Reading
+from preflight.records.spec import JobSpec
 
 
 class Target(NamedTuple):
-    reading: Reading  # names the output folder, the interpreter and the extensions that the job needs
+    spec: JobSpec  # names the output folder, the interpreter and the extensions that the job needs
     environ: Mapping[str, str]
     python: str | None = None  # `--python`
     sysroot: str | None = None  # `--sysroot`

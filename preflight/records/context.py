@@ -27,6 +27,12 @@ class Context:
     is_trial: bool  # made by `what_if`: only verdicts are wanted, so searching for fixes is wasted
     _retry: Callable[[Mapping[str, Any]], Context] = field(repr=False, compare=False)
 
+    def is_certain(self, name: str) -> bool:
+        """Say whether a failure may rest on this job key, or on `machine.python`: the environment that was read."""
+        if name == "machine.python":
+            return not self.machine.python.guessed and not self.runs_elsewhere
+        return self.job.is_certain(name)
+
     def what_if(self, changes: Mapping[str, Any]) -> Context:
         """The same machine with these job keys changed, estimated again."""
         return self._retry(changes)

@@ -49,6 +49,7 @@ class Estimate:
     gaps: tuple[Gap, ...] = ()
     uncounted: tuple[str, ...] = ()  # what the job does not describe: `the dataset`
     allocated: int | None = None  # GPU only: predicts torch.cuda.max_memory_allocated()
+    reserved: int | None = None  # GPU only: predicts torch.cuda.max_memory_reserved()
     parameters: int | None = None  # GPU only: of the base model
     is_guess: bool = False  # the model's size is one, so the need may as well be smaller
 

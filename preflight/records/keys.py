@@ -1,171 +1,303 @@
 """Every job key, declared once: its default, the kind of value that it takes, and its meaning."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
+
+from preflight.records.key import Key, everywhere, key
 
 MEASURED_SCHEMA = 1
 START_METHODS = ("fork", "spawn", "forkserver")
 PRECISIONS = ("fp32", "bf16-mixed", "fp16-mixed", "bf16-true", "fp16-true")
 OPTIMIZERS = ("adamw", "adam", "sgd", "adafactor", "lion", "muon", "adamw_8bit", "paged_adamw", "paged_adamw_8bit")
-
-
-class Key(NamedTuple):
-    default: Any
-    kind: str | tuple[Any, ...]  # the name of a parser in `job/values.py`, or the choices
-    meaning: str
-
-
-def _key(default: Any, kind: str | tuple[Any, ...], meaning: str) -> Any:
-    return field(default_factory=lambda: default, metadata={"key": Key(default, kind, meaning)})
+OBJECTIVES = ("supervised", "dpo", "orpo", "kto", "reward", "grpo", "ppo", "distill")
 
 
 @dataclass(frozen=True)
 class Launch:
     """How and where the ranks start."""
 
-    nproc: int = _key(1, "ranks", "Processes per node; `auto` is one per visible GPU")
-    nnodes: int = _key(1, "positive", "Nodes")
-    device: str = _key("cuda", ("cuda", "cpu", "auto"), "Where it trains; `auto` uses GPUs if there are any")
-    backend: str = _key(None, ("nccl", "gloo"), "Collective backend; follows the device")
-    start_method: str = _key("exec", ("exec", *START_METHODS), "How ranks start; torchrun is `exec`")
-    launcher: str | None = _key(None, "text", "The program that starts the ranks; `none` for plain `python`")
-    master_addr: str | None = _key(None, "text", "The address where ranks meet")
-    master_port: int | None = _key(None, "port", "The port where ranks meet; 0 takes a free one")
-    node_rank: int | None = _key(None, "natural", "This node's number; only node 0 opens the port")
-    script: str | None = _key(None, "path", "The training script, which is parsed and never run")
-    env: Mapping[str, str] = _key(MappingProxyType({}), "variables", "Variables laid over the machine's")
+    nproc: int = key(
+        1,
+        "ranks",
+        "Processes per node; `auto` is one per visible GPU",
+        cheapest={"host": 1, "shm": 1, "disk": 1},
+        scales=True,
+    )
+    nnodes: int = key(1, "positive", "Nodes", opt_in=True)
+    device: str = key("cuda", ("cuda", "cpu", "auto"), "Where it trains; `auto` uses GPUs if there are any")
+    backend: str = key(None, ("nccl", "gloo"), "Collective backend; follows the device")
+    start_method: str = key("exec", ("exec", *START_METHODS), "How ranks start; torchrun is `exec`")
+    launcher: str | None = key(None, "text", "The program that starts the ranks; `none` for plain `python`")
+    master_addr: str | None = key(None, "text", "The address where ranks meet")
+    master_port: int | None = key(None, "port", "The port where ranks meet; 0 takes a free one")
+    node_rank: int | None = key(None, "natural", "This node's number; only node 0 opens the port")
+    script: str | None = key(None, "path", "The training script, which is parsed and never run")
+    env: Mapping[str, str] = key(MappingProxyType({}), "variables", "Variables laid over the machine's")
+    unset: tuple[str, ...] = key((), "names", "Variables of the machine that the job removes")
 
 
 @dataclass(frozen=True)
 class Model:
     """What is trained, and how it is loaded."""
 
-    path: str | None = _key(None, "path", "A Hugging Face id, a model folder or a weights file")
-    params: int | None = _key(None, "count", "Parameters, such as `8.03B`, when there are no files")
-    trainable_params: int | None = _key(None, "count", "How many of them are trained")
-    checkpoint: str | None = _key(None, "path", "A weights file that is loaded at the start")
-    load: str = _key(None, ("copy", "mmap", "rank0", "direct"), "How weights pass through RAM; follows the file type")
-    method: str = _key("full", ("full", "lora", "qlora"), "What is trained")
-    lora_rank: int = _key(8, "positive", "PEFT's `r`")
-    lora_targets: tuple[str, ...] | None = _key(None, "names", "PEFT's `target_modules`, or `all-linear`")
-    lora_dropout: float = _key(0.0, "fraction", "PEFT's `lora_dropout`")
-    lora_dtype: str | None = _key(None, "dtype", "The adapters' type; PEFT uses float32")
-    quant_bits: int = _key(4, (4, 8), "Bits per frozen weight under `qlora`")
-    double_quant: bool = _key(False, "boolean", "Quantization constants are quantized too")
-    kbit_upcast: bool = _key(True, "boolean", "PEFT's default preparation of a quantized model")
-    factory: str | None = _key(None, "text", "For `--trace`: `package.module:function` that returns the module")
-    input_shape: tuple[int, ...] | None = _key(None, "shape", "For `--trace`: one sample's shape")
+    path: str | None = key(
+        None,
+        "path",
+        "A Hugging Face id, a folder, a weights file, or a name such as `resnet50`",
+        cheapest=everywhere(None),
+        describes=True,
+    )
+    params: int | None = key(
+        None, "count", "Parameters, such as `8.03B`, when there are no files", cheapest=everywhere(None), describes=True
+    )
+    config: Mapping[str, Any] | None = key(
+        None, "mapping", "Its dimensions, named as in a `config.json`", describes=True
+    )
+    trainable_params: int | None = key(None, "count", "How many of them are trained")
+    frozen: tuple[str, ...] = key(
+        (), "names", "Parts that are not trained: `vision`, `projector`, `language`, `embeddings`", opt_in=True
+    )
+    trained_layers: int | None = key(None, "natural", "Only the last so many layers are trained", opt_in=True)
+    checkpoint: str | None = key(
+        None, "path", "A weights file that is loaded at the start", cheapest=everywhere(None), describes=True
+    )
+    load: str = key(
+        None,
+        ("copy", "mmap", "rank0", "direct"),
+        "How weights pass through RAM; follows the file type",
+        cheapest={"host": "direct"},
+        tells_default=True,
+    )
+    method: str = key(
+        "full", ("full", "lora", "qlora"), "What is trained", cheapest=everywhere("qlora"), shapes_step=True
+    )
+    lora_rank: int = key(8, "positive", "PEFT's `r`", shapes_step=True)
+    lora_targets: tuple[str, ...] | None = key(
+        None, "names", "PEFT's `target_modules`, or `all-linear`", shapes_step=True
+    )
+    lora_dropout: float = key(0.0, "fraction", "PEFT's `lora_dropout`", shapes_step=True)
+    lora_dtype: str | None = key(None, "dtype", "The adapters' type; PEFT uses float32", shapes_step=True)
+    saved_modules: tuple[str, ...] = key((), "names", "PEFT's `modules_to_save`", opt_in=True)
+    quant_bits: int = key(4, (4, 8), "Bits per frozen weight under `qlora`")
+    double_quant: bool = key(False, "boolean", "Quantization constants are quantized too", cheapest=everywhere(True))
+    kbit_upcast: bool = key(
+        True, "boolean", "PEFT's default preparation of a quantized model", cheapest=everywhere(False)
+    )
+    device_map: str | None = key(None, "text", "The `device_map` that `from_pretrained` is given")
+    factory: str | None = key(
+        None, "text", "For `--trace`: `package.module:function` that returns the module", describes=True
+    )
+    input_shape: tuple[int, ...] | None = key(
+        None, "shape", "One sample's shape, such as `[3, 224, 224]`", shapes_step=True
+    )
+
+
+@dataclass(frozen=True)
+class Models:
+    """Models beside the trained one. Each is named as `model.path` is, or by a size such as `7B`."""
+
+    reference: str | None = key(
+        None, "path", "`same`, `none` or a model; follows the objective and the method", opt_in=True
+    )
+    teacher: str | None = key(None, "path", "The frozen model of distillation", opt_in=True)
+    reward: str | None = key(None, "path", "A frozen reward model", opt_in=True)
+    critic: str | None = key(None, "path", "PPO's trained value model", opt_in=True)
+    vae: str | None = key(None, "path", "A frozen autoencoder; `none` where latents are cached", opt_in=True)
+    text_encoder: str | None = key(
+        None, "path", "A frozen text encoder; `none` where its outputs are cached", opt_in=True
+    )
+    offload: bool = key(False, "boolean", "Frozen models wait in host RAM between uses", opt_in=True)
+
+
+@dataclass(frozen=True)
+class Generation:
+    """Sampling during training, as in GRPO and PPO."""
+
+    engine: str = key(
+        "transformers", ("transformers", "vllm", "server"), "`vllm` shares each GPU; `server` has its own"
+    )
+    batch_size: int | None = key(None, "positive", "Sequences that a rank generates at once; follows the batch")
+    memory_fraction: float | None = key(None, "fraction", "vLLM's `gpu_memory_utilization`")
+    sleeps: bool = key(False, "boolean", "vLLM gives its memory back while the model trains")
 
 
 @dataclass(frozen=True)
 class Train:
     """One training step, and what is saved."""
 
-    batch_size: int | None = _key(None, "positive", "Samples per device and step")
-    global_batch_size: int | None = _key(None, "positive", "Batch size × accumulation × all ranks")
-    seq_len: int | None = _key(None, "positive", "Tokens per sample")
-    padded: bool = _key(True, "boolean", "Batches reach `seq_len`; `false` where it is only a cap")
-    grad_accum: int = _key(1, "positive", "Steps whose gradients are summed")
-    sync_each_batch: bool = _key(False, "boolean", "FSDP shards gradients while it accumulates: no `no_sync`")
-    epochs: int | None = _key(None, "positive", "Passes over the dataset")
-    compile: bool = _key(False, "boolean", "`torch.compile` is on")
-    output_dir: str | None = _key(None, "path", "Where checkpoints are written")
-    keep_checkpoints: int | None = _key(None, "positive", "How many checkpoints are kept")
-    autocast: bool = _key(None, "boolean", "Autocast is on; true for `*-mixed`")
-    precision: str = _key("fp32", PRECISIONS, "`*-mixed` keeps an fp32 copy of the trained weights")
-    strategy: str = _key("ddp", ("ddp", "fsdp", "zero1", "zero2", "zero3"), "How ranks share the model")
-    offload: str = _key("none", ("none", "optimizer", "all"), "What is moved to host RAM")
-    activation_checkpointing: bool | str = _key(False, (True, False, "selective"), "Activations are recomputed")
-    attention: str = _key("sdpa", ("eager", "sdpa", "flash"), "The attention kernel")
-    loss: str = _key("plain", ("plain", "chunked", "fused"), "How the loss over the vocabulary is computed")
+    batch_size: int | None = key(None, "positive", "Samples per device and step", cheapest=everywhere(1))
+    eval_batch_size: int | None = key(None, "positive", "Samples per device in evaluation; unset where there is none")
+    eval_keeps_logits: bool = key(False, "boolean", "Evaluation gathers all its logits on the GPU", opt_in=True)
+    global_batch_size: int | None = key(None, "positive", "Batch size × accumulation × all ranks")
+    seq_len: int | None = key(None, "positive", "Tokens per sample", shapes_step=True)
+    padded: bool = key(
+        True, "boolean", "Batches reach `seq_len`; `false` where it is only a cap", cheapest=everywhere(False)
+    )
+    grad_accum: int = key(1, "positive", "Steps whose gradients are summed", cheapest=everywhere(1))
+    sync_each_batch: bool = key(False, "boolean", "FSDP shards gradients while it accumulates: no `no_sync`")
+    epochs: int | None = key(None, "positive", "Passes over the dataset")
+    compile: bool = key(False, "boolean", "`torch.compile` is on")
+    output_dir: str | None = key(None, "path", "Where checkpoints are written")
+    keep_checkpoints: int | None = key(None, "positive", "How many checkpoints are kept")
+    autocast: bool = key(None, "boolean", "Autocast is on; true for `*-mixed`", shapes_step=True)
+    precision: str = key(
+        "fp32",
+        PRECISIONS,
+        "`*-mixed` keeps an fp32 copy of the trained weights",
+        cheapest=everywhere("bf16-true"),
+        tells_default=True,
+        shapes_step=True,
+    )
+    strategy: str = key(
+        "ddp",
+        ("ddp", "fsdp", "zero1", "zero2", "zero3"),
+        "How ranks share the model",
+        cheapest={"host": "ddp", "gpu": "fsdp", "disk": "fsdp"},
+        tells_default=True,
+    )
+    offload: str = key("none", ("none", "optimizer", "all"), "What is moved to host RAM", cheapest={"host": "none"})
+    activation_checkpointing: bool | str = key(
+        False, (True, False, "selective"), "Activations are recomputed", cheapest=everywhere(True), shapes_step=True
+    )
+    attention: str = key(
+        "sdpa", ("eager", "sdpa", "flash"), "The attention kernel", cheapest=everywhere("flash"), shapes_step=True
+    )
+    loss: str = key(
+        "plain",
+        ("plain", "chunked", "fused"),
+        "How the loss over the vocabulary is computed",
+        cheapest=everywhere("fused"),
+        shapes_step=True,
+    )
+    objective: str = key(
+        "supervised", OBJECTIVES, "What is optimized; `orpo` is any pairs without a reference model", opt_in=True
+    )
+    ema: bool = key(False, "boolean", "An exponential moving average of the weights is kept", opt_in=True)
+    tf32: bool = key(False, "boolean", "The framework is told to use TF32", opt_in=True)
+    activation_offload: bool = key(False, "boolean", "Saved activations wait in host RAM", opt_in=True)
+    tensor_parallel: int = key(1, "positive", "Ranks that split each layer", opt_in=True)
+    pipeline_parallel: int = key(1, "positive", "Stages that split the layers", opt_in=True)
+    context_parallel: int = key(1, "positive", "Ranks that split each sequence", opt_in=True)
+    expert_parallel: int = key(1, "positive", "Ranks that split the experts", opt_in=True)
+    sequence_parallel: bool = key(
+        False, "boolean", "Tensor parallelism also splits the norms' activations", opt_in=True
+    )
+    shard_group: int | str | None = key(
+        None, "ranks_or_node", "Hybrid sharding: ranks that share one copy, or `node`", opt_in=True
+    )
+    reshard: bool = key(True, "boolean", "FSDP frees whole weights after the forward pass", opt_in=True)
+    save: str | None = key(None, ("gathered", "sharded"), "Whether one rank collects a sharded model to save it")
 
 
 @dataclass(frozen=True)
 class Optimizer:
     """What keeps state for each trained weight."""
 
-    name: str = _key("adamw", OPTIMIZERS, "The optimizer")
-    impl: str = _key(None, ("foreach", "fused", "loop", "in-backward"), "Its implementation; follows the device")
-    momentum: float = _key(0.0, "fraction", "SGD's momentum")
-    amsgrad: bool = _key(False, "boolean", "Adam's `amsgrad`")
+    name: str = key("adamw", OPTIMIZERS, "The optimizer", cheapest=everywhere("sgd"), tells_default=True)
+    impl: str = key(
+        None,
+        ("foreach", "fused", "loop", "in-backward"),
+        "Its implementation; follows the device",
+        cheapest=everywhere("fused"),
+    )
+    momentum: float = key(0.0, "fraction", "SGD's momentum")
+    amsgrad: bool = key(False, "boolean", "Adam's `amsgrad`")
+    low_rank: int | None = key(None, "positive", "GaLore's rank", opt_in=True)
 
 
 @dataclass(frozen=True)
 class Dataset:
     """The samples, and where they are cached."""
 
-    path: str | None = _key(None, "path", "A file, folder or glob, sized by sampling")
-    samples: int | None = _key(None, "count", "How many samples there are")
-    sample_bytes: int | None = _key(None, "size", "One cached sample's size in RAM")
-    sample_shape: tuple[int, ...] | None = _key(None, "shape", "One cached sample's shape")
-    dtype: str | None = _key(None, "dtype", "What a cached sample is held as; follows the file")
-    cache: str = _key("none", ("none", "ram", "shared", "gpu"), "`ram` is a copy per rank, `shared` one per node")
+    path: str | None = key(
+        None, "path", "A file, folder or glob, sized by sampling", cheapest=everywhere(None), describes=True
+    )
+    samples: int | None = key(None, "count", "How many samples there are", cheapest=everywhere(None), describes=True)
+    sample_bytes: int | None = key(
+        None, "size", "One cached sample's size in RAM", cheapest=everywhere(None), describes=True
+    )
+    sample_shape: tuple[int, ...] | None = key(None, "shape", "One cached sample's shape")
+    dtype: str | None = key(
+        None, "dtype", "What a cached sample is held as; follows the file", cheapest=everywhere("uint8"), opt_in=True
+    )
+    cache: str = key(
+        "none",
+        ("none", "ram", "shared", "gpu"),
+        "`ram` is a copy per rank, `shared` one per node",
+        cheapest=everywhere("none"),
+    )
 
 
 @dataclass(frozen=True)
 class Loader:
     """Each rank's DataLoader."""
 
-    num_workers: int = _key(0, "natural", "DataLoader workers per rank")
-    prefetch_factor: int = _key(2, "positive", "Batches that each worker queues")
-    pin_memory: bool = _key(False, "boolean", "Batches are copied to pinned memory")
-    persistent_workers: bool = _key(False, "boolean", "Workers outlive an epoch")
-    start_method: str = _key(None, START_METHODS, "How workers start; follows the Python version")
-    sample_shape: tuple[int, ...] | None = _key(None, "shape", "A sample as it is batched; follows the dataset")
-    dtype: str | None = _key(None, "dtype", "A batched sample's type; follows the dataset")
+    num_workers: int = key(0, "natural", "DataLoader workers per rank", cheapest=everywhere(0), scales=True)
+    prefetch_factor: int = key(2, "positive", "Batches that each worker queues", cheapest=everywhere(1), scales=True)
+    pin_memory: bool = key(False, "boolean", "Batches are copied to pinned memory", cheapest=everywhere(False))
+    persistent_workers: bool = key(False, "boolean", "Workers outlive an epoch")
+    start_method: str = key(None, START_METHODS, "How workers start; follows the Python version")
+    sample_shape: tuple[int, ...] | None = key(None, "shape", "A sample as it is batched; follows the dataset")
+    dtype: str | None = key(None, "dtype", "A batched sample's type; follows the dataset", cheapest=everywhere("uint8"))
 
 
 @dataclass(frozen=True)
 class Requires:
     """What must be installed."""
 
-    extensions: tuple[str, ...] = _key((), "names", "Import names of CUDA extensions, such as `tinycudann`")
-    libraries: tuple[str, ...] = _key((), "names", "Driver libraries, such as `libnvoptix.so.1`")
+    extensions: tuple[str, ...] = key((), "names", "Import names of CUDA extensions, such as `tinycudann`")
+    libraries: tuple[str, ...] = key((), "names", "Driver libraries, such as `libnvoptix.so.1`")
+    packages: tuple[str, ...] = key(
+        (), "names", "Import names of packages that the settings imply, such as `deepspeed`"
+    )
 
 
 @dataclass(frozen=True)
 class Resources:
     """What the job asks its scheduler for."""
 
-    memory: int | None = _key(None, "size", "RAM asked of the scheduler, per node")
-    shm: int | None = _key(None, "size", "The size of /dev/shm asked for")
-    gpus: int | None = _key(None, "natural", "GPUs asked for, per node")
-    cpus: float | None = _key(None, "number", "CPUs asked for, per node")
+    memory: int | None = key(None, "size", "RAM asked of the scheduler, per node")
+    shm: int | None = key(None, "size", "The size of /dev/shm asked for")
+    gpus: int | None = key(None, "natural", "GPUs asked for, per node")
+    gpu: str | None = key(None, "text", "The card asked for, such as `a100`")
+    cpus: float | None = key(None, "number", "CPUs asked for, per node")
 
 
 @dataclass(frozen=True)
 class Measured:
     """What `preflight measure` saw."""
 
-    schema: int | None = _key(None, "schema", "The version of these keys")
-    finished: bool = _key(None, "boolean", "The script did its steps; otherwise the sizes are lower bounds")
-    import_bytes: int = _key(None, "size", "RAM of Python and torch alone")
-    setup_bytes: int = _key(None, "size", "A rank's peak RAM before its first step")
-    rank_bytes: int = _key(None, "size", "A rank's RAM while it trains, without the next three")
-    step_bytes: int = _key(None, "size", "RAM of the model and the step, which a GPU would hold instead")
-    worker_bytes: int = _key(None, "size", "RAM of a rank's workers")
-    shm_bytes: int = _key(None, "size", "A rank's share of /dev/shm")
-    batch_bytes: int = _key(None, "size", "One batch in /dev/shm")
-    shm_file_bytes: int = _key(None, "size", "Named files in /dev/shm, which a node holds once")
-    first_rank_setup_bytes: int = _key(None, "size", "RAM that only rank 0 is known to take before its first step")
-    first_rank_bytes: int = _key(None, "size", "RAM that only rank 0 is known to hold while it trains")
-    growth_bytes: int = _key(None, "size", "How much a rank still grew with each step")
-    object_bytes: int = _key(None, "size", "The dataset's Python objects, which forked workers copy")
-    samples: int = _key(None, "natural", "The dataset's length")
-    epoch_samples: int = _key(None, "natural", "How many of them a rank reads in an epoch")
-    gpu_allocated: int = _key(None, "size", "`torch.cuda.max_memory_allocated()`")
-    gpu_reserved: int = _key(None, "size", "`torch.cuda.max_memory_reserved()`")
-    seen: Mapping[str, Any] = _key(None, "settings", "Job keys as the script really used them")
-    given: Mapping[str, Any] = _key(None, "settings", "Job keys as the configs and the command gave them")
-    command: str | None = _key(None, "text", "A digest of the script's name and arguments")
-    files: Mapping[str, str] = _key(None, "variables", "Digests of the script and its configs")
+    schema: int | None = key(None, "schema", "The version of these keys")
+    finished: bool = key(None, "boolean", "The script did its steps; otherwise the sizes are lower bounds")
+    import_bytes: int = key(None, "size", "RAM of Python and torch alone")
+    setup_bytes: int = key(None, "size", "A rank's peak RAM before its first step")
+    rank_bytes: int = key(None, "size", "A rank's RAM while it trains, without the next three")
+    step_bytes: int = key(None, "size", "RAM of the model and the step, which a GPU would hold instead")
+    worker_bytes: int = key(None, "size", "RAM of a rank's workers")
+    shm_bytes: int = key(None, "size", "A rank's share of /dev/shm")
+    batch_bytes: int = key(None, "size", "One batch in /dev/shm")
+    shm_file_bytes: int = key(None, "size", "Named files in /dev/shm, which a node holds once")
+    first_rank_setup_bytes: int = key(None, "size", "RAM that only rank 0 is known to take before its first step")
+    first_rank_bytes: int = key(None, "size", "RAM that only rank 0 is known to hold while it trains")
+    growth_bytes: int = key(None, "size", "How much a rank still grew with each step")
+    object_bytes: int = key(None, "size", "The dataset's Python objects, which forked workers copy")
+    samples: int = key(None, "natural", "The dataset's length")
+    epoch_samples: int = key(None, "natural", "How many of them a rank reads in an epoch")
+    gpu_allocated: int = key(None, "size", "`torch.cuda.max_memory_allocated()`")
+    gpu_reserved: int = key(None, "size", "`torch.cuda.max_memory_reserved()`")
+    seen: Mapping[str, Any] = key(None, "settings", "Job keys as the script really used them")
+    given: Mapping[str, Any] = key(None, "settings", "Job keys as the configs and the command gave them")
+    command: str | None = key(None, "text", "A digest of the script's name and arguments")
+    files: Mapping[str, str] = key(None, "variables", "Digests of the script and its configs")
 
 
 SECTIONS: dict[str, Any] = {
     "launch": Launch,
     "model": Model,
+    "models": Models,
+    "generation": Generation,
     "train": Train,
     "optimizer": Optimizer,
     "dataset": Dataset,
@@ -179,4 +311,4 @@ KEYS: dict[str, Key] = {
     f"{section}.{member.name}": member.metadata["key"]
     for section, record in SECTIONS.items()
     for member in fields(record)
-} | {"ignore": Key((), "names", "Checks to skip")}
+} | {"ignore": Key(default=(), kind="names", meaning="Checks to skip")}

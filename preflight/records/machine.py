@@ -26,6 +26,7 @@ class Machine:
     driver: Driver = field(default_factory=Driver)
     python: Python = field(default_factory=Python)
     torch: Torch = field(default_factory=Torch)
+    packages: Mapping[str, str] | None = None  # versions by distribution name; a name that it lacks is unknown
     extensions: tuple[Extension, ...] | None = None
     jit: Jit | None = None
     wsl: Wsl | None = None  # None: not WSL

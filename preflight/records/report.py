@@ -25,6 +25,11 @@ class Verdict(NamedTuple):
         return tuple(finding for finding in self.findings if finding.status in ("warn", "fail"))
 
     @property
+    def is_undecided(self) -> bool:
+        """Whether it warns only because facts are missing."""
+        return bool(self.problems) and all(finding.is_undecided for finding in self.problems)
+
+    @property
     def summary(self) -> str:
         others = len(self.problems) - 1
         return self.findings[0].summary + (f" (and {others} more)" if others > 0 else "")

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from preflight.records.reading import Setting
+from preflight.records.cards import CardChoice
+from preflight.records.spec import Setting
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Request:
     command: tuple[str, ...] = ()  # the launch command, which is read and not run
     settings: Mapping[str, Setting] = field(default_factory=dict)  # `--set`, `--nproc` and `--nnodes`
     machine: str | None = None
+    gpu: CardChoice | None = None
     python: str | None = None
     sysroot: str | None = None
     select: tuple[str, ...] = ()
@@ -22,3 +24,8 @@ class Request:
     live: bool = False
     trace: bool = False
     online: bool = False
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the hardware to judge is the one that we are on."""
+        return self.machine is None and self.gpu is None

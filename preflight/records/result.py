@@ -49,6 +49,8 @@ class Result:
     fixes: tuple[Fix, ...] = ()
     subject: str | None = None  # lets `--ignore cuda.extensions:apex` silence this finding alone
     gauge: Gauge | None = None
+    is_undecided: bool = False  # a warning that found no risk, and only lacks a fact
+    rests_on: tuple[str, ...] = ()  # a failure is lowered to a warning if one of these is a guess
 
     @classmethod
     def ok(cls, summary: str, *, details: Iterable[str] = (), subject: str | None = None) -> Result:
@@ -65,10 +67,28 @@ class Result:
         return cls("warn", summary, _lines(details), _fixes(fix), subject)
 
     @classmethod
-    def fail(
+    def undecided(
         cls, summary: str, fix: Fixes = None, *, details: Iterable[str] = (), subject: str | None = None
     ) -> Result:
-        return cls("fail", summary, _lines(details), _fixes(fix), subject)
+        """Say that a fact is missing. `fix` is the command or the key that would supply it."""
+        return cls("warn", summary, _lines(details), _fixes(fix), subject, is_undecided=True)
+
+    @classmethod
+    def fail(
+        cls,
+        summary: str,
+        fix: Fixes = None,
+        *,
+        details: Iterable[str] = (),
+        subject: str | None = None,
+        rests_on: Iterable[str] = (),
+    ) -> Result:
+        """Say that the job will die.
+
+        `rests_on` names the job keys that this follows from, and `machine.python` if it follows from what is
+        installed. If one of them is a guess, the failure is reported as a warning.
+        """
+        return cls("fail", summary, _lines(details), _fixes(fix), subject, rests_on=_lines(rests_on))
 
 
 def _lines(details: Iterable[str]) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from preflight.records.dataset import DatasetSize
 from preflight.records.model import ModelSize, WeightsFile
-from preflight.records.reading import Note
+from preflight.records.spec import Note
 from preflight.records.trace import Trace
 
 

@@ -30,7 +30,8 @@ def report_data(report: Report) -> dict[str, Any]:
         "estimates": {
             "host": host and _estimate(host),
             "shm": shm and _estimate(shm),
-            "gpu": gpu and _estimate(gpu) | {"allocated": gpu.allocated, "parameters": gpu.parameters},
+            "gpu": gpu
+            and _estimate(gpu) | {"allocated": gpu.allocated, "reserved": gpu.reserved, "parameters": gpu.parameters},
         },
         "checks": [verdict_data(verdict) for verdict in report.checks],
     }
@@ -54,6 +55,7 @@ def verdict_data(verdict: Verdict) -> dict[str, Any]:
     return {
         "id": verdict.id,
         "status": verdict.status,
+        "undecided": verdict.is_undecided,
         "summary": verdict.summary,
         "details": list(verdict.details),
         "fixes": [{"text": fix.full_text} | ({"set": dict(fix.set)} if fix.set else {}) for fix in verdict.fixes],

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from preflight.job.spelling import yaml_value
+from preflight.fixes.writing import yaml_value
 from preflight.records.job import Job
 from preflight.records.keys import KEYS
 from preflight.records.report import Report
@@ -15,7 +15,7 @@ def job_line(job: Job) -> str:
         return "no job given, so the machine alone is checked"
     ranks = plural(job.launch.nproc, "rank")
     ranks = f"{job.launch.nnodes} nodes × {ranks}" if job.launch.nnodes > 1 else ranks
-    files = ", ".join(source for source in job.reading.sources if not source.startswith("--"))
+    files = ", ".join(source for source in job.spec.sources if not source.startswith("--"))
     return f"{ranks} on {'GPU' if job.uses_cuda else 'CPU'}" + (f", from {files}" if files else "")
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from preflight.job import read_job
 from preflight.job.native import read_settings
-from preflight.records.reading import Reading, ScriptFacts
 from preflight.records.request import Request
+from preflight.records.spec import JobSpec, ScriptFacts
 from tests.support import run_preflight, text_of, verdicts
 
 TWO = {"launch.nproc": 2}
@@ -21,7 +21,7 @@ def launched(command):
 
 
 def reading_of(job, **fields):
-    return Reading(read_settings(job, "job.yaml"), sources=("job.yaml",), **fields)
+    return JobSpec(read_settings(job, "job.yaml"), sources=("job.yaml",), **fields)
 
 
 def nccl(env, job=TWO, **machine):

@@ -7,7 +7,7 @@ import pytest
 from preflight import engine
 from preflight.job.native import read_settings
 from preflight.records.live import Outcome
-from preflight.records.reading import Reading
+from preflight.records.spec import JobSpec
 from tests.support import facts_for, text_of
 
 BUSY = "RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable"
@@ -19,9 +19,9 @@ def judged(outcomes, job=None, machine=None):
     return next(verdict for verdict in checks if verdict.id == f"live.{outcomes[0].test}")
 
 
-def reading(settings, origin="stated", **fields):
+def spec(settings, origin="stated", **fields):
     read = {key: setting._replace(origin=origin) for key, setting in read_settings(settings, "job.yaml").items()}
-    return Reading(read, sources=("job.yaml",), **fields)
+    return JobSpec(read, sources=("job.yaml",), **fields)
 
 
 def gpus(broken, state="wrong", message="3 values are wrong"):
@@ -45,7 +45,7 @@ def test_the_same_error_on_every_gpu_is_one_finding():
 
 
 def test_a_busy_gpu_fails_only_a_job_that_is_yet_to_start():
-    job, outcomes = reading({"launch.nproc": 8}), gpus([1], "error", BUSY)
+    job, outcomes = spec({"launch.nproc": 8}), gpus([1], "error", BUSY)
     assert judged(outcomes, job).status == "fail"
     assert judged(outcomes, replace(job, local_rank=0)).status == "warn"
     assert judged(outcomes).status == "warn"
@@ -59,7 +59,7 @@ def test_torch_missing_from_a_guessed_interpreter_only_warns(guessed, status):
 
 
 def test_nothing_fails_in_an_interpreter_that_a_wrapper_will_replace():
-    job, crash = reading({"launch.nproc": 2}, python_wrapper="uv run"), Outcome("imports", "torch", "crash", "SIGSEGV")
+    job, crash = spec({"launch.nproc": 2}, python_wrapper="uv run"), Outcome("imports", "torch", "crash", "SIGSEGV")
     assert judged([crash], job, {"python": {"guessed": True}}).status == "warn"
     assert judged([crash], job, {"python": {"guessed": False}}).status == "fail"
 
@@ -74,7 +74,7 @@ def test_nothing_fails_in_an_interpreter_that_a_wrapper_will_replace():
     ],
 )
 def test_a_guess_never_fails(outcome, settings, origin, status):
-    assert judged([outcome], reading(settings, origin)).status == status
+    assert judged([outcome], spec(settings, origin)).status == status
 
 
 def test_a_broken_loader_only_warns_a_job_without_workers():

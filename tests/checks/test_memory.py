@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from preflight.job.native import read_settings
-from preflight.records.reading import Reading, Setting, Unmodelled
+from preflight.records.spec import JobSpec, Setting, Unmodelled
 from preflight.records.units import GiB
 from tests.support import context_for, text_of, verdicts
 
@@ -17,8 +17,8 @@ def cached(gib, ranks=1):
     }
 
 
-def reading(job, **fields):
-    return Reading(read_settings(job, "job.yaml"), sources=("job.yaml",), **fields)
+def spec(job, **fields):
+    return JobSpec(read_settings(job, "job.yaml"), sources=("job.yaml",), **fields)
 
 
 def host(job, machine):
@@ -64,7 +64,7 @@ def test_a_snapshots_free_memory_only_warns():
 
 
 def test_inside_a_rank_capacity_counts():
-    assert host(reading(cached(20), local_rank=0), BUSY).status == "pass"
+    assert host(spec(cached(20), local_rank=0), BUSY).status == "pass"
 
 
 def test_a_job_that_describes_nothing_gets_its_room_and_a_pointer():
@@ -92,7 +92,7 @@ def test_a_slurm_limit_without_a_cgroup_warns(variables):
 
 
 def test_a_guess_alone_never_fails_a_job():
-    job = reading(cached(100), foreign=True)
+    job = spec(cached(100), foreign=True)
     assert host(job, {"memory": {"total": "16GiB"}}).status == "fail"
     guessed = replace(job, settings={**job.settings, "dataset.cache": Setting("ram", "guessed", "cache")})
     assert host(guessed, {"memory": {"total": "16GiB"}}).status == "warn"
@@ -101,13 +101,13 @@ def test_a_guess_alone_never_fails_a_job():
 def test_our_defaults_fail_our_own_format_only():
     job = {"model.params": "8B"}
     assert verdicts(job)["memory.gpu"].status == "fail"
-    assert verdicts(reading(job, foreign=True))["memory.gpu"].status == "warn"
+    assert verdicts(spec(job, foreign=True))["memory.gpu"].status == "warn"
 
 
 def test_what_is_not_modelled_widens_the_range():
     job = {"model.params": "8B"}
     plain = context_for(job).estimates.gpu
-    wider = context_for(reading(job, unmodelled=(Unmodelled("tensor parallelism", low_factor=0.125),))).estimates.gpu
+    wider = context_for(spec(job, unmodelled=(Unmodelled("tensor parallelism", low_factor=0.125),))).estimates.gpu
     assert (wider.low, wider.high) == (round(plain.low / 8), None)
 
 
@@ -169,7 +169,7 @@ def test_small_shm_gets_a_flag_and_the_most_workers_that_fit():
 def test_the_allocation_that_a_snapshot_was_taken_in_does_not_cap_a_job_script():
     job = {"launch.nproc": 2, "resources.memory": "200GiB", "dataset.cache": "ram"}
     job |= {"dataset.samples": 50, "dataset.sample_bytes": "1GiB"}
-    script = Reading(read_settings(job, "job.sbatch"), sources=("job.sbatch",), scheduler="slurm")
+    script = JobSpec(read_settings(job, "job.sbatch"), sources=("job.sbatch",), scheduler="slurm")
     node = {"runtime": "slurm", "memory": {"limit": "4GiB"}, "env": {"SLURM_JOB_ID": "7"}}
     assert verdicts(script, node)["memory.host"].status == "fail"
     assert verdicts(script, node | {"taken_at": "2026-01-01T00:00:00Z"})["memory.host"].status == "pass"
@@ -177,7 +177,7 @@ def test_the_allocation_that_a_snapshot_was_taken_in_does_not_cap_a_job_script()
 
 def test_a_job_given_by_flags_alone_gets_its_fixes_as_flags():
     job = {"loader.num_workers": 4, "train.batch_size": 64, "loader.sample_shape": [3, 224, 224]}
-    flags = Reading(read_settings(job | {"loader.dtype": "float32"}, "--set"), sources=("--set",))
+    flags = JobSpec(read_settings(job | {"loader.dtype": "float32"}, "--set"), sources=("--set",))
     text = text_of(verdicts(flags, {"shm": {"size": "64MiB"}})["memory.shm"])
     assert "--set train.grad_accum=" in text
     assert "train.grad_accum:" not in text

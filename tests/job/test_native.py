@@ -9,7 +9,7 @@ from preflight.job.merge import merge
 from preflight.job.native import is_native, read_assignment, read_settings
 from preflight.records.errors import InputError
 from preflight.records.keys import KEYS
-from preflight.records.reading import Reading, Setting
+from preflight.records.spec import JobSpec, Setting
 from tests.support import context_for
 
 
@@ -78,12 +78,12 @@ def test_set_takes_yaml_but_paths_stay_text():
 
 
 def test_later_wins_but_a_default_never_replaces_what_was_written():
-    def reading(value, origin):
-        return Reading({"train.batch_size": Setting(value, origin, "")})
+    def spec(value, origin):
+        return JobSpec({"train.batch_size": Setting(value, origin, "")})
 
-    assert merge(reading(1, "stated"), reading(2, "stated")).value("train.batch_size") == 2
-    assert merge(reading(1, "guessed"), reading(2, "framework")).value("train.batch_size") == 1
-    assert merge(reading(1, "framework"), reading(2, "default")).value("train.batch_size") == 1
+    assert merge(spec(1, "stated"), spec(2, "stated")).value("train.batch_size") == 2
+    assert merge(spec(1, "guessed"), spec(2, "framework")).value("train.batch_size") == 1
+    assert merge(spec(1, "framework"), spec(2, "default")).value("train.batch_size") == 1
 
 
 def test_what_depends_on_the_machine_is_settled():

@@ -6,17 +6,17 @@ import sys
 import pytest
 
 from preflight.job.rank import read_rank
-from preflight.records.reading import Reading, Setting
-from tests.job.commands import values
+from preflight.records.spec import JobSpec, Setting
+from tests.job.support import values
 from tests.support import run_preflight
 
-JOB = Reading(sources=("job.yaml",))
+JOB = JobSpec(sources=("job.yaml",))
 TORCHRUN = {"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4", "WORLD_SIZE": "8"}
 TASK = {"SLURM_LOCALID": "2", "SLURM_STEP_ID": "0", "SLURM_NNODES": "3", "SLURM_STEP_TASKS_PER_NODE": "4(x2),3"}
 
 
 def job_with(**settings):
-    return Reading({f"launch.{key}": Setting(value, "stated", "x") for key, value in settings.items()}, ("x",))
+    return JobSpec({f"launch.{key}": Setting(value, "stated", "x") for key, value in settings.items()}, ("x",))
 
 
 @pytest.mark.parametrize(
@@ -49,18 +49,18 @@ def test_ranks_come_from_the_launchers_variables(variables, expected):
     ],
 )
 def test_what_only_looks_like_a_rank(variables):
-    assert read_rank(variables, JOB) == Reading()
+    assert read_rank(variables, JOB) == JobSpec()
 
 
 def test_a_task_that_will_start_the_ranks_is_none_itself():
-    assert read_rank(TASK, job_with(launcher="torchrun")) == Reading()
-    assert read_rank(TASK | {"SLURM_STEP_TASKS_PER_NODE": "1(x3)"}, job_with(nproc=8)) == Reading()
+    assert read_rank(TASK, job_with(launcher="torchrun")) == JobSpec()
+    assert read_rank(TASK | {"SLURM_STEP_TASKS_PER_NODE": "1(x3)"}, job_with(nproc=8)) == JobSpec()
 
 
 def test_the_job_script_that_started_this_rank_does_not_hide_it():
     assert read_rank(TORCHRUN, job_with(launcher="torchrun")).local_rank == 1
     assert read_rank(TASK, job_with(launcher="srun")).local_rank == 2
-    assert read_rank(TORCHRUN, job_with(launcher="torchrun"), has_command=True) == Reading()
+    assert read_rank(TORCHRUN, job_with(launcher="torchrun"), has_command=True) == JobSpec()
 
 
 def test_under_a_real_torchrun_one_rank_reports():

@@ -14,7 +14,7 @@ from preflight.machine import disks, probe
 from preflight.machine.target import Target
 from preflight.records.host import Limits, Memory, Network, Process, Shm
 from preflight.records.machine import Machine
-from preflight.records.reading import Reading
+from preflight.records.spec import JobSpec
 from preflight.records.units import UNLIMITED, GiB, MiB
 from tests.machine.trees import V2_MOUNT, WSL_KERNEL, meminfo, plant, probed, stat
 from tests.support import run_preflight
@@ -23,11 +23,11 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 def writing_to(folder):
-    return Reading(read_settings({"train.output_dir": str(folder)}, "job.yaml"), sources=("job.yaml",))
+    return JobSpec(read_settings({"train.output_dir": str(folder)}, "job.yaml"), sources=("job.yaml",))
 
 
 def test_an_empty_sysroot_shows_nothing_of_this_host(tmp_path):
-    machine = probe.probe_host(Target(Reading(), {"HOME": str(tmp_path)}, sysroot=str(tmp_path)))
+    machine = probe.probe_host(Target(JobSpec(), {"HOME": str(tmp_path)}, sysroot=str(tmp_path)))
     assert machine == Machine(platform="linux", runtime="host", network=Network(nccl_lines=()), disks=(), env={})
 
 
@@ -163,7 +163,7 @@ def test_pipes_folders_and_loops_where_files_belong(tmp_path):
     for name in ("proc/meminfo", "proc/net/tcp", "etc/nccl.conf"):
         os.mkfifo(tmp_path / name)
     (tmp_path / "proc/self/cgroup").symlink_to("cgroup")
-    machine = probe.probe_host(Target(Reading(), {}, sysroot=str(tmp_path)))
+    machine = probe.probe_host(Target(JobSpec(), {}, sysroot=str(tmp_path)))
     assert (machine.unread, machine.memory) == (None, Memory())
 
 
@@ -175,7 +175,7 @@ def test_other_systems_give_what_applies(monkeypatch, platform):
         if platform == "win32":
             patch.delattr(os, "getuid", raising=False)
             patch.setitem(sys.modules, "resource", None)
-        machine = probe.probe_host(Target(Reading(), {}))
+        machine = probe.probe_host(Target(JobSpec(), {}))
     assert (machine.unread, machine.platform, machine.shm, machine.memory.limit) == (None, platform, Shm(), None)
     assert machine.memory.total and machine.cpus
 

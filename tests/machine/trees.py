@@ -2,7 +2,7 @@
 
 from preflight.machine.probe import probe_host
 from preflight.machine.target import Target
-from preflight.records.reading import Reading
+from preflight.records.spec import JobSpec
 from preflight.records.units import GiB, KiB
 
 V2_MOUNT = "30 22 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw\n"
@@ -30,8 +30,8 @@ def plant(root, files):
     return root
 
 
-def probed(root, files, env=None, reading=None):
+def probed(root, files, env=None, spec=None):
     plant(root, {"proc/meminfo": meminfo(), **files})
-    machine = probe_host(Target(reading or Reading(), {"HOME": str(root / "home"), **(env or {})}, sysroot=str(root)))
+    machine = probe_host(Target(spec or JobSpec(), {"HOME": str(root / "home"), **(env or {})}, sysroot=str(root)))
     assert not machine.unread
     return machine

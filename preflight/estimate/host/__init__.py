@@ -7,9 +7,9 @@ from preflight.estimate.gpu.plan import UNSIZED_MODEL, Plan, names_a_model
 from preflight.estimate.host.loader import cache_terms, loader_terms, parsing_terms
 from preflight.estimate.host.processes import build_of, process_terms
 from preflight.estimate.host.weights import broadcast_terms, gathering_terms, loading_terms, offload_terms
-from preflight.estimate.room import gpus_in_use
 from preflight.estimate.shm import shm_terms
 from preflight.estimate.terms import possible, times
+from preflight.records.capacity import gpus_in_use
 from preflight.records.estimate import Estimate, Gap, Term
 from preflight.records.job import Job
 from preflight.records.machine import Machine

@@ -10,13 +10,13 @@ from preflight.job.dialects.recognise import DIALECTS, OWN, Dialect, dialect_of,
 from preflight.job.dialects.toolkit.draft import Draft
 from preflight.job.dialects.toolkit.tree import Tree, entries_of, laid_over, overrides_of
 from preflight.records.errors import InputError
-from preflight.records.reading import Note, Reading
+from preflight.records.spec import JobSpec, Note
 
 # Any program may have these, so they alone do not make a file a training config.
 _COMMON_KEYS = ("train.output_dir", "loader.num_workers", "dataset.cache", "train.compile", "train.seq_len")
 
 
-def read_foreign(document: Document, overrides: Sequence[str] = (), has_own_section: bool = False) -> Reading:
+def read_foreign(document: Document, overrides: Sequence[str] = (), has_own_section: bool = False) -> JobSpec:
     """`overrides` are `key=value` words in the file's own dotted key names."""
     path = document.path
     written = Tree(entries_of(document.data, path), path, document.format)
@@ -36,14 +36,14 @@ def read_foreign(document: Document, overrides: Sequence[str] = (), has_own_sect
         )
     if may_be_refused and not says_something:
         draft.notes.append(Note(f"no key of {path} tells the job's size; add job keys under `preflight:`"))
-    return draft.reading(f"{path} ({dialect.name})")
+    return draft.spec(f"{path} ({dialect.name})")
 
 
-def read_flags(flags: Mapping[str, Any], where: str) -> Reading:
+def read_flags(flags: Mapping[str, Any], where: str) -> JobSpec:
     """A script's `--name value` flags; a bare switch is True. `where` is the script. Unknown flags are ignored."""
     tree = Tree(entries_of({name.lstrip("-"): value for name, value in flags.items()}, where), where, "flag")
     dialect = dialect_of(tree, tuple(dialect for dialect in DIALECTS if dialect.takes_flags))
-    return _read(dialect, tree).reading(where if dialect is OWN else f"{where} ({dialect.name})")
+    return _read(dialect, tree).spec(where if dialect is OWN else f"{where} ({dialect.name})")
 
 
 def _read(dialect: Dialect, tree: Tree) -> Draft:

@@ -7,7 +7,7 @@ from preflight.job.dialects.toolkit import unmodelled, words
 from preflight.job.dialects.toolkit.draft import Draft
 from preflight.records.job import Job
 from preflight.records.machine import Machine
-from preflight.records.reading import Setting
+from preflight.records.spec import Setting
 
 _TO_FSDP = {
     "distributed_type": "FSDP",

@@ -7,7 +7,7 @@ from preflight.job.dialects.toolkit import references, unmodelled, words
 from preflight.job.dialects.toolkit.draft import Draft, is_auto
 from preflight.records.errors import InputError
 from preflight.records.job import Job
-from preflight.records.reading import Note
+from preflight.records.spec import Note
 
 STAGES = {"ddp": 0, "zero1": 1, "zero2": 2, "zero3": 3}
 

@@ -4,7 +4,7 @@ from preflight.job.dialects import guessing, lightning
 from preflight.job.dialects.toolkit import unmodelled, words
 from preflight.job.dialects.toolkit.draft import Draft, Table
 from preflight.job.values import parse_value
-from preflight.records.reading import Unmodelled
+from preflight.records.spec import Unmodelled
 
 _KEYS: Table = {
     "train.batch_size": ("data.params.batch_size data.params.train.loader.batch_size", None),

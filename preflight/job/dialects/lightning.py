@@ -9,7 +9,7 @@ from preflight.job.dialects.recognise import is_lightning_cli
 from preflight.job.dialects.toolkit import unmodelled, words
 from preflight.job.dialects.toolkit.draft import Changes, Draft
 from preflight.records.job import Job
-from preflight.records.reading import Origin, Unmodelled
+from preflight.records.spec import Origin, Unmodelled
 
 _UNUSUAL_PRECISIONS = {
     "64": ("fp32", unmodelled.FP64),

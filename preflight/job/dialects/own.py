@@ -11,7 +11,7 @@ from preflight.job.dialects.toolkit.tree import COMMAND, Entry, Tree, laid_over
 from preflight.job.values import parse_value
 from preflight.records.errors import InputError
 from preflight.records.keys import KEYS
-from preflight.records.reading import Note
+from preflight.records.spec import Note
 from preflight.records.units import MiB
 
 _BASE_KEYS = ("_base_", "base", "base_config", "inherit", "inherit_from", "extends", "include", "includes")

@@ -7,7 +7,7 @@ from typing import Any
 from preflight.job.dialects.toolkit import references, unmodelled, words
 from preflight.job.dialects.toolkit.draft import Changes, Draft, Table
 from preflight.records.job import Job
-from preflight.records.reading import Note
+from preflight.records.spec import Note
 
 _KEYS: Table = {
     "train.batch_size": ("batch_size training.batch_size", None),

@@ -9,7 +9,7 @@ from preflight.job.dialects.toolkit import references, unmodelled, words
 from preflight.job.dialects.toolkit.draft import Changes, Draft, Table
 from preflight.records.errors import InputError
 from preflight.records.job import Job
-from preflight.records.reading import Note
+from preflight.records.spec import Note
 
 LOADER: Table = {
     "loader.num_workers": ("dataloader_num_workers", 0),

@@ -10,7 +10,7 @@ from preflight.job.script.flow import Flow, Step, argument
 from preflight.records.job import Job
 from preflight.records.keys import START_METHODS
 from preflight.records.machine import Machine
-from preflight.records.reading import Origin, Reading, Setting
+from preflight.records.spec import JobSpec, Origin, Setting
 
 PYTHONS_DEFAULT, UNKNOWN = "default", "unknown"  # start methods, besides the three that have names
 NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"  # makes is_available() safe before a fork
@@ -31,7 +31,7 @@ class _Start(NamedTuple):
     after: Step | None = None  # the first step that touched CUDA before it
 
 
-def read_processes(tree: ast.Module, text: str, file: str, job: Reading, scope: Scope) -> tuple[Reading, str | None]:
+def read_processes(tree: ast.Module, text: str, file: str, job: JobSpec, scope: Scope) -> tuple[JobSpec, str | None]:
     """The settings that the script shows, and the line that touches CUDA before its ranks are forked."""
     variables = {**scope.inherited, **(job.value("launch.env") or {})}
     script = _Script(tree, asks_nvml=variables.get(NVML_CHECK) == "1" or NVML_CHECK in text)
@@ -40,7 +40,7 @@ def read_processes(tree: ast.Module, text: str, file: str, job: Reading, scope: 
     is_launched = job.value("launch.launcher") not in (None, "none")
     # Under a launcher, a script's own way to start ranks is mostly a branch that is not taken.
     if not start or (is_launched and not (start.step.is_certain and start.method in ("fork", PYTHONS_DEFAULT))):
-        return Reading(settings), None
+        return JobSpec(settings), None
     source = f"{file}:{start.step.node.lineno}"
     is_certain = start.step.is_certain and (not start.after or (start.after.is_certain and start.uses_cuda))
     origin: Origin = "stated" if is_certain else "guessed"
@@ -48,18 +48,18 @@ def read_processes(tree: ast.Module, text: str, file: str, job: Reading, scope: 
         settings["launch.nproc"] = Setting(count, "guessed", source)
     touch = start.after and f"{file}:{start.after.node.lineno}: {_shown(start.after)}"
     if start.method == UNKNOWN:
-        return Reading(settings), None
+        return JobSpec(settings), None
     if start.method != PYTHONS_DEFAULT:
         settings["launch.start_method"] = Setting(start.method, origin, source)
         settings.setdefault("loader.start_method", Setting(start.method, origin, f"{source}: as its ranks"))
-        return Reading(settings), touch if start.method == "fork" else None
+        return JobSpec(settings), touch if start.method == "fork" else None
 
     def follow_python(job: Job, machine: Machine) -> Mapping[str, Setting]:
         from preflight.job.resolve import default_start_method
 
         return {"launch.start_method": Setting(default_start_method(machine), origin, f"{source}: Python's default")}
 
-    return Reading(settings, rules=(follow_python,)), touch
+    return JobSpec(settings, rules=(follow_python,)), touch
 
 
 def _shown(step: Step) -> str:

@@ -60,7 +60,7 @@ def _problem(answers: Answers) -> tuple[str | None, str | None]:
 def _libraries(target: Target, answers: Answers) -> dict[str, str] | None:
     if sys.platform != "linux":
         return None
-    found = find_libraries([*DRIVER_LIBRARIES, *(target.reading.value("requires.libraries") or ())], target)
+    found = find_libraries([*DRIVER_LIBRARIES, *(target.spec.value("requires.libraries") or ())], target)
     if "libcuda" in answers.system:  # NVML has just loaded it, wherever it lies
         found.setdefault(LIBCUDA, "")
     return found

@@ -9,7 +9,7 @@ from preflight.machine.target import Target
 
 def find_libraries(names: Iterable[str], target: Target) -> dict[str, str]:
     """The path of each one that is there."""
-    variables = (target.reading.value("launch.env") or {}, target.environ)
+    variables = (target.spec.value("launch.env") or {}, target.environ)
     searched = [folder for env in variables for folder in env.get("LD_LIBRARY_PATH", "").split(":") if folder]
     searched = list(filter(os.path.isdir, dict.fromkeys(searched)))
     built_in = [f"/usr/lib/{os.uname().machine}-linux-gnu", "/usr/lib64", "/usr/lib", "/run/opengl-driver/lib"]

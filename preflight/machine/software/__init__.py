@@ -14,8 +14,8 @@ from preflight.machine.software.jit import build_folders, built_packages, read_j
 from preflight.machine.software.packages import find_packages, has_cuda_source
 from preflight.machine.software.torch_build import Exports, read_torch
 from preflight.machine.target import Target
-from preflight.records.reading import Reading
 from preflight.records.software import Extension, Jit, Python, Torch
+from preflight.records.spec import JobSpec
 
 
 def probe_software(target: Target) -> tuple[Python, Torch, tuple[Extension, ...] | None, Jit | None]:
@@ -33,14 +33,14 @@ def probe_software(target: Target) -> tuple[Python, Torch, tuple[Extension, ...]
     cuda = f"{override[:2]}.{override[2:]}" if override else torch.cuda
     with ExitStack() as files:
         exports = Exports(folder, environment, files)
-        installed = list(_installed(environment, target.reading, exports, cuda))
+        installed = list(_installed(environment, target.spec, exports, cuda))
         built = (read_extension(package, exports, cuda) for package in built_packages(builds))
         extensions = (*installed, *(replace(extension, jit=True) for extension in built if extension))
     return python, torch, extensions, read_jit(builds, environment, environ)
 
 
 def _job_variables(target: Target) -> Mapping[str, str]:
-    launch = target.reading.value("launch.env") or {}
+    launch = target.spec.value("launch.env") or {}
     # `PYTHONPATH=src:$PYTHONPATH` may reach us unexpanded.
     own = {name: target.environ.get(name, "") for name in launch}
     added = {
@@ -49,13 +49,13 @@ def _job_variables(target: Target) -> Mapping[str, str]:
     return {**target.environ, **{name: text for name, text in added.items() if "\0" not in text}}
 
 
-def _installed(environment: Environment, reading: Reading, exports: Exports, cuda: str | None) -> Iterator[Extension]:
-    required = {name.partition(".")[0] for name in reading.value("requires.extensions") or ()}
-    script = locate(reading.value("launch.script"), reading.folders) if reading.script else None
+def _installed(environment: Environment, spec: JobSpec, exports: Exports, cuda: str | None) -> Iterator[Extension]:
+    required = {name.partition(".")[0] for name in spec.value("requires.extensions") or ()}
+    script = locate(spec.value("launch.script"), spec.folders) if spec.script else None
     beside_job = [os.path.dirname(os.path.abspath(script))] if script else []
     if required:
-        beside_job = list(dict.fromkeys([*beside_job, os.getcwd(), *map(os.path.abspath, reading.folders)]))
-    imported = set(reading.script.imports if reading.script else ())
+        beside_job = list(dict.fromkeys([*beside_job, os.getcwd(), *map(os.path.abspath, spec.folders)]))
+    imported = set(spec.script.imports if spec.script else ())
     packages = find_packages(environment, required, imported, beside_job)
     for package in packages:
         if extension := read_extension(package, exports, cuda):

@@ -12,7 +12,7 @@ from preflight.records.errors import InputError
 
 def choose_environment(target: Target, environ: Mapping[str, str]) -> tuple[Environment, bool]:
     """The environment, and whether it is only a guess."""
-    reading = target.reading
+    spec = target.spec
     if target.python:
         python = find_interpreter(target.python, target.environ, may_run=True)
         if not python:
@@ -20,22 +20,22 @@ def choose_environment(target: Target, environ: Mapping[str, str]) -> tuple[Envi
                 f"--python {target.python}: no Python interpreter there; name one, such as .venv/bin/python"
             )
         return _read(python, environ), False
-    if reading.local_rank is not None and "torch" in sys.modules:  # the training script itself has called us
+    if spec.local_rank is not None and "torch" in sys.modules:  # the training script itself has called us
         return _read(sys.executable, environ), False
-    if reading.python:
+    if spec.python:
         # A job file can name any program, so only what the user's own PATH leads to is ever run.
-        may_run = os.sep not in reading.python and environ.get("PATH") == target.environ.get("PATH")
-        if python := find_interpreter(reading.python, environ, may_run):
-            return _read(python, environ), bool(reading.python_wrapper)
+        may_run = os.sep not in spec.python and environ.get("PATH") == target.environ.get("PATH")
+        if python := find_interpreter(spec.python, environ, may_run):
+            return _read(python, environ), bool(spec.python_wrapper)
     own = _read(sys.executable, environ)
     if own.package("torch"):
         active = environ.get("VIRTUAL_ENV") or environ.get("CONDA_PREFIX") or own.prefix
         in_another = os.path.realpath(active) != os.path.realpath(own.prefix)
-        return own, in_another or bool(reading.python or reading.python_wrapper)
+        return own, in_another or bool(spec.python or spec.python_wrapper)
     found = (find_interpreter(name, target.environ, may_run=True) for name in ("python", "python3"))
     python = next(filter(None, found), sys.executable)
     on_path = own if python == sys.executable else _read(python, environ)
-    return on_path, not on_path.package("torch") or bool(reading.python or reading.python_wrapper)
+    return on_path, not on_path.package("torch") or bool(spec.python or spec.python_wrapper)
 
 
 def _read(python: str, environ: Mapping[str, str]) -> Environment:

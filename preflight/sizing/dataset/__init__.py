@@ -8,7 +8,7 @@ from collections.abc import Callable
 from preflight.inputs.deadline import Stalled, within
 from preflight.inputs.files import candidates, reason
 from preflight.records.dataset import DatasetSize
-from preflight.records.reading import Note, Reading
+from preflight.records.spec import JobSpec, Note
 from preflight.sizing.dataset.formats import FORMATS, Unsized
 from preflight.sizing.dataset.pattern import Pattern, split_pattern
 
@@ -24,21 +24,21 @@ _DATA_FOLDERS = ("data", "dataset", "datasets")
 Sized = tuple[DatasetSize | None, tuple[Note, ...]]
 
 
-def size_dataset(reading: Reading) -> Sized:
-    written = reading.value(_KEY)
+def size_dataset(spec: JobSpec) -> Sized:
+    written = spec.value(_KEY)
     try:
-        return within(STALLED_SECONDS, lambda: _size(written, reading))
+        return within(STALLED_SECONDS, lambda: _size(written, spec))
     except Stalled as error:
         return None, (Note(f"{_KEY} {written}: {error}", "check that its mount is up", _KEY),)
 
 
-def _size(written: str, reading: Reading) -> Sized:
+def _size(written: str, spec: JobSpec) -> Sized:
     started = time.monotonic()
-    is_needed = _is_cached(reading) and not _is_stated(reading)
-    found = _locate(written, reading.folders)
+    is_needed = _is_cached(spec) and not _is_stated(spec)
+    found = _locate(written, spec.folders)
     if found is None:
-        return None, _absent(written, reading, is_needed)
-    if not (is_needed or _is_batched(reading)):
+        return None, _absent(written, spec, is_needed)
+    if not (is_needed or _is_batched(spec)):
         return None, ()
     from preflight.sizing.dataset.listing import list_files
     from preflight.sizing.dataset.sampling import size_files
@@ -53,28 +53,28 @@ def _size(written: str, reading: Reading) -> Sized:
         if not listing.kinds:
             empty = Note(f"{_KEY} {written} holds no files yet", "check the path, unless the job fills it", _KEY)
             return None, (empty,)
-        size = size_files(listing, reading.value("dataset.samples"), not is_needed, is_past(SAMPLING_SECONDS))
+        size = size_files(listing, spec.value("dataset.samples"), not is_needed, is_past(SAMPLING_SECONDS))
     except (OSError, Unsized) as error:
         unsized = Note(f"{_KEY} {written} cannot be sized: {reason(error)}", _STATE_IT, _KEY)
         return None, (unsized,) if is_needed else ()
-    if is_needed and not size.is_complete and not reading.value("dataset.samples"):
+    if is_needed and not size.is_complete and not spec.value("dataset.samples"):
         return size, (Note(f"{_KEY} {written}: too many files to count in time", "set dataset.samples", _KEY),)
     return size, ()
 
 
-def _is_cached(reading: Reading) -> bool:
-    return reading.value("dataset.cache") not in (None, "none")
+def _is_cached(spec: JobSpec) -> bool:
+    return spec.value("dataset.cache") not in (None, "none")
 
 
-def _is_stated(reading: Reading) -> bool:
-    has_type = reading.value("dataset.sample_shape") and reading.value("dataset.dtype")
-    return bool(reading.value("dataset.samples") and (reading.value("dataset.sample_bytes") or has_type))
+def _is_stated(spec: JobSpec) -> bool:
+    has_type = spec.value("dataset.sample_shape") and spec.value("dataset.dtype")
+    return bool(spec.value("dataset.samples") and (spec.value("dataset.sample_bytes") or has_type))
 
 
-def _is_batched(reading: Reading) -> bool:
+def _is_batched(spec: JobSpec) -> bool:
     """Whether only the files can tell the size of the batches that workers queue."""
     shaped_by = ("loader.sample_shape", "dataset.sample_shape", "dataset.sample_bytes", "train.seq_len")
-    return bool(reading.value("loader.num_workers")) and not any(map(reading.value, shaped_by))
+    return bool(spec.value("loader.num_workers")) and not any(map(spec.value, shaped_by))
 
 
 def _locate(written: str, folders: tuple[str, ...]) -> tuple[str, Pattern] | None:
@@ -89,10 +89,10 @@ def _locate(written: str, folders: tuple[str, ...]) -> tuple[str, Pattern] | Non
     return (roots[0], pattern) if roots else None
 
 
-def _absent(written: str, reading: Reading, is_needed: bool) -> tuple[Note, ...]:
-    if any(map(os.path.islink, candidates(written, reading.folders))):
+def _absent(written: str, spec: JobSpec, is_needed: bool) -> tuple[Note, ...]:
+    if any(map(os.path.islink, candidates(written, spec.folders))):
         return (Note(f"{_KEY} {written} is a link that leads nowhere", "point the link at the data", _KEY),)
-    names_a_folder = reading.settings[_KEY].source.endswith(("dir", "root", "folder")) and "://" not in written
+    names_a_folder = spec.settings[_KEY].source.endswith(("dir", "root", "folder")) and "://" not in written
     if names_a_folder or not _is_remote(written):
         return (Note(f"{_KEY} {written} does not exist yet", "check the path, unless the job stages it first", _KEY),)
     return (Note(f"{_KEY} {written} is not a local path, so it was not sized", _STATE_IT, _KEY),) if is_needed else ()

@@ -3,19 +3,19 @@
 import os
 
 from preflight.inputs.deadline import Stalled, within
-from preflight.records.reading import Note, Reading
 from preflight.records.sizes import Sizes
+from preflight.records.spec import JobSpec, Note
 from preflight.sizing.model.search import Search
 
 DISK_SECONDS = 8.0
 ONLINE_SECONDS = 30.0
 
 
-def size_model(reading: Reading, online: bool) -> Sizes:
+def size_model(spec: JobSpec, online: bool) -> Sizes:
     """Fills `model`, `checkpoint` and `notes`."""
-    path, checkpoint = reading.value("model.path"), reading.value("model.checkpoint")
-    env = {**os.environ, **(reading.value("launch.env") or {})}
-    search = Search(reading.folders, env, online, is_counted=bool(reading.value("model.params")))
+    path, checkpoint = spec.value("model.path"), spec.value("model.checkpoint")
+    env = {**os.environ, **(spec.value("launch.env") or {})}
+    search = Search(spec.folders, env, online, is_counted=bool(spec.value("model.params")))
 
     def look() -> Sizes:
         model = search.model(path) if path else None

@@ -7,7 +7,7 @@ from typing import Any
 
 from preflight.inputs.files import locate, reason
 from preflight.records.model import ModelSize, WeightsFile
-from preflight.records.reading import Note
+from preflight.records.spec import Note
 from preflight.records.units import count_text
 from preflight.sizing.model import hub, weights
 from preflight.sizing.model.config import size_config

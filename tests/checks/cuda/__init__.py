@@ -1,7 +1,7 @@
 """What the tests of the CUDA checks share."""
 
 from preflight.job.native import read_settings
-from preflight.records.reading import Reading, Setting
+from preflight.records.spec import JobSpec, Setting
 from tests.support import verdicts
 
 JOB = {"launch.nproc": 1}
@@ -16,7 +16,7 @@ def foreign(stated=JOB, guessed=None, **fields):
     """A job in someone's own format, where our defaults prove nothing."""
     settings = read_settings(stated, "train.yaml")
     settings |= {key: Setting(value, "guessed", "train.yaml") for key, value in (guessed or {}).items()}
-    return Reading(settings, sources=("train.yaml",), foreign=True, **fields)
+    return JobSpec(settings, sources=("train.yaml",), foreign=True, **fields)
 
 
 def cuda_verdicts(job, machine=None):

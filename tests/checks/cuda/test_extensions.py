@@ -3,8 +3,8 @@
 import pytest
 
 from preflight import engine
-from preflight.records.reading import ScriptFacts
 from preflight.records.request import Request
+from preflight.records.spec import ScriptFacts
 from tests.checks.cuda import JOB, NO_GPU, cards, foreign, judged
 from tests.support import facts_for, text_of
 

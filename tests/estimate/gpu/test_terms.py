@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from preflight import engine
 from preflight.job.native import read_settings
 from preflight.records.keys import KEYS
-from preflight.records.reading import Reading
+from preflight.records.spec import JobSpec
 from preflight.records.trace import Trace
 from preflight.records.units import GiB
 from tests.support import context_for, facts_for, verdicts
@@ -129,7 +129,7 @@ def test_activations_fail_a_job_only_when_its_batches_reach_their_length():
     assert verdicts(job | {"train.padded": False})["memory.gpu"].status == "warn"
     stated = read_settings(job | {"train.padded": True}, "train.yaml")
     stated["train.seq_len"] = stated["train.seq_len"]._replace(origin="guessed")
-    assert verdicts(Reading(stated, sources=("train.yaml",)))["memory.gpu"].status == "warn"
+    assert verdicts(JobSpec(stated, sources=("train.yaml",)))["memory.gpu"].status == "warn"
 
 
 def test_a_partly_frozen_model_is_not_failed_on_its_activations():

@@ -7,7 +7,7 @@ from preflight.inputs.documents import load_document
 from preflight.job.configs import read_config
 from preflight.job.merge import merge
 from preflight.job.native import read_settings
-from preflight.records.reading import Reading
+from preflight.records.spec import JobSpec
 from tests.support import context_for, overlay
 
 SAMPLES = {path.stem: path for path in sorted((Path(__file__).parent / "samples").iterdir())}
@@ -39,9 +39,9 @@ def config(sample, changes=None):
 
 
 def context(*paths, overrides=(), machine=None, **flags):
-    readings = [read_config(str(path), overrides) for path in paths]
+    specs = [read_config(str(path), overrides) for path in paths]
     settings = read_settings({f"launch.{name}": value for name, value in flags.items()}, "--set")
-    return context_for(merge(*readings, Reading(settings)), machine)
+    return context_for(merge(*specs, JobSpec(settings)), machine)
 
 
 def job_of(sample, changes=None, **options):
@@ -54,4 +54,4 @@ def check(job, expected):
 
 
 def said(job):
-    return "\n".join([*(note.text for note in job.reading.notes), *(part.what for part in job.reading.unmodelled)])
+    return "\n".join([*(note.text for note in job.spec.notes), *(part.what for part in job.spec.unmodelled)])

@@ -10,10 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from preflight.estimate.moves import gpu_moves, host_moves
+from preflight.fixes.remedies import gpu_remedies, host_remedies
+from preflight.fixes.writing import can_apply, spell
 from preflight.job.dialects import read_flags
 from preflight.job.dialects.toolkit.tree import entries_of
-from preflight.job.spelling import can_apply, spell
 from preflight.records.errors import InputError
 from tests.job.dialects.support import SAMPLES, config, context, data_of
 from tests.support import context_for
@@ -43,7 +43,7 @@ def names_read_by(sample):
 
 
 def spell_everything(ctx):
-    for ladder in (*gpu_moves(ctx.job, ctx.machine), *host_moves(ctx.job, ctx.machine)):
+    for ladder in (*gpu_remedies(ctx.job, ctx.machine), *host_remedies(ctx.job, ctx.machine)):
         for move in ladder[:1]:
             changed = ctx.job.with_values(move.changes)
             assert not can_apply(move.changes, changed) or isinstance(spell(move.changes, ctx.job, changed), str)

@@ -2,10 +2,10 @@ import os
 
 import pytest
 
+from preflight.fixes.writing import spell
 from preflight.inputs.documents import load_document
 from preflight.job.dialects.toolkit.composition import compose
 from preflight.job.dialects.toolkit.tree import Tree, entries_of, laid_over, overrides_of
-from preflight.job.spelling import spell
 from preflight.records.errors import InputError
 from tests.job.dialects.support import check, context, said, write
 
@@ -85,7 +85,7 @@ def test_a_file_of_the_trainer_group_is_read_alone():
 def test_a_missing_option_warns_and_puts_the_defaults_in_doubt():
     job = context("conf/train.yaml", overrides=["data=lrage"]).job
     assert "'data/lrage' is no file" in said(job)
-    assert job.reading.notes[0].fix
+    assert job.spec.notes[0].fix
     assert not job.is_certain("train.precision")
 
 

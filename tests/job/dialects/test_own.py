@@ -4,8 +4,8 @@ import os
 
 import pytest
 
+from preflight.fixes.writing import spell
 from preflight.job.dialects import read_flags
-from preflight.job.spelling import spell
 from preflight.records.errors import InputError
 from tests.job.dialects.support import check, context, said, write
 from tests.support import verdicts
@@ -61,7 +61,7 @@ def test_conventional_keys(text, expected):
 )
 def test_borrowing_a_frameworks_key_does_not_bring_its_defaults(text):
     job = job_from(text)
-    assert (job.reading.sources, job.train.batch_size) == (("train.yaml (your own format)",), 4)
+    assert (job.spec.sources, job.train.batch_size) == (("train.yaml (your own format)",), 4)
 
 
 def test_an_exact_job_key_is_stated_and_a_conventional_one_guessed():
@@ -75,7 +75,7 @@ def test_an_exact_job_key_is_stated_and_a_conventional_one_guessed():
 
 def test_a_guess_alone_fails_nothing():
     job = job_from("model: {n_layer: 200, n_embd: 20000, n_head: 4}\nbatch_size: 4")
-    assert verdicts(job.reading)["memory.gpu"].status == "warn"
+    assert verdicts(job.spec)["memory.gpu"].status == "warn"
 
 
 @pytest.mark.parametrize("value", ["???", "${nowhere}", "${batch_size}", "${mul:2,4}", "$BATCH", "<BATCH>"])
@@ -111,9 +111,9 @@ def test_a_fix_uses_the_users_own_key_or_none():
 
 
 def test_flags_are_guesses():
-    reading = read_flags({"--batch-size": 24, "eval_batch_size": 99, "amp": True}, "train.py")
-    assert reading.settings["train.batch_size"] == (24, "guessed", "train.py: --batch-size")
-    assert reading.value("train.precision") == "fp16-mixed"
+    spec = read_flags({"--batch-size": 24, "eval_batch_size": 99, "amp": True}, "train.py")
+    assert spec.settings["train.batch_size"] == (24, "guessed", "train.py: --batch-size")
+    assert spec.value("train.precision") == "fp16-mixed"
 
 
 def test_a_training_config_that_tells_no_size_says_so():

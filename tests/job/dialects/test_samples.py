@@ -8,10 +8,10 @@ import sys
 import pytest
 import yaml
 
-from preflight.estimate.moves import gpu_moves, host_moves
+from preflight.fixes.remedies import gpu_remedies, host_remedies
+from preflight.fixes.writing import can_apply, spell
 from preflight.inputs.documents import parse_document
 from preflight.job.dialects.recognise import DIALECTS
-from preflight.job.spelling import can_apply, spell
 from tests.job.dialects.support import SAMPLES, check, context, data_of, write
 from tests.support import overlay
 
@@ -128,14 +128,14 @@ def values(path):
 @pytest.mark.parametrize("dialect", DIALECTS, ids=lambda dialect: dialect.module)
 def test_a_dialect_is_recognised_by_content(dialect):
     path = write("config", json.dumps(data_of(dialect.module)))
-    assert context(path).job.reading.sources == (f"config ({dialect.name})",)
+    assert context(path).job.spec.sources == (f"config ({dialect.name})",)
 
 
 @each_sample
 def test_a_sample_is_read_without_complaint(sample):
     job = context(SAMPLES[sample]).job
     check(job, EXPECTED[sample])
-    assert job.reading.notes == ()
+    assert job.spec.notes == ()
 
 
 @each_sample
@@ -171,7 +171,7 @@ def test_spelling_does_not_matter(sample, key, value):
 @each_sample
 def test_an_offered_change_reads_back_from_the_users_own_file(sample):
     ctx = context(SAMPLES[sample])
-    ladders = [*gpu_moves(ctx.job, ctx.machine), *host_moves(ctx.job, ctx.machine)]
+    ladders = [*gpu_remedies(ctx.job, ctx.machine), *host_remedies(ctx.job, ctx.machine)]
     derived = ("train.grad_accum",) if ctx.job.train.global_batch_size else ()
     pasted = 0
     for move in (move for ladder in ladders for move in ladder[:2]):

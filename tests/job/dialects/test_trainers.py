@@ -2,8 +2,8 @@
 
 import pytest
 
+from preflight.fixes.writing import can_apply, spell
 from preflight.job.dialects import read_flags
-from preflight.job.spelling import can_apply, spell
 from tests.job.dialects.support import check, config, context, job_of, said, write
 from tests.support import context_for, verdicts
 
@@ -100,7 +100,7 @@ def test_a_deepspeed_file_is_found_from_the_root_of_its_repository_and_takes_the
 
 def test_a_missing_deepspeed_file_warns_and_fails_nothing():
     job = job_of("axolotl", {"deepspeed": "absent.json", "preflight": {"model": {"params": "70B"}}})
-    found = verdicts(job.reading)
+    found = verdicts(job.spec)
     assert "absent.json: no such file" in said(job)
     assert (found["job.config"].status, found["memory.gpu"].status) == ("warn", "warn")
 
@@ -125,8 +125,8 @@ def test_pure_bf16_is_not_offered_where_the_engine_adds_copies():
 
 
 def test_flags_are_read_as_the_trainers_and_fixed_as_flags():
-    reading = read_flags({"per_device_train_batch_size": 4, "gradient_checkpointing": True, "lr": 1}, "train.py")
-    ctx = context_for(reading)
+    spec = read_flags({"per_device_train_batch_size": 4, "gradient_checkpointing": True, "lr": 1}, "train.py")
+    ctx = context_for(spec)
     check(ctx.job, {"train.batch_size": 4, "train.activation_checkpointing": True})
     assert not ctx.job.is_certain("model.method")  # the script may add adapters
     changed = ctx.what_if({"train.batch_size": 2}).job
@@ -145,6 +145,6 @@ def test_a_switch_that_only_the_run_knows_puts_the_defaults_in_doubt():
 
 
 def test_a_wrong_value_is_named_with_its_cure():
-    (note,) = job_of("axolotl", {"micro_batch_size": "four"}).reading.notes
+    (note,) = job_of("axolotl", {"micro_batch_size": "four"}).spec.notes
     assert "axolotl.yaml: micro_batch_size is 'four'" in note.text
     assert "whole number" in note.fix

@@ -1,1 +1,1 @@
-from tests.job.commands import scratch_folder  # noqa: F401
+from tests.job.support import scratch_folder  # noqa: F401

@@ -8,7 +8,7 @@ import pytest
 
 from preflight.job import read_job
 from preflight.records.request import Request
-from tests.job.commands import origin, values, warnings, write
+from tests.job.support import origin, values, warnings, write
 from tests.support import context_for, text_of, verdicts
 
 FORKING = """
@@ -72,19 +72,19 @@ def test_it_is_never_run():
     ["torch.cuda.is_available()", "torch.zeros(1, device='cuda:0')", "model.cuda()", "work(0)", "x.to('cuda')"],
 )
 def test_cuda_before_a_fork_is_named(before):
-    reading = forking(before)
-    assert reading.script.cuda_before_fork.startswith("train.py:")
-    assert reading.script.cuda_before_fork in text_of(verdicts(reading)["dist.fork"])
+    spec = forking(before)
+    assert spec.script.cuda_before_fork.startswith("train.py:")
+    assert spec.script.cuda_before_fork in text_of(verdicts(spec)["dist.fork"])
 
 
 @pytest.mark.parametrize(
     "before", ["pass", "torch.cuda.device_count()", "torch.cuda.manual_seed(0)", "d = torch.device('cuda')"]
 )
 def test_what_leaves_cuda_alone(before):
-    reading = forking(before)
-    assert values(reading, "launch.start_method", "launch.nproc") == ("fork", 4)
-    assert reading.script.cuda_before_fork is None
-    assert verdicts(reading)["dist.fork"].status == "warn"
+    spec = forking(before)
+    assert values(spec, "launch.start_method", "launch.nproc") == ("fork", 4)
+    assert spec.script.cuda_before_fork is None
+    assert verdicts(spec)["dist.fork"].status == "warn"
 
 
 def test_cuda_under_a_condition_is_a_guess():
@@ -97,32 +97,32 @@ def test_asking_nvml_is_safe():
 
 
 def test_spawn_is_safe_and_gives_the_ranks():
-    reading = forking("torch.cuda.init()", "mp.spawn(work, nprocs=torch.cuda.device_count())")
-    assert (context_for(reading).job.launch.nproc, origin(reading, "launch.nproc")) == (8, "guessed")
-    assert verdicts(reading)["dist.fork"].status == "pass"
+    spec = forking("torch.cuda.init()", "mp.spawn(work, nprocs=torch.cuda.device_count())")
+    assert (context_for(spec).job.launch.nproc, origin(spec, "launch.nproc")) == (8, "guessed")
+    assert verdicts(spec)["dist.fork"].status == "pass"
 
 
 @pytest.mark.parametrize(("python", "method"), [("3.11", "fork"), ("3.14", "forkserver")])
 def test_a_process_follows_pythons_default(python, method):
-    reading = forking(start="mp.Process(target=work, args=(0,)).start()")
-    assert context_for(reading, {"python": {"version": python}}).job.launch.start_method == method
+    spec = forking(start="mp.Process(target=work, args=(0,)).start()")
+    assert context_for(spec, {"python": {"version": python}}).job.launch.start_method == method
 
 
 def test_a_chosen_start_method_holds_for_ranks_and_workers():
-    reading = forking("mp.set_start_method('spawn')", "mp.Process(target=work).start()")
-    assert values(reading, "launch.start_method", "loader.start_method") == ("spawn", "spawn")
+    spec = forking("mp.set_start_method('spawn')", "mp.Process(target=work).start()")
+    assert values(spec, "launch.start_method", "loader.start_method") == ("spawn", "spawn")
 
 
 def test_a_helper_process_is_no_rank():
-    reading = read("import multiprocessing, torch\ntorch.cuda.init()\nmultiprocessing.Process(target=print).start()")
-    assert reading.value("launch.start_method") is None
+    spec = read("import multiprocessing, torch\ntorch.cuda.init()\nmultiprocessing.Process(target=print).start()")
+    assert spec.value("launch.start_method") is None
 
 
 def test_under_a_launcher_forked_workers_are_no_forked_ranks():
     text = "import torch\ntorch.cuda.init()\ntorch.multiprocessing.set_start_method('fork')"
-    reading = read(text, ("torchrun", "--nproc_per_node=2"))
-    assert values(reading, "launch.start_method", "loader.start_method") == ("exec", "fork")
-    assert verdicts(reading)["dist.fork"].status == "pass"
+    spec = read(text, ("torchrun", "--nproc_per_node=2"))
+    assert values(spec, "launch.start_method", "loader.start_method") == ("exec", "fork")
+    assert verdicts(spec)["dist.fork"].status == "pass"
 
 
 def test_a_script_that_knows_only_gloo_trains_on_the_cpu():
@@ -143,9 +143,9 @@ def test_a_script_that_knows_only_gloo_trains_on_the_cpu():
     ids=["broken", "huge", "binary", "brackets", "deep"],
 )
 def test_a_script_that_cannot_be_parsed_is_only_noted(text, why):
-    reading = read(text)
-    assert reading.script is None
-    assert why in reading.notes[0].text
+    spec = read(text)
+    assert spec.script is None
+    assert why in spec.notes[0].text
 
 
 def test_a_missing_script_or_a_pipe_is_a_warning():

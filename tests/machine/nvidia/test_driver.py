@@ -12,7 +12,7 @@ from preflight.machine.nvidia import probe_nvidia
 from preflight.machine.target import Target
 from preflight.records.gpu import Health, Link
 from preflight.records.machine import Machine
-from preflight.records.reading import Reading, Setting
+from preflight.records.spec import JobSpec, Setting
 from preflight.records.units import GiB, MiB
 from tests.stubs import nvml
 from tests.support import run_preflight
@@ -28,7 +28,7 @@ def stub(tmp_path_factory):
 @pytest.fixture
 def probe(stub, tmp_path):
     def probe(*arguments, seconds=60, **options):
-        target = Target(Reading(), nvml.environment(stub, *arguments, **options), sysroot=str(tmp_path))
+        target = Target(JobSpec(), nvml.environment(stub, *arguments, **options), sysroot=str(tmp_path))
         gpus, driver, accelerator = probe_nvidia(target, seconds)
         machine = Machine(gpus=gpus, driver=driver, accelerator=accelerator)
         assert machine_from(json.loads(json.dumps(machine_data(machine))), "file") == machine
@@ -148,14 +148,14 @@ def test_a_call_that_hangs_is_named_and_leaves_no_process(probe):
 )
 def test_without_a_driver_the_bus_says_what_is_there(tmp_path, files, cards, accelerator):
     write(tmp_path, files)
-    gpus, driver, maker = probe_nvidia(Target(Reading(), {}, sysroot=str(tmp_path)), 60)
+    gpus, driver, maker = probe_nvidia(Target(JobSpec(), {}, sysroot=str(tmp_path)), 60)
     assert (gpus, driver.problem, driver.cards, maker) == ((), "missing", cards, accelerator)
 
 
 @without_a_driver
 def test_a_jetson_has_cuda_without_nvml(tmp_path):
     write(tmp_path, {"etc/nv_tegra_release": "# R35", "proc/device-tree/model": "Jetson AGX Orin\0"})
-    (gpu,), driver, _ = probe_nvidia(Target(Reading(), {}, sysroot=str(tmp_path)), 60)
+    (gpu,), driver, _ = probe_nvidia(Target(JobSpec(), {}, sysroot=str(tmp_path)), 60)
     assert (gpu.name, gpu.unified, driver.problem) == ("Jetson AGX Orin", True, None)
 
 
@@ -166,8 +166,8 @@ def test_libraries_are_found_on_the_jobs_path_and_in_the_loaders_cache(stub, tmp
         "launch.env": {"LD_LIBRARY_PATH": f"{tmp_path}/compat"},
         "requires.libraries": ("libown.so.2", "libold.so"),
     }
-    reading = Reading({key: Setting(value, "stated", "") for key, value in values.items()})
-    _, driver, _ = probe_nvidia(Target(reading, nvml.environment(stub), sysroot=str(tmp_path)), 60)
+    spec = JobSpec({key: Setting(value, "stated", "") for key, value in values.items()})
+    _, driver, _ = probe_nvidia(Target(spec, nvml.environment(stub), sysroot=str(tmp_path)), 60)
     assert driver.compat
     assert {"libown.so.2", "libold.so"} & set(driver.libraries) == {"libown.so.2"}
 

@@ -7,7 +7,7 @@ from preflight.job.native import read_settings
 from preflight.machine.software import probe_software
 from preflight.machine.target import Target
 from preflight.records.machine import Machine
-from preflight.records.reading import Reading
+from preflight.records.spec import JobSpec
 from tests.stubs import binaries
 
 
@@ -38,7 +38,7 @@ def env(tmp_path, torch_package, monkeypatch):
 
     def probe(job=None, **variables):
         environ = {"HOME": str(tmp_path), "PATH": "", "CUDA_HOME": str(tmp_path / "cuda")} | variables
-        found = probe_software(Target(Reading(read_settings(job or {}, "job")), environ, str(python)))
+        found = probe_software(Target(JobSpec(read_settings(job or {}, "job")), environ, str(python)))
         return Machine(**dict(zip(("python", "torch", "extensions", "jit"), found, strict=True)))
 
     def extensions(job=None, **variables):

@@ -15,7 +15,7 @@ from preflight.machine.software.environment import Environment, read_environment
 from preflight.machine.software.interpreter import find_interpreter
 from preflight.machine.target import Target
 from preflight.records.errors import InputError
-from preflight.records.reading import Reading
+from preflight.records.spec import JobSpec
 from tests.stubs.binaries import virtual_environment, write
 
 
@@ -43,7 +43,7 @@ def test_the_same_folders_as_the_interpreter_itself(tmp_path, base, options):
 
 def test_the_installed_torch_is_read_as_it_describes_itself():
     torch = pytest.importorskip("torch")
-    python, found, _, _ = probe_software(Target(Reading(), dict(os.environ)))
+    python, found, _, _ = probe_software(Target(JobSpec(), dict(os.environ)))
     assert (python.path, found.version, found.cuda) == (sys.executable, torch.__version__, torch.version.cuda)
 
 
@@ -71,7 +71,7 @@ def test_a_pyenv_shim_is_seen_through(tmp_path):
 def test_a_program_that_a_job_names_is_never_run(tmp_path):
     wrapper = write(tmp_path / "python", f"#!/bin/sh\ntouch {tmp_path}/ran\n")
     wrapper.chmod(0o755)
-    _, guessed = choose_environment(Target(Reading(python=str(wrapper)), {"PATH": ""}), {"PATH": ""})
+    _, guessed = choose_environment(Target(JobSpec(python=str(wrapper)), {"PATH": ""}), {"PATH": ""})
     assert guessed
     assert not (tmp_path / "ran").exists()
 
@@ -79,24 +79,24 @@ def test_a_program_that_a_job_names_is_never_run(tmp_path):
 @pytest.mark.parametrize(
     ("reading", "has_torch", "guessed"),
     [
-        (Reading(python="python"), False, False),
-        (Reading(python="python", python_wrapper="uv run"), True, True),
-        (Reading(), True, False),
-        (Reading(), False, True),
+        (JobSpec(python="python"), False, False),
+        (JobSpec(python="python", python_wrapper="uv run"), True, True),
+        (JobSpec(), True, False),
+        (JobSpec(), False, True),
     ],
 )
-def test_when_the_interpreter_is_a_guess(env, monkeypatch, reading, has_torch, guessed):
+def test_when_the_interpreter_is_a_guess(env, monkeypatch, spec, has_torch, guessed):
     """As under pipx, our own environment has no torch."""
     package = Environment.package
     monkeypatch.setattr(Environment, "package", lambda one, name: one.python != sys.executable and package(one, name))
     if not has_torch:
         shutil.rmtree(env.site / "torch")
     environ = {"PATH": str(env.python.parent)}
-    environment, is_guess = choose_environment(Target(reading, environ), environ)
+    environment, is_guess = choose_environment(Target(spec, environ), environ)
     assert (environment.python, is_guess) == (str(env.python), guessed)
 
 
 def test_the_flag_takes_a_folder_and_refuses_what_is_no_interpreter(env, tmp_path):
-    assert probe_software(Target(Reading(), {}, str(tmp_path / "venv")))[0].version == "3.8"
+    assert probe_software(Target(JobSpec(), {}, str(tmp_path / "venv")))[0].version == "3.8"
     with pytest.raises(InputError, match="no Python interpreter there"):
-        probe_software(Target(Reading(), {}, str(tmp_path / "job")))
+        probe_software(Target(JobSpec(), {}, str(tmp_path / "job")))

@@ -12,7 +12,7 @@ from preflight.inputs.files import read_text
 from preflight.job.dialects.toolkit import references
 from preflight.job.dialects.toolkit.tree import COMMAND, Entry, Tree, laid_over, normal
 from preflight.records.errors import InputError
-from preflight.records.reading import Note
+from preflight.records.spec import Note
 
 ROOT_LEVELS = 3  # how far above a group's file the root of its tree is looked for
 

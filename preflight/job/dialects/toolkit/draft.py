@@ -1,4 +1,4 @@
-"""A Reading while a dialect fills it in."""
+"""A JobSpec while a dialect fills it in."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from preflight.job.values import parse_value
 from preflight.records.job import Job
 from preflight.records.keys import KEYS
 from preflight.records.machine import Machine
-from preflight.records.reading import Note, Origin, Reading, Rule, Setting, Spelling, Unmodelled
+from preflight.records.spec import JobSpec, Note, Origin, Rule, Setting, Spelling, Unmodelled
 
 T = TypeVar("T")
 
@@ -38,13 +38,13 @@ class Draft:
         """The same draft, reading from a section or from another file."""
         return replace(self, tree=tree)
 
-    def reading(self, source: str) -> Reading:
+    def spec(self, source: str) -> JobSpec:
         settings = {
             key: setting._replace(origin="default") if self.doubts and setting.origin == "framework" else setting
             for key, setting in self.settings.items()
         }
         stated = [key for key, setting in settings.items() if setting.origin == "stated"]
-        return Reading(
+        return JobSpec(
             settings,
             sources=(source,),
             foreign=True,

@@ -5,8 +5,8 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from preflight.fixes.writing import yaml_value
 from preflight.job.dialects.toolkit.tree import COMMAND, Tree
-from preflight.job.spelling import yaml_value
 
 
 def lines(tree: Tree, changes: Mapping[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """Parts of a job that the formulas leave out. The factors are bounds by reasoning; none was measured."""
 
 from preflight.job.dialects.toolkit.draft import Draft
-from preflight.records.reading import Unmodelled
+from preflight.records.spec import Unmodelled
 
 # Twice the rows at most doubles a peak, and a frozen copy adds at most a quarter of a trained model's bytes.
 PREFERENCE_PAIRS = Unmodelled("preference training: two rows a sample, and maybe a reference model", 1.0, 2.25)

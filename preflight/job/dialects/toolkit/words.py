@@ -8,7 +8,7 @@ from typing import Any
 from preflight.inputs import scalars
 from preflight.job.dialects.toolkit.draft import Draft
 from preflight.records.machine import Machine
-from preflight.records.reading import Origin, Unmodelled
+from preflight.records.spec import Origin, Unmodelled
 
 # By a pattern for the bare class name; the first match wins.
 _OPTIMIZERS = {

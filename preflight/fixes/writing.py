@@ -1,0 +1,55 @@
+"""A change of job keys, in the words of the user's own files and flags. Pure."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from preflight.job.commands.manifests import CONFIG_SUFFIXES
+from preflight.records.job import Job
+
+
+def yaml_value(value: Any) -> str:
+    """One line of YAML that reads back as the value."""
+    if isinstance(value, str) and re.fullmatch(r"[A-Za-z/][\w./+-]*", value):
+        return value
+    return json.dumps(dict(value) if isinstance(value, Mapping) else value, ensure_ascii=False)
+
+
+def can_apply(keys: Iterable[str], changed: Job) -> bool:
+    """False where the user's framework is known to have no way to say it."""
+    spellings = changed.spec.spellings
+    return all(key not in spellings or spellings[key](changed.value(key), changed) is not None for key in keys)
+
+
+def spell(keys: Iterable[str], job: Job, changed: Job) -> str:
+    """The lines that turn `job` into `changed`. A key that their own format has no known name for gets none."""
+    lines = (_line(key, job, changed) for key in keys)
+    return "\n".join(dict.fromkeys(line for line in lines if line))
+
+
+def _line(key: str, job: Job, changed: Job) -> str | None:
+    value = changed.value(key)
+    source = job.settings[key].source if key in job.settings else ""
+    if key == "launch.env":
+        return "\n".join(
+            f"export {name}={shlex.quote(text)}" for name, text in value.items() if job.launch.env.get(name) != text
+        )
+    if key in job.spec.spellings:
+        return job.spec.spellings[key](value, changed)
+    if source in ("--nproc", "--nnodes"):
+        return f"{source} {value}"
+    if source == "--set" or all(name.startswith("--") for name in job.spec.sources):
+        return "--set " + shlex.quote(f"{key}={yaml_value(value)}")
+    if (job.spec.foreign and job.origin(key) != "stated") or not _has_job_file(job):
+        return None
+    return f"{key}: {yaml_value(value)}"
+
+
+def _has_job_file(job: Job) -> bool:
+    """Our key names mean nothing in a command or a job script, and a measurement is not there to be edited."""
+    if job.spec.is_measured:
+        return False
+    is_launch = "launch.launcher" in job.spec.settings and not job.inside_rank
+    return not is_launch or any(source.endswith(CONFIG_SUFFIXES) for source in job.spec.sources)

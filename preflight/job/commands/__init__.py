@@ -1,0 +1,1 @@
+"""Reading launch commands, job scripts and manifests."""

@@ -1,0 +1,83 @@
+"""The `deepspeed` launcher."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from preflight.job.commands.launchers.draft import DEFAULT_PORT, Draft, Launch, launcher_draft, program_of
+from preflight.job.commands.launchers.options import Grammar, Option, scan, whole_number
+from preflight.job.scope import Scope, is_unresolved
+from preflight.records.errors import InputError
+from preflight.records.gpu import MAX_GPUS
+
+_SWITCHES = ("module", "no_python", "no_local_rank", "no_ssh", "no_ssh_check", "force_multi", "save_pid", "quiet")
+_VALUED = ("hostfile", "include", "exclude", "num_nodes", "num_gpus", "master_addr", "master_port", "node_rank")
+GRAMMAR = Grammar(
+    (*_SWITCHES, "elastic_training", "bind_cores_to_rank"),
+    {"H": "hostfile", "i": "include", "e": "exclude", "q": "quiet"},
+    (*_SWITCHES, *_VALUED),
+)
+
+
+def read(words: Sequence[str], scope: Scope) -> Launch:
+    scanned = scan(words, GRAMMAR)
+    options = {name: option for name, option in scanned.options.items() if option.value != "-1"}  # its "not given"
+    draft = launcher_draft("deepspeed", scope)
+    draft.spell("launch.nproc", "--num_gpus=")
+    draft.spell("launch.master_port", "--master_port=")
+    _read_hostfile(options.get("hostfile"), draft)
+    if scanned.unresolved:
+        draft.unknown("launch.nproc", f"deepspeed takes options from {scanned.unresolved}")
+    _read_gpus(options, draft)
+    draft.assume("launch.nproc", "auto")
+    draft.state("launch.nnodes", options.get("num_nodes"))
+    draft.state("launch.node_rank", options.get("node_rank"))
+    if "hostfile" in options:  # one node always meets at 127.0.0.1
+        draft.state("launch.master_addr", options.get("master_addr"))
+    draft.state("launch.master_port", options.get("master_port"))
+    if "master_port" not in options and not scanned.unresolved:
+        draft.assume("launch.master_port", DEFAULT_PORT)
+    flag = None if "no_local_rank" in options else "--local_rank"
+    return Launch(draft.spec(), program_of(scanned.rest, "module" in options), "no_python" not in options, flag)
+
+
+def _read_hostfile(option: Option | None, draft: Draft) -> None:
+    if option is None:
+        return
+    try:
+        path, text = draft.scope.read(option.value)
+    except InputError:
+        draft.unknown("launch.nnodes", f"the hostfile is {option.value}")
+        return
+    if slots := re.findall(r"^[ \t]*[^\s#]+[ \t]+slots=([1-9]\d{0,3})\b", text, re.MULTILINE):
+        draft.put("launch.nnodes", len(slots), path)
+        draft.put("launch.nproc", max(map(int, slots)), path)
+
+
+def _read_gpus(options: Mapping[str, Option], draft: Draft) -> None:
+    """Each of these options makes deepspeed replace CUDA_VISIBLE_DEVICES."""
+    count = options.get("num_gpus") or options.get("num_accelerators")
+    if draft.state("launch.nproc", count) and count:
+        ids = map(str, range(min(whole_number(count) or 0, MAX_GPUS)))
+        draft.put("launch.env", {"CUDA_VISIBLE_DEVICES": ",".join(ids)}, draft.what(count))
+    elif include := options.get("include"):
+        _read_include(include, draft)
+    elif exclude := options.get("exclude"):
+        draft.unknown("launch.nproc", f"{draft.what(exclude)} leaves some GPUs out")
+
+
+def _read_include(option: Option, draft: Draft) -> None:
+    """`host:0,1@other:0,1`"""
+    what, nodes = draft.what(option), option.value.split("@")
+    if is_unresolved(option.value):
+        draft.unknown("launch.nproc", f"{what} is {option.value}")
+        return
+    draft.put("launch.nnodes", len(nodes), what)
+    if gpus := list(dict.fromkeys(filter(None, nodes[0].partition(":")[2].split(",")))):
+        draft.put("launch.nproc", len(gpus), what)
+        draft.put("launch.env", {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}, what)
+
+    def first_gpus(count: int) -> str:
+        ids = ",".join(gpus[:count] if count <= len(gpus) else map(str, range(count)))
+        return "@".join(f"{node.partition(':')[0]}:{ids}" for node in nodes)
+
+    draft.spell("launch.nproc", option.lead, first_gpus)

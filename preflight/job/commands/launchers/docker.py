@@ -1,0 +1,95 @@
+"""`docker run`, and the parts of it that a Compose file shares."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+
+from preflight.inputs import scalars
+from preflight.job.commands.launchers.draft import Draft
+from preflight.job.commands.launchers.options import Grammar, Option, scan
+from preflight.job.scope import Scope
+from preflight.records.spec import JobSpec, Note
+from preflight.records.units import MiB, flag_size
+
+DEFAULT_SHM = 64 * MiB  # Docker's and containerd's
+
+_SWITCHES = "rm interactive tty detach privileged init read_only publish_all quiet no_healthcheck oom_kill_disable"
+_SHORT = {"i": "interactive", "t": "tty", "d": "detach", "P": "publish_all", "q": "quiet"}
+GRAMMAR = Grammar(
+    (*_SWITCHES.split(), "sig_proxy"), _SHORT | {"m": "memory", "e": "env", "v": "volume", "w": "workdir"}
+)
+
+
+def read(words: Sequence[str], scope: Scope) -> tuple[JobSpec, tuple[str, ...], Scope]:
+    """What the container is given, the command inside it, and that command's scope."""
+    scanned = scan(words, GRAMMAR)
+    options = scanned.options
+    draft = Draft("docker run", scope)
+    for key, name in (("resources.memory", "memory"), ("resources.shm", "shm_size")):
+        draft.state(key, options.get(name), size)
+        draft.spell(key, f"--{name.replace('_', '-')}=", size_text)
+    draft.state("resources.cpus", options.get("cpus"))
+    mounts = [option.value for name, option in scanned.in_order if name in ("volume", "mount", "tmpfs")]
+    shares_ipc = "ipc" in options and options["ipc"].value not in ("private", "shareable")
+    settle_shm(
+        draft,
+        shares_ipc or any("/dev/shm" in mount for mount in mounts),
+        bool(scanned.unresolved) or "shm_size" in options,
+    )
+    if "gpus" in options:
+        _read_gpus(options["gpus"], draft)
+    elif not scanned.unresolved and not options.keys() & {"runtime", "device"}:
+        note_no_gpu(draft, "--gpus all")
+    assignments = (option.value.partition("=") for name, option in scanned.in_order if name == "env")
+    variables = {name: value if equals else scope.variable(name) for name, equals, value in assignments}
+    inside = container_scope(scope).exporting({name: value for name, value in variables.items() if value is not None})
+    inside = with_binds(
+        inside, [option.value for name, option in scanned.in_order if name == "volume"], scope.folders[0]
+    )
+    inside = inside.entering(options["workdir"].value) if "workdir" in options else inside
+    entrypoint = (options["entrypoint"].value,) if "entrypoint" in options else ()
+    return draft.spec(scheduler="docker"), (*entrypoint, *scanned.rest[1:]), inside
+
+
+def container_scope(outside: Scope) -> Scope:
+    return outside._replace(inherited={}, exported={}, is_local=False, in_container=True)
+
+
+def with_binds(scope: Scope, volumes: Iterable[str], folder: str) -> Scope:
+    """`HOST:CONTAINER[:OPTIONS]`, with relative paths from `folder`. A bare name is a volume, which we cannot see."""
+    pairs = [volume.split(":")[:2] for volume in volumes if volume.startswith(("/", ".", "~")) and ":" in volume]
+    binds = [(os.path.normpath(inside), os.path.join(folder, os.path.expanduser(ours))) for ours, inside in pairs]
+    return scope._replace(binds=tuple(binds))
+
+
+def settle_shm(draft: Draft, is_replaced: bool, is_given: bool) -> None:
+    """`is_replaced`: the container sees another /dev/shm than its own, and a size for its own has no effect."""
+    if is_replaced:
+        draft.settings.pop("resources.shm", None)
+        del draft.spellings["resources.shm"]
+    elif not is_given:
+        draft.assume("resources.shm", DEFAULT_SHM)
+
+
+def note_no_gpu(draft: Draft, cure: str) -> None:
+    text = draft.scope.source("the container asks for no GPU")
+    draft.notes.append(Note(text, f"add `{cure}`, or pass --set launch.device=cpu", "launch.device"))
+
+
+def _read_gpus(option: Option, draft: Draft) -> None:
+    """`all`, `2`, `"device=0,1"`, `all,capabilities=utility`"""
+    value = option.value.strip("\"'")
+    if devices := re.search(r"device=([^=\"']*?)(,\w+=|[\"']|$)", value):
+        value = devices[1] if "$" in devices[1] or devices[1] == "all" else str(devices[1].count(",") + 1)
+    count = value.removeprefix("count=").partition(",")[0]
+    if count not in ("all", "-1") and "=" not in count:
+        draft.state("resources.gpus", option._replace(value=count))
+
+
+def size(text: str) -> int:
+    """Docker's `g`, `gb` and `GiB` are all binary."""
+    return scalars.size(re.sub(r"(?i)(?<=[kmgtp])b$", "", text.strip()))
+
+
+def size_text(size: int) -> str:
+    return flag_size(size).lower()

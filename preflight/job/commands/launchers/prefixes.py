@@ -1,0 +1,191 @@
+"""What stands before the launcher: variables, `srun`, containers, and programs that only run another."""
+
+import os
+import re
+from collections.abc import Callable
+from itertools import pairwise
+from typing import NamedTuple
+
+from preflight.job.commands.launchers.draft import launcher_draft
+from preflight.job.commands.launchers.options import Grammar, Option, assignment, assignments, scan, whole_number
+from preflight.job.commands.launchers.python import is_interpreter, without_options
+from preflight.job.merge import merge
+from preflight.job.scope import Scope
+from preflight.records.spec import JobSpec
+
+MAX_PREFIXES = 32
+
+
+class Command(NamedTuple):
+    words: tuple[str, ...]
+    scope: Scope
+    request: JobSpec = JobSpec()  # what the prefixes ask of a scheduler
+    tasks: JobSpec | None = None  # the copies of the command that `srun` or `mpirun` starts
+    wrapper: tuple[str, ...] = ()  # the words of `uv run` and its kind, which pick a Python environment
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.words[0]) if self.words else ""
+
+
+class _Runner(NamedTuple):
+    """A program that runs the rest of its arguments."""
+
+    switches: str = ""  # its options that take no value
+    operands: int = 0  # words of its own after the options, such as an image
+    picks_python: bool = False
+
+
+_UV = """frozen locked no_sync no_project isolated active no_dev all_extras all_groups all_packages offline exact
+    no_editable no_cache no_default_groups no_build_isolation no_env_file no_config refresh q quiet v verbose n U
+    upgrade managed_python no_managed_python native_tls no_progress s script"""
+_APPTAINER = """nv nvccli rocm e cleanenv c contain C containall no_home writable_tmpfs w writable f fakeroot u userns
+    compat i ipc p pid n net no_eval no_init no_umask no_privs unsquash sharens"""
+_RUNNERS = {
+    "exec": _Runner(),
+    "command": _Runner("p"),
+    "nohup": _Runner(),
+    "time": _Runner("p v verbose a append portability"),
+    "nice": _Runner("0 1 2 3 4 5 6 7 8 9"),
+    "ionice": _Runner("t"),
+    "setsid": _Runner("f fork w wait c"),
+    "stdbuf": _Runner(),
+    "tini": _Runner("s g v w"),
+    "dumb-init": _Runner("c v"),
+    "nvidia_entrypoint.sh": _Runner(),
+    "unbuffer": _Runner("p"),
+    "sudo": _Runner("E preserve_env H n b"),
+    "timeout": _Runner("foreground preserve_status v verbose", operands=1),
+    "taskset": _Runner("c cpu_list a", operands=1),
+    "numactl": _Runner("l localalloc a all"),
+    "nsys profile": _Runner(),
+    "uvx": _Runner(_UV),
+    "pipx run": _Runner(),
+    "uv run": _Runner(_UV, picks_python=True),
+    "poetry run": _Runner(picks_python=True),
+    "pipenv run": _Runner(picks_python=True),
+    "pdm run": _Runner(picks_python=True),
+    "hatch run": _Runner(picks_python=True),
+    "pixi run": _Runner("frozen locked clean_env", picks_python=True),
+    **{
+        f"{conda} run": _Runner("no_capture_output live_stream s v dev", picks_python=True)
+        for conda in ("conda", "mamba", "micromamba")
+    },
+    **{
+        f"{runtime} {verb}": _Runner(_APPTAINER, operands=1, picks_python=True)
+        for runtime in ("apptainer", "singularity")
+        for verb in ("exec", "run")
+    },
+}
+
+
+def unwrap(command: Command) -> Command:
+    for _ in range(MAX_PREFIXES):
+        command = _without_variables(command)
+        inner = _without_prefix(command)
+        if inner is None:
+            break
+        command = inner
+    return command
+
+
+def _without_variables(command: Command) -> Command:
+    count = next((at for at, word in enumerate(command.words) if not assignment(word)), len(command.words))
+    variables = assignments(command.words[:count])
+    return command._replace(words=command.words[count:], scope=command.scope.exporting(variables)) if count else command
+
+
+def _without_prefix(command: Command) -> Command | None:
+    if is_interpreter(command.name) and (program := without_options(command.words[1:]))[:2] == ("-m", "preflight"):
+        return command._replace(words=program[1:])
+    for length in (3, 2, 1):
+        name = " ".join((command.name, *command.words[1:length]))
+        if name in _RUNNERS:
+            return _run_by(name, command, len(name.split()))
+        if name in _READERS:
+            return _READERS[name](command, command.words[len(name.split()) :])
+    return None
+
+
+def _run_by(name: str, command: Command, start: int) -> Command:
+    runner = _RUNNERS[name]
+    is_uv = name == "uv run"
+    switches = [*runner.switches.split(), *(["m", "module"] if is_uv else [])]
+    scanned = scan(command.words[start:], Grammar(switches))
+    rest = scanned.rest[runner.operands :]
+    if not runner.picks_python:
+        return command._replace(words=rest)
+    own = command.words[: len(command.words) - len(rest)]
+    if is_uv and scanned.options.keys() & {"m", "module"}:
+        own, rest = tuple(word for word in own if word not in ("-m", "--module")), ("python", "-m", *rest)
+    folder = next((scanned.options[key] for key in ("directory", "cwd", "pwd") if key in scanned.options), None)
+    command = command._replace(scope=command.scope.entering(folder.value)) if folder else command
+    listed = (part for key, option in scanned.in_order if key == "env" for part in re.split(r",(?=\w+=)", option.value))
+    scope = command.scope.exporting(assignments(listed))
+    return command._replace(words=rest, scope=scope._replace(python_wrapper=name), wrapper=command.wrapper + own)
+
+
+def _env(command: Command, words: tuple[str, ...]) -> Command:
+    scanned = scan(words, Grammar(("ignore_environment", "v"), {"i": "ignore_environment", "u": "unset", "C": "chdir"}))
+    scope = command.scope
+    if "ignore_environment" in scanned.options:
+        scope = scope._replace(inherited={}, exported={})
+    scope = scope.without([option.value for name, option in scanned.in_order if name == "unset"])
+    if "chdir" in scanned.options:
+        scope = scope.entering(scanned.options["chdir"].value)
+    return command._replace(words=scanned.rest, scope=scope)
+
+
+def _preflight(command: Command, words: tuple[str, ...]) -> Command:
+    return command._replace(words=words[words.index("--") + 1 :] if "--" in words else ())
+
+
+def _srun(command: Command, words: tuple[str, ...]) -> Command:
+    from preflight.job.commands.launchers import slurm
+
+    scanned = scan(words, slurm.SRUN)
+    tasks = slurm.read_tasks(scanned.options, command.scope)
+    request, scope = slurm.read_request("srun", scanned.options, command.scope)
+    command = command._replace(words=scanned.rest, scope=scope, request=merge(command.request, request), tasks=tasks)
+    if "container_image" in scanned.options:  # Pyxis
+        return command._replace(scope=scope._replace(in_container=True, python_wrapper="srun --container-image"))
+    return command
+
+
+def _mpirun(command: Command, words: tuple[str, ...]) -> Command:
+    """Its options differ between MPIs and take up to two values, so the command is found by its look."""
+    start = next((at for at, word in enumerate(words) if is_interpreter(word) or word.endswith((".py", ".sh"))), None)
+    own, rest = (words, ()) if start is None else (words[:start], words[start:])
+    options = {flag.lstrip("-"): Option(value, f"{flag} ") for flag, value in pairwise(own)}
+    draft = launcher_draft("mpirun", command.scope)
+    total = options.get("np") or options.get("n")
+    each = next((options[name] for name in ("npernode", "N", "ppn") if name in options), None)
+    if each or not options.keys() & {"H", "host", "hosts", "hostfile", "machinefile", "f", "map-by"}:
+        draft.state("launch.nproc", each or total)
+    else:
+        draft.unknown("launch.nproc", "mpirun spreads the ranks over its hosts")
+    if (ranks := whole_number(total)) and (per_node := whole_number(each)):
+        draft.put("launch.nnodes", -(-ranks // per_node), "mpirun")
+    exported = (value for flag, value in pairwise(own) if flag == "-x")
+    scope = command.scope.exporting(assignments(exported))
+    return command._replace(words=rest, scope=scope, tasks=draft.spec())
+
+
+def _docker(command: Command, words: tuple[str, ...]) -> Command:
+    from preflight.job.commands.launchers import docker
+
+    request, inside, scope = docker.read(words, command.scope)
+    return command._replace(words=inside, scope=scope, request=merge(command.request, request))
+
+
+_READERS: dict[str, Callable[[Command, tuple[str, ...]], Command]] = {
+    "env": _env,
+    "preflight run": _preflight,
+    "train-preflight run": _preflight,
+    "srun": _srun,
+    "mpirun": _mpirun,
+    "mpiexec": _mpirun,
+    "docker run": _docker,
+    "docker container run": _docker,
+    "podman run": _docker,
+}

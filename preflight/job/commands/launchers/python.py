@@ -1,0 +1,29 @@
+"""Plain `python`. The number of ranks stays open, as a script may start its own."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from preflight.job.commands.launchers.draft import Draft, Launch
+from preflight.job.scope import Scope
+
+
+def is_interpreter(word: str) -> bool:
+    return re.fullmatch(r"python[\d.]*t?(\.exe)?", os.path.basename(word)) is not None
+
+
+def without_options(words: Sequence[str]) -> tuple[str, ...]:
+    """Python's arguments from the script, `-m` or `-c` on."""
+    at = 0
+    while at < len(words) and words[at].startswith("-") and words[at] != "-":
+        word = words[at]
+        if entry := re.fullmatch(r"-[bBdEiIOPqRsSuvx]*([mc])(.*)", word, re.DOTALL):
+            return (f"-{entry[1]}", *filter(None, [entry[2]]), *words[at + 1 :])
+        at += 2 if re.fullmatch(r"-[a-zA-Z]?[WX]|--check-hash-based-pycs", word) else 1
+    return tuple(words[at:])
+
+
+def read(words: Sequence[str], scope: Scope) -> Launch:
+    draft = Draft("python", scope)
+    draft.put("launch.launcher", "none", "the launch command")
+    return Launch(draft.spec(), without_options(words))

@@ -1,0 +1,115 @@
+"""`torchrun`, which is `python -m torch.distributed.run`, and the older `python -m torch.distributed.launch`."""
+
+from collections.abc import Mapping, Sequence
+
+from preflight.job.commands.launchers.draft import DEFAULT_PORT, FREE_PORT, Draft, Launch, launcher_draft, program_of
+from preflight.job.commands.launchers.options import Grammar, Option, Scanned, from_variable, scan, whole_number
+from preflight.job.scope import Scope, is_unresolved
+from preflight.records.job import Job
+from preflight.records.machine import Machine
+from preflight.records.spec import Rule, Setting
+
+C10D_PORT = 29400
+
+_SWITCHES = ("standalone", "module", "no_python", "run_path", "virtual_local_rank", "use_env", "help")
+_VALUED = ("nnodes", "nproc_per_node", "node_rank", "master_addr", "master_port", "start_method", "role")
+_RENDEZVOUS = ("rdzv_backend", "rdzv_endpoint", "rdzv_id", "rdzv_conf")
+GRAMMAR = Grammar(_SWITCHES, {"m": "module", "h": "help"}, (*_SWITCHES, *_VALUED, *_RENDEZVOUS))
+
+
+def read(words: Sequence[str], scope: Scope) -> Launch:
+    return read_scanned(scan(words, GRAMMAR), launcher_draft("torchrun", scope))
+
+
+def read_legacy(words: Sequence[str], scope: Scope) -> Launch:
+    scanned = scan(words, GRAMMAR)
+    launch = read_scanned(scanned, launcher_draft("torch.distributed.launch", scope))
+    return launch if "use_env" in scanned.options else launch._replace(local_rank_flag="--local-rank")
+
+
+def read_scanned(scanned: Scanned, draft: Draft) -> Launch:
+    """Also for the launchers that hand their options to torchrun."""
+    presets = {name: from_variable(draft.scope, f"PET_{name.upper()}") for name in GRAMMAR.shortened}
+    options = {name: option for name, option in presets.items() if option} | scanned.options
+    if scanned.unresolved and "nproc_per_node" not in options:
+        draft.unknown("launch.nproc", f"{draft.name} takes options from {scanned.unresolved}")
+    rules = _read_ranks(options, draft)
+    if not scanned.unresolved or "master_port" in options or "rdzv_endpoint" in options:
+        _read_rendezvous(options, draft)
+    if _is_on(options, "run_path"):  # otherwise each rank is a fresh interpreter, whatever the start method
+        draft.state("launch.start_method", options.get("start_method"))
+    draft.assume("launch.start_method", "spawn" if _is_on(options, "run_path") else "exec")
+    program = program_of(scanned.rest, _is_on(options, "module"))
+    return Launch(draft.spec(rules=rules), program, uses_python=not _is_on(options, "no_python"))
+
+
+def _is_on(options: Mapping[str, Option], name: str) -> bool:
+    return bool(whole_number(options.get(name)))
+
+
+def _read_ranks(options: Mapping[str, Option], draft: Draft) -> tuple[Rule, ...]:
+    draft.spell("launch.nproc", "--nproc_per_node=")  # the one spelling that every release takes
+    draft.spell("launch.nnodes", "--nnodes=")
+    count = options.get("nproc_per_node")
+    draft.state("launch.nproc", count, lambda text: "auto" if text in ("cpu", "xpu", "npu") else text)
+    draft.assume("launch.nproc", 1)
+    # An elastic job, `MIN:MAX`, starts once its minimum is there, which shards a model the least.
+    draft.state("launch.nnodes", options.get("nnodes"), lambda text: text.partition(":")[0])
+    if "nnodes" not in options:
+        draft.assume("launch.nnodes", 1)
+    if count is None or count.value not in ("cpu", "auto"):
+        return ()
+    source = draft.settings["launch.nproc"].source
+
+    def one_per_cpu(job: Job, machine: Machine) -> Mapping[str, Setting]:
+        has_gpus = machine.visible_gpus != () or machine.accelerator
+        if not machine.cpus or (count.value == "auto" and has_gpus):
+            return {}
+        return {"launch.nproc": Setting(max(1, int(machine.cpus)), "guessed", f"{source}: one per CPU")}
+
+    return (one_per_cpu,)
+
+
+def _read_rendezvous(options: Mapping[str, Option], draft: Draft) -> None:
+    backend = options["rdzv_backend"].value if "rdzv_backend" in options else "static"
+    endpoint = options.get("rdzv_endpoint")
+    if _is_on(options, "standalone"):
+        draft.put("launch.master_port", FREE_PORT, draft.what(options["standalone"]))
+        return
+    if backend == "static":
+        draft.state("launch.node_rank", options.get("node_rank"))
+    if backend == "static" and not (endpoint and endpoint.value):
+        _read_master(options, draft)
+    elif backend in ("static", "c10d"):  # any other backend meets at a server of its own
+        _read_endpoint(endpoint or Option("", "--rdzv_endpoint="), draft, C10D_PORT if backend == "c10d" else None)
+
+
+def _read_master(options: Mapping[str, Option], draft: Draft) -> None:
+    draft.spell("launch.master_addr", "--master_addr=")
+    draft.spell("launch.master_port", "--master_port=")
+    for name, default in (("master_addr", "127.0.0.1"), ("master_port", DEFAULT_PORT)):
+        if name in options:
+            draft.state(f"launch.{name}", options[name])
+        else:
+            draft.assume(f"launch.{name}", default)
+
+
+def _read_endpoint(endpoint: Option, draft: Draft, default_port: int | None) -> None:
+    host, colon, port = endpoint.value.rpartition(":")
+    if not colon or endpoint.value.endswith("]"):
+        host, port = endpoint.value, ""
+    if host:
+        draft.state("launch.master_addr", endpoint._replace(value=host.strip("[]")))
+    else:
+        draft.assume("launch.master_addr", "localhost")
+    if port:
+        draft.state("launch.master_port", endpoint._replace(value=port))
+    elif default_port and not is_unresolved(host):
+        draft.assume("launch.master_port", default_port)
+
+    def line(new_host: object, new_port: object) -> str:
+        text = f"{new_host}:{new_port}" if new_port != "" else str(new_host)
+        return f'{endpoint.lead}"{text}"' if is_unresolved(text) else endpoint.line(text)
+
+    draft.spellings["launch.master_addr"] = lambda value, job: line(value, port)
+    draft.spellings["launch.master_port"] = lambda value, job: line(host or "localhost", value)

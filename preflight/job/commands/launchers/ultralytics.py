@@ -1,0 +1,11 @@
+"""`yolo [TASK] train KEY=VALUE ...`, whose words are its whole config."""
+
+from collections.abc import Sequence
+
+from preflight.job.commands.launchers.draft import Launch
+from preflight.job.scope import Scope
+from preflight.records.spec import JobSpec
+
+
+def read(words: Sequence[str], scope: Scope) -> Launch:
+    return Launch(JobSpec(foreign=True), ("yolo", *words), uses_python=False)

@@ -1,0 +1,106 @@
+"""What a shell remembers from one command to the next."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from copy import copy
+
+from preflight.job.commands.shell.tokens import Unreadable
+from preflight.job.scope import Scope
+
+MAX_EFFORT = 3_000_000  # characters read or made, with a price for each step; real scripts take under a tenth
+STEP_EFFORT = 20
+PARSING_EFFORT = 10  # for each character of a script
+
+Value = str | tuple[str, ...]
+
+
+class Pass:
+    """One reading of a script and of all that it calls.
+
+    Where the script cannot be followed for sure, a hopeful pass takes the likely value and a strict one leaves it
+    unknown. What both find is certain.
+    """
+
+    def __init__(self, is_strict: bool = False) -> None:
+        self.is_strict = is_strict
+        self.met_doubt = False
+        self._effort = 0
+
+    def may_guess(self) -> bool:
+        self.met_doubt = True
+        return not self.is_strict
+
+    def spend(self, characters: int = 0) -> None:
+        self._effort += STEP_EFFORT + characters
+        if self.is_spent:
+            raise Unreadable("it is too long, or repeats itself too often")
+
+    @property
+    def is_spent(self) -> bool:
+        return self._effort > MAX_EFFORT
+
+
+class State:
+    def __init__(self, run: Pass, scope: Scope, name: str, arguments: Sequence[str] | None) -> None:
+        self.run = run
+        self.scope = scope
+        self.arguments = None if arguments is None else tuple(arguments)  # None: we were not told
+        self.values: dict[str, Value | None] = {"0": name, "BASH_SOURCE": name}  # None: unset
+        self.exported: set[str] = set()
+        self.exports_all = False
+        self.is_open = False  # something that we could not read may have set any variable
+
+    def get(self, name: str) -> Value | None:
+        if name in self.values:
+            return self.values[name]
+        if re.fullmatch(r"[@*#]|[0-9]{1,4}", name):
+            if self.arguments is None:
+                return f"${name}"
+            if name.isdigit():
+                return next(iter(self.arguments[int(name) - 1 :]), None)
+            return str(len(self.arguments)) if name == "#" else self.arguments
+        if name == "PWD":
+            return os.path.abspath(self.scope.folders[0])
+        if name in ("?", "$", "!", "-", "RANDOM", "SECONDS"):
+            return f"${name}"
+        value = self.scope.variable(name)
+        return f"${name}" if value is None and self.is_open and not self.run.may_guess() else value
+
+    def set(self, name: str, value: Value | None, export: bool = False) -> None:
+        is_argument = isinstance(value, str) and re.fullmatch(r"\$\{?\d\}?", value)
+        self.values[name] = f"${name}" if is_argument else value  # its name says more than `$2` does
+        if export or self.exports_all or self.scope.variable(name) is not None:
+            self.exported.add(name)
+
+    def forget(self, name: str) -> None:
+        self.set(name, f"${name}")
+
+    def environment(self) -> Scope:
+        """The scope of a command that the shell starts."""
+        values = {name: self.values[name] for name in sorted(self.exported) if name in self.values}
+        scope = self.scope.without([name for name, value in values.items() if value is None])
+        return scope.exporting({name: value for name, value in values.items() if isinstance(value, str)})
+
+    def fork(self) -> State:
+        self.run.spend(len(self.values))
+        twin = copy(self)
+        twin.values, twin.exported = dict(self.values), set(self.exported)
+        return twin
+
+    def join(self, branch: State) -> None:
+        """Takes in a branch that may or may not have run. The likely value is the first that was given."""
+        self.exported |= branch.exported
+        self.is_open |= branch.is_open
+        for name, value in branch.values.items():
+            if value != self.get(name):
+                if not self.run.may_guess():
+                    self.values[name] = f"${name}"
+                elif self.get(name) in (None, "", f"${name}"):
+                    self.values[name] = value
+        if branch.arguments != self.arguments:
+            self.arguments = None
+        folders = tuple(dict.fromkeys(self.scope.folders + branch.scope.folders))[:8]
+        self.scope = branch.scope._replace(folders=folders)

@@ -1,0 +1,58 @@
+"""Ending the script before it exhausts the machine."""
+
+import threading
+from collections.abc import Callable
+
+from preflight.machine import cgroup
+from preflight.machine.mounts import read_mounts
+from preflight.machine.system_files import read_table
+from preflight.machine.target import Target
+from preflight.records.spec import JobSpec
+from preflight.records.units import GiB, MiB
+
+POLL_SECONDS = 0.01
+RESERVE_SHARE = 0.1  # of the RAM that is free at the start
+LEAST_RESERVE_BYTES, MOST_RESERVE_BYTES = 64 * MiB, 4 * GiB
+POLLS_AHEAD = 3  # we may be late by this many, and the script goes on at its present rate
+
+
+def free_ram_reader() -> Callable[[], int]:
+    """What is free on this very machine, under its tightest cgroup and without swap, whichever machine is judged."""
+    here = Target(JobSpec(), {})
+    chain = cgroup.levels(here, read_mounts(here), "memory")
+
+    def free_ram() -> int:
+        info = read_table("/proc/meminfo")
+        return min(
+            [info.get("MemAvailable", info.get("MemFree", 0)), *(cap.headroom for cap in cgroup.memory_caps(chain, 0))]
+        )
+
+    return free_ram
+
+
+class Guard:
+    """A thread of its own, since one look at a large tree can take longer than filling the rest of the RAM."""
+
+    def __init__(self, free_ram: Callable[[], int], halt: Callable[[], None]) -> None:
+        self._free_ram, self._halt = free_ram, halt
+        self._free = free_ram()
+        self._reserve = min(max(self._free * RESERVE_SHARE, LEAST_RESERVE_BYTES), MOST_RESERVE_BYTES)
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+        self.has_tripped = False
+
+    def __enter__(self) -> "Guard":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._done.set()
+        self._thread.join()
+
+    def _watch(self) -> None:
+        while not self._done.wait(POLL_SECONDS):
+            before, self._free = self._free, self._free_ram()
+            if self._free - min(POLLS_AHEAD * max(before - self._free, 0), self._reserve) < self._reserve:
+                self._halt()
+                self.has_tripped = True
+                return

@@ -1,0 +1,78 @@
+"""A job as it was read: values with their sources, before the machine has settled anything."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from preflight.records.job import Job
+    from preflight.records.machine import Machine
+
+Origin = Literal["stated", "framework", "measured", "guessed", "default"]
+
+
+class Setting(NamedTuple):
+    value: Any
+    origin: Origin
+    source: str  # `train.yaml: batch_size`, `--nproc`, `axolotl's default`
+
+
+class Note(NamedTuple):
+    """Something that `job.config` tells the user: as a warning if it has a fix, otherwise as a detail."""
+
+    text: str
+    fix: str = ""
+    key: str = ""  # the job key that could not be read; the note is dropped once another source states it
+
+
+class Unmodelled(NamedTuple):
+    """A part of the job that the formulas leave out, and how far it can move the estimates."""
+
+    what: str  # `tensor parallelism over 8 GPUs`
+    low_factor: float = 1.0
+    high_factor: float | None = None  # None: there is no upper bound
+
+
+class ScriptFacts(NamedTuple):
+    """What parsing the training script showed."""
+
+    imports: tuple[str, ...] = ()  # top-level packages that it always imports
+    names_cuda: bool = False  # and never asks whether there is a GPU
+    cuda_before_fork: str | None = None  # `train.py:12: torch.cuda.is_available()`, when ranks are forked after it
+
+
+# The line that gives a key this value in the user's own words, or None where their framework cannot do it.
+# The job is the one with the change applied.
+Spelling = Callable[[Any, "Job"], str | None]
+
+# Settings that depend on other files or on the machine. It is pure, and runs once the number of ranks is settled.
+Rule = Callable[["Job", "Machine"], Mapping[str, Setting]]
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """What one source says about the job, or several of them after `job.merge`."""
+
+    settings: Mapping[str, Setting] = field(default_factory=dict)
+    sources: tuple[str, ...] = ()  # `train.yaml (axolotl)`; empty when there is no job
+    foreign: bool = False  # some source is not in our own format, so our defaults prove nothing
+    folders: tuple[str, ...] = ()  # where relative paths are tried after the working directory
+    spellings: Mapping[str, Spelling] = field(default_factory=dict)
+    rules: tuple[Rule, ...] = ()
+    notes: tuple[Note, ...] = ()
+    unmodelled: tuple[Unmodelled, ...] = ()
+    script: ScriptFacts | None = None
+    python: str | None = None  # the interpreter or launcher that the launch command names
+    python_wrapper: str | None = None  # `uv run`, `conda activate`: it picks an environment that we cannot see
+    scheduler: str | None = None  # `slurm`, `kubernetes` or `docker`, for a file that is submitted to one
+    local_rank: int | None = None  # set when we were called inside a rank that is already running
+
+    @property
+    def is_measured(self) -> bool:
+        return any(key.startswith("measured.") for key in self.settings)
+
+    def value(self, key: str) -> Any:
+        setting = self.settings.get(key)
+        return setting.value if setting else None

@@ -1,0 +1,1 @@
+from tests.job.support import scratch_folder  # noqa: F401

@@ -1,1 +1,0 @@
-from tests.job.commands import scratch_folder  # noqa: F401
