@@ -85,6 +85,7 @@ class Model:
     kbit_upcast: bool = key(
         True, "boolean", "PEFT's default preparation of a quantized model", cheapest=everywhere(False)
     )
+    dtype: str | None = key(None, "dtype", "The `dtype` that `from_pretrained` is given", opt_in=True)
     device_map: str | None = key(None, "text", "The `device_map` that `from_pretrained` is given")
     factory: str | None = key(
         None, "text", "For `--trace`: `package.module:function` that returns the module", describes=True
@@ -119,6 +120,7 @@ class Generation:
         "transformers", ("transformers", "vllm", "server"), "`vllm` shares each GPU; `server` has its own"
     )
     batch_size: int | None = key(None, "positive", "Sequences that a rank generates at once; follows the batch")
+    group_size: int | None = key(None, "positive", "Completions of each prompt: GRPO's `num_generations`")
     memory_fraction: float | None = key(None, "fraction", "vLLM's `gpu_memory_utilization`")
     sleeps: bool = key(False, "boolean", "vLLM gives its memory back while the model trains")
 
@@ -175,6 +177,8 @@ class Train:
         "supervised", OBJECTIVES, "What is optimized; `orpo` is any pairs without a reference model", opt_in=True
     )
     ema: bool = key(False, "boolean", "An exponential moving average of the weights is kept", opt_in=True)
+    framework: str | None = key(None, "text", "The library whose trainer takes these settings, such as `trl`")
+    grad_scaler: bool = key(False, "boolean", "torch's `GradScaler` unscales the gradients", opt_in=True)
     tf32: bool = key(False, "boolean", "The framework is told to use TF32", opt_in=True)
     activation_offload: bool = key(False, "boolean", "Saved activations wait in host RAM", opt_in=True)
     tensor_parallel: int = key(1, "positive", "Ranks that split each layer", opt_in=True)

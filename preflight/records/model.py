@@ -11,6 +11,7 @@ class WeightsFile(NamedTuple):
     largest_shard_bytes: int
     parameters: int | None  # the model's alone
     dtype: str | None  # of most of its bytes
+    unsafe_globals: tuple[str, ...] = ()  # what its pickle names and `weights_only` refuses: `models.net.Detector`
 
 
 class Linear(NamedTuple):
