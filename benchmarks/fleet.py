@@ -25,6 +25,7 @@ from preflight.machine.file import machine_from
 from preflight.plugins import load_checks
 from preflight.records.fleet import Node
 from preflight.records.request import Request
+from preflight.records.source import Source
 from preflight.records.spec import JobSpec
 from preflight.records.units import GiB, MiB
 from preflight.render.fleet import print_fleet
@@ -82,7 +83,7 @@ def described(number, rng):
 def answers(count):
     """Each node's answer as JSON text, or None."""
     rng, checks = random.Random(0), load_checks()
-    spec = JobSpec(read_settings(JOB, "job.yaml"), sources=("job.yaml",))
+    spec = JobSpec(read_settings(JOB, Source("job file")), sources=(Source("job file"),))
     sizes = size_files(spec)
 
     def answer(number, data):

@@ -9,6 +9,7 @@ from preflight import engine
 from preflight.job.native import read_settings
 from preflight.records.report import Report
 from preflight.records.request import Request
+from preflight.records.source import Source
 
 Path = str | os.PathLike[str]
 
@@ -40,10 +41,11 @@ def run_checks(
 
         command = shlex.split(command)
     flags = {"launch.nproc": nproc, "launch.nnodes": nnodes}
+    source = Source("option", "run_checks")
     request = Request(
         configs=_several(config),
         command=_several(command),
-        settings=read_settings(set or {}, "run_checks") | read_settings(flags, "run_checks"),
+        settings=read_settings(set or {}, source) | read_settings(flags, source),
         machine=None if machine is None else os.fspath(machine),
         python=None if python is None else os.fspath(python),
         sysroot=None if sysroot is None else os.fspath(sysroot),

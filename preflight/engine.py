@@ -22,8 +22,11 @@ from preflight.records.machine import Machine
 from preflight.records.report import Report
 from preflight.records.request import Request
 from preflight.records.sizes import Sizes
+from preflight.records.source import Source
 from preflight.records.spec import JobSpec
 from preflight.sizing import size_files
+
+A_FIX = Source("option", "a fix")
 
 Say = Callable[[str], None]  # told what is being done, for a progress line
 
@@ -93,8 +96,8 @@ def context_of(facts: Facts, is_trial: bool = False) -> Context:
     job = resolve(facts.spec, machine, facts.sizes)
 
     def retry(changes: Mapping[str, Any]) -> Context:
-        settings = merge_settings(facts.spec.settings, read_settings(changes, "a fix"))
-        spec = replace(facts.spec, settings=settings, sources=facts.spec.sources or ("a fix",))
+        settings = merge_settings(facts.spec.settings, read_settings(changes, A_FIX))
+        spec = replace(facts.spec, settings=settings, sources=facts.spec.sources or (A_FIX,))
         return context_of(facts._replace(spec=spec), is_trial=True)
 
     estimates = estimate(job, facts.sizes, machine)

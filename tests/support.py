@@ -9,8 +9,13 @@ from preflight.job.native import read_settings
 from preflight.machine.file import machine_from
 from preflight.plugins import load_checks
 from preflight.records.request import Request
+from preflight.records.source import Source
 from preflight.records.spec import JobSpec
 from preflight.sizing import size_files
+
+JOB_FILE = Source("job file", file="job.yaml")
+CONFIG = Source("config", file="train.yaml")
+SET = Source("option", "--set")
 
 HEALTHY = {
     "cpus": 64,
@@ -38,7 +43,7 @@ def overlay(base, top):
 def facts_for(job=None, machine=None):
     """`job` is a dict of job keys, a JobSpec, or None for no job. `machine` is laid over the healthy one."""
     if not isinstance(job, JobSpec):
-        job = JobSpec() if job is None else JobSpec(read_settings(job, "job.yaml"), sources=("job.yaml",))
+        job = JobSpec() if job is None else JobSpec(read_settings(job, JOB_FILE), sources=(JOB_FILE,))
     described = machine_from(overlay(HEALTHY, machine), "machine.yaml")
     return engine.Facts(Request(machine="machine.yaml"), load_checks(), job, described, size_files(job))
 

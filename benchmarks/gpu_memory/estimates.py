@@ -7,13 +7,16 @@ from preflight.job.native import read_settings
 from preflight.job.resolve import resolve
 from preflight.records.machine import Machine
 from preflight.records.sizes import Sizes
+from preflight.records.source import Source
 from preflight.records.spec import JobSpec
 from preflight.sizing.model.config import size_config
 
 
 def _inputs(config, keys):
     sizes = Sizes(size_config(config, "config.json"))
-    return resolve(JobSpec(read_settings(keys, "job"), sources=("job",)), Machine(), sizes), sizes
+    return resolve(
+        JobSpec(read_settings(keys, Source("job file")), sources=(Source("job file"),)), Machine(), sizes
+    ), sizes
 
 
 def on_gpu(config, keys):

@@ -87,7 +87,7 @@ def _why_it_may_not_matter(ctx: Context, torchrun_may_pick: bool) -> str | None:
         return "this matters only on the node that opens it"
     if launch.master_port is None or not job.is_certain("launch.master_port"):
         return "the job may choose another port"
-    if "rdzv" in job.settings["launch.master_port"].source.lower() or launch.master_port == C10D_PORT:
+    if "rdzv" in job.settings["launch.master_port"].source.name.lower() or launch.master_port == C10D_PORT:
         return "a c10d rendezvous can share it, if what holds it is another torchrun"
     if job.world_size == 1 and launch.launcher in (None, "none"):
         return "one rank may never open it"
@@ -114,7 +114,7 @@ def _address(ctx: Context) -> Iterator[Result]:
         fix = Fix(f"give every node the address of node 0; this one has {own}", set={"launch.master_addr": own})
     # Node 0 can reach itself that way, and a command that we were not shown may name another address.
     sure = launch.node_rank != 0 and job.is_certain("launch.nnodes") and job.origin("launch.master_addr") == "stated"
-    sure = sure and (launch.launcher is not None or not job.spec.foreign)
+    sure = sure and (launch.launcher is not None or job.spec.is_in_our_format)
     summary = f"{launch.nnodes} nodes cannot meet at {address}"
     details = ["on each node, that address is the node itself"]
     yield (Result.fail if sure else Result.warn)(summary, fix, details=details, subject="address")

@@ -10,6 +10,7 @@ from preflight.job.native import read_assignment, read_settings
 from preflight.records.cards import parse_choice
 from preflight.records.errors import InputError
 from preflight.records.request import Request
+from preflight.records.source import Source
 from preflight.records.spec import Setting
 
 
@@ -99,7 +100,7 @@ def request_from(options: argparse.Namespace) -> Request:
     for assignment in options.set:
         settings = merge_settings(settings, read_assignment(assignment))
     for name in ("nproc", "nnodes"):
-        settings |= read_settings({f"launch.{name}": getattr(options, name)}, f"--{name}")
+        settings |= read_settings({f"launch.{name}": getattr(options, name)}, Source("option", f"--{name}"))
     return Request(
         configs=tuple(options.config),
         command=options.command,

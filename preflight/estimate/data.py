@@ -87,7 +87,7 @@ def _cached_sample(job: Job, sizes: Sizes, count: int) -> tuple[float, float, fl
         stored, expected = expected, files.values / count * DTYPE_BYTES[dataset.dtype]
         low = low * expected / stored if file_dtype else expected * max(0, 1 - files.error)
         high = max(expected * (1 + files.error) * converted, high * expected / stored)
-    if job.spec.foreign and file_dtype and job.loader.sample_shape:
+    if not job.spec.is_in_our_format and file_dtype and job.loader.sample_shape:
         low = min(low, RESIZED_LOW * prod(job.loader.sample_shape))  # someone else's script may cache them resized
     return low, expected, high
 

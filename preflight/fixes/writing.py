@@ -6,7 +6,6 @@ import shlex
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from preflight.job.commands.manifests import CONFIG_SUFFIXES
 from preflight.records.job import Job
 
 
@@ -31,7 +30,7 @@ def spell(keys: Iterable[str], job: Job, changed: Job) -> str:
 
 def _line(key: str, job: Job, changed: Job) -> str | None:
     value = changed.value(key)
-    source = job.settings[key].source if key in job.settings else ""
+    source = job.settings[key].source.name if key in job.settings else ""
     if key == "launch.env":
         return "\n".join(
             f"export {name}={shlex.quote(text)}" for name, text in value.items() if job.launch.env.get(name) != text
@@ -40,11 +39,15 @@ def _line(key: str, job: Job, changed: Job) -> str | None:
         return job.spec.spellings[key](value, changed)
     if source in ("--nproc", "--nnodes"):
         return f"{source} {value}"
-    if source == "--set" or all(name.startswith("--") for name in job.spec.sources):
+    if source == "--set" or all(one.name.startswith("--") for one in job.spec.sources):
         return "--set " + shlex.quote(f"{key}={yaml_value(value)}")
-    if (job.spec.foreign and job.origin(key) != "stated") or not _has_job_file(job):
+    if (_has_other_config(job) and job.origin(key) != "stated") or not _has_job_file(job):
         return None
     return f"{key}: {yaml_value(value)}"
+
+
+def _has_other_config(job: Job) -> bool:
+    return any(source.kind == "config" for source in job.spec.sources)
 
 
 def _has_job_file(job: Job) -> bool:
@@ -52,4 +55,4 @@ def _has_job_file(job: Job) -> bool:
     if job.spec.is_measured:
         return False
     is_launch = "launch.launcher" in job.spec.settings and not job.inside_rank
-    return not is_launch or any(source.endswith(CONFIG_SUFFIXES) for source in job.spec.sources)
+    return not is_launch or any(source.kind == "job file" for source in job.spec.sources)

@@ -8,6 +8,7 @@ import psutil
 
 from preflight.fleet.rank_info import RankInfo
 from preflight.records.machine import Machine
+from preflight.records.source import Source
 from preflight.records.spec import JobSpec, Setting
 
 SOURCE = "the fleet's launch"
@@ -17,7 +18,9 @@ _TORCHRUN = ("torchrun", "torch.distributed.run")
 def with_our_shape(spec: JobSpec, seat: RankInfo) -> JobSpec:
     """A job that does not give its shape has the fleet's. One process on a node says nothing of the job's ranks."""
     shape = {"launch.nnodes": seat.nodes, "launch.nproc": seat.processes // seat.nodes}
-    settings = {key: Setting(count, "guessed", SOURCE) for key, count in shape.items() if count > 1}
+    settings = {
+        key: Setting(count, "guessed", Source("environment", SOURCE)) for key, count in shape.items() if count > 1
+    }
     return replace(spec, settings=settings | dict(spec.settings)) if spec.sources else spec
 
 

@@ -21,7 +21,7 @@ def read_job(request: Request) -> JobSpec:
         specs.append(read_command(request.command, scope))
     flags = tuple(dict.fromkeys(setting.source for key, setting in request.settings.items() if key != "ignore"))
     rank = read_rank(scope.inherited, merge(*specs), bool(request.command))
-    specs.append(replace(rank, foreign=False) if flags else rank)  # our flags are our own format, in a rank too
+    specs.append(rank)
     spec = merge(*specs, JobSpec(request.settings, sources=flags))
     if spec.value("launch.script"):
         from preflight.job.script import read_script
@@ -31,14 +31,8 @@ def read_job(request: Request) -> JobSpec:
         from preflight.job.measured import recall
 
         spec = recall(spec, request.command)
-    if request.command and not request.configs and "--set" not in flags and _may_need_no_gpu(spec):
-        spec = replace(spec, foreign=True)  # nothing is in our format, so our default device proves nothing
     notes = tuple(note for note in spec.notes if not _is_answered(note, spec))
-    return replace(spec, notes=notes, foreign=spec.foreign and bool(spec.sources))
-
-
-def _may_need_no_gpu(spec: JobSpec) -> bool:
-    return not spec.script.names_cuda if spec.script else not spec.value("launch.script")
+    return replace(spec, notes=notes)
 
 
 def _is_answered(note: Note, spec: JobSpec) -> bool:

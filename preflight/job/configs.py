@@ -12,6 +12,7 @@ from preflight.job.merge import merge
 from preflight.job.native import is_native, read_settings
 from preflight.job.scope import Scope
 from preflight.records.errors import InputError
+from preflight.records.source import Source
 from preflight.records.spec import JobSpec
 
 
@@ -49,7 +50,8 @@ def read_document(document: Document, overrides: Sequence[str]) -> JobSpec:
         raise InputError(f"{path}: {document.repeated[0]} is given twice; keep one")
     if len(document.parts) > 1:
         raise InputError(f"{path}: holds {len(document.parts)} YAML documents; remove the `---` between them")
-    return replace(merge(JobSpec(read_settings(theirs, path)), ours), sources=(path,))
+    source = Source("job file", file=path)
+    return replace(merge(JobSpec(read_settings(theirs, source)), ours), sources=(source,))
 
 
 def _is_ours(key: str) -> bool:
@@ -65,4 +67,4 @@ def _own_section(data: Mapping[str, Any], path: str) -> JobSpec:
             section |= data[key]
         elif data[key] is not None:
             raise InputError(f"{path}: preflight must hold job keys, such as `preflight: {{model.params: 8B}}`")
-    return JobSpec(read_settings(section, f"{path}: preflight"))
+    return JobSpec(read_settings(section, Source("job file", "preflight", path)))

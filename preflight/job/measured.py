@@ -16,7 +16,6 @@ AGAIN = "run `preflight measure` again"
 DIGEST_LETTERS = 16
 
 _SURROUNDINGS = ("launch.device", "launch.backend", "launch.launcher")  # the user may know better than one run
-_FLAGS = ("--set", "--nproc", "--nnodes", "run_checks")
 
 
 def given_values(spec: JobSpec, seen: Mapping[str, Any]) -> dict[str, Any]:
@@ -27,7 +26,7 @@ def given_values(spec: JobSpec, seen: Mapping[str, Any]) -> dict[str, Any]:
         if is_watched(key)
         and setting.origin != "default"
         and setting.value is not None
-        and not (key in seen and setting.source in _FLAGS)
+        and not (key in seen and setting.source.kind == "option")
     }
 
 

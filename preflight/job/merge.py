@@ -44,7 +44,6 @@ def _merge_two(earlier: JobSpec, later: JobSpec) -> JobSpec:
     return JobSpec(
         settings=settings,
         sources=tuple(dict.fromkeys(earlier.sources + later.sources)),
-        foreign=earlier.foreign or later.foreign,
         folders=tuple(dict.fromkeys(later.folders + earlier.folders)),
         spellings={**later.spellings, **earlier.spellings, **spellings},
         rules=earlier.rules + later.rules,

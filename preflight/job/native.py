@@ -8,6 +8,7 @@ from preflight.inputs.yaml_reader import read_yaml
 from preflight.job.values import parse_value
 from preflight.records.errors import InputError
 from preflight.records.keys import KEYS, SECTIONS
+from preflight.records.source import Source
 from preflight.records.spec import Setting
 
 _ENV = "launch.env."
@@ -51,7 +52,7 @@ def _within_edits(a: str, b: str, edits: int) -> bool:
     return any(_within_edits(rest_a, rest_b, edits - 1) for rest_a, rest_b in rests)
 
 
-def read_settings(data: Mapping[str, Any], where: str) -> dict[str, Setting]:
+def read_settings(data: Mapping[str, Any], where: Source) -> dict[str, Setting]:
     """Every key must be a job key. `where` is the file or the flag."""
     settings: dict[str, Setting] = {}
     for key, written in flatten(data):
@@ -91,4 +92,4 @@ def read_assignment(assignment: str) -> dict[str, Setting]:
         value = text  # a glob such as *.npy
     if is_text and value is not None and not text.startswith(("'", '"')):
         value = text
-    return read_settings({key: value}, "--set")
+    return read_settings({key: value}, Source("option", "--set"))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from preflight.records.source import Source
 from preflight.records.spec import JobSpec, Origin, Setting
 
 FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers its batch, extern and interactive steps from here up
@@ -36,12 +37,13 @@ def read_rank(environ: Mapping[str, str], so_far: JobSpec, has_command: bool = F
     if rank.nproc == 1 and not so_far.sources:
         return JobSpec(local_rank=0)  # the machine alone is being checked
     values = {"launch.nproc": rank.nproc, "launch.nnodes": rank.nnodes, "launch.launcher": rank.launcher}
-    settings = {key: Setting(value, rank.origin, rank.source) for key, value in values.items() if value}
+    settings = {
+        key: Setting(value, rank.origin, Source("environment", rank.source)) for key, value in values.items() if value
+    }
     lead = _COUNT_OPTIONS.get(rank.launcher or "")
     return JobSpec(
         settings,
-        sources=(f"the variables of {rank.launcher or 'the launcher'}",),
-        foreign=not so_far.sources,
+        sources=(Source("environment", f"the variables of {rank.launcher or 'the launcher'}"),),
         spellings={"launch.nproc": lambda value, job: f"{lead}{value}"} if lead else {},
         local_rank=rank.local_rank,
     )

@@ -5,18 +5,21 @@ from preflight.records.job import Job
 from preflight.records.keys import KEYS
 from preflight.records.machine import Machine
 from preflight.records.sizes import Sizes
+from preflight.records.source import Source
 from preflight.records.spec import JobSpec, Setting
 from preflight.records.versions import release
 
 _DEFAULTS = {
-    key: Setting(entry.default, "default", "assumed") for key, entry in KEYS.items() if entry.default is not None
+    key: Setting(entry.default, "default", Source("default", "assumed"))
+    for key, entry in KEYS.items()
+    if entry.default is not None
 }
 
 
 def resolve(spec: JobSpec, machine: Machine, sizes: Sizes) -> Job:
     settings = _DEFAULTS | dict(spec.settings)
     if not spec.sources:
-        settings["launch.device"] = Setting("auto", "default", "there is no job")
+        settings["launch.device"] = Setting("auto", "default", Source("default", "there is no job"))
     uses_cuda = _uses_cuda(settings["launch.device"].value, machine)
     settings["launch.nproc"] = _ranks(settings["launch.nproc"], machine, uses_cuda)
 
@@ -31,7 +34,7 @@ def resolve(spec: JobSpec, machine: Machine, sizes: Sizes) -> Job:
 
 def _is_flag(setting: Setting | None) -> bool:
     """Our own flags and trial fixes have the last word."""
-    return setting is not None and setting.source in ("--set", "--nproc", "--nnodes", "run_checks", "a fix")
+    return setting is not None and setting.source.kind == "option"
 
 
 def _uses_cuda(device: str, machine: Machine) -> bool:
@@ -46,8 +49,8 @@ def _ranks(setting: Setting, machine: Machine, uses_cuda: bool) -> Setting:
     if setting.value != "auto":
         return setting
     if uses_cuda and machine.visible_gpus:
-        return Setting(len(machine.visible_gpus), setting.origin, f"{setting.source}: one per visible GPU")
-    return Setting(1, "default", f"{setting.source} gives one per GPU, and no GPU is known")
+        return Setting(len(machine.visible_gpus), setting.origin, setting.source.with_remark("one per visible GPU"))
+    return Setting(1, "default", setting.source.with_remark("one per GPU, and no GPU is known"))
 
 
 def _with_batch(settings: dict[str, Setting]) -> dict[str, Setting]:
@@ -62,7 +65,9 @@ def _with_batch(settings: dict[str, Setting]) -> dict[str, Setting]:
         key, share = "train.grad_accum", world * batch.value
     else:
         key, share = "train.batch_size", world * accum.value
-    return settings | {key: Setting(max(1, whole.value // share), whole.origin, f"{whole.source} / {share}")}
+    return settings | {
+        key: Setting(max(1, whole.value // share), whole.origin, whole.source.with_remark(f"divided by {share}"))
+    }
 
 
 def _derived(settings: dict[str, Setting], machine: Machine, sizes: Sizes, uses_cuda: bool) -> dict[str, Setting]:
@@ -75,7 +80,7 @@ def _derived(settings: dict[str, Setting], machine: Machine, sizes: Sizes, uses_
         "loader.start_method": (default_start_method(machine), "Python's default"),
         "model.load": ("copy" if loads_pickle else "mmap", "follows the file type"),
     }
-    return {key: Setting(value, "default", source) for key, (value, source) in values.items()}
+    return {key: Setting(value, "default", Source("default", source)) for key, (value, source) in values.items()}
 
 
 def default_start_method(machine: Machine) -> str:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from preflight.inputs.deadline import Stalled, within
 from preflight.inputs.files import READ_SECONDS, read_text
 from preflight.records.errors import InputError
+from preflight.records.source import Source
 
 MAX_PATH = 4096
 
@@ -60,8 +61,13 @@ class Scope(NamedTuple):
         """With a file that the job itself supplies."""
         return self._replace(mounted={**self.mounted, os.path.normpath(os.path.join(self.folders[0], path)): text})
 
-    def source(self, what: str) -> str:
-        return f"{self.file}: {what}" if self.file else what
+    def source(self, name: str) -> Source:
+        """Return the source of an option or a variable of the command."""
+        return Source("command", name, self.file)
+
+    def located(self, text: str) -> str:
+        """Start a message with the file that it is about."""
+        return f"{self.file}: {text}" if self.file else text
 
     def find(self, path: str) -> str | None:
         """Where a regular file of this name is."""

@@ -16,6 +16,7 @@ from preflight.records.capacity import host_capacity, shm_capacity
 from preflight.records.context import Context
 from preflight.records.job import Job
 from preflight.records.keys import MEASURED_SCHEMA
+from preflight.records.source import Source
 from preflight.records.spec import Note, Setting
 from preflight.records.units import plural, size_text
 
@@ -81,7 +82,9 @@ def _seen(tally: Tally, job: Job) -> dict[str, Any]:
 
 
 def _with_values(facts: engine.Facts, values: Mapping[str, Any], *notes: Note) -> engine.Facts:
-    settings = {f"measured.{name}": Setting(value, "measured", SOURCE) for name, value in values.items()}
+    settings = {
+        f"measured.{name}": Setting(value, "measured", Source("measurement", SOURCE)) for name, value in values.items()
+    }
     old = facts.spec
     return facts._replace(spec=with_seen(replace(old, settings={**old.settings, **settings}, notes=old.notes + notes)))
 

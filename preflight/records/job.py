@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from preflight.records import keys
+from preflight.records.source import Source
 from preflight.records.spec import JobSpec, Origin, Setting
 
 
@@ -93,11 +94,13 @@ class Job:
     def is_certain(self, key: str) -> bool:
         """Whether a failure may rest on this value. A guess never is, nor our default for someone else's file."""
         origin = self.origin(key)
-        return origin != "guessed" and not (origin == "default" and self.spec.foreign and not keys.KEYS[key].opt_in)
+        return origin != "guessed" and not (
+            origin == "default" and self.is_described and not self.spec.is_in_our_format and not keys.KEYS[key].opt_in
+        )
 
     def with_values(self, changes: Mapping[str, Any]) -> Job:
         """A variant for bounding an estimate: origins stay, and nothing is settled again."""
-        changed = {key: Setting(value, self.origin(key), "") for key, value in changes.items()}
+        changed = {key: Setting(value, self.origin(key), Source("default")) for key, value in changes.items()}
         return Job.of({**self.settings, **changed}, self.spec, self.uses_cuda)
 
     def on_gpu(self) -> Job:

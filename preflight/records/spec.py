@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from preflight.records.source import Source
+
 if TYPE_CHECKING:
     from preflight.records.job import Job
     from preflight.records.machine import Machine
@@ -16,7 +18,7 @@ Origin = Literal["stated", "framework", "measured", "guessed", "default"]
 class Setting(NamedTuple):
     value: Any
     origin: Origin
-    source: str  # `train.yaml: batch_size`, `--nproc`, `axolotl's default`
+    source: Source
 
 
 class Note(NamedTuple):
@@ -56,8 +58,7 @@ class JobSpec:
     """What one source says about the job, or several of them after `job.merge`."""
 
     settings: Mapping[str, Setting] = field(default_factory=dict)
-    sources: tuple[str, ...] = ()  # `train.yaml (axolotl)`; empty when there is no job
-    foreign: bool = False  # some source is not in our own format, so our defaults prove nothing
+    sources: tuple[Source, ...] = ()  # its files, commands and options; empty when there is no job
     folders: tuple[str, ...] = ()  # where relative paths are tried after the working directory
     spellings: Mapping[str, Spelling] = field(default_factory=dict)
     rules: tuple[Rule, ...] = ()
@@ -68,6 +69,12 @@ class JobSpec:
     python_wrapper: str | None = None  # `uv run`, `conda activate`: it picks an environment that we cannot see
     scheduler: str | None = None  # `slurm`, `kubernetes` or `docker`, for a file that is submitted to one
     local_rank: int | None = None  # set when we were called inside a rank that is already running
+
+    @property
+    def is_in_our_format(self) -> bool:
+        """Whether job keys are all that describe it. Only then does a key that is left out mean our default."""
+        kinds = {source.kind for source in self.sources} | {setting.source.kind for setting in self.settings.values()}
+        return bool(kinds & {"option", "job file"}) and not kinds & {"config", "command", "script"}
 
     @property
     def is_measured(self) -> bool:

@@ -25,7 +25,7 @@ def report_data(report: Report) -> dict[str, Any]:
     return {
         "schema": SCHEMA,
         "status": report.status,
-        "job": {key: settings[key]._asdict() for key in sorted(settings)},
+        "job": {key: settings[key]._asdict() | {"source": str(settings[key].source)} for key in sorted(settings)},
         "machine": machine_data(without_secrets(report.machine)),
         "estimates": {
             "host": host and _estimate(host),

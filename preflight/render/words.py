@@ -15,7 +15,7 @@ def job_line(job: Job) -> str:
         return "no job given, so the machine alone is checked"
     ranks = plural(job.launch.nproc, "rank")
     ranks = f"{job.launch.nnodes} nodes × {ranks}" if job.launch.nnodes > 1 else ranks
-    files = ", ".join(source for source in job.spec.sources if not source.startswith("--"))
+    files = ", ".join(str(source) for source in job.spec.sources if source.kind != "option")
     return f"{ranks} on {'GPU' if job.uses_cuda else 'CPU'}" + (f", from {files}" if files else "")
 
 
@@ -33,11 +33,13 @@ def value_text(job: Job, key: str) -> str:
 def guesses(job: Job) -> list[tuple[str, str, str]]:
     """The key, value and source of all that was read by convention."""
     guessed = [key for key in KEYS if job.origin(key) == "guessed" and not key.startswith("measured.")]
-    files = {job.settings[key].source.rpartition(": ")[0] for key in guessed}
+    files = {job.settings[key].source.file for key in guessed}
     # Beside its guesses, such a file may use a job key by its very name.
-    exact = [key for key, setting in job.settings.items() if setting.source in {f"{file}: {key}" for file in files}]
+    exact = [
+        key for key, setting in job.settings.items() if setting.source.file in files and setting.source.name == key
+    ]
     keys = [key for key in KEYS if key in guessed or key in exact]
-    return [(key, value_text(job, key), job.settings[key].source) for key in keys]
+    return [(key, value_text(job, key), str(job.settings[key].source)) for key in keys]
 
 
 def settings(job: Job) -> list[tuple[str, str, str]]:
@@ -48,7 +50,7 @@ def settings(job: Job) -> list[tuple[str, str, str]]:
             if key.startswith("measured.") and (KEYS[key].kind != "size" or not setting.value):
                 continue
             mark = f" ({setting.origin})" if setting.origin in ("guessed", "measured") else ""
-            rows.append((key, value_text(job, key), setting.source + mark))
+            rows.append((key, value_text(job, key), f"{setting.source}{mark}"))
     return rows
 
 

@@ -8,7 +8,7 @@ from preflight.job import read_job
 from preflight.job.native import read_settings
 from preflight.records.request import Request
 from preflight.records.spec import JobSpec, ScriptFacts
-from tests.support import run_preflight, text_of, verdicts
+from tests.support import JOB_FILE, run_preflight, text_of, verdicts
 
 TWO = {"launch.nproc": 2}
 NODES = {"launch.nproc": 8, "launch.nnodes": 2}
@@ -21,7 +21,7 @@ def launched(command):
 
 
 def reading_of(job, **fields):
-    return JobSpec(read_settings(job, "job.yaml"), sources=("job.yaml",), **fields)
+    return JobSpec(read_settings(job, JOB_FILE), sources=(JOB_FILE,), **fields)
 
 
 def nccl(env, job=TWO, **machine):

@@ -8,7 +8,7 @@ from preflight import engine
 from preflight.job.native import read_settings
 from preflight.records.live import Outcome
 from preflight.records.spec import JobSpec
-from tests.support import facts_for, text_of
+from tests.support import JOB_FILE, facts_for, text_of
 
 BUSY = "RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable"
 NO_MODULE = "ModuleNotFoundError: No module named 'torch'"
@@ -20,8 +20,8 @@ def judged(outcomes, job=None, machine=None):
 
 
 def spec(settings, origin="stated", **fields):
-    read = {key: setting._replace(origin=origin) for key, setting in read_settings(settings, "job.yaml").items()}
-    return JobSpec(read, sources=("job.yaml",), **fields)
+    read = {key: setting._replace(origin=origin) for key, setting in read_settings(settings, JOB_FILE).items()}
+    return JobSpec(read, sources=(JOB_FILE,), **fields)
 
 
 def gpus(broken, state="wrong", message="3 values are wrong"):

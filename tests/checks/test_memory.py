@@ -5,7 +5,7 @@ import pytest
 from preflight.job.native import read_settings
 from preflight.records.spec import JobSpec, Setting, Unmodelled
 from preflight.records.units import GiB
-from tests.support import context_for, text_of, verdicts
+from tests.support import CONFIG, JOB_FILE, SET, context_for, text_of, verdicts
 
 
 def cached(gib, ranks=1):
@@ -17,8 +17,8 @@ def cached(gib, ranks=1):
     }
 
 
-def spec(job, **fields):
-    return JobSpec(read_settings(job, "job.yaml"), sources=("job.yaml",), **fields)
+def spec(job, source=JOB_FILE, **fields):
+    return JobSpec(read_settings(job, source), sources=(source,), **fields)
 
 
 def host(job, machine):
@@ -92,16 +92,16 @@ def test_a_slurm_limit_without_a_cgroup_warns(variables):
 
 
 def test_a_guess_alone_never_fails_a_job():
-    job = spec(cached(100), foreign=True)
+    job = spec(cached(100), source=CONFIG)
     assert host(job, {"memory": {"total": "16GiB"}}).status == "fail"
-    guessed = replace(job, settings={**job.settings, "dataset.cache": Setting("ram", "guessed", "cache")})
+    guessed = replace(job, settings={**job.settings, "dataset.cache": Setting("ram", "guessed", CONFIG)})
     assert host(guessed, {"memory": {"total": "16GiB"}}).status == "warn"
 
 
 def test_our_defaults_fail_our_own_format_only():
     job = {"model.params": "8B"}
     assert verdicts(job)["memory.gpu"].status == "fail"
-    assert verdicts(spec(job, foreign=True))["memory.gpu"].status == "warn"
+    assert verdicts(spec(job, source=CONFIG))["memory.gpu"].status == "warn"
 
 
 def test_what_is_not_modelled_widens_the_range():
@@ -169,7 +169,7 @@ def test_small_shm_gets_a_flag_and_the_most_workers_that_fit():
 def test_the_allocation_that_a_snapshot_was_taken_in_does_not_cap_a_job_script():
     job = {"launch.nproc": 2, "resources.memory": "200GiB", "dataset.cache": "ram"}
     job |= {"dataset.samples": 50, "dataset.sample_bytes": "1GiB"}
-    script = JobSpec(read_settings(job, "job.sbatch"), sources=("job.sbatch",), scheduler="slurm")
+    script = JobSpec(read_settings(job, JOB_FILE), sources=(JOB_FILE,), scheduler="slurm")
     node = {"runtime": "slurm", "memory": {"limit": "4GiB"}, "env": {"SLURM_JOB_ID": "7"}}
     assert verdicts(script, node)["memory.host"].status == "fail"
     assert verdicts(script, node | {"taken_at": "2026-01-01T00:00:00Z"})["memory.host"].status == "pass"
@@ -177,7 +177,7 @@ def test_the_allocation_that_a_snapshot_was_taken_in_does_not_cap_a_job_script()
 
 def test_a_job_given_by_flags_alone_gets_its_fixes_as_flags():
     job = {"loader.num_workers": 4, "train.batch_size": 64, "loader.sample_shape": [3, 224, 224]}
-    flags = JobSpec(read_settings(job | {"loader.dtype": "float32"}, "--set"), sources=("--set",))
+    flags = JobSpec(read_settings(job | {"loader.dtype": "float32"}, SET), sources=(SET,))
     text = text_of(verdicts(flags, {"shm": {"size": "64MiB"}})["memory.shm"])
     assert "--set train.grad_accum=" in text
     assert "train.grad_accum:" not in text

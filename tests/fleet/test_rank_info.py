@@ -6,6 +6,7 @@ from preflight.job.native import read_settings
 from preflight.records.errors import InputError
 from preflight.records.spec import JobSpec
 from tests.fleet.launch import srun_variables
+from tests.support import JOB_FILE
 
 BY_HAND = {"RANK": "2", "WORLD_SIZE": "3", "MASTER_ADDR": "gpu01", "MASTER_PORT": "1234"}
 TORCHRUN = BY_HAND | {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4", "GROUP_RANK": "1"}
@@ -53,7 +54,7 @@ def test_bad_variables_are_named(environ, message):
 
 def test_a_job_without_a_shape_takes_the_fleets():
     def shape(settings, environ):
-        spec = with_our_shape(JobSpec(read_settings(settings, "job.yaml"), ("job.yaml",)), read_seat(environ))
+        spec = with_our_shape(JobSpec(read_settings(settings, JOB_FILE), (JOB_FILE,)), read_seat(environ))
         return spec.value("launch.nnodes"), spec.value("launch.nproc")
 
     assert shape({}, TORCHRUN) == (2, 4)

@@ -10,7 +10,7 @@ from preflight.job.native import is_native, read_assignment, read_settings
 from preflight.records.errors import InputError
 from preflight.records.keys import KEYS
 from preflight.records.spec import JobSpec, Setting
-from tests.support import context_for
+from tests.support import JOB_FILE, context_for
 
 
 def values(tmp_path, text, name="job.yaml"):
@@ -42,7 +42,7 @@ def test_nested_dotted_and_sectioned_keys_are_the_same(tmp_path):
     ],
 )
 def test_values_as_people_write_them(key, written, value):
-    assert read_settings({key: written}, "job.yaml")[key].value == value
+    assert read_settings({key: written}, JOB_FILE)[key].value == value
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_set_takes_yaml_but_paths_stay_text():
 
 def test_later_wins_but_a_default_never_replaces_what_was_written():
     def spec(value, origin):
-        return JobSpec({"train.batch_size": Setting(value, origin, "")})
+        return JobSpec({"train.batch_size": Setting(value, origin, JOB_FILE)})
 
     assert merge(spec(1, "stated"), spec(2, "stated")).value("train.batch_size") == 2
     assert merge(spec(1, "guessed"), spec(2, "framework")).value("train.batch_size") == 1
@@ -102,4 +102,4 @@ JUNK = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_siz
 @given(st.sampled_from(sorted(KEYS)), JUNK | st.lists(JUNK, max_size=3) | st.dictionaries(st.text(max_size=3), JUNK))
 def test_any_value_is_read_or_refused(key, written):
     with suppress(InputError):
-        assert set(read_settings({key: written}, "job.yaml")) <= {key}
+        assert set(read_settings({key: written}, JOB_FILE)) <= {key}

@@ -8,15 +8,17 @@ import pytest
 from preflight.job.rank import read_rank
 from preflight.records.spec import JobSpec, Setting
 from tests.job.support import values
-from tests.support import run_preflight
+from tests.support import JOB_FILE, run_preflight
 
-JOB = JobSpec(sources=("job.yaml",))
+JOB = JobSpec(sources=(JOB_FILE,))
 TORCHRUN = {"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4", "WORLD_SIZE": "8"}
 TASK = {"SLURM_LOCALID": "2", "SLURM_STEP_ID": "0", "SLURM_NNODES": "3", "SLURM_STEP_TASKS_PER_NODE": "4(x2),3"}
 
 
 def job_with(**settings):
-    return JobSpec({f"launch.{key}": Setting(value, "stated", "x") for key, value in settings.items()}, ("x",))
+    return JobSpec(
+        {f"launch.{key}": Setting(value, "stated", JOB_FILE) for key, value in settings.items()}, (JOB_FILE,)
+    )
 
 
 @pytest.mark.parametrize(

@@ -17,13 +17,13 @@ from preflight.records.machine import Machine
 from preflight.records.spec import JobSpec
 from preflight.records.units import UNLIMITED, GiB, MiB
 from tests.machine.trees import V2_MOUNT, WSL_KERNEL, meminfo, plant, probed, stat
-from tests.support import run_preflight
+from tests.support import JOB_FILE, run_preflight
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 def writing_to(folder):
-    return JobSpec(read_settings({"train.output_dir": str(folder)}, "job.yaml"), sources=("job.yaml",))
+    return JobSpec(read_settings({"train.output_dir": str(folder)}, JOB_FILE), sources=(JOB_FILE,))
 
 
 def test_an_empty_sysroot_shows_nothing_of_this_host(tmp_path):

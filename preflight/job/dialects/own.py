@@ -29,7 +29,7 @@ def read(draft: Draft) -> None:
 def read_keys(draft: Draft) -> None:
     guesses = Draft(draft.tree, draft.framework)
     guessing.guess(guesses)
-    overridden = {key for key, setting in guesses.settings.items() if setting.source.startswith(COMMAND)}
+    overridden = {key for key, setting in guesses.settings.items() if setting.source.file == COMMAND}
     for key in KEYS:
         if key not in draft.settings and not key.startswith(_NEVER_THEIRS):
             _read_job_key(draft, key, key in overridden)

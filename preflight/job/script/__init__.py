@@ -9,7 +9,8 @@ from preflight.job.merge import merge
 from preflight.job.scope import Scope, is_unresolved
 from preflight.job.script.imports import imports_of
 from preflight.job.script.source import parse, read_start
-from preflight.records.spec import JobSpec, Note, ScriptFacts
+from preflight.records.source import Source
+from preflight.records.spec import JobSpec, Note, ScriptFacts, Setting
 from preflight.records.units import MiB, size_text
 
 MAX_SCRIPT_BYTES = MiB
@@ -34,6 +35,8 @@ def read_script(spec: JobSpec, scope: Scope) -> JobSpec:
         found = _unread(path, f"line {error.lineno}: {error.msg}", "look at that line, unless it needs a newer Python")
     except ValueError as error:
         found = _unread(path, str(error), "")
+    if found.script and found.script.names_cuda and "launch.device" not in {*spec.settings, *found.settings}:
+        found = merge(found, JobSpec({"launch.device": Setting("cuda", "stated", Source("script", file=path))}))
     return merge(spec, found)
 
 

@@ -10,6 +10,7 @@ from preflight.job.script.flow import Flow, Step, argument
 from preflight.records.job import Job
 from preflight.records.keys import START_METHODS
 from preflight.records.machine import Machine
+from preflight.records.source import Source
 from preflight.records.spec import JobSpec, Origin, Setting
 
 PYTHONS_DEFAULT, UNKNOWN = "default", "unknown"  # start methods, besides the three that have names
@@ -41,7 +42,7 @@ def read_processes(tree: ast.Module, text: str, file: str, job: JobSpec, scope: 
     # Under a launcher, a script's own way to start ranks is mostly a branch that is not taken.
     if not start or (is_launched and not (start.step.is_certain and start.method in ("fork", PYTHONS_DEFAULT))):
         return JobSpec(settings), None
-    source = f"{file}:{start.step.node.lineno}"
+    source = Source("script", file=file, line=start.step.node.lineno)
     is_certain = start.step.is_certain and (not start.after or (start.after.is_certain and start.uses_cuda))
     origin: Origin = "stated" if is_certain else "guessed"
     if count := script.count_of(start):
@@ -51,13 +52,17 @@ def read_processes(tree: ast.Module, text: str, file: str, job: JobSpec, scope: 
         return JobSpec(settings), None
     if start.method != PYTHONS_DEFAULT:
         settings["launch.start_method"] = Setting(start.method, origin, source)
-        settings.setdefault("loader.start_method", Setting(start.method, origin, f"{source}: as its ranks"))
+        settings.setdefault("loader.start_method", Setting(start.method, origin, source.with_remark("as its ranks")))
         return JobSpec(settings), touch if start.method == "fork" else None
 
     def follow_python(job: Job, machine: Machine) -> Mapping[str, Setting]:
         from preflight.job.resolve import default_start_method
 
-        return {"launch.start_method": Setting(default_start_method(machine), origin, f"{source}: Python's default")}
+        return {
+            "launch.start_method": Setting(
+                default_start_method(machine), origin, source.with_remark("Python's default")
+            )
+        }
 
     return JobSpec(settings, rules=(follow_python,)), touch
 
@@ -164,19 +169,19 @@ class _Script:
         for call, name in self._calls:
             context = argument(call, "multiprocessing_context") if name.endswith("DataLoader") else None
             if (method := self._method(context, UNKNOWN)) != UNKNOWN:
-                return {"loader.start_method": Setting(method, "stated", f"{file}:{call.lineno}")}
+                return {"loader.start_method": Setting(method, "stated", Source("script", file=file, line=call.lineno))}
         if not self._chosen or self._chosen[1] == UNKNOWN:
             return {}
         step, method = self._chosen
         origin: Origin = "stated" if step.is_certain else "guessed"
-        return {"loader.start_method": Setting(method, origin, f"{file}:{step.node.lineno}")}
+        return {"loader.start_method": Setting(method, origin, Source("script", file=file, line=step.node.lineno))}
 
     def device_settings(self, file: str, text: str) -> dict[str, Setting]:
         """A script whose only backend is gloo, and that never mentions a GPU, trains on the CPU."""
         groups = [call for call, name in self._calls if name.endswith("init_process_group")]
         if not groups or any(self._flow.constant(argument(call, "backend", 0)) != "gloo" for call in groups):
             return {}
-        source = f"{file}:{groups[0].lineno}"
+        source = Source("script", file=file, line=groups[0].lineno)
         settings = {"launch.backend": Setting("gloo", "stated", source)}
         if not re.search(r"cuda|gpu|\.to\(|accelerat|trainer", text, re.IGNORECASE):
             settings["launch.device"] = Setting("cpu", "guessed", source)

@@ -92,7 +92,7 @@ def _locate(written: str, folders: tuple[str, ...]) -> tuple[str, Pattern] | Non
 def _absent(written: str, spec: JobSpec, is_needed: bool) -> tuple[Note, ...]:
     if any(map(os.path.islink, candidates(written, spec.folders))):
         return (Note(f"{_KEY} {written} is a link that leads nowhere", "point the link at the data", _KEY),)
-    names_a_folder = spec.settings[_KEY].source.endswith(("dir", "root", "folder")) and "://" not in written
+    names_a_folder = spec.settings[_KEY].source.name.endswith(("dir", "root", "folder")) and "://" not in written
     if names_a_folder or not _is_remote(written):
         return (Note(f"{_KEY} {written} does not exist yet", "check the path, unless the job stages it first", _KEY),)
     return (Note(f"{_KEY} {written} is not a local path, so it was not sized", _STATE_IT, _KEY),) if is_needed else ()

@@ -2,7 +2,7 @@
 
 from preflight.job.native import read_settings
 from preflight.records.spec import JobSpec, Setting
-from tests.support import verdicts
+from tests.support import CONFIG, verdicts
 
 JOB = {"launch.nproc": 1}
 NO_GPU = {"gpus": [], "driver": {"version": None, "cuda": None, "libraries": [], "problem": "missing"}}
@@ -14,9 +14,9 @@ def cards(name, capability, count=1, **fields):
 
 def foreign(stated=JOB, guessed=None, **fields):
     """A job in someone's own format, where our defaults prove nothing."""
-    settings = read_settings(stated, "train.yaml")
-    settings |= {key: Setting(value, "guessed", "train.yaml") for key, value in (guessed or {}).items()}
-    return JobSpec(settings, sources=("train.yaml",), foreign=True, **fields)
+    settings = read_settings(stated, CONFIG)
+    settings |= {key: Setting(value, "guessed", CONFIG) for key, value in (guessed or {}).items()}
+    return JobSpec(settings, sources=(CONFIG,), **fields)
 
 
 def cuda_verdicts(job, machine=None):

@@ -10,7 +10,7 @@ from preflight.records.keys import KEYS
 from preflight.records.spec import JobSpec
 from preflight.records.trace import Trace
 from preflight.records.units import GiB
-from tests.support import context_for, facts_for, verdicts
+from tests.support import JOB_FILE, context_for, facts_for, verdicts
 
 PARAMETERS = 8_030_261_248
 LLAMA = {
@@ -127,9 +127,9 @@ def test_activations_fail_a_job_only_when_its_batches_reach_their_length():
     job = LONG | {"train.batch_size": 8}
     assert verdicts(job)["memory.gpu"].status == "fail"
     assert verdicts(job | {"train.padded": False})["memory.gpu"].status == "warn"
-    stated = read_settings(job | {"train.padded": True}, "train.yaml")
+    stated = read_settings(job | {"train.padded": True}, JOB_FILE)
     stated["train.seq_len"] = stated["train.seq_len"]._replace(origin="guessed")
-    assert verdicts(JobSpec(stated, sources=("train.yaml",)))["memory.gpu"].status == "warn"
+    assert verdicts(JobSpec(stated, sources=(JOB_FILE,)))["memory.gpu"].status == "warn"
 
 
 def test_a_partly_frozen_model_is_not_failed_on_its_activations():

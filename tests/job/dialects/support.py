@@ -8,7 +8,7 @@ from preflight.job.configs import read_config
 from preflight.job.merge import merge
 from preflight.job.native import read_settings
 from preflight.records.spec import JobSpec
-from tests.support import context_for, overlay
+from tests.support import SET, context_for, overlay
 
 SAMPLES = {path.stem: path for path in sorted((Path(__file__).parent / "samples").iterdir())}
 
@@ -40,7 +40,7 @@ def config(sample, changes=None):
 
 def context(*paths, overrides=(), machine=None, **flags):
     specs = [read_config(str(path), overrides) for path in paths]
-    settings = read_settings({f"launch.{name}": value for name, value in flags.items()}, "--set")
+    settings = read_settings({f"launch.{name}": value for name, value in flags.items()}, SET)
     return context_for(merge(*specs, JobSpec(settings)), machine)
 
 
@@ -55,3 +55,7 @@ def check(job, expected):
 
 def said(job):
     return "\n".join([*(note.text for note in job.spec.notes), *(part.what for part in job.spec.unmodelled)])
+
+
+def shown(setting):
+    return setting.value, setting.origin, str(setting.source)

@@ -7,7 +7,7 @@ from preflight.inputs.documents import load_document
 from preflight.job.dialects.toolkit.composition import compose
 from preflight.job.dialects.toolkit.tree import Tree, entries_of, laid_over, overrides_of
 from preflight.records.errors import InputError
-from tests.job.dialects.support import check, context, said, write
+from tests.job.dialects.support import check, context, said, shown, write
 
 TREE = {
     "train": """
@@ -69,7 +69,7 @@ def test_composition_agrees_with_hydra(overrides):
 
 def test_values_know_their_file_and_fixes_are_overrides():
     ctx = context("conf/train.yaml", overrides=["trainer=ddp"])
-    assert ctx.job.settings["launch.nproc"] == (4, "stated", "conf/trainer/ddp.yaml: trainer.devices")
+    assert shown(ctx.job.settings["launch.nproc"]) == (4, "stated", "conf/trainer/ddp.yaml: trainer.devices")
     changes = {"train.batch_size": 4, "train.precision": "bf16-mixed"}
     assert spell(changes, ctx.job, ctx.what_if(changes).job) == "data.batch_size=4\n++trainer.precision=bf16-mixed"
 

@@ -7,7 +7,7 @@ import pytest
 from preflight.fixes.writing import spell
 from preflight.job.dialects import read_flags
 from preflight.records.errors import InputError
-from tests.job.dialects.support import check, context, said, write
+from tests.job.dialects.support import check, context, said, shown, write
 from tests.support import verdicts
 
 
@@ -61,7 +61,7 @@ def test_conventional_keys(text, expected):
 )
 def test_borrowing_a_frameworks_key_does_not_bring_its_defaults(text):
     job = job_from(text)
-    assert (job.spec.sources, job.train.batch_size) == (("train.yaml (your own format)",), 4)
+    assert (str(*job.spec.sources), job.train.batch_size) == ("train.yaml (your own format)", 4)
 
 
 def test_an_exact_job_key_is_stated_and_a_conventional_one_guessed():
@@ -112,7 +112,7 @@ def test_a_fix_uses_the_users_own_key_or_none():
 
 def test_flags_are_guesses():
     spec = read_flags({"--batch-size": 24, "eval_batch_size": 99, "amp": True}, "train.py")
-    assert spec.settings["train.batch_size"] == (24, "guessed", "train.py: --batch-size")
+    assert shown(spec.settings["train.batch_size"]) == (24, "guessed", "train.py: --batch-size")
     assert spec.value("train.precision") == "fp16-mixed"
 
 

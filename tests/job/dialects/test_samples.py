@@ -128,7 +128,7 @@ def values(path):
 @pytest.mark.parametrize("dialect", DIALECTS, ids=lambda dialect: dialect.module)
 def test_a_dialect_is_recognised_by_content(dialect):
     path = write("config", json.dumps(data_of(dialect.module)))
-    assert context(path).job.spec.sources == (f"config ({dialect.name})",)
+    assert str(*context(path).job.spec.sources) == f"config ({dialect.name})"
 
 
 @each_sample

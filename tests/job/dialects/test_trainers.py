@@ -4,7 +4,7 @@ import pytest
 
 from preflight.fixes.writing import can_apply, spell
 from preflight.job.dialects import read_flags
-from tests.job.dialects.support import check, config, context, job_of, said, write
+from tests.job.dialects.support import check, config, context, job_of, said, shown, write
 from tests.support import context_for, verdicts
 
 V100 = {"gpus": [{"name": "V100", "memory": "32GiB", "capability": "7.0", "count": 2}]}
@@ -83,7 +83,7 @@ def test_what_is_not_modelled_is_said_and_widens_the_range(sample, changes, part
 
 def test_a_hidden_default_names_its_framework():
     setting = job_of("llamafactory").settings["train.activation_checkpointing"]
-    assert setting == (True, "framework", "LLaMA-Factory's default")
+    assert shown(setting) == (True, "framework", "LLaMA-Factory's default")
 
 
 def test_automatic_bf16_follows_the_gpu():

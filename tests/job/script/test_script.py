@@ -128,7 +128,7 @@ def test_under_a_launcher_forked_workers_are_no_forked_ranks():
 def test_a_script_that_knows_only_gloo_trains_on_the_cpu():
     text = "import torch.distributed as dist\ndist.init_process_group('gloo')"
     assert values(read(text), "launch.backend", "launch.device") == ("gloo", "cpu")
-    assert read(text + "\nmodel.cuda()").value("launch.device") is None
+    assert read(text + "\nmodel.cuda()").value("launch.device") == "cuda"
 
 
 @pytest.mark.parametrize(

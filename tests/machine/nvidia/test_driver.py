@@ -15,7 +15,7 @@ from preflight.records.machine import Machine
 from preflight.records.spec import JobSpec, Setting
 from preflight.records.units import GiB, MiB
 from tests.stubs import nvml
-from tests.support import run_preflight
+from tests.support import JOB_FILE, run_preflight
 
 without_a_driver = pytest.mark.skipif(bool(ctypes.util.find_library("nvidia-ml")), reason="there is a real driver")
 
@@ -166,7 +166,7 @@ def test_libraries_are_found_on_the_jobs_path_and_in_the_loaders_cache(stub, tmp
         "launch.env": {"LD_LIBRARY_PATH": f"{tmp_path}/compat"},
         "requires.libraries": ("libown.so.2", "libold.so"),
     }
-    spec = JobSpec({key: Setting(value, "stated", "") for key, value in values.items()})
+    spec = JobSpec({key: Setting(value, "stated", JOB_FILE) for key, value in values.items()})
     _, driver, _ = probe_nvidia(Target(spec, nvml.environment(stub), sysroot=str(tmp_path)), 60)
     assert driver.compat
     assert {"libown.so.2", "libold.so"} & set(driver.libraries) == {"libown.so.2"}

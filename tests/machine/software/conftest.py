@@ -9,6 +9,7 @@ from preflight.machine.target import Target
 from preflight.records.machine import Machine
 from preflight.records.spec import JobSpec
 from tests.stubs import binaries
+from tests.support import JOB_FILE
 
 
 @pytest.fixture(scope="session")
@@ -38,7 +39,7 @@ def env(tmp_path, torch_package, monkeypatch):
 
     def probe(job=None, **variables):
         environ = {"HOME": str(tmp_path), "PATH": "", "CUDA_HOME": str(tmp_path / "cuda")} | variables
-        found = probe_software(Target(JobSpec(read_settings(job or {}, "job")), environ, str(python)))
+        found = probe_software(Target(JobSpec(read_settings(job or {}, JOB_FILE)), environ, str(python)))
         return Machine(**dict(zip(("python", "torch", "extensions", "jit"), found, strict=True)))
 
     def extensions(job=None, **variables):

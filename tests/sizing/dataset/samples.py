@@ -7,6 +7,7 @@ import tracemalloc
 from preflight.job.native import read_settings
 from preflight.records.spec import JobSpec
 from preflight.sizing.dataset import size_dataset
+from tests.support import JOB_FILE
 
 WORDS = ["the", "rank", "loads", "every", "sample", "into", "memory", "before", "training", "starts"]
 
@@ -14,7 +15,7 @@ WORDS = ["the", "rank", "loads", "every", "sample", "into", "memory", "before", 
 def sized(path, **keys):
     """The size or None, and the text of the notes."""
     job = {"dataset": {"path": str(path), "cache": "ram", **keys}}
-    size, notes = size_dataset(JobSpec(read_settings(job, "job.yaml"), sources=("job.yaml",)))
+    size, notes = size_dataset(JobSpec(read_settings(job, JOB_FILE), sources=(JOB_FILE,)))
     assert all(note.fix for note in notes)
     return size, "\n".join(note.text for note in notes)
 

@@ -6,6 +6,7 @@ import math
 from preflight.job.native import read_settings
 from preflight.records.spec import JobSpec
 from preflight.sizing import size_files
+from tests.support import JOB_FILE
 
 TINY_LLAMA = {
     "model_type": "llama",
@@ -20,7 +21,7 @@ TINY_LLAMA_PARAMETERS = 2 * 100 * 16 + 2 * (4 * 16 * 16 + 3 * 16 * 32 + 2 * 16) 
 
 
 def sizes_of(path, key="model.path", online=False, **keys):
-    return size_files(JobSpec(read_settings({key: str(path), **keys}, "job.yaml")), online)
+    return size_files(JobSpec(read_settings({key: str(path), **keys}, JOB_FILE)), online)
 
 
 def warnings_of(sizes):

@@ -14,6 +14,7 @@ from preflight.job.commands.manifests import SHELL_SUFFIXES
 from preflight.job.merge import merge
 from preflight.job.scope import Scope
 from preflight.records.errors import InputError
+from preflight.records.source import Source
 from preflight.records.spec import JobSpec, Note
 
 _LAUNCHERS: dict[tuple[str, ...], str] = {  # the first words of a command, and the function that reads the rest
@@ -109,7 +110,7 @@ def read_unwrapped(command: Command) -> JobSpec:
 
     launch = _launch(command)
     program = read_program(launch, command.scope)
-    label = JobSpec(sources=(command.scope.file or _label(command, launch),))
+    label = JobSpec(sources=(Source("command", command.scope.file or _label(command, launch)),))
     surroundings = read_surroundings(command, python.is_interpreter(command.name) or bool(launcher_of(command.words)))
     return _with_whole_node(merge(label, surroundings, program, _with_tasks(launch.spec, command)))
 

@@ -14,6 +14,7 @@ from preflight.job.merge import merge
 from preflight.job.scope import Scope, is_unresolved
 from preflight.records.job import Job
 from preflight.records.machine import Machine
+from preflight.records.source import Source
 from preflight.records.spec import JobSpec, Setting
 
 _KINDS = {"multi_gpu": "MULTI_GPU", "use_fsdp": "FSDP", "use_deepspeed": "DEEPSPEED", "use_megatron_lm": "MEGATRON_LM"}
@@ -66,7 +67,9 @@ def _one_gpu_is_one_rank(job: Job, machine: Machine) -> Mapping[str, Setting]:
     """Unless it is told to use several GPUs or finds them, accelerate ignores `--num_processes`."""
     if job.launch.nproc == 1 or len(machine.visible_gpus or ()) != 1:
         return {}
-    return {"launch.nproc": Setting(1, "stated", "accelerate launch without --multi_gpu, on one GPU")}
+    return {
+        "launch.nproc": Setting(1, "stated", Source("command", "accelerate launch without --multi_gpu, on one GPU"))
+    }
 
 
 def _without(settings: Mapping[str, Setting], *keys: str) -> dict[str, Setting]:
@@ -103,7 +106,7 @@ def _read_training(
     """Precision and sharding, as the reader of accelerate's files sees them."""
     if not config:
         return JobSpec()
-    where = document.path if document else scope.source("accelerate launch")
+    where = document.path if document else scope.located("accelerate launch")
     data = {"distributed_type": "MULTI_GPU"} | {key: value for key, value in config.items() if key not in _TOPOLOGY}
     spec = read_named(Document(where, "yaml", (data,)), ())
     settings = _without(spec.settings, "launch.nproc", "launch.nnodes")
@@ -133,8 +136,8 @@ def _read_topology(options: Mapping[str, Option], config: Mapping[str, Any], dra
     if "main_process_port" not in options:
         draft.assume("launch.master_port", DEFAULT_PORT)
     for key, setting in draft.settings.items():
-        if setting.source.endswith(":"):  # a key of the file, not an option
-            draft.settings[key] = setting._replace(source=f"{path}: {setting.source.split()[-1][:-1]}")
+        if setting.source.name.endswith(":"):  # a key of the file, not an option
+            draft.settings[key] = setting._replace(source=Source("config", setting.source.name.split()[-1][:-1], path))
 
 
 def _read_ranks(processes: Option | None, machines: Option | None, draft: Draft) -> None:

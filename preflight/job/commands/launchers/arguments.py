@@ -46,11 +46,11 @@ def read_program(launch: Launch, scope: Scope) -> JobSpec:
     paths = _config_paths(arguments) or _hydra_config(script, arguments, scope)
     spec = _read_configs(paths, arguments, scope)
     is_config_unread = bool(paths) and not spec.sources
-    if not spec.foreign:  # no config took the flags in
-        spec = merge(spec, _read_flags(arguments, scope.source(os.path.basename(name))))
+    if not any(source.kind == "config" for source in spec.sources):  # no config took the flags in
+        spec = merge(spec, _read_flags(arguments, scope.located(os.path.basename(name))))
     spec = merge(_read_deepspeed_config(arguments, spec, scope), spec)
     if hidden := next((word for word in arguments.operands if word.startswith("$") and word not in paths), None):
-        note = Note(scope.source(f"{hidden} may hold more arguments, which were not read"))
+        note = Note(scope.located(f"{hidden} may hold more arguments, which were not read"))
         spec = merge(in_doubt(spec), JobSpec(notes=(note,)))
     elif is_config_unread:
         spec = in_doubt(spec)
@@ -174,7 +174,7 @@ def _read_flags(arguments: Arguments, where: str) -> JobSpec:
     spellings = (
         {key: _as_words(spelling, words) for key, spelling in spec.spellings.items()} if words else spec.spellings
     )
-    return replace(spec, sources=(), foreign=bool(spec.settings), spellings=spellings)
+    return replace(spec, sources=(), spellings=spellings)
 
 
 def _as_words(spelling: Spelling, names: Container[str]) -> Spelling:
@@ -193,8 +193,8 @@ def _read_deepspeed_config(arguments: Arguments, so_far: JobSpec, scope: Scope) 
         (value for value in arguments.values(*_DEEPSPEED_FLAGS) if value.endswith(".json") or is_unresolved(value)),
         None,
     )
-    said = [*(setting.source for setting in so_far.settings.values()), *(note.text for note in so_far.notes)]
+    said = [*(setting.source.file for setting in so_far.settings.values()), *(note.text for note in so_far.notes)]
     if not path or any(os.path.basename(path) in text for text in said):
         return JobSpec()
     document, notes = load_named(path, scope)
-    return read_named(document, ()) if document else JobSpec(notes=notes, foreign=True)
+    return read_named(document, ()) if document else JobSpec(notes=notes)

@@ -72,7 +72,7 @@ def settle_shm(draft: Draft, is_replaced: bool, is_given: bool) -> None:
 
 
 def note_no_gpu(draft: Draft, cure: str) -> None:
-    text = draft.scope.source("the container asks for no GPU")
+    text = draft.scope.located("the container asks for no GPU")
     draft.notes.append(Note(text, f"add `{cure}`, or pass --set launch.device=cpu", "launch.device"))
 
 

@@ -7,6 +7,7 @@ from preflight.inputs.scalars import shown
 from preflight.job.commands.launchers.options import Option
 from preflight.job.scope import Scope, is_unresolved
 from preflight.job.values import parse_value
+from preflight.records.source import Source
 from preflight.records.spec import JobSpec, Note, Origin, Setting, Spelling
 
 DEFAULT_PORT = 29500  # torch's, which every launcher follows
@@ -37,7 +38,7 @@ class Draft:
 
     def assume(self, key: str, value: Any) -> None:
         """The program's own default."""
-        self.settings.setdefault(key, Setting(value, "framework", f"{self.name}'s default"))
+        self.settings.setdefault(key, Setting(value, "framework", Source("default", f"{self.name}'s default")))
 
     def spell(self, key: str, lead: str, written: Callable[[Any], object] = str) -> None:
         self.spellings[key] = lambda value, job: Option("", lead).line(written(value))
@@ -54,7 +55,7 @@ class Draft:
         try:
             self.put(key, parse_value(key, convert(option.value)), what)
         except ValueError as error:
-            self.notes.append(Note(self.scope.source(f"{what} is {shown(option.value)}"), f"write {error}", key))
+            self.notes.append(Note(self.scope.located(f"{what} is {shown(option.value)}"), f"write {error}", key))
             return False
         return True
 
@@ -65,9 +66,9 @@ class Draft:
         """A value that only the run will know. It is worth a warning where the estimates hang on it."""
         if key == "launch.nproc":
             self.put(key, "auto", why, "guessed")
-            self.notes.append(Note(self.scope.source(f"{why}, so the ranks are a guess"), "pass --nproc N", key))
+            self.notes.append(Note(self.scope.located(f"{why}, so the ranks are a guess"), "pass --nproc N", key))
         elif key == "launch.nnodes" or key.startswith("resources."):
-            self.notes.append(Note(self.scope.source(f"{why}, which is not known yet"), f"pass --set {key}=...", key))
+            self.notes.append(Note(self.scope.located(f"{why}, which is not known yet"), f"pass --set {key}=...", key))
 
     def spec(self, **fields: Any) -> JobSpec:
         return JobSpec(self.settings, spellings=self.spellings, notes=tuple(self.notes), **fields)

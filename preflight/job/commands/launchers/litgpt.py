@@ -19,4 +19,4 @@ def _read(method: str, words: Sequence[str], scope: Scope) -> Launch:
     draft.put("model.method", method, "the litgpt command", "framework")
     if words and not words[0].startswith("-") and not is_unresolved(words[0]):
         draft.put("model.path", words[0], "the litgpt command")
-    return Launch(draft.spec(foreign=True), ("litgpt", *words), uses_python=False)
+    return Launch(draft.spec(), ("litgpt", *words), uses_python=False)

@@ -41,4 +41,4 @@ def in_doubt(spec: JobSpec) -> JobSpec:
         key: setting._replace(origin="default") if setting.origin == "framework" else setting
         for key, setting in spec.settings.items()
     }
-    return replace(spec, settings=settings, foreign=True)
+    return replace(spec, settings=settings)

@@ -18,7 +18,11 @@ def read_surroundings(command: Command, names_python: bool = False) -> JobSpec:
     variables = {
         name: value for name, value in scope.exported.items() if matters(name, value) and not is_unresolved(value)
     }
-    settings = {"launch.env": Setting(variables, "stated", scope.file or "the launch command")} if variables else {}
+    settings = (
+        {"launch.env": Setting(variables, "stated", scope.source("" if scope.file else "the launch command"))}
+        if variables
+        else {}
+    )
     folders = tuple(folder for folder in scope.folders if folder)
     return merge(command.request, replace(_environment(command, names_python), settings=settings, folders=folders))
 

@@ -65,7 +65,7 @@ def _read_ranks(options: Mapping[str, Option], draft: Draft) -> tuple[Rule, ...]
         has_gpus = machine.visible_gpus != () or machine.accelerator
         if not machine.cpus or (count.value == "auto" and has_gpus):
             return {}
-        return {"launch.nproc": Setting(max(1, int(machine.cpus)), "guessed", f"{source}: one per CPU")}
+        return {"launch.nproc": Setting(max(1, int(machine.cpus)), "guessed", source.with_remark("one per CPU"))}
 
     return (one_per_cpu,)
 

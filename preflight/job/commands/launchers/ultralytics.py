@@ -8,4 +8,4 @@ from preflight.records.spec import JobSpec
 
 
 def read(words: Sequence[str], scope: Scope) -> Launch:
-    return Launch(JobSpec(foreign=True), ("yolo", *words), uses_python=False)
+    return Launch(JobSpec(), ("yolo", *words), uses_python=False)

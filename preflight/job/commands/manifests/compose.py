@@ -45,10 +45,10 @@ def read_compose(document: Document, outside: Scope) -> JobSpec:
         scope = scope.entering(working)
     words = [word for key in ("entrypoint", "command") for word in _words(service, key)]
     spec = with_a_rank_per_gpu(read_container(words, scope, _read_request(service, scope), "{name}: {value}"))
-    notes = [Note(scope.source(f"of {len(services)} services, {name} was read"))] if len(services) > 1 else []
+    notes = [Note(scope.located(f"of {len(services)} services, {name} was read"))] if len(services) > 1 else []
     if "extends" in service:
         notes.append(
-            Note(scope.source(f"what {name} extends was not read"), "pass the output of `docker compose config`")
+            Note(scope.located(f"what {name} extends was not read"), "pass the output of `docker compose config`")
         )
     return replace(spec, notes=(*spec.notes, *notes))
 

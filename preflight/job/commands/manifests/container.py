@@ -16,6 +16,7 @@ from preflight.job.commands.manifests import CONFIG_SUFFIXES
 from preflight.job.merge import merge
 from preflight.job.scope import Scope
 from preflight.records.job import Job
+from preflight.records.source import Source
 from preflight.records.spec import JobSpec, Note, Setting
 
 MAX_CONFIGS = 8
@@ -36,13 +37,15 @@ def read_container(words: Sequence[str], scope: Scope, request: JobSpec, variabl
     """
     configs = [path for name, path in scope.exported.items() if "CONFIG" in name.upper()]
     if not words or re.fullmatch(_IDLE, " ".join([os.path.basename(words[0]), *words[1:]]), re.DOTALL):
-        note = Note(scope.source("the container names no launch command"), key="launch.launcher")
+        note = Note(scope.located("the container names no launch command"), key="launch.launcher")
         command = merge(JobSpec(notes=(note,)), read_surroundings(Command((), scope)))
         configs += scope.mounted
     else:
         command = read_command(("entrypoint", *words) if words[0].startswith("-") else words, scope)
     spec = merge(request, _read_variables(scope, variable_line), _read_configs(configs, scope), command)
-    return replace(spec, sources=tuple(dict.fromkeys((scope.file, *spec.sources))), scheduler=request.scheduler)
+    return replace(
+        spec, sources=tuple(dict.fromkeys((Source("command", scope.file), *spec.sources))), scheduler=request.scheduler
+    )
 
 
 def _read_configs(paths: Sequence[str], scope: Scope) -> JobSpec:
@@ -60,7 +63,7 @@ def _read_variables(scope: Scope, line: str) -> JobSpec:
         if name and (number := whole_number(Option(scope.exported[name], ""))):
             draft.put(key, number, name, "guessed")
             draft.spellings[key] = partial(_variable_line, line, name)
-    return draft.spec(foreign=bool(draft.settings))
+    return draft.spec()
 
 
 def _variable_line(line: str, name: str, value: int, job: Job) -> str:
@@ -72,5 +75,5 @@ def with_a_rank_per_gpu(spec: JobSpec) -> JobSpec:
     gpus = spec.settings.get("resources.gpus")
     if not gpus or not gpus.value or "launch.nproc" in spec.settings:
         return spec
-    guess = Setting(gpus.value, "default", f"{gpus.source}: one per GPU")
-    return replace(spec, settings={**spec.settings, "launch.nproc": guess}, foreign=True)
+    guess = Setting(gpus.value, "default", gpus.source.with_remark("one per GPU"))
+    return replace(spec, settings={**spec.settings, "launch.nproc": guess})

@@ -52,7 +52,7 @@ def with_replicas(spec: JobSpec, owner: dict[str, Any], scope: Scope) -> JobSpec
     def is_open(key: str, variable: str) -> bool:
         if key not in spec.settings:
             return not any(note.key == key for note in spec.notes)
-        return spec.settings[key].source.endswith(variable) and variable not in scope.exported
+        return spec.settings[key].source.name.endswith(variable) and variable not in scope.exported
 
     if is_open("launch.nnodes", "PET_NNODES"):
         draft.state("launch.nnodes", nodes)

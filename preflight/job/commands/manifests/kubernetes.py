@@ -45,7 +45,7 @@ def read_kubernetes(document: Document, outside: Scope) -> JobSpec:
     spec = read_container(words, scope, _read_request(pod, scope), "- {{name: {name}, value: {value}}}")
     if others := len({id(other.owner) for other in pods}) - 1:
         name = f"{text(pod.owner, 'kind')} {text(pod.owner, 'metadata', 'name')}"
-        spec = replace(spec, notes=(*spec.notes, Note(scope.source(f"of {others + 1} workloads, {name} was read"))))
+        spec = replace(spec, notes=(*spec.notes, Note(scope.located(f"of {others + 1} workloads, {name} was read"))))
     return with_a_rank_per_gpu(kubeflow.with_replicas(spec, pod.owner, scope))
 
 
@@ -72,7 +72,7 @@ def _read_request(pod: Pod, scope: Scope) -> JobSpec:
     limit = option(container, "resources", "limits", "memory") or option(pod.spec, "resources", "limits", "memory")
     draft.state("resources.memory", limit, _bytes)
     if not limit and (asked := option(container, "resources", "requests", "memory")):
-        draft.notes.append(Note(scope.source(f"{asked.name} is no cap, and there is no limit: the node's RAM counts")))
+        draft.notes.append(Note(scope.located(f"{asked.name} is no cap, and there is no limit: the node's RAM counts")))
     cpus = option(container, "resources", "limits", "cpu") or option(container, "resources", "requests", "cpu")
     draft.state("resources.cpus", cpus, lambda written: round(quantity(written), 3))
     field = gpu_field(container)

@@ -12,6 +12,7 @@ from preflight.job.commands.manifests.search import Candidate, Script, Search
 from preflight.job.merge import merge
 from preflight.job.scope import Scope
 from preflight.records.errors import InputError
+from preflight.records.source import Source
 from preflight.records.spec import JobSpec, Note, Setting
 
 _GIVE_THE_COMMAND = "add the line that starts the training: preflight ... -- torchrun ..."
@@ -26,7 +27,7 @@ def read_shell_script(path: str, text: str, scope: Scope) -> JobSpec:
     if not is_found and not is_batch and not spec.scheduler and not spec.value("launch.env"):
         why = spec.notes[0].text if len(spec.notes) > 1 else "no line of this script starts Python or a launcher"
         raise InputError(f"{path}: this is not a training config: {why}")
-    return replace(spec, sources=tuple(dict.fromkeys((path, *spec.sources))))
+    return replace(spec, sources=tuple(dict.fromkeys((Source("command", path), *spec.sources))))
 
 
 def read_shell_command(command: Command) -> JobSpec:
@@ -43,7 +44,7 @@ def _read(start: Callable[[Search], None], outer: Command) -> tuple[JobSpec, boo
         name = outer.scope.file or " ".join(outer.words[:2])[:60]
         missing = Note(f"{name}: no launch command was found in it", _GIVE_THE_COMMAND, "launch.launcher")
         surroundings = read_surroundings(_without_a_launch(hopeful) or outer)
-        return merge(JobSpec(sources=(name,), notes=(*notes, missing)), surroundings), False
+        return merge(JobSpec(sources=(Source("command", name),), notes=(*notes, missing)), surroundings), False
     chosen, strict = best[0], hopeful
     if hopeful.run.met_doubt:
         start(strict := Search(is_strict=True))
@@ -52,7 +53,7 @@ def _read(start: Callable[[Search], None], outer: Command) -> tuple[JobSpec, boo
     if len(best) > 1:
         notes += (
             Note(
-                outer.scope.source(f"of {len(best)} launch commands, the first was read: line {chosen.place[0].line}")
+                outer.scope.located(f"of {len(best)} launch commands, the first was read: line {chosen.place[0].line}")
             ),
         )
     return replace(spec, notes=(*spec.notes, *notes)), True

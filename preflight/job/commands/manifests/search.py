@@ -80,7 +80,7 @@ class Search:
             if script := _script_of(command, stdin):
                 self.script(script, place, is_certain)
         except InputError as error:
-            self.notes.append(Note(command.scope.source(f"a script was not read: {error}")))
+            self.notes.append(Note(command.scope.located(f"a script was not read: {error}")))
         except Unreadable:
             return
 
@@ -95,7 +95,7 @@ class Search:
         try:
             walk.script(script.text)
         except Unreadable as error:
-            what = command.scope.source("the shell command") if script.is_inline else file
+            what = command.scope.located("the shell command") if script.is_inline else file
             self.notes.append(Note(f"{what} was read only in part: {error}", "check it with `bash -n`"))
         self._reading.append(script.text)
         for call in walk.calls:

@@ -14,6 +14,7 @@ from preflight.job.values import parse_value
 from preflight.records.job import Job
 from preflight.records.keys import KEYS
 from preflight.records.machine import Machine
+from preflight.records.source import Source
 from preflight.records.spec import JobSpec, Note, Origin, Rule, Setting, Spelling, Unmodelled
 
 T = TypeVar("T")
@@ -46,8 +47,7 @@ class Draft:
         stated = [key for key, setting in settings.items() if setting.origin == "stated"]
         return JobSpec(
             settings,
-            sources=(source,),
-            foreign=True,
+            sources=(Source("config", source),),
             spellings=dict.fromkeys(stated, _in_words_only) | self.spellings,
             rules=tuple(self.rules),
             notes=tuple(dict.fromkeys(self.notes)),
@@ -134,7 +134,7 @@ class Draft:
     def assume(self, key: str, value: Any, why: str = "", origin: Origin = "framework") -> None:
         """What the framework does when the file is silent."""
         if key not in self.settings and key not in self.unread:
-            self.settings[key] = Setting(value, origin, why or f"{self.framework}'s default")
+            self.settings[key] = Setting(value, origin, Source("default", why or f"{self.framework}'s default"))
 
     def assume_all(self, values: Mapping[str, Any]) -> None:
         for key, value in values.items():

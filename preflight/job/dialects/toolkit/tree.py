@@ -11,6 +11,7 @@ from preflight.inputs.scalars import is_empty
 from preflight.inputs.yaml_reader import read_yaml
 from preflight.job.dialects.toolkit.interpolation import interpolate
 from preflight.records.errors import InputError
+from preflight.records.source import Source
 
 MAX_KEYS = 20_000
 MAX_NAME_PARTS = 24
@@ -126,7 +127,10 @@ class Tree:
     def _written(self, name: str) -> Any:
         return self.entries[normal(name)].value
 
-    def source(self, name: str) -> str:
+    def source(self, name: str) -> Source:
         """`train.yaml: data.batch_size`"""
         entry = self.entry(name) or Entry(None, (self.prefix + name,), self.file)
-        return f"{entry.file}: {'--' * (self.syntax == 'flag')}{'.'.join(entry.parts)}"
+        written = ".".join(entry.parts)
+        if self.syntax == "flag":
+            return Source("command", f"--{written}", entry.file)
+        return Source("command" if entry.file == COMMAND else "config", written, entry.file)

@@ -12,7 +12,7 @@ from preflight.records.errors import InputError
 from preflight.records.request import Request
 from preflight.records.units import GiB, MiB
 from tests.job.support import command, line_for, origin, values, warnings, write
-from tests.support import HEALTHY, context_for, run_preflight
+from tests.support import HEALTHY, SET, context_for, run_preflight
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_nothing_of_the_host_reaches_a_machine_file(tmp_path):
 )
 def test_a_warning_goes_once_it_is_answered(line, answer, no_answer):
     def count(settings):
-        request = Request(command=tuple(line.split()), settings=read_settings(settings, "--set"))
+        request = Request(command=tuple(line.split()), settings=read_settings(settings, SET))
         return len(warnings(read_job(request)))
 
     write("train.py")

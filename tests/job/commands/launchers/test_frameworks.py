@@ -26,7 +26,7 @@ def test_accelerate_counts_the_ranks_of_all_machines():
     write("fsdp.yaml", FSDP)
     spec = command("accelerate launch --config_file fsdp.yaml train.py")
     assert values(spec, "launch.nproc", "launch.nnodes", "train.strategy") == (8, 2, "fsdp")
-    assert spec.settings["launch.nproc"].source == "fsdp.yaml: num_processes"
+    assert str(spec.settings["launch.nproc"].source) == "fsdp.yaml: num_processes"
     assert line_for(spec, "launch.nproc", 4) == "num_processes: 8"
 
 
