@@ -14,21 +14,25 @@ def job_is_understood(ctx: Context) -> Iterator[Result]:
     """The job was understood, and its paths exist."""
     job = ctx.job
     for source, reason in (ctx.machine.unread or {}).items():
-        yield Result.warn(f"could not read {source}: {reason}", "look for a stalled mount, then check again")
+        yield Result.undecided(f"could not read {source}: {reason}", "look for a stalled mount, then check again")
     if not job.is_described:
         yield Result.skip("no job was given")
         return
     notes = dict.fromkeys((*job.spec.notes, *ctx.sizes.notes))
     if ctx.runs_elsewhere:
-        yield Result.warn(
+        yield Result.undecided(
             "the job will run elsewhere, so this hardware is not judged",
             Fix(
                 "judge a snapshot of the node that will run it",
                 paste="preflight snapshot -o node.json    # there\npreflight --machine node.json ...  # here",
             ),
         )
-    yield from (Result.warn(note.text, note.fix) for note in notes if note.fix)
-    remarks = [note.text for note in notes if not note.fix]
+    for note in notes:
+        if note.is_undecided:
+            yield Result.undecided(note.text, note.fix or None)
+        elif note.fix:
+            yield Result.warn(note.text, note.fix)
+    remarks = [note.text for note in notes if not note.fix and not note.is_undecided]
     remarks += [f"not modelled, so the range is wider: {part.what}" for part in job.spec.unmodelled]
     yield Result.ok(_summary(ctx), details=[*remarks, *_assumptions(ctx)])
 

@@ -101,7 +101,9 @@ def context_of(facts: Facts, is_trial: bool = False) -> Context:
         return context_of(facts._replace(spec=spec), is_trial=True)
 
     estimates = estimate(job, facts.sizes, machine)
-    return Context(job, machine, estimates, is_local, facts.sizes, facts.live, runs_elsewhere, is_trial, retry)
+    return Context(
+        job, machine, facts.machine, estimates, is_local, facts.sizes, facts.live, runs_elsewhere, is_trial, retry
+    )
 
 
 def selection_of(request: Request, ctx: Context) -> Selection:

@@ -19,6 +19,7 @@ class Context:
 
     job: Job
     machine: Machine  # as the job will find it: with `launch.env` and `resources.*` applied
+    node: Machine  # as it was probed or described, before the job asked anything of it
     estimates: Estimates
     is_local: bool  # the machine is the one that we are on
     sizes: Sizes

@@ -27,6 +27,7 @@ class Note(NamedTuple):
     text: str
     fix: str = ""
     key: str = ""  # the job key that could not be read; the note is dropped once another source states it
+    is_undecided: bool = False  # nothing is wrong with the job: we only lack a fact, which the fix supplies
 
 
 class Unmodelled(NamedTuple):
