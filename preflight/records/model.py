@@ -1,6 +1,12 @@
 """A model's size, as learnt from its files."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+Mixer = Literal["attention", "mamba", "linear", "convolution", "none"]
+Arithmetic = Literal["fp32", "mixed", "half"]  # `mixed` is autocast over fp32 weights
+Pass = Literal["full", "checkpointed", "adapters", "checkpointed adapters", "inference"]
 
 
 class WeightsFile(NamedTuple):
@@ -15,8 +21,12 @@ class WeightsFile(NamedTuple):
 
 
 class Linear(NamedTuple):
+    """A linear layer, or one of each expert."""
+
     name: str  # as `target_modules` names it
-    role: str  # q, k, v, qkv, o, gate, up, gate_up or down; `latent` for MLA's low-rank steps
+    # q, k, v, qkv, o, gate, up, gate_up or down; `latent` for MLA's low-rank steps and other inner projections;
+    # `mix_in` and `mix_out` around a mixer that is not attention
+    role: str
     inputs: int
     outputs: int
     copies: int = 1  # one per expert
@@ -24,6 +34,7 @@ class Linear(NamedTuple):
 
     @property
     def weights(self) -> int:
+        """The numbers in all its copies."""
         return self.inputs * self.outputs * self.copies
 
 
@@ -42,9 +53,18 @@ class Layers(NamedTuple):
     mlp_dropout: bool = False  # after the activation function
     cross_attention: bool = False
     tokens: int | None = None  # where the architecture fixes them: an image's patches
+    mixer: Mixer = "attention"  # with any other, `heads`, `query_width` and `key_width` are 0 unless it has both
+    state_width: int = 0  # of a recurrent mixer's state, which only a fused kernel does not write out
+
+    @property
+    def expert_parameters(self) -> int:
+        """The part of `parameters` that expert parallelism splits."""
+        return sum(linear.weights for linear in self.linears if linear.copies > 1)
 
 
 class Architecture(NamedTuple):
+    """A transformer's dimensions. A layer may lack an MLP, and `stacks` are not in the order of the layers."""
+
     hidden: int
     stacks: tuple[Layers, ...]
     embedding: int  # parameters in the token embedding
@@ -61,12 +81,58 @@ class Architecture(NamedTuple):
     input_values: int = 0  # what a sample that is no text keeps before the first layer: pixels, convolved frames
 
 
-class ModelSize(NamedTuple):
+class Part(NamedTuple):
+    """What a multimodal model holds beside its language model."""
+
+    name: str  # `vision`, `audio` or `projector`, as in `model.frozen`
     parameters: int
+    architecture: Architecture | None = None  # a tower's layers; `tokens` is per image, or None if any size is taken
+    merge: int = 1  # how many of the tower's tokens become one of the language model's
+
+
+class Footprint(NamedTuple):
+    """The most that one sample adds to weights, gradients and optimizer state, in bytes."""
+
+    per_pixel: float
+    fixed: int = 0  # what does not follow the image's size, such as a prompt's tokens
+
+
+class Network(NamedTuple):
+    """A named architecture, as measured. Memory is linear in the pixels, as attention is fused or windowed."""
+
+    input_shape: tuple[int, ...]  # its usual sample, channels first; for a denoiser, the image and not its latent
+    footprints: Mapping[tuple[Pass, Arithmetic], Footprint]
+    attention_widths: int = 0  # inputs + outputs of its attention projections: LoRA's parameters per unit of rank
+    linear_widths: int = 0  # the same of all its linear layers
+    linear_weights: int = 0  # the parameters that quantization shrinks
+
+    def sample_bytes(self, kind: Pass, arithmetic: Arithmetic, shape: tuple[int, ...] | None = None) -> int | None:
+        """Scale the footprint to a sample of this shape. None where that pass was not measured."""
+        footprint = self.footprints.get((kind, arithmetic))
+        if footprint is None:
+            return None
+        sides = shape or self.input_shape
+        pixels = math.prod(sides[1:] if len(sides) > 2 else sides)
+        return footprint.fixed + round(footprint.per_pixel * pixels)
+
+
+class ModelSize(NamedTuple):
+    """What is known of one model. Of a diffusion pipeline, that is its denoiser."""
+
+    parameters: int  # `parts` included
     source: str  # `config.json`, `safetensors headers`, `the built-in table`
-    guessed: bool = False  # taken from a size in the name
+    guessed: bool = False  # from a size in the name, or a name that only resembles a known one
     dtype: str | None = None  # as stored
     weights: WeightsFile | None = None
     architecture: Architecture | None = None
     quant_bits: int | None = None  # its linear layers are stored quantized
-    approximate: bool = False  # `architecture` leaves out a vision tower, or is assumed for an unknown family
+    approximate: bool = False  # `architecture` is assumed: for an unknown family, or as typical of its size
+    parts: tuple[Part, ...] = ()  # `architecture` is the language model's
+    network: Network | None = None  # in place of `architecture`, for a named one that is no plain transformer
+    companions: tuple[tuple[str, "ModelSize"], ...] = ()  # a pipeline's frozen models by role; see `Sizes.models`
+
+    def part_parameters(self, name: str) -> int:
+        """Count one part. `language` is all that `parts` leave."""
+        if name == "language":
+            return self.parameters - sum(part.parameters for part in self.parts)
+        return sum(part.parameters for part in self.parts if part.name == name)

@@ -6,7 +6,7 @@ from preflight.records.spec import JobSpec
 
 def size_files(spec: JobSpec, online: bool = False) -> Sizes:
     sizes = Sizes()
-    if spec.value("model.path") or spec.value("model.checkpoint"):
+    if any(key.startswith(("model.path", "model.checkpoint", "model.config", "models.")) for key in spec.settings):
         from preflight.sizing.model import size_model
 
         sizes = size_model(spec, online)
