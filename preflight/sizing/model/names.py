@@ -78,3 +78,8 @@ def _guessed(name: str) -> ModelSize | None:
     relatives = [known for known in _entries() if known in words and known.endswith((" b ", " m "))]
     relative = _size_entry(_entries()[max(relatives, key=len)]) if relatives else None
     return (relative or ModelSize(round(max(sizes)), ""))._replace(source="its name", guessed=True)
+
+
+def is_known_model(word: str) -> bool:
+    """Tell whether a word names a model of the built-in tables. No file of the user's is opened."""
+    return _listed(_model_name(word)) is not None
