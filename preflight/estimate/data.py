@@ -5,7 +5,7 @@ from math import prod
 from preflight.estimate import names
 from preflight.estimate.terms import times
 from preflight.records.dataset import DatasetSize
-from preflight.records.estimate import Gap, Term
+from preflight.records.estimate import Gap, Range, Term
 from preflight.records.job import Job
 from preflight.records.sizes import Sizes
 from preflight.records.units import DTYPE_BYTES, plural, size_text
@@ -34,7 +34,7 @@ def cache_size(job: Job, sizes: Sizes) -> Term | None:
     elif files and is_loose and not _is_stated(job):
         low *= min(1, files.samples / count)
     formula = f"{plural(count, 'sample')} × {size_text(expected)}"
-    return Term(names.CACHE, round(count * low), round(count * expected), round(count * high), formula)
+    return Term.of(names.CACHE, "data", Range(low, expected, high) * count, formula)
 
 
 def cache_gaps(job: Job, sizes: Sizes) -> list[Gap]:
@@ -106,9 +106,9 @@ def batched_sample(job: Job, sizes: Sizes) -> Term | None:
         values = prod(shape)
         is_certain = bool(loader.sample_shape) or job.origin("dataset.sample_shape") != "guessed"
     elif job.train.seq_len and not (files and files.format == "images"):
-        return Term.of("sample", job.train.seq_len * TOKEN_BYTES, low=0)
+        return Term.of("sample", "data", Range.around(job.train.seq_len * TOKEN_BYTES, low=0))
     elif dataset.sample_bytes:
-        return Term.of("sample", dataset.sample_bytes, low=0)
+        return Term.of("sample", "data", Range.around(dataset.sample_bytes, low=0))
     elif files and files.samples and file_dtype:
         values, is_certain = round(files.values / files.samples), files.is_batched_as_is
     else:
@@ -117,7 +117,7 @@ def batched_sample(job: Job, sizes: Sizes) -> Term | None:
     low, expected = _array_bytes((values,), stated or file_dtype)
     as_floats = expected if stated else values * FLOAT32_BYTES  # what most scripts make of any stored type
     is_certain = is_certain and job.is_certain("loader.sample_shape")
-    return Term("sample", min(low, as_floats) if is_certain else 0, expected, max(expected, as_floats))
+    return Term("sample", min(low, as_floats) if is_certain else 0, expected, max(expected, as_floats), kind="data")
 
 
 def batch_bytes(job: Job, sizes: Sizes) -> Term | None:

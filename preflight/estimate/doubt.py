@@ -5,13 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from preflight.estimate.parameters import parameters
-from preflight.records.estimate import Estimate, Gap
+from preflight.records.estimate import Estimate
 from preflight.records.job import Job
 from preflight.records.key import Resource
 from preflight.records.keys import KEYS
 from preflight.records.sizes import Sizes
-
-UNBOUNDED_HOST_FACTOR = 2.0  # a second model or a vision tower passes through RAM once more at most
 
 
 def bounded(
@@ -30,7 +28,7 @@ def bounded(
     if resource == "shm":
         return estimate
     is_guess = bool(sizes.model and sizes.model.guessed and sizes.model.parameters == parameters(job, sizes))
-    return _with_unmodelled(replace(estimate, is_guess=is_guess), resource, job)
+    return replace(estimate, is_guess=is_guess)
 
 
 def _cheapest_reading(resource: Resource, job: Job) -> dict[str, Any]:
@@ -44,13 +42,3 @@ def _without_dropped(sizes: Sizes, changes: dict[str, Any]) -> Sizes:
         checkpoint=None if "model.checkpoint" in changes else sizes.checkpoint,
         dataset=None if "dataset.path" in changes else sizes.dataset,
     )
-
-
-def _with_unmodelled(estimate: Estimate, resource: Resource, job: Job) -> Estimate:
-    for part in job.spec.unmodelled:
-        factor = part.high_factor if resource == "gpu" else part.high_factor or UNBOUNDED_HOST_FACTOR
-        gaps = (Gap(part.what, "measure it: preflight measure -- YOUR LAUNCH COMMAND"),) if factor is None else ()
-        high = None if factor is None or estimate.high is None else round(estimate.high * max(factor, 1))
-        low = round(estimate.low * min(part.low_factor, 1))
-        estimate = replace(estimate, low=low, high=high, gaps=estimate.gaps + gaps)
-    return estimate

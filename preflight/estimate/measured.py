@@ -5,12 +5,13 @@ from math import inf
 from typing import Any
 
 from preflight.estimate import names
-from preflight.estimate.gpu.device import context_term, estimate_gpu, nccl_terms
+from preflight.estimate.gpu.device import estimate_gpu
+from preflight.estimate.gpu.overhead import context_term, nccl_terms
 from preflight.estimate.host import estimate_host
 from preflight.estimate.host.loader import GROWTH_HIGH, share_read
 from preflight.estimate.host.processes import AGENT_HIGH, build_of, imported
 from preflight.estimate.terms import possible, times
-from preflight.records.estimate import Estimate, Estimates, Gap, Term
+from preflight.records.estimate import Estimate, Estimates, Gap, Range, Term
 from preflight.records.job import Job
 from preflight.records.keys import KEYS, Measured
 from preflight.records.machine import Machine
@@ -90,7 +91,7 @@ def _trusted(estimate: Estimate, formula: Estimate | None, job: Job, is_guess: b
 
 
 def _measured(name: str, size: float, low: float = RANK_LOW, high: float = RANK_HIGH) -> Term:
-    return Term.of(name, max(size, 0), low=low, high=high)._replace(measured=True)
+    return Term.of(name, "mixed", Range.around(max(size, 0), low, high))._replace(measured=True)
 
 
 def _each_rank(term: Term, job: Job) -> Term:
@@ -136,7 +137,7 @@ def _launcher(job: Job, formulas: Estimates, machine: Machine) -> list[Term]:
     """It imports the same torch as the rank did."""
     size = job.measured.import_bytes or imported(names.LAUNCHER, build_of(job, machine)).expected
     return [
-        Term.of(term.name, size, low=RANK_LOW * bool(term.low), high=AGENT_HIGH)
+        Term.of(term.name, "overhead", Range.around(size, RANK_LOW * bool(term.low), AGENT_HIGH))
         for term in _kept(formulas.host, names.LAUNCHER)
     ]
 
@@ -157,7 +158,7 @@ def _copied_on_read(job: Job) -> list[Term]:
     epochs = job.train.epochs if job.loader.persistent_workers else 1
     expected = share_read(readers, seen.object_bytes / samples, epochs or 1)
     high = min(GROWTH_HIGH * share_read(readers, seen.object_bytes / samples, epochs or inf), RANK_HIGH)
-    worker = Term.of(names.WORKER_GROWTH, seen.object_bytes * expected, low=0, high=high / expected)
+    worker = Term.of(names.WORKER_GROWTH, "data", Range(0, expected, high) * seen.object_bytes)
     return [times(worker, job.launch.nproc * workers, "worker")]
 
 

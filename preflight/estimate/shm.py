@@ -59,7 +59,14 @@ def _queued_batches(job: Job, sizes: Sizes) -> Term | None:
     formula = f"{plural(queue, 'batch', 'batches')} × {size_text(batch.expected)}"
     formula = f"{ranks} ranks × {formula}" if ranks > 1 else formula
     # A worker may start its next batch before the last one is freed: 3 of 6 runs died without room for it.
-    return Term(names.QUEUED_BATCHES, low, ranks * queue * batch.expected, ranks * (queue + 1) * batch.high, formula)
+    return Term(
+        names.QUEUED_BATCHES,
+        low,
+        ranks * queue * batch.expected,
+        ranks * (queue + 1) * batch.high,
+        formula,
+        kind="data",
+    )
 
 
 def _sent_tensors(job: Job, sizes: Sizes) -> list[Term]:
@@ -84,4 +91,4 @@ def _nccl_buffers(job: Job, machine: Machine) -> Term | None:
         most += MOST_CONNECTIONS * CONNECTION_BYTES
         if no_p2p and () < version < (2, 24):  # later ones put these buffers elsewhere where they can
             low, expected = low + CONNECTION_BYTES, expected + USUAL_CONNECTIONS * CONNECTION_BYTES
-    return times(Term(names.NCCL_BUFFERS, low, expected, most), job.launch.nproc, "rank")
+    return times(Term(names.NCCL_BUFFERS, low, expected, most, kind="overhead"), job.launch.nproc, "rank")

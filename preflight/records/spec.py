@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from preflight.records.estimate import MODEL_KINDS, Kind
 from preflight.records.source import Source
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class Unmodelled(NamedTuple):
     what: str  # `tensor parallelism over 8 GPUs`
     low_factor: float = 1.0
     high_factor: float | None = None  # None: there is no upper bound
+    kinds: tuple[Kind, ...] = MODEL_KINDS  # the terms that the factors scale
 
 
 class ScriptFacts(NamedTuple):

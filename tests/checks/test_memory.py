@@ -108,7 +108,7 @@ def test_what_is_not_modelled_widens_the_range():
     job = {"model.params": "8B"}
     plain = context_for(job).estimates.gpu
     wider = context_for(spec(job, unmodelled=(Unmodelled("tensor parallelism", low_factor=0.125),))).estimates.gpu
-    assert (wider.low, wider.high) == (round(plain.low / 8), None)
+    assert plain.low / 8 < wider.low < plain.low / 7 and wider.high is None
 
 
 def test_a_request_replaces_the_figure_before_submission_and_the_tighter_wins_inside():

@@ -6,7 +6,7 @@ from preflight.estimate.gpu import layer
 from preflight.estimate.gpu.layer import Kernels
 from preflight.estimate.gpu.logits import logit_bytes
 from preflight.estimate.gpu.plan import HALF, Plan
-from preflight.records.estimate import Term
+from preflight.records.estimate import Kind, Term
 from preflight.records.model import Architecture, Layers
 from preflight.records.units import plural, size_text
 
@@ -49,8 +49,11 @@ def activations(plan: Plan, model: Architecture, approximate: bool) -> Activatio
 
     def term(name: str, sample: Bounds) -> Term:
         least, expected, most = (batch * size for size in sample)
+        kind: Kind = "logits" if name == "logits" else "activations"
         formula = f"{batch:,} × {plural(length, 'token')} × {size_text(sample[1] / length)}"
-        return Term(name, round(least * low), round(expected), round(most * high), formula if expected else "")
+        return Term(
+            name, round(least * low), round(expected), round(most * high), formula if expected else "", kind=kind
+        )
 
     outer = _outside_layers(kernels, length)
     kept = _total([(1, (0, outer, outer)), *((one.repeats, one.kept) for one in stacks)])

@@ -2,6 +2,7 @@
 
 from preflight.estimate.gpu.plan import FP32, Plan
 from preflight.estimate.gpu.state import has_master_weights, state_bytes
+from preflight.estimate.unmodelled import widened
 from preflight.records.estimate import Estimate
 from preflight.records.job import Job
 from preflight.records.sizes import Sizes
@@ -20,4 +21,4 @@ def estimate_checkpoint(job: Job, sizes: Sizes) -> Estimate | None:
         plan.term("optimizer state", plan.trained, state_bytes(plan), low=0),
         plan.term("fp32 master weights", plan.trained, FP32 * has_master_weights(plan), low=0),
     ]
-    return Estimate.peak({"saving": terms})
+    return Estimate.peak({"saving": widened(terms, job)})

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from preflight.estimate.data import cache_gaps, cache_size
+from preflight.estimate.gpu.overhead import context_term, nccl_terms
 from preflight.estimate.gpu.plan import HALF, UNSIZED_MODEL, Plan
 from preflight.estimate.gpu.state import PAGED_STATE, quantized_bytes
 from preflight.estimate.gpu.step import Phases, phases_of
@@ -11,16 +12,6 @@ from preflight.records.estimate import Estimate, Term
 from preflight.records.job import Job
 from preflight.records.machine import Machine
 from preflight.records.sizes import Sizes
-from preflight.records.units import GiB
-from preflight.records.versions import release
-
-# Measured by Stas Bekman, in stas00/ml-engineering: training/performance/README.md. The lows are our margin.
-LAZY_CONTEXT_BYTES = 0.47 * GiB
-EAGER_CONTEXT_BYTES = 0.92 * GiB
-OLD_CONTEXT_BYTES = 1.78 * GiB  # torch 1.10
-LEAST_CONTEXT_BYTES = 0.1 * GiB
-NCCL_BYTES = 1.45 * GiB
-NCCL_RANGE = (0, 2 / 1.45)
 
 # Memory that the allocator holds and cannot reuse, as shares of what lasts through a step and of what comes and goes.
 # Set from the published runs in benchmarks/gpu_memory: gathering and scattering on side streams strands far more.
@@ -47,7 +38,9 @@ def estimate_gpu(job: Job, sizes: Sizes, machine: Machine) -> Estimate | None:
     # bitsandbytes allocates paged state itself, so torch does not count it.
     counted = [term for term in lasting + dataset if term.name != PAGED_STATE]
     allocated = _expected(counted) + max(map(_expected, phases.values()))
-    return replace(estimate, allocated=allocated, parameters=plan.total if plan else None)
+    return replace(
+        estimate, allocated=allocated, reserved=round(allocated * 1.09), parameters=plan.total if plan else None
+    )
 
 
 def _unquantized_experts(plan: Plan | None, sizes: Sizes) -> list[Term]:
@@ -65,28 +58,16 @@ def _expected(terms: list[Term]) -> int:
     return sum(term.expected for term in terms)
 
 
-def context_term(machine: Machine) -> Term:
-    """Since torch 1.13 with CUDA 11.7, kernels are loaded when they are first used."""
-    torch, cuda = release(machine.torch.version), release(machine.torch.cuda)
-    if (torch and torch < (1, 13)) or (cuda and cuda < (11, 7)):
-        expected, high = OLD_CONTEXT_BYTES if torch < (1, 11) else EAGER_CONTEXT_BYTES, OLD_CONTEXT_BYTES
-    elif (machine.env or {}).get("CUDA_MODULE_LOADING") == "EAGER":
-        expected, high = EAGER_CONTEXT_BYTES, OLD_CONTEXT_BYTES
-    else:
-        expected, high = LAZY_CONTEXT_BYTES, EAGER_CONTEXT_BYTES
-    return Term("CUDA context", round(LEAST_CONTEXT_BYTES), round(expected), round(high))
-
-
-def nccl_terms(job: Job) -> list[Term]:
-    # Where `launch.device: auto` found no GPU, the backend was settled for the CPU.
-    uses_nccl = job.world_size > 1 and (job.launch.backend == "nccl" or job.origin("launch.backend") == "default")
-    return [Term.of("NCCL", NCCL_BYTES, "", *NCCL_RANGE)] if uses_nccl else []
-
-
 def _slack(lasting: list[Term], passing: list[Term], shares: tuple[float, float]) -> Term:
     """The shares were read off whole runs, so they already cover some of the doubt in the other terms."""
     least, whole = (
         share[0] * _expected(lasting) + share[1] * _expected(passing) for share in (LEAST_HIGH_SLACK, shares)
     )
     doubt = sum(term.high - term.expected for term in passing)
-    return Term("allocator slack", 0, round(EXPECTED_SLACK * _expected(passing)), round(max(whole - doubt, least)))
+    return Term(
+        "allocator slack",
+        0,
+        round(EXPECTED_SLACK * _expected(passing)),
+        round(max(whole - doubt, least)),
+        kind="overhead",
+    )

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from preflight.estimate.parameters import parameters, trainable_parameters
-from preflight.records.estimate import Gap, Term
+from preflight.records.estimate import Gap, Kind, Range, Term
 from preflight.records.job import Job
 from preflight.records.model import Architecture
 from preflight.records.sizes import Sizes
@@ -123,7 +123,9 @@ class Plan(NamedTuple):
     def term(self, name: str, count: int, each: float, ranks: int = 1, low: float = 1.0, high: float = 1.0) -> Term:
         """`count` numbers of `each` bytes, shared among `ranks`."""
         formula = f"{count_text(count)} × {each:.3g} B" + (f" / {ranks} ranks" if ranks > 1 else "")
-        return Term.of(name, count * each / ranks, formula, low * self.doubt[0], high * self.doubt[1])
+        kind: Kind = "gradients" if "gradient" in name else "optimizer" if "state" in name else "weights"
+        size = Range.around(count * each / ranks, low * self.doubt[0], high * self.doubt[1])
+        return Term.of(name, kind, size, formula)
 
 
 def names_a_model(job: Job) -> bool:

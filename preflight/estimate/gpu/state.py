@@ -1,7 +1,7 @@
 """Memory that follows the parameter count: weights, gradients, optimizer state and their working copies."""
 
 from preflight.estimate.gpu.plan import FP32, HALF, Plan
-from preflight.records.estimate import Term
+from preflight.records.estimate import Range, Term
 
 # bitsandbytes keeps one fp32 scale per 64 four-bit weights; double quantization stores it in one byte.
 QUANT_SCALE_BYTES = 4 / 64
@@ -74,7 +74,7 @@ def layer_gradients(plan: Plan) -> list[Term]:
     if held_gradients(plan) or plan.has_adapters or not model or (model.tied and model.logits):
         return gradients(plan)
     share = 1 - model.embedding / max(plan.total, model.embedding)
-    return [Term.of(term.name, term.expected * share, low=0, high=1 / (share or 1)) for term in gradients(plan)]
+    return [Term.of(term.name, term.kind, Range(0, term.expected * share, term.expected)) for term in gradients(plan)]
 
 
 def held_gradients(plan: Plan) -> list[Term]:

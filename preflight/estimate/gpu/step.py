@@ -5,7 +5,8 @@ from preflight.estimate.gpu import state
 from preflight.estimate.gpu.activations import Activations, activations, needs_seq_len
 from preflight.estimate.gpu.plan import Plan
 from preflight.estimate.terms import possible
-from preflight.records.estimate import Estimate, Gap, Term
+from preflight.estimate.unmodelled import unbounded_parts, widened
+from preflight.records.estimate import Estimate, Gap, Range, Term
 from preflight.records.job import Job
 from preflight.records.sizes import Sizes
 
@@ -19,8 +20,8 @@ STEP = "optimizer step"
 TRACE_RANGE = (0.8, 1.15)
 COMPILED_TRACE_LOW = 0.4  # a trace runs uncompiled
 
-NO_BATCH_SIZE = Gap("the batch", "set train.batch_size")
-NO_SEQ_LEN = Gap("activations", "set train.seq_len")
+NO_BATCH_SIZE = Gap("the batch", "set train.batch_size", "train.batch_size")
+NO_SEQ_LEN = Gap("activations", "set train.seq_len", "train.seq_len")
 NO_DIMENSIONS = Gap("activations", "point model.path at a config.json, or set model.factory and add --trace")
 UNKNOWN_FAMILY = Gap("activations", "add --trace")
 
@@ -61,7 +62,8 @@ def phases_of(plan: Plan, sizes: Sizes) -> tuple[list[Term], Phases, list[Gap]]:
         inputs = [batch._replace(name="input batch", low=0)] if batch else []
         phases[LOSS] = [*held, *running, *state.autocast_copies(plan), *inputs]
         gaps = [NO_SEQ_LEN, *gaps] if model else [_no_dimensions(job, sizes)]
-    return lasting, phases, gaps
+    phases = {name: widened(terms, job) for name, terms in phases.items()}
+    return widened(lasting, job), phases, gaps + unbounded_parts(job)
 
 
 def _transformer_phases(plan: Plan, found: Activations, running: list[Term]) -> Phases:
@@ -83,7 +85,7 @@ def _traced(job: Job, sizes: Sizes) -> Term | None:
         return None
     low = COMPILED_TRACE_LOW if job.train.compile else TRACE_RANGE[0]
     is_certain = not job.train.seq_len or (job.train.padded and job.is_certain("train.seq_len"))
-    return Term.of("traced activations", size, "", low * is_certain, TRACE_RANGE[1])
+    return Term.of("traced activations", "activations", Range.around(size, low * is_certain, TRACE_RANGE[1]))
 
 
 def _no_dimensions(job: Job, sizes: Sizes) -> Gap:

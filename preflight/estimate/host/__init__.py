@@ -9,6 +9,7 @@ from preflight.estimate.host.processes import build_of, process_terms
 from preflight.estimate.host.weights import broadcast_terms, gathering_terms, loading_terms, offload_terms
 from preflight.estimate.shm import shm_terms
 from preflight.estimate.terms import possible, times
+from preflight.estimate.unmodelled import widened
 from preflight.records.capacity import gpus_in_use
 from preflight.records.estimate import Estimate, Gap, Term
 from preflight.records.job import Job
@@ -49,6 +50,7 @@ def estimate_host(job: Job, sizes: Sizes, machine: Machine) -> Estimate:
         gaps += cache_gaps(job, sizes)
     if not plan and names_a_model(job):
         gaps.append(UNSIZED_MODEL)
+    phases = {name: widened(terms, job) for name, terms in phases.items()}
     return Estimate.peak(phases, dict.fromkeys(gaps), _uncounted(job, plan))
 
 
@@ -62,7 +64,7 @@ def _step_in_ram(job: Job, sizes: Sizes, machine: Machine) -> tuple[list[Term], 
         return [], []
     if step is None:
         return [], []
-    rank = Term(name, step.low, step.expected, round(step.sized_high * margin))
+    rank = Term(name, step.low, step.expected, round(step.sized_high * margin), kind="overhead")
     return [times(rank, job.launch.nproc, "rank")], list(step.gaps)
 
 

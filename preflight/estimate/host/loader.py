@@ -6,7 +6,7 @@ from preflight.estimate import names
 from preflight.estimate.data import batch_bytes, cache_size, holds_arrays, sample_count
 from preflight.estimate.host.processes import Build, imported
 from preflight.estimate.terms import times
-from preflight.records.estimate import Term
+from preflight.records.estimate import Range, Term
 from preflight.records.job import Job
 from preflight.records.sizes import Sizes
 from preflight.records.units import PAGE_BYTES
@@ -31,7 +31,7 @@ def parsing_terms(job: Job, sizes: Sizes) -> list[Term]:
     """What is held only while the cache is filled. A script may stream it, so none is certain."""
     terms = []
     if sizes.dataset and job.dataset.cache != "none":
-        terms.append(Term.of(names.PARSING, sizes.dataset.parse_bytes, low=0))
+        terms.append(Term.of(names.PARSING, "data", Range.around(sizes.dataset.parse_bytes, low=0)))
     if job.dataset.cache == "gpu" and job.uses_cuda and (cache := cache_size(job, sizes)):
         terms.append(cache._replace(low=0))  # on its way to the GPU
     return [times(term, 1 if job.dataset.cache == "shared" else job.launch.nproc, "rank") for term in terms]
@@ -42,7 +42,7 @@ def loader_terms(job: Job, sizes: Sizes, build: Build) -> list[Term]:
     if not job.loader.num_workers:
         return terms
     is_forked = job.loader.start_method == "fork"
-    worker = Term.of(names.WORKERS, build.forked_worker, low=0, high=WORKER_HIGH)
+    worker = Term.of(names.WORKERS, "overhead", Range.around(build.forked_worker, low=0, high=WORKER_HIGH))
     terms.append(times(worker if is_forked else imported(names.WORKERS, build), _workers(job), "worker"))
     if is_cached_per_rank(job) and (cache := cache_size(job, sizes)):
         terms += _copied_on_read(job, sizes, cache) if is_forked else [_copied_to_workers(job, sizes, cache)]
@@ -64,7 +64,7 @@ def _batches(job: Job, sizes: Sizes) -> list[Term]:
     terms = [building._replace(low=0, high=2 * building.high)]
     if loader.pin_memory and job.uses_cuda:
         # torch's pinned allocator rounds each block up to a power of two, and keeps it.
-        block = Term(names.PINNED, 0, _power_of_two(batch.expected), 2 * batch.high)
+        block = Term(names.PINNED, 0, _power_of_two(batch.expected), 2 * batch.high, kind="data")
         blocks = job.launch.nproc * (loader.num_workers * loader.prefetch_factor + 2)
         terms.append(times(block, blocks, "block")._replace(low=job.launch.nproc * batch.low))
     return terms
@@ -95,7 +95,7 @@ def _copied_on_read(job: Job, sizes: Sizes, cache: Term) -> list[Term]:
     epochs = job.train.epochs if job.loader.persistent_workers else 1  # other workers start afresh each epoch
     expected = touched * share_read(job, touched / count, epochs or 1)
     high = most * min(1, GROWTH_HIGH * share_read(job, most / count, epochs or inf))
-    worker = Term(names.WORKER_GROWTH, 0, round(expected), round(max(expected, high)))
+    worker = Term(names.WORKER_GROWTH, 0, round(expected), round(max(expected, high)), kind="data")
     return [times(worker, _workers(job), "worker")]
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from preflight.estimate import names
 from preflight.estimate.terms import times
-from preflight.records.estimate import Term
+from preflight.records.estimate import Range, Term
 from preflight.records.job import Job
 from preflight.records.machine import Machine
 from preflight.records.units import MiB
@@ -44,18 +44,20 @@ def build_of(job: Job, machine: Machine) -> Build:
 
 def imported(name: str, build: Build) -> Term:
     """A process that has imported torch and the script's libraries."""
-    return Term.of(name, build.imported, low=IMPORT_LOW, high=LIBRARIES_HIGH)
+    return Term.of(name, "overhead", Range.around(build.imported, IMPORT_LOW, LIBRARIES_HIGH))
 
 
 def process_terms(job: Job, machine: Machine) -> list[Term]:
     build, ranks = build_of(job, machine), job.launch.nproc
-    rank = Term(names.RANKS, round(build.imported * IMPORT_LOW), build.trained, round(build.trained * LIBRARIES_HIGH))
+    rank = Term.of(
+        names.RANKS, "overhead", Range(build.imported * IMPORT_LOW, build.trained, build.trained * LIBRARIES_HIGH)
+    )
     if job.launch.start_method == "fork":  # the imports stay in the parent, and are shared until they are touched
         rank = rank._replace(low=0, expected=build.trained - build.imported + build.forked_worker)
     terms = [*_launcher(job, build), times(rank, ranks, "rank")]
     if job.uses_cuda:
         high = EAGER_CUDA_HIGH_BYTES if () < release(machine.torch.version) < (1, 13) else CUDA_HIGH_BYTES
-        terms.append(times(Term(names.CUDA_RUNTIME, CUDA_LOW_BYTES, CUDA_BYTES, high), ranks, "rank"))
+        terms.append(times(Term(names.CUDA_RUNTIME, CUDA_LOW_BYTES, CUDA_BYTES, high, kind="overhead"), ranks, "rank"))
     return terms
 
 
@@ -64,4 +66,10 @@ def _launcher(job: Job, build: Build) -> list[Term]:
         return [imported(names.LAUNCHER, build)]
     if job.launch.launcher in _LAUNCHERS_WITHOUT_TORCH:
         return []
-    return [Term.of(names.LAUNCHER, build.imported, low=IMPORT_LOW if job.launch.launcher else 0, high=AGENT_HIGH)]
+    return [
+        Term.of(
+            names.LAUNCHER,
+            "overhead",
+            Range.around(build.imported, IMPORT_LOW if job.launch.launcher else 0, AGENT_HIGH),
+        )
+    ]

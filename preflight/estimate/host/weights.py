@@ -5,7 +5,7 @@ from preflight.estimate.gpu import estimate_checkpoint
 from preflight.estimate.gpu.plan import FP32, HALF, Plan
 from preflight.estimate.gpu.state import state_bytes
 from preflight.estimate.terms import times
-from preflight.records.estimate import Term
+from preflight.records.estimate import Range, Term
 from preflight.records.sizes import Sizes
 from preflight.records.units import DTYPE_BYTES, GiB, MiB
 
@@ -85,7 +85,7 @@ def broadcast_terms(plan: Plan) -> list[Term]:
     if job.uses_cuda or job.world_size == 1 or plan.strategy != "ddp":
         return []
     model = plan.term(names.MODEL_IN_RAM, plan.total, plan.base_bytes, low=0, high=LOAD_HIGH)
-    buffers = Term.of(names.BROADCAST, min(model.expected, BROADCAST_BYTES), low=0, high=LOAD_HIGH)
+    buffers = Term.of(names.BROADCAST, "weights", Range.around(min(model.expected, BROADCAST_BYTES), 0, LOAD_HIGH))
     return [times(term, job.launch.nproc, "rank") for term in (model, buffers)]
 
 

@@ -1,0 +1,27 @@
+"""Widening the terms that an unmodelled part of the job can move."""
+
+from preflight.records.estimate import Gap, Range, Term
+from preflight.records.job import Job
+from preflight.records.spec import Unmodelled
+
+UNBOUNDED_FACTOR = 2.0  # in RAM and on disk, a part without a bound is at most one more model
+MEASURE = "measure it: preflight measure -- YOUR LAUNCH COMMAND"
+
+
+def widened(terms: list[Term], job: Job) -> list[Term]:
+    """Scale the bounds of each term by the unmodelled parts that name its kind."""
+    for part in job.spec.unmodelled:
+        terms = [_widened(term, part) if term.kind in part.kinds else term for term in terms]
+    return terms
+
+
+def unbounded_parts(job: Job) -> list[Gap]:
+    """Return the unmodelled parts that leave GPU memory without an upper bound."""
+    return [Gap(part.what, MEASURE) for part in job.spec.unmodelled if part.high_factor is None]
+
+
+def _widened(term: Term, part: Unmodelled) -> Term:
+    factors = Range(min(part.low_factor, 1), 1, max(part.high_factor or UNBOUNDED_FACTOR, 1))
+    if factors.low == factors.high:
+        return term
+    return term.resized(term.size * factors)._replace(unknown=Gap(part.what, MEASURE))
