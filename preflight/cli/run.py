@@ -14,8 +14,8 @@ from preflight.cli.check import run_with_progress, show
 from preflight.cli.options import Parser, add_check_options, parse, request_from
 from preflight.inputs.files import reason
 from preflight.job import scope_for
-from preflight.job.commands.launchers import read_command
 from preflight.job.commands.launchers.options import assignment, assignments
+from preflight.job.commands.reader import read_command
 from preflight.records.errors import InputError
 from preflight.records.report import Report
 from preflight.records.request import Request

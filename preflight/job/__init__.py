@@ -10,13 +10,13 @@ from preflight.records.spec import JobSpec, Note
 
 def read_job(request: Request) -> JobSpec:
     """Later sources win: the configs, the launch command, the rank that we run in, our own flags."""
-    from preflight.job.configs import read_config
+    from preflight.job.commands.files import read_file
     from preflight.job.rank import read_rank
 
     scope = scope_for(request)
-    specs = [read_config(path, scope=scope) for path in request.configs]
+    specs = [read_file(path, scope) for path in request.configs]
     if request.command:
-        from preflight.job.commands.launchers import read_command
+        from preflight.job.commands.reader import read_command
 
         specs.append(read_command(request.command, scope))
     flags = tuple(dict.fromkeys(setting.source for key, setting in request.settings.items() if key != "ignore"))

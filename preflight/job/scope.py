@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from preflight.records.errors import InputError
 from preflight.records.source import Source
 
 MAX_PATH = 4096
+MAX_PARENTS = 6  # folders above a config in which its project's root is looked for
 
 _NOTHING: Mapping[str, str] = MappingProxyType({})
 
@@ -69,14 +70,31 @@ class Scope(NamedTuple):
         """Start a message with the file that it is about."""
         return f"{self.file}: {text}" if self.file else text
 
+    def beside(self, file: str) -> "Scope":
+        """Return the scope of the paths that a config names: they are also tried from its folder upwards.
+
+        Recipes name their files from the root of their repository.
+        """
+        above = [os.path.dirname(file) or "."]
+        while len(above) <= MAX_PARENTS:
+            above.append(os.path.normpath(os.path.join(above[-1], "..")))
+        return self._replace(folders=tuple(dict.fromkeys((*self.folders, *above))))
+
     def find(self, path: str) -> str | None:
-        """Where a regular file of this name is."""
+        """Return the place of a regular file of this name."""
+        return self._first(path, self._holds)
+
+    def find_folder(self, path: str) -> str | None:
+        """Return the place of a folder of this name."""
+        return self._first(path, os.path.isdir)
+
+    def _first(self, path: str, is_there: Callable[[str], bool]) -> str | None:
         if is_unresolved(path):
             return None
         places = [os.path.join(folder, os.path.expanduser(path)) for folder in self.folders]
         places = [self._outside(os.path.normpath(place)) for place in places]
         try:
-            return within(READ_SECONDS, lambda: next(filter(self._holds, places), None))
+            return within(READ_SECONDS, lambda: next(filter(is_there, places), None))
         except Stalled:
             return None
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from preflight.records.estimate import MODEL_KINDS, Kind
+from preflight.records.script import ScriptFacts
 from preflight.records.source import Source
 
 if TYPE_CHECKING:
@@ -38,14 +39,6 @@ class Unmodelled(NamedTuple):
     low_factor: float = 1.0
     high_factor: float | None = None  # None: there is no upper bound
     kinds: tuple[Kind, ...] = MODEL_KINDS  # the terms that the factors scale
-
-
-class ScriptFacts(NamedTuple):
-    """What parsing the training script showed."""
-
-    imports: tuple[str, ...] = ()  # top-level packages that it always imports
-    names_cuda: bool = False  # and never asks whether there is a GPU
-    cuda_before_fork: str | None = None  # `train.py:12: torch.cuda.is_available()`, when ranks are forked after it
 
 
 # The line that gives a key this value in the user's own words, or None where their framework cannot do it.

@@ -7,7 +7,8 @@ import pytest
 from preflight.job import read_job
 from preflight.job.native import read_settings
 from preflight.records.request import Request
-from preflight.records.spec import JobSpec, ScriptFacts
+from preflight.records.script import ScriptFacts
+from preflight.records.spec import JobSpec
 from tests.support import JOB_FILE, run_preflight, text_of, verdicts
 
 TWO = {"launch.nproc": 2}

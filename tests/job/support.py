@@ -6,8 +6,8 @@ from textwrap import dedent
 
 import pytest
 
-from preflight.job.commands.launchers import read_command
-from preflight.job.configs import read_config
+from preflight.job.commands.files import read_file
+from preflight.job.commands.reader import read_command
 from preflight.job.scope import Scope
 from tests.support import context_for
 
@@ -24,7 +24,7 @@ def command(line, **environment):
 
 
 def config(name, text, **environment):
-    return read_config(write(name, text), scope=Scope(environment))
+    return read_file(write(name, text), scope=Scope(environment))
 
 
 def values(spec, *keys):

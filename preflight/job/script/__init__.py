@@ -9,8 +9,9 @@ from preflight.job.merge import merge
 from preflight.job.scope import Scope, is_unresolved
 from preflight.job.script.imports import imports_of
 from preflight.job.script.source import parse, read_start
+from preflight.records.script import ScriptFacts
 from preflight.records.source import Source
-from preflight.records.spec import JobSpec, Note, ScriptFacts, Setting
+from preflight.records.spec import JobSpec, Note, Setting
 from preflight.records.units import MiB, size_text
 
 MAX_SCRIPT_BYTES = MiB
@@ -35,7 +36,12 @@ def read_script(spec: JobSpec, scope: Scope) -> JobSpec:
         found = _unread(path, f"line {error.lineno}: {error.msg}", "look at that line, unless it needs a newer Python")
     except ValueError as error:
         found = _unread(path, str(error), "")
-    if found.script and found.script.names_cuda and "launch.device" not in {*spec.settings, *found.settings}:
+    if (
+        found.script
+        and ("cuda" in text or "nccl" in text)
+        and "is_available" not in text
+        and "launch.device" not in {*spec.settings, *found.settings}
+    ):
         found = merge(found, JobSpec({"launch.device": Setting("cuda", "stated", Source("script", file=path))}))
     return merge(spec, found)
 
@@ -55,7 +61,7 @@ def _load(path: str, spec: JobSpec) -> tuple[str, str]:
 def _read(place: str, text: str, spec: JobSpec, scope: Scope) -> JobSpec:
     tree = parse(text)
     imports = within(READ_SECONDS, lambda: imports_of(tree, place))
-    facts = ScriptFacts(imports, ("cuda" in text or "nccl" in text) and "is_available" not in text)
+    facts = ScriptFacts(imports)
     if not any(word in text for word in _PROCESS_WORDS):
         return JobSpec(script=facts)
     from preflight.job.script.processes import read_processes

@@ -3,7 +3,7 @@
 import pytest
 
 from preflight.records.gpu import Driver
-from preflight.records.spec import ScriptFacts
+from preflight.records.script import ScriptFacts
 from preflight_checks.cuda.targets import Support, support, targets_of
 from tests.checks.cuda import JOB, NO_GPU, cards, foreign, judged
 from tests.support import text_of

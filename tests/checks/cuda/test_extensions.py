@@ -4,7 +4,7 @@ import pytest
 
 from preflight import engine
 from preflight.records.request import Request
-from preflight.records.spec import ScriptFacts
+from preflight.records.script import ScriptFacts
 from tests.checks.cuda import JOB, NO_GPU, cards, foreign, judged
 from tests.support import facts_for, text_of
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 from importlib import import_module
 from typing import NamedTuple
 
+from preflight.job.commands.kinds import SHELL_SUFFIXES
 from preflight.job.commands.launchers import python
-from preflight.job.commands.launchers.draft import Launch
+from preflight.job.commands.launchers.builder import Launch
 from preflight.job.commands.launchers.prefixes import Command, unwrap
-from preflight.job.commands.manifests import SHELL_SUFFIXES
 from preflight.job.merge import merge
 from preflight.job.scope import Scope
 from preflight.records.errors import InputError
@@ -65,10 +65,6 @@ def split_command(command: Sequence[str]) -> RankCommand:
     return RankCommand(interpreter, variables, launch.program, launch.local_rank_flag, inner.wrapper)
 
 
-def read_command(command: Sequence[str], scope: Scope) -> JobSpec:
-    return read_unwrapped(find_program(Command(tuple(command), scope)))
-
-
 def find_program(command: Command, in_script: bool = False) -> Command:
     """Without its prefixes, and without a wrapper that we do not know, if a launch follows that.
 
@@ -100,11 +96,8 @@ def _starts_a_launch(words: tuple[str, ...]) -> bool:
     return bool(program) and (program[0] == "-m" or program[0].endswith(".py"))
 
 
-def read_unwrapped(command: Command) -> JobSpec:
-    if runs_a_shell(command):
-        from preflight.job.commands.manifests.scripts import read_shell_command
-
-        return read_shell_command(command)
+def read_launch(command: Command) -> JobSpec:
+    """Return the job of a command that is no shell, and whose prefixes are gone."""
     from preflight.job.commands.launchers.arguments import read_program
     from preflight.job.commands.launchers.surroundings import read_surroundings
 

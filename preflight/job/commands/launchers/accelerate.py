@@ -7,9 +7,10 @@ from typing import Any
 
 from preflight.inputs import scalars
 from preflight.inputs.documents import Document
-from preflight.job.commands.launchers.draft import DEFAULT_PORT, Draft, Launch, launcher_draft, program_of
-from preflight.job.commands.launchers.named import in_doubt, load_named, read_named
+from preflight.job.builder import in_doubt
+from preflight.job.commands.launchers.builder import DEFAULT_PORT, Launch, OptionBuilder, launcher_builder, program_of
 from preflight.job.commands.launchers.options import Grammar, Option, scan, whole_number
+from preflight.job.configs import load_named, read_named
 from preflight.job.merge import merge
 from preflight.job.scope import Scope, is_unresolved
 from preflight.records.job import Job
@@ -36,10 +37,10 @@ _SECTIONS = {  # where the config file keeps an option, by the start of its name
 def read(words: Sequence[str], scope: Scope) -> Launch:
     scanned = scan(words, GRAMMAR)
     options = scanned.options
-    draft = launcher_draft("accelerate", scope)
+    builder = launcher_builder("accelerate", scope)
     path = _config_path(options, scope)
     document, notes = load_named(path, scope) if path else (None, ())
-    draft.notes += notes
+    builder.notes += notes
     in_file = document.data if document and isinstance(document.data, dict) else {}
     written = {
         name: Option(scalars.text(value), f"{name}: ")
@@ -47,17 +48,18 @@ def read(words: Sequence[str], scope: Scope) -> Launch:
         if name in _TOPOLOGY and isinstance(value, str | int) and value != ""
     }
     if "num_processes" not in written | options and (scanned.unresolved or (path and not document)):
-        draft.unknown("launch.nproc", f"accelerate takes options from {scanned.unresolved or path}")
+        builder.unknown("launch.nproc", f"accelerate takes options from {scanned.unresolved or path}")
     config = _with_options(in_file, options)
-    _read_topology(written | options, config, draft, document.path if document else "")
+    _read_topology(written | options, config, builder, document.path if document else "")
     training = _read_training(document, config, options, scope)
     if "distributed_type" not in config:  # nothing that we saw says how the ranks share the model
         training = replace(training, settings=_without(training.settings, "train.strategy"))
     is_hidden = bool(scanned.unresolved or (path and not document))
-    rules = (_one_gpu_is_one_rank,) if not path and not is_hidden and not options.keys() & {*_KINDS} else ()
+    if not path and not is_hidden and not options.keys() & {*_KINDS}:
+        builder.rules.append(_one_gpu_is_one_rank)
     program = program_of(scanned.rest, "module" in options)
     return Launch(
-        merge(in_doubt(training) if is_hidden else training, draft.spec(rules=rules)),
+        merge(in_doubt(training) if is_hidden else training, builder.spec()),
         program,
         "no_python" not in options,
     )
@@ -108,7 +110,7 @@ def _read_training(
         return JobSpec()
     where = document.path if document else scope.located("accelerate launch")
     data = {"distributed_type": "MULTI_GPU"} | {key: value for key, value in config.items() if key not in _TOPOLOGY}
-    spec = read_named(Document(where, "yaml", (data,)), ())
+    spec = read_named(Document(where, "yaml", (data,)), (), scope)
     settings = _without(spec.settings, "launch.nproc", "launch.nnodes")
     spellings = dict(spec.spellings) if document else {}
     if precision := options.get("mixed_precision"):
@@ -117,37 +119,39 @@ def _read_training(
     return replace(spec, settings=settings, spellings=spellings, sources=spec.sources if document else ())
 
 
-def _read_topology(options: Mapping[str, Option], config: Mapping[str, Any], draft: Draft, path: str) -> None:
+def _read_topology(options: Mapping[str, Option], config: Mapping[str, Any], builder: OptionBuilder, path: str) -> None:
     kind = config.get("distributed_type")
     on_cpu = "cpu" in options or config.get("use_cpu") is True or kind == "MULTI_CPU"
     if on_cpu:
-        draft.put("launch.device", "cpu", "accelerate --cpu" if "cpu" in options else f"{path}: use_cpu")
+        builder.state("launch.device", "cpu", "accelerate --cpu" if "cpu" in options else f"{path}: use_cpu")
     if (gpus := options.get("gpu_ids")) and gpus.value != "all" and not is_unresolved(gpus.value):
-        draft.put("launch.env", {"CUDA_VISIBLE_DEVICES": gpus.value.strip("[]")}, draft.what(gpus))
+        builder.state("launch.env", {"CUDA_VISIBLE_DEVICES": gpus.value.strip("[]")}, builder.what(gpus))
     if "cpu" in options or kind is False or str(kind).upper() == "NO":  # YAML reads a bare NO as false
-        draft.put("launch.nproc", 1, "accelerate --cpu" if "cpu" in options else f"{path}: distributed_type")
+        builder.state("launch.nproc", 1, "accelerate --cpu" if "cpu" in options else f"{path}: distributed_type")
         return
-    draft.state("launch.nnodes", options.get("num_machines"))
-    _read_ranks(options.get("num_processes"), options.get("num_machines"), draft)
-    draft.state("launch.node_rank", options.get("machine_rank"))
-    draft.state("launch.master_addr", options.get("main_process_ip"))
-    draft.spell("launch.master_port", "--main_process_port=")
-    draft.state("launch.master_port", options.get("main_process_port"))
+    builder.read("launch.nnodes", options.get("num_machines"))
+    _read_ranks(options.get("num_processes"), options.get("num_machines"), builder)
+    builder.read("launch.node_rank", options.get("machine_rank"))
+    builder.read("launch.master_addr", options.get("main_process_ip"))
+    builder.spell("launch.master_port", "--main_process_port=")
+    builder.read("launch.master_port", options.get("main_process_port"))
     if "main_process_port" not in options:
-        draft.assume("launch.master_port", DEFAULT_PORT)
-    for key, setting in draft.settings.items():
+        builder.assume("launch.master_port", DEFAULT_PORT)
+    for key, setting in builder.settings.items():
         if setting.source.name.endswith(":"):  # a key of the file, not an option
-            draft.settings[key] = setting._replace(source=Source("config", setting.source.name.split()[-1][:-1], path))
+            builder.settings[key] = setting._replace(
+                source=Source("config", setting.source.name.split()[-1][:-1], path)
+            )
 
 
-def _read_ranks(processes: Option | None, machines: Option | None, draft: Draft) -> None:
+def _read_ranks(processes: Option | None, machines: Option | None, builder: OptionBuilder) -> None:
     """`num_processes` counts the ranks of all machines."""
     nodes, total = whole_number(machines) if machines else 1, whole_number(processes)
     if processes is None:
-        draft.assume("launch.nproc", "auto")
+        builder.assume("launch.nproc", "auto")
     elif nodes:
-        draft.state("launch.nproc", processes, lambda text: max(1, total // nodes) if total else text)
+        builder.read("launch.nproc", processes, lambda text: max(1, total // nodes) if total else text)
     else:
-        draft.unknown("launch.nproc", "accelerate's number of machines is not known yet")
+        builder.unknown("launch.nproc", "accelerate's number of machines is not known yet")
     option = processes or Option("", "--num_processes=")
-    draft.spellings["launch.nproc"] = lambda value, job: option.line(value * job.launch.nnodes)
+    builder.spellings["launch.nproc"] = lambda value, job: option.line(value * job.launch.nnodes)

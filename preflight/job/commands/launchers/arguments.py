@@ -2,29 +2,25 @@
 
 import os
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from preflight.job.commands.launchers.draft import Launch
-from preflight.job.commands.launchers.named import in_doubt, load_named, read_named
-from preflight.job.commands.manifests import CONFIG_SUFFIXES
-from preflight.job.dialects import read_flags
-from preflight.job.dialects.toolkit.tree import typed
+from preflight.job.builder import in_doubt
+from preflight.job.commands.kinds import CONFIG_SUFFIXES
+from preflight.job.commands.launchers.builder import Launch
+from preflight.job.configs import read_invocation
+from preflight.job.invocation import Invocation
 from preflight.job.merge import merge
-from preflight.job.scope import Scope, is_unresolved
+from preflight.job.scope import Scope
 from preflight.records.errors import InputError
-from preflight.records.job import Job
-from preflight.records.spec import JobSpec, Note, Setting, Spelling
+from preflight.records.spec import JobSpec, Note, Setting
 
 MAX_CONFIGS = 16
 
 _CONFIG_FLAG = (
     r"(job\.|train(ing)?_|exp_|run_|yaml_)?(c|cfg|conf|configs?)(_file|_path|_name)?|b|base|opt|hparams|recipe"
 )
-_DEEPSPEED_FLAGS = ("deepspeed", "deepspeed_config", "deepspeed_config_file", "ds_config")
-_NUMBER_FLAGS = {"b": "batch_size", "j": "workers"}  # as in torchvision's and timm's scripts
 
 
 class Arguments(NamedTuple):
@@ -44,16 +40,17 @@ def read_program(launch: Launch, scope: Scope) -> JobSpec:
     script = _script(program, launch.uses_python, scope)
     arguments = split_arguments(words)
     paths = _config_paths(arguments) or _hydra_config(script, arguments, scope)
-    spec = _read_configs(paths, arguments, scope)
-    is_config_unread = bool(paths) and not spec.sources
-    if not any(source.kind == "config" for source in spec.sources):  # no config took the flags in
-        spec = merge(spec, _read_flags(arguments, scope.located(os.path.basename(name))))
-    spec = merge(_read_deepspeed_config(arguments, spec, scope), spec)
+    call = Invocation(
+        program=name,
+        flags=arguments.flags,
+        overrides=tuple(arguments.overrides),
+        operands=tuple(arguments.operands),
+        configs=tuple(paths),
+    )
+    spec = read_invocation(call, scope)
     if hidden := next((word for word in arguments.operands if word.startswith("$") and word not in paths), None):
         note = Note(scope.located(f"{hidden} may hold more arguments, which were not read"))
         spec = merge(in_doubt(spec), JobSpec(notes=(note,)))
-    elif is_config_unread:
-        spec = in_doubt(spec)
     if script:
         spec = merge(spec, JobSpec({"launch.script": Setting(script, "stated", scope.source("the command"))}))
     return spec
@@ -134,67 +131,3 @@ def _hydra_config(script: str | None, arguments: Arguments, scope: Scope) -> lis
     return [
         next(filter(None, (scope.find(os.path.join(place, name)) for place in places)), os.path.join(places[0], name))
     ]
-
-
-def _read_configs(paths: list[str], arguments: Arguments, scope: Scope) -> JobSpec:
-    """Beside a config, a flag is an override of the key with its name."""
-    overrides = [f"{name}={_text(values)}" for name, values in _settings_flags(arguments).items()]
-    specs = []
-    for path in paths:
-        if path.endswith(".py"):
-            specs.append(JobSpec(notes=(Note(f"{path} is a config in Python, which is never run or read"),)))
-            continue
-        document, notes = load_named(path, scope)
-        specs.append(read_named(document, [*overrides, *arguments.overrides]) if document else JobSpec(notes=notes))
-    return merge(*specs)
-
-
-def _settings_flags(arguments: Arguments) -> dict[str, list[str]]:
-    flags = {}
-    for name, values in arguments.flags.items():
-        if name in _NUMBER_FLAGS and values and values[-1].isdigit():
-            flags[_NUMBER_FLAGS[name]] = values[-1:]
-        elif not re.fullmatch(r"(job\.)?(config|cfg)(_\w+)?|[a-z]|base|c[npd]", _plain(name)):
-            flags[name] = values
-    return flags
-
-
-def _text(values: list[str]) -> str:
-    return "true" if not values else values[0] if len(values) == 1 else f"[{', '.join(values)}]"
-
-
-def _read_flags(arguments: Arguments, where: str) -> JobSpec:
-    flags = {name: _text(values) for name, values in _settings_flags(arguments).items()}
-    words = {name.lstrip("+"): value for name, _, value in (word.partition("=") for word in arguments.overrides)}
-    if not flags and not words:
-        return JobSpec()
-    spec = read_flags(
-        {name: text if is_unresolved(text) else typed(text) for name, text in (flags | words).items()}, where
-    )
-    spellings = (
-        {key: _as_words(spelling, words) for key, spelling in spec.spellings.items()} if words else spec.spellings
-    )
-    return replace(spec, sources=(), spellings=spellings)
-
-
-def _as_words(spelling: Spelling, names: Container[str]) -> Spelling:
-    """A fix for a key that was given as `key=value` is written that way, not as a flag."""
-
-    def respelt(value: Any, job: Job) -> str | None:
-        line = spelling(value, job)
-        return line and re.sub(r"--([^\s=]+)[ =]", lambda flag: f"{flag[1]}=" if flag[1] in names else flag[0], line)
-
-    return respelt
-
-
-def _read_deepspeed_config(arguments: Arguments, so_far: JobSpec, scope: Scope) -> JobSpec:
-    """Unless the reader of the flags has followed it already."""
-    path = next(
-        (value for value in arguments.values(*_DEEPSPEED_FLAGS) if value.endswith(".json") or is_unresolved(value)),
-        None,
-    )
-    said = [*(setting.source.file for setting in so_far.settings.values()), *(note.text for note in so_far.notes)]
-    if not path or any(os.path.basename(path) in text for text in said):
-        return JobSpec()
-    document, notes = load_named(path, scope)
-    return read_named(document, ()) if document else JobSpec(notes=notes)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from preflight.job.commands.launchers import accelerate, python, torchrun
-from preflight.job.commands.launchers.draft import Launch
+from preflight.job.commands.launchers.builder import Launch
 from preflight.job.scope import Scope
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from preflight.job.commands.launchers.draft import DEFAULT_PORT, Draft, Launch, launcher_draft, program_of
+from preflight.job.commands.launchers.builder import DEFAULT_PORT, Launch, OptionBuilder, launcher_builder, program_of
 from preflight.job.commands.launchers.options import Grammar, Option, scan, whole_number
 from preflight.job.scope import Scope, is_unresolved
 from preflight.records.errors import InputError
@@ -21,63 +21,63 @@ GRAMMAR = Grammar(
 def read(words: Sequence[str], scope: Scope) -> Launch:
     scanned = scan(words, GRAMMAR)
     options = {name: option for name, option in scanned.options.items() if option.value != "-1"}  # its "not given"
-    draft = launcher_draft("deepspeed", scope)
-    draft.spell("launch.nproc", "--num_gpus=")
-    draft.spell("launch.master_port", "--master_port=")
-    _read_hostfile(options.get("hostfile"), draft)
+    builder = launcher_builder("deepspeed", scope)
+    builder.spell("launch.nproc", "--num_gpus=")
+    builder.spell("launch.master_port", "--master_port=")
+    _read_hostfile(options.get("hostfile"), builder)
     if scanned.unresolved:
-        draft.unknown("launch.nproc", f"deepspeed takes options from {scanned.unresolved}")
-    _read_gpus(options, draft)
-    draft.assume("launch.nproc", "auto")
-    draft.state("launch.nnodes", options.get("num_nodes"))
-    draft.state("launch.node_rank", options.get("node_rank"))
+        builder.unknown("launch.nproc", f"deepspeed takes options from {scanned.unresolved}")
+    _read_gpus(options, builder)
+    builder.assume("launch.nproc", "auto")
+    builder.read("launch.nnodes", options.get("num_nodes"))
+    builder.read("launch.node_rank", options.get("node_rank"))
     if "hostfile" in options:  # one node always meets at 127.0.0.1
-        draft.state("launch.master_addr", options.get("master_addr"))
-    draft.state("launch.master_port", options.get("master_port"))
+        builder.read("launch.master_addr", options.get("master_addr"))
+    builder.read("launch.master_port", options.get("master_port"))
     if "master_port" not in options and not scanned.unresolved:
-        draft.assume("launch.master_port", DEFAULT_PORT)
+        builder.assume("launch.master_port", DEFAULT_PORT)
     flag = None if "no_local_rank" in options else "--local_rank"
-    return Launch(draft.spec(), program_of(scanned.rest, "module" in options), "no_python" not in options, flag)
+    return Launch(builder.spec(), program_of(scanned.rest, "module" in options), "no_python" not in options, flag)
 
 
-def _read_hostfile(option: Option | None, draft: Draft) -> None:
+def _read_hostfile(option: Option | None, builder: OptionBuilder) -> None:
     if option is None:
         return
     try:
-        path, text = draft.scope.read(option.value)
+        path, text = builder.scope.read(option.value)
     except InputError:
-        draft.unknown("launch.nnodes", f"the hostfile is {option.value}")
+        builder.unknown("launch.nnodes", f"the hostfile is {option.value}")
         return
     if slots := re.findall(r"^[ \t]*[^\s#]+[ \t]+slots=([1-9]\d{0,3})\b", text, re.MULTILINE):
-        draft.put("launch.nnodes", len(slots), path)
-        draft.put("launch.nproc", max(map(int, slots)), path)
+        builder.state("launch.nnodes", len(slots), path)
+        builder.state("launch.nproc", max(map(int, slots)), path)
 
 
-def _read_gpus(options: Mapping[str, Option], draft: Draft) -> None:
+def _read_gpus(options: Mapping[str, Option], builder: OptionBuilder) -> None:
     """Each of these options makes deepspeed replace CUDA_VISIBLE_DEVICES."""
     count = options.get("num_gpus") or options.get("num_accelerators")
-    if draft.state("launch.nproc", count) and count:
+    if builder.read("launch.nproc", count) and count:
         ids = map(str, range(min(whole_number(count) or 0, MAX_GPUS)))
-        draft.put("launch.env", {"CUDA_VISIBLE_DEVICES": ",".join(ids)}, draft.what(count))
+        builder.state("launch.env", {"CUDA_VISIBLE_DEVICES": ",".join(ids)}, builder.what(count))
     elif include := options.get("include"):
-        _read_include(include, draft)
+        _read_include(include, builder)
     elif exclude := options.get("exclude"):
-        draft.unknown("launch.nproc", f"{draft.what(exclude)} leaves some GPUs out")
+        builder.unknown("launch.nproc", f"{builder.what(exclude)} leaves some GPUs out")
 
 
-def _read_include(option: Option, draft: Draft) -> None:
+def _read_include(option: Option, builder: OptionBuilder) -> None:
     """`host:0,1@other:0,1`"""
-    what, nodes = draft.what(option), option.value.split("@")
+    what, nodes = builder.what(option), option.value.split("@")
     if is_unresolved(option.value):
-        draft.unknown("launch.nproc", f"{what} is {option.value}")
+        builder.unknown("launch.nproc", f"{what} is {option.value}")
         return
-    draft.put("launch.nnodes", len(nodes), what)
+    builder.state("launch.nnodes", len(nodes), what)
     if gpus := list(dict.fromkeys(filter(None, nodes[0].partition(":")[2].split(",")))):
-        draft.put("launch.nproc", len(gpus), what)
-        draft.put("launch.env", {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}, what)
+        builder.state("launch.nproc", len(gpus), what)
+        builder.state("launch.env", {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}, what)
 
     def first_gpus(count: int) -> str:
         ids = ",".join(gpus[:count] if count <= len(gpus) else map(str, range(count)))
         return "@".join(f"{node.partition(':')[0]}:{ids}" for node in nodes)
 
-    draft.spell("launch.nproc", option.lead, first_gpus)
+    builder.spell("launch.nproc", option.lead, first_gpus)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from preflight.inputs import scalars
-from preflight.job.commands.launchers.draft import Draft
+from preflight.job.commands.launchers.builder import OptionBuilder
 from preflight.job.commands.launchers.options import Grammar, Option, scan
 from preflight.job.scope import Scope
 from preflight.records.spec import JobSpec, Note
@@ -24,22 +24,22 @@ def read(words: Sequence[str], scope: Scope) -> tuple[JobSpec, tuple[str, ...], 
     """What the container is given, the command inside it, and that command's scope."""
     scanned = scan(words, GRAMMAR)
     options = scanned.options
-    draft = Draft("docker run", scope)
+    builder = OptionBuilder("docker run", scope)
     for key, name in (("resources.memory", "memory"), ("resources.shm", "shm_size")):
-        draft.state(key, options.get(name), size)
-        draft.spell(key, f"--{name.replace('_', '-')}=", size_text)
-    draft.state("resources.cpus", options.get("cpus"))
+        builder.read(key, options.get(name), size)
+        builder.spell(key, f"--{name.replace('_', '-')}=", size_text)
+    builder.read("resources.cpus", options.get("cpus"))
     mounts = [option.value for name, option in scanned.in_order if name in ("volume", "mount", "tmpfs")]
     shares_ipc = "ipc" in options and options["ipc"].value not in ("private", "shareable")
     settle_shm(
-        draft,
+        builder,
         shares_ipc or any("/dev/shm" in mount for mount in mounts),
         bool(scanned.unresolved) or "shm_size" in options,
     )
     if "gpus" in options:
-        _read_gpus(options["gpus"], draft)
+        _read_gpus(options["gpus"], builder)
     elif not scanned.unresolved and not options.keys() & {"runtime", "device"}:
-        note_no_gpu(draft, "--gpus all")
+        note_no_gpu(builder, "--gpus all")
     assignments = (option.value.partition("=") for name, option in scanned.in_order if name == "env")
     variables = {name: value if equals else scope.variable(name) for name, equals, value in assignments}
     inside = container_scope(scope).exporting({name: value for name, value in variables.items() if value is not None})
@@ -48,7 +48,7 @@ def read(words: Sequence[str], scope: Scope) -> tuple[JobSpec, tuple[str, ...], 
     )
     inside = inside.entering(options["workdir"].value) if "workdir" in options else inside
     entrypoint = (options["entrypoint"].value,) if "entrypoint" in options else ()
-    return draft.spec(scheduler="docker"), (*entrypoint, *scanned.rest[1:]), inside
+    return builder.spec(scheduler="docker"), (*entrypoint, *scanned.rest[1:]), inside
 
 
 def container_scope(outside: Scope) -> Scope:
@@ -62,28 +62,28 @@ def with_binds(scope: Scope, volumes: Iterable[str], folder: str) -> Scope:
     return scope._replace(binds=tuple(binds))
 
 
-def settle_shm(draft: Draft, is_replaced: bool, is_given: bool) -> None:
+def settle_shm(builder: OptionBuilder, is_replaced: bool, is_given: bool) -> None:
     """`is_replaced`: the container sees another /dev/shm than its own, and a size for its own has no effect."""
     if is_replaced:
-        draft.settings.pop("resources.shm", None)
-        del draft.spellings["resources.shm"]
+        builder.settings.pop("resources.shm", None)
+        del builder.spellings["resources.shm"]
     elif not is_given:
-        draft.assume("resources.shm", DEFAULT_SHM)
+        builder.assume("resources.shm", DEFAULT_SHM)
 
 
-def note_no_gpu(draft: Draft, cure: str) -> None:
-    text = draft.scope.located("the container asks for no GPU")
-    draft.notes.append(Note(text, f"add `{cure}`, or pass --set launch.device=cpu", "launch.device"))
+def note_no_gpu(builder: OptionBuilder, cure: str) -> None:
+    text = builder.scope.located("the container asks for no GPU")
+    builder.notes.append(Note(text, f"add `{cure}`, or pass --set launch.device=cpu", "launch.device"))
 
 
-def _read_gpus(option: Option, draft: Draft) -> None:
+def _read_gpus(option: Option, builder: OptionBuilder) -> None:
     """`all`, `2`, `"device=0,1"`, `all,capabilities=utility`"""
     value = option.value.strip("\"'")
     if devices := re.search(r"device=([^=\"']*?)(,\w+=|[\"']|$)", value):
         value = devices[1] if "$" in devices[1] or devices[1] == "all" else str(devices[1].count(",") + 1)
     count = value.removeprefix("count=").partition(",")[0]
     if count not in ("all", "-1") and "=" not in count:
-        draft.state("resources.gpus", option._replace(value=count))
+        builder.read("resources.gpus", option._replace(value=count))
 
 
 def size(text: str) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from preflight.job.commands.launchers.draft import Draft, Launch
+from preflight.job.commands.launchers.builder import Launch, OptionBuilder
 from preflight.job.scope import Scope, is_unresolved
 
 
@@ -15,8 +15,8 @@ def read_full(words: Sequence[str], scope: Scope) -> Launch:
 
 
 def _read(method: str, words: Sequence[str], scope: Scope) -> Launch:
-    draft = Draft("litgpt", scope)
-    draft.put("model.method", method, "the litgpt command", "framework")
+    builder = OptionBuilder("litgpt", scope)
+    builder.state("model.method", method, "the litgpt command", "framework")
     if words and not words[0].startswith("-") and not is_unresolved(words[0]):
-        draft.put("model.path", words[0], "the litgpt command")
-    return Launch(draft.spec(), ("litgpt", *words), uses_python=False)
+        builder.state("model.path", words[0], "the litgpt command")
+    return Launch(builder.spec(), ("litgpt", *words), uses_python=False)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from preflight.job.commands.launchers.draft import FREE_PORT, Launch, launcher_draft
+from preflight.job.commands.launchers.builder import FREE_PORT, Launch, launcher_builder
 from preflight.job.commands.launchers.options import from_variable
 from preflight.job.scope import Scope
 
@@ -16,11 +16,11 @@ _VARIABLES = {
 
 
 def read(words: Sequence[str], scope: Scope) -> Launch:
-    draft = launcher_draft("llamafactory-cli", scope)
+    builder = launcher_builder("llamafactory-cli", scope)
     for key, (name, default) in _VARIABLES.items():
-        draft.spell(key, f"{name}=")
+        builder.spell(key, f"{name}=")
         if option := from_variable(scope, name):
-            draft.state(key, option)
+            builder.read(key, option)
         else:
-            draft.assume(key, default)
-    return Launch(draft.spec(), ("-m", "llamafactory.launcher", *words))
+            builder.assume(key, default)
+    return Launch(builder.spec(), ("-m", "llamafactory.launcher", *words))

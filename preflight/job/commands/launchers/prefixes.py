@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
-from preflight.job.commands.launchers.draft import launcher_draft
+from preflight.job.commands.launchers.builder import launcher_builder
 from preflight.job.commands.launchers.options import Grammar, Option, assignment, assignments, scan, whole_number
 from preflight.job.commands.launchers.python import is_interpreter, without_options
 from preflight.job.merge import merge
@@ -157,18 +157,18 @@ def _mpirun(command: Command, words: tuple[str, ...]) -> Command:
     start = next((at for at, word in enumerate(words) if is_interpreter(word) or word.endswith((".py", ".sh"))), None)
     own, rest = (words, ()) if start is None else (words[:start], words[start:])
     options = {flag.lstrip("-"): Option(value, f"{flag} ") for flag, value in pairwise(own)}
-    draft = launcher_draft("mpirun", command.scope)
+    builder = launcher_builder("mpirun", command.scope)
     total = options.get("np") or options.get("n")
     each = next((options[name] for name in ("npernode", "N", "ppn") if name in options), None)
     if each or not options.keys() & {"H", "host", "hosts", "hostfile", "machinefile", "f", "map-by"}:
-        draft.state("launch.nproc", each or total)
+        builder.read("launch.nproc", each or total)
     else:
-        draft.unknown("launch.nproc", "mpirun spreads the ranks over its hosts")
+        builder.unknown("launch.nproc", "mpirun spreads the ranks over its hosts")
     if (ranks := whole_number(total)) and (per_node := whole_number(each)):
-        draft.put("launch.nnodes", -(-ranks // per_node), "mpirun")
+        builder.state("launch.nnodes", -(-ranks // per_node), "mpirun")
     exported = (value for flag, value in pairwise(own) if flag == "-x")
     scope = command.scope.exporting(assignments(exported))
-    return command._replace(words=rest, scope=scope, tasks=draft.spec())
+    return command._replace(words=rest, scope=scope, tasks=builder.spec())
 
 
 def _docker(command: Command, words: tuple[str, ...]) -> Command:

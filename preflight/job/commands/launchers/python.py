@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from preflight.job.commands.launchers.draft import Draft, Launch
+from preflight.job.commands.launchers.builder import Launch, OptionBuilder
 from preflight.job.scope import Scope
 
 
@@ -24,6 +24,6 @@ def without_options(words: Sequence[str]) -> tuple[str, ...]:
 
 
 def read(words: Sequence[str], scope: Scope) -> Launch:
-    draft = Draft("python", scope)
-    draft.put("launch.launcher", "none", "the launch command")
-    return Launch(draft.spec(), without_options(words))
+    builder = OptionBuilder("python", scope)
+    builder.state("launch.launcher", "none", "the launch command")
+    return Launch(builder.spec(), without_options(words))

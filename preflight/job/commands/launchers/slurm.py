@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from preflight.job.commands.launchers.draft import Draft, launcher_draft
+from preflight.job.commands.launchers.builder import OptionBuilder, launcher_builder
 from preflight.job.commands.launchers.options import Grammar, Option, assignments, from_variable, whole_number
 from preflight.job.scope import Scope, is_unresolved
 from preflight.records.spec import JobSpec
@@ -65,29 +65,29 @@ def _layout(own: Mapping[str, Option], scope: Scope) -> Layout:
 
 def read_request(program: str, options: Mapping[str, Option], scope: Scope) -> tuple[JobSpec, Scope]:
     """What is asked for on each node, and the scope with the variables that Slurm then sets."""
-    draft = Draft(program, scope)
+    builder = OptionBuilder(program, scope)
     layout = _layout(options, scope)
     lead = "#SBATCH --" if program == "sbatch" else "--"
-    draft.spell("resources.memory", f"{lead}mem=", flag_size)
-    draft.spell("resources.gpus", f"{lead}gpus-per-node=")
-    draft.spell("resources.cpus", f"{lead}cpus-per-task=", lambda cpus: -(-round(cpus) // (layout.tasks or 1)))
-    gpus = _read_gpus(options, layout, draft)
-    cpus = _per_node(draft, "resources.cpus", options, {"cpus_per_task": layout.tasks, "cpus_per_gpu": gpus})
+    builder.spell("resources.memory", f"{lead}mem=", flag_size)
+    builder.spell("resources.gpus", f"{lead}gpus-per-node=")
+    builder.spell("resources.cpus", f"{lead}cpus-per-task=", lambda cpus: -(-round(cpus) // (layout.tasks or 1)))
+    gpus = _read_gpus(options, layout, builder)
+    cpus = _per_node(builder, "resources.cpus", options, {"cpus_per_task": layout.tasks, "cpus_per_gpu": gpus})
     if "exclusive" in options:  # the job gets every CPU of the node
-        draft.settings.pop("resources.cpus", None)
+        builder.settings.pop("resources.cpus", None)
         cpus = None
         if gpus:  # and every GPU, which may be more than it asks for
-            draft.settings["resources.gpus"] = draft.settings["resources.gpus"]._replace(origin="guessed")
+            builder.settings["resources.gpus"] = builder.settings["resources.gpus"]._replace(origin="guessed")
     elif not any(name.startswith(("cpus_", "gpus", "gres")) for name in options):
         cpus = whole_number(from_variable(scope, "SLURM_CPUS_PER_TASK")) or 1
         cpus = layout.tasks and cpus * layout.tasks
-    _per_node(draft, "resources.memory", options, {"mem": 1, "mem_per_cpu": cpus, "mem_per_gpu": gpus})
+    _per_node(builder, "resources.memory", options, {"mem": 1, "mem_per_cpu": cpus, "mem_per_gpu": gpus})
     if "nodes" in options and layout.nodes:
-        draft.put("launch.nnodes", layout.nodes, draft.what(options["nodes"]), "framework")
+        builder.state("launch.nnodes", layout.nodes, builder.what(options["nodes"]), "framework")
     scope = scope.inheriting(_variables(options, layout, gpus, scope))
     if "export" in options:
         scope = scope.exporting(assignments(options["export"].value.split(",")))
-    return draft.spec(scheduler="slurm"), scope.entering(options["chdir"].value) if "chdir" in options else scope
+    return builder.spec(scheduler="slurm"), scope.entering(options["chdir"].value) if "chdir" in options else scope
 
 
 def _variables(options: Mapping[str, Option], layout: Layout, gpus: int | None, scope: Scope) -> dict[str, str]:
@@ -105,15 +105,17 @@ def _variables(options: Mapping[str, Option], layout: Layout, gpus: int | None, 
     return variables | ({"SLURM_GPUS_ON_NODE": str(gpus)} if gpus else {})
 
 
-def _read_gpus(options: Mapping[str, Option], layout: Layout, draft: Draft) -> int | None:
+def _read_gpus(options: Mapping[str, Option], layout: Layout, builder: OptionBuilder) -> int | None:
     shares: dict[str, float | None] = {"gres": 1, "gpus_per_node": 1, "gpus_per_task": layout.tasks}
     shares["gpus"] = 1 / layout.nodes if layout.nodes else None
     if "gres" in options and not re.search(r"(^|,)(gres[:/])?gpu\b|\$", options["gres"].value):
         del shares["gres"]
-    return _per_node(draft, "resources.gpus", options, shares)
+    return _per_node(builder, "resources.gpus", options, shares)
 
 
-def _per_node(draft: Draft, key: str, options: Mapping[str, Option], shares: Mapping[str, float | None]) -> int | None:
+def _per_node(
+    builder: OptionBuilder, key: str, options: Mapping[str, Option], shares: Mapping[str, float | None]
+) -> int | None:
     """Reads the first of these options that is given. `shares` says how many times a node gets each."""
     name = next((name for name in shares if name in options), None)
     if name is None:
@@ -123,10 +125,10 @@ def _per_node(draft: Draft, key: str, options: Mapping[str, Option], shares: Map
     if is_memory and re.fullmatch(r"0+[KMGT]?B?", option.value, re.IGNORECASE):  # all that the node has
         return None
     if not times:
-        draft.unknown(key, f"{draft.what(option)} depends on what Slurm grants")
+        builder.unknown(key, f"{builder.what(option)} depends on what Slurm grants")
         return None
     parse = _size if is_memory else _gpu_count if key == "resources.gpus" else _count
-    if not draft.state(key, option, lambda text: int(-(-parse(text) * times // 1))):
+    if not builder.read(key, option, lambda text: int(-(-parse(text) * times // 1))):
         return None
     kind = option.value.rpartition(":")[0] if key == "resources.gpus" and "," not in option.value else ""
 
@@ -134,8 +136,8 @@ def _per_node(draft: Draft, key: str, options: Mapping[str, Option], shares: Map
         each = int(-(-value // times))
         return flag_size(each) if is_memory else f"{kind or 'gpu'}:{each}" if kind or name == "gres" else str(each)
 
-    draft.spell(key, option.lead, written)
-    return int(draft.settings[key].value)
+    builder.spell(key, option.lead, written)
+    return int(builder.settings[key].value)
 
 
 def _count(text: str) -> int:
@@ -160,19 +162,21 @@ def _size(text: str) -> int:
 
 def read_tasks(options: Mapping[str, Option], scope: Scope) -> JobSpec:
     """The tasks of an `srun`, which are the ranks where no launcher follows."""
-    draft = launcher_draft("srun", scope)
+    builder = launcher_builder("srun", scope)
     layout = _layout(options, scope)
     if layout.nodes:
-        draft.put("launch.nnodes", layout.nodes, "srun's nodes", "stated" if layout.is_certain else "guessed")
+        builder.state("launch.nnodes", layout.nodes, "srun's nodes", "stated" if layout.is_certain else "guessed")
     if layout.option is None or layout.option.value == "1":  # one task may start the ranks by itself
-        return draft.spec()
+        return builder.spec()
     if layout.tasks is None or is_unresolved(layout.option.value):
-        draft.unknown("launch.nproc", f"{draft.what(layout.option)} is {layout.option.value}")
+        builder.unknown("launch.nproc", f"{builder.what(layout.option)} is {layout.option.value}")
     elif layout.tasks > 1:
-        draft.put("launch.nproc", layout.tasks, draft.what(layout.option), "stated" if layout.is_certain else "guessed")
+        builder.state(
+            "launch.nproc", layout.tasks, builder.what(layout.option), "stated" if layout.is_certain else "guessed"
+        )
     option = layout.option
     is_total = "node" not in option.lead.lower()
     if not option.lead.startswith("-"):
         option = Option("", ("#SBATCH " if scope.file else "") + ("--ntasks=" if is_total else "--ntasks-per-node="))
-    draft.spellings["launch.nproc"] = lambda value, job: option.line(value * job.launch.nnodes if is_total else value)
-    return draft.spec()
+    builder.spellings["launch.nproc"] = lambda value, job: option.line(value * job.launch.nnodes if is_total else value)
+    return builder.spec()

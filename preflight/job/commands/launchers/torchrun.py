@@ -2,7 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
-from preflight.job.commands.launchers.draft import DEFAULT_PORT, FREE_PORT, Draft, Launch, launcher_draft, program_of
+from preflight.job.commands.launchers.builder import (
+    DEFAULT_PORT,
+    FREE_PORT,
+    Launch,
+    OptionBuilder,
+    launcher_builder,
+    program_of,
+)
 from preflight.job.commands.launchers.options import Grammar, Option, Scanned, from_variable, scan, whole_number
 from preflight.job.scope import Scope, is_unresolved
 from preflight.records.job import Job
@@ -18,48 +25,48 @@ GRAMMAR = Grammar(_SWITCHES, {"m": "module", "h": "help"}, (*_SWITCHES, *_VALUED
 
 
 def read(words: Sequence[str], scope: Scope) -> Launch:
-    return read_scanned(scan(words, GRAMMAR), launcher_draft("torchrun", scope))
+    return read_scanned(scan(words, GRAMMAR), launcher_builder("torchrun", scope))
 
 
 def read_legacy(words: Sequence[str], scope: Scope) -> Launch:
     scanned = scan(words, GRAMMAR)
-    launch = read_scanned(scanned, launcher_draft("torch.distributed.launch", scope))
+    launch = read_scanned(scanned, launcher_builder("torch.distributed.launch", scope))
     return launch if "use_env" in scanned.options else launch._replace(local_rank_flag="--local-rank")
 
 
-def read_scanned(scanned: Scanned, draft: Draft) -> Launch:
+def read_scanned(scanned: Scanned, builder: OptionBuilder) -> Launch:
     """Also for the launchers that hand their options to torchrun."""
-    presets = {name: from_variable(draft.scope, f"PET_{name.upper()}") for name in GRAMMAR.shortened}
+    presets = {name: from_variable(builder.scope, f"PET_{name.upper()}") for name in GRAMMAR.shortened}
     options = {name: option for name, option in presets.items() if option} | scanned.options
     if scanned.unresolved and "nproc_per_node" not in options:
-        draft.unknown("launch.nproc", f"{draft.name} takes options from {scanned.unresolved}")
-    rules = _read_ranks(options, draft)
+        builder.unknown("launch.nproc", f"{builder.program} takes options from {scanned.unresolved}")
+    builder.rules += _read_ranks(options, builder)
     if not scanned.unresolved or "master_port" in options or "rdzv_endpoint" in options:
-        _read_rendezvous(options, draft)
+        _read_rendezvous(options, builder)
     if _is_on(options, "run_path"):  # otherwise each rank is a fresh interpreter, whatever the start method
-        draft.state("launch.start_method", options.get("start_method"))
-    draft.assume("launch.start_method", "spawn" if _is_on(options, "run_path") else "exec")
+        builder.read("launch.start_method", options.get("start_method"))
+    builder.assume("launch.start_method", "spawn" if _is_on(options, "run_path") else "exec")
     program = program_of(scanned.rest, _is_on(options, "module"))
-    return Launch(draft.spec(rules=rules), program, uses_python=not _is_on(options, "no_python"))
+    return Launch(builder.spec(), program, uses_python=not _is_on(options, "no_python"))
 
 
 def _is_on(options: Mapping[str, Option], name: str) -> bool:
     return bool(whole_number(options.get(name)))
 
 
-def _read_ranks(options: Mapping[str, Option], draft: Draft) -> tuple[Rule, ...]:
-    draft.spell("launch.nproc", "--nproc_per_node=")  # the one spelling that every release takes
-    draft.spell("launch.nnodes", "--nnodes=")
+def _read_ranks(options: Mapping[str, Option], builder: OptionBuilder) -> tuple[Rule, ...]:
+    builder.spell("launch.nproc", "--nproc_per_node=")  # the one spelling that every release takes
+    builder.spell("launch.nnodes", "--nnodes=")
     count = options.get("nproc_per_node")
-    draft.state("launch.nproc", count, lambda text: "auto" if text in ("cpu", "xpu", "npu") else text)
-    draft.assume("launch.nproc", 1)
+    builder.read("launch.nproc", count, lambda text: "auto" if text in ("cpu", "xpu", "npu") else text)
+    builder.assume("launch.nproc", 1)
     # An elastic job, `MIN:MAX`, starts once its minimum is there, which shards a model the least.
-    draft.state("launch.nnodes", options.get("nnodes"), lambda text: text.partition(":")[0])
+    builder.read("launch.nnodes", options.get("nnodes"), lambda text: text.partition(":")[0])
     if "nnodes" not in options:
-        draft.assume("launch.nnodes", 1)
+        builder.assume("launch.nnodes", 1)
     if count is None or count.value not in ("cpu", "auto"):
         return ()
-    source = draft.settings["launch.nproc"].source
+    source = builder.settings["launch.nproc"].source
 
     def one_per_cpu(job: Job, machine: Machine) -> Mapping[str, Setting]:
         has_gpus = machine.visible_gpus != () or machine.accelerator
@@ -70,46 +77,46 @@ def _read_ranks(options: Mapping[str, Option], draft: Draft) -> tuple[Rule, ...]
     return (one_per_cpu,)
 
 
-def _read_rendezvous(options: Mapping[str, Option], draft: Draft) -> None:
+def _read_rendezvous(options: Mapping[str, Option], builder: OptionBuilder) -> None:
     backend = options["rdzv_backend"].value if "rdzv_backend" in options else "static"
     endpoint = options.get("rdzv_endpoint")
     if _is_on(options, "standalone"):
-        draft.put("launch.master_port", FREE_PORT, draft.what(options["standalone"]))
+        builder.state("launch.master_port", FREE_PORT, builder.what(options["standalone"]))
         return
     if backend == "static":
-        draft.state("launch.node_rank", options.get("node_rank"))
+        builder.read("launch.node_rank", options.get("node_rank"))
     if backend == "static" and not (endpoint and endpoint.value):
-        _read_master(options, draft)
+        _read_master(options, builder)
     elif backend in ("static", "c10d"):  # any other backend meets at a server of its own
-        _read_endpoint(endpoint or Option("", "--rdzv_endpoint="), draft, C10D_PORT if backend == "c10d" else None)
+        _read_endpoint(endpoint or Option("", "--rdzv_endpoint="), builder, C10D_PORT if backend == "c10d" else None)
 
 
-def _read_master(options: Mapping[str, Option], draft: Draft) -> None:
-    draft.spell("launch.master_addr", "--master_addr=")
-    draft.spell("launch.master_port", "--master_port=")
+def _read_master(options: Mapping[str, Option], builder: OptionBuilder) -> None:
+    builder.spell("launch.master_addr", "--master_addr=")
+    builder.spell("launch.master_port", "--master_port=")
     for name, default in (("master_addr", "127.0.0.1"), ("master_port", DEFAULT_PORT)):
         if name in options:
-            draft.state(f"launch.{name}", options[name])
+            builder.read(f"launch.{name}", options[name])
         else:
-            draft.assume(f"launch.{name}", default)
+            builder.assume(f"launch.{name}", default)
 
 
-def _read_endpoint(endpoint: Option, draft: Draft, default_port: int | None) -> None:
+def _read_endpoint(endpoint: Option, builder: OptionBuilder, default_port: int | None) -> None:
     host, colon, port = endpoint.value.rpartition(":")
     if not colon or endpoint.value.endswith("]"):
         host, port = endpoint.value, ""
     if host:
-        draft.state("launch.master_addr", endpoint._replace(value=host.strip("[]")))
+        builder.read("launch.master_addr", endpoint._replace(value=host.strip("[]")))
     else:
-        draft.assume("launch.master_addr", "localhost")
+        builder.assume("launch.master_addr", "localhost")
     if port:
-        draft.state("launch.master_port", endpoint._replace(value=port))
+        builder.read("launch.master_port", endpoint._replace(value=port))
     elif default_port and not is_unresolved(host):
-        draft.assume("launch.master_port", default_port)
+        builder.assume("launch.master_port", default_port)
 
     def line(new_host: object, new_port: object) -> str:
         text = f"{new_host}:{new_port}" if new_port != "" else str(new_host)
         return f'{endpoint.lead}"{text}"' if is_unresolved(text) else endpoint.line(text)
 
-    draft.spellings["launch.master_addr"] = lambda value, job: line(value, port)
-    draft.spellings["launch.master_port"] = lambda value, job: line(host or "localhost", value)
+    builder.spellings["launch.master_addr"] = lambda value, job: line(value, port)
+    builder.spellings["launch.master_port"] = lambda value, job: line(host or "localhost", value)

@@ -6,22 +6,22 @@ from collections.abc import Sequence
 from glob import escape, glob
 
 from preflight.job.commands.launchers import torchrun
-from preflight.job.commands.launchers.draft import Launch, launcher_draft
+from preflight.job.commands.launchers.builder import Launch, launcher_builder
 from preflight.job.commands.launchers.options import ON, Option, scan
 from preflight.job.scope import Scope
 
 
 def read(words: Sequence[str], scope: Scope) -> Launch:
     scanned = scan(words, torchrun.GRAMMAR)
-    draft = launcher_draft("tune", scope)
+    builder = launcher_builder("tune", scope)
     recipe, arguments = scanned.rest[0] if scanned.rest else "", scanned.rest[1:]
     is_builtin = "/" not in recipe and "." not in recipe
     if is_builtin and recipe.endswith(("_distributed", "_single_device")):
-        draft.put("train.strategy", "fsdp" if recipe.endswith("_distributed") else "ddp", f"tune run {recipe}")
-        draft.spellings["train.strategy"] = lambda value, job: _recipe_for(value, recipe, job.launch.nproc)
+        builder.state("train.strategy", "fsdp" if recipe.endswith("_distributed") else "ddp", f"tune run {recipe}")
+        builder.spellings["train.strategy"] = lambda value, job: _recipe_for(value, recipe, job.launch.nproc)
     if "rdzv_endpoint" not in scanned.options:
         scanned.options["standalone"] = Option(ON, "tune run")
-    launch = torchrun.read_scanned(scanned, draft)
+    launch = torchrun.read_scanned(scanned, builder)
     folder = _installed_recipes(scope)
     if folder:
         arguments = tuple(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from preflight.job.commands.launchers.draft import Launch
+from preflight.job.commands.launchers.builder import Launch
 from preflight.job.scope import Scope
 from preflight.records.spec import JobSpec
 

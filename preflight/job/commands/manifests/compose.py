@@ -9,7 +9,7 @@ from typing import Any
 
 from preflight.inputs.documents import Document
 from preflight.job.commands.launchers import docker
-from preflight.job.commands.launchers.draft import Draft
+from preflight.job.commands.launchers.builder import OptionBuilder
 from preflight.job.commands.launchers.options import assignments
 from preflight.job.commands.manifests.container import read_container, with_a_rank_per_gpu
 from preflight.job.commands.manifests.fields import at, items, mapping, option, text
@@ -137,30 +137,30 @@ def _has_gpus(service: dict[str, Any]) -> bool:
 
 
 def _read_request(service: dict[str, Any], scope: Scope) -> JobSpec:
-    draft = Draft("Compose", scope)
+    builder = OptionBuilder("Compose", scope)
     memory = option(service, *_LIMITS, "memory") or option(service, "mem_limit")
-    draft.state("resources.memory", memory, docker.size)
-    draft.state("resources.shm", option(service, "shm_size"), docker.size)
+    builder.read("resources.memory", memory, docker.size)
+    builder.read("resources.shm", option(service, "shm_size"), docker.size)
     cpus = option(service, *_LIMITS, "cpus") or option(service, "cpus")
-    draft.state("resources.cpus", cpus)
-    draft.spellings |= {
+    builder.read("resources.cpus", cpus)
+    builder.spellings |= {
         "resources.memory": lambda size, job: _line(memory.name if memory else "mem_limit", docker.size_text(size)),
         "resources.shm": lambda size, job: f"shm_size: {docker.size_text(size)}",
         "resources.cpus": lambda count, job: _line(cpus.name if cpus else "cpus", f'"{count:g}"'),
     }
     mounts = [*_volumes(service), *map(text, _entries(service, "tmpfs"))]
     is_replaced = text(service, "ipc") not in ("", "private", "shareable") or any("/dev/shm" in one for one in mounts)
-    docker.settle_shm(draft, is_replaced, is_given="shm_size" in service or "extends" in service)
+    docker.settle_shm(builder, is_replaced, is_given="shm_size" in service or "extends" in service)
     device = next(iter(_devices(service)), None)
     if ids := items(device, "device_ids"):
         if not any("all" in text(one) or "$" in text(one) for one in ids):
-            draft.put("resources.gpus", sum(text(one).count(",") + 1 for one in ids), "device_ids")
+            builder.state("resources.gpus", sum(text(one).count(",") + 1 for one in ids), "device_ids")
     elif text(device, "count") not in ("all", "-1"):
-        draft.state("resources.gpus", option(device, "count"))
-    draft.spellings["resources.gpus"] = lambda count, job: f"devices: [{{capabilities: [gpu], count: {count}}}]"
+        builder.read("resources.gpus", option(device, "count"))
+    builder.spellings["resources.gpus"] = lambda count, job: f"devices: [{{capabilities: [gpu], count: {count}}}]"
     if not _has_gpus(service) and "extends" not in service:
-        docker.note_no_gpu(draft, "gpus: all")
-    return draft.spec(scheduler="docker")
+        docker.note_no_gpu(builder, "gpus: all")
+    return builder.spec(scheduler="docker")
 
 
 def _line(path: str, value: str) -> str:

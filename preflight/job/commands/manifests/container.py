@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from preflight.job.commands.launchers import read_command
-from preflight.job.commands.launchers.draft import Draft
-from preflight.job.commands.launchers.named import load_named, read_named
+from preflight.job.commands.kinds import CONFIG_SUFFIXES
+from preflight.job.commands.launchers.builder import OptionBuilder
 from preflight.job.commands.launchers.options import Option, whole_number
 from preflight.job.commands.launchers.prefixes import Command
 from preflight.job.commands.launchers.surroundings import read_surroundings
-from preflight.job.commands.manifests import CONFIG_SUFFIXES
+from preflight.job.commands.reader import read_command
+from preflight.job.configs import load_named, read_named
 from preflight.job.merge import merge
 from preflight.job.scope import Scope
 from preflight.records.job import Job
@@ -52,18 +52,18 @@ def _read_configs(paths: Sequence[str], scope: Scope) -> JobSpec:
     """Some images are told of their config by a variable, or look for it where it is mounted."""
     paths = [path for path in dict.fromkeys(paths) if path.endswith(CONFIG_SUFFIXES)]
     documents = [load_named(path, scope)[0] for path in paths[:MAX_CONFIGS]]
-    return merge(*(read_named(document, ()) for document in documents if document))
+    return merge(*(read_named(document, (), scope) for document in documents if document))
 
 
 def _read_variables(scope: Scope, line: str) -> JobSpec:
     """Other scripts take their settings from variables with the usual names."""
-    draft = Draft("env", scope)
+    builder = OptionBuilder("env", scope)
     for key, pattern in _VARIABLES.items():
         name = next((name for name in scope.exported if re.fullmatch(pattern, name)), None)
         if name and (number := whole_number(Option(scope.exported[name], ""))):
-            draft.put(key, number, name, "guessed")
-            draft.spellings[key] = partial(_variable_line, line, name)
-    return draft.spec()
+            builder.state(key, number, name, "guessed")
+            builder.spellings[key] = partial(_variable_line, line, name)
+    return builder.spec()
 
 
 def _variable_line(line: str, name: str, value: int, job: Job) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from preflight.job.commands.launchers.draft import Draft
+from preflight.job.commands.launchers.builder import OptionBuilder
 from preflight.job.commands.launchers.options import Option, whole_number
 from preflight.job.commands.manifests.fields import mapping, option
 from preflight.job.scope import Scope
@@ -47,22 +47,22 @@ def with_replicas(spec: JobSpec, owner: dict[str, Any], scope: Scope) -> JobSpec
     """The manifest's own fields, where the command takes its numbers from them or has none."""
     if not (nodes := _nodes(owner)):
         return spec
-    draft = Draft("PyTorchJob", scope)
+    builder = OptionBuilder("PyTorchJob", scope)
 
     def is_open(key: str, variable: str) -> bool:
         if key not in spec.settings:
             return not any(note.key == key for note in spec.notes)
-        return spec.settings[key].source.name.endswith(variable) and variable not in scope.exported
+        return spec.settings[key].source.name == variable and variable not in scope.exported
 
     if is_open("launch.nnodes", "PET_NNODES"):
-        draft.state("launch.nnodes", nodes)
-        draft.spellings["launch.nnodes"] = lambda count, job: f"# let {nodes.name} come to {count}"
+        builder.read("launch.nnodes", nodes)
+        builder.spellings["launch.nnodes"] = lambda count, job: f"# let {nodes.name} come to {count}"
     if is_open("launch.nproc", "PET_NPROC_PER_NODE"):
-        draft.state("launch.nproc", _ranks(owner), lambda written: "auto" if written == "cpu" else written)
-        if spec.value("launch.launcher") in (None, "none") and (ranks := draft.settings.get("launch.nproc")):
-            draft.settings["launch.nproc"] = ranks._replace(origin="guessed")  # only a launcher acts on it
+        builder.read("launch.nproc", _ranks(owner), lambda written: "auto" if written == "cpu" else written)
+        if spec.value("launch.launcher") in (None, "none") and (ranks := builder.settings.get("launch.nproc")):
+            builder.settings["launch.nproc"] = ranks._replace(origin="guessed")  # only a launcher acts on it
         if spec.value("launch.launcher") != "none":
             field = "numProcPerNode" if owner.get("kind") == "TrainJob" else "nprocPerNode"
-            draft.spellings["launch.nproc"] = lambda count, job: f'{field}: "{count}"'
-    settings, spellings = {**spec.settings, **draft.settings}, {**spec.spellings, **draft.spellings}
-    return replace(spec, settings=settings, spellings=spellings, notes=(*spec.notes, *draft.notes))
+            builder.spellings["launch.nproc"] = lambda count, job: f'{field}: "{count}"'
+    settings, spellings = {**spec.settings, **builder.settings}, {**spec.spellings, **builder.spellings}
+    return replace(spec, settings=settings, spellings=spellings, notes=(*spec.notes, *builder.notes))

@@ -8,8 +8,8 @@ from typing import Any
 
 from preflight.inputs.documents import Document
 from preflight.inputs.scalars import LARGEST
+from preflight.job.commands.launchers.builder import OptionBuilder
 from preflight.job.commands.launchers.docker import DEFAULT_SHM, container_scope, note_no_gpu
-from preflight.job.commands.launchers.draft import Draft
 from preflight.job.commands.manifests import kubeflow
 from preflight.job.commands.manifests.container import read_container, with_a_rank_per_gpu
 from preflight.job.commands.manifests.fields import at, items, mapping, option, text
@@ -68,44 +68,46 @@ def _bytes_text(size: int) -> str:
 
 
 def _read_request(pod: Pod, scope: Scope) -> JobSpec:
-    draft, container = Draft("Kubernetes", scope), pod.container
+    builder, container = OptionBuilder("Kubernetes", scope), pod.container
     limit = option(container, "resources", "limits", "memory") or option(pod.spec, "resources", "limits", "memory")
-    draft.state("resources.memory", limit, _bytes)
+    builder.read("resources.memory", limit, _bytes)
     if not limit and (asked := option(container, "resources", "requests", "memory")):
-        draft.notes.append(Note(scope.located(f"{asked.name} is no cap, and there is no limit: the node's RAM counts")))
+        builder.notes.append(
+            Note(scope.located(f"{asked.name} is no cap, and there is no limit: the node's RAM counts"))
+        )
     cpus = option(container, "resources", "limits", "cpu") or option(container, "resources", "requests", "cpu")
-    draft.state("resources.cpus", cpus, lambda written: round(quantity(written), 3))
+    builder.read("resources.cpus", cpus, lambda written: round(quantity(written), 3))
     field = gpu_field(container)
     if not field or text(container, *field) == "0":
         if pod.spec and not items(container, "resources", "claims"):
-            note_no_gpu(draft, "resources: {limits: {nvidia.com/gpu: 1}}")
+            note_no_gpu(builder, "resources: {limits: {nvidia.com/gpu: 1}}")
     else:
-        draft.state("resources.gpus", option(container, *field))
-    _read_shm(pod, draft)
-    draft.spellings |= {
+        builder.read("resources.gpus", option(container, *field))
+    _read_shm(pod, builder)
+    builder.spellings |= {
         "resources.memory": lambda size, job: f"resources: {{limits: {{memory: {_bytes_text(size)}}}}}",
         "resources.cpus": lambda count, job: f"resources: {{limits: {{cpu: {count:g}}}}}",
         "resources.gpus": lambda count, job: (
             f"resources: {{limits: {{{field[2] if field else 'nvidia.com/gpu'}: {count}}}}}"
         ),
     }
-    return draft.spec(scheduler="kubernetes")
+    return builder.spec(scheduler="kubernetes")
 
 
-def _read_shm(pod: Pod, draft: Draft) -> None:
+def _read_shm(pod: Pod, builder: OptionBuilder) -> None:
     """A volume in memory may grow to the memory limit, unless it has a smaller limit of its own."""
     volume = next(
         (volume for mount, volume in _mounts(pod) if text(mount, "mountPath").rstrip("/") == "/dev/shm"), None
     )
     if volume is None:
         if pod.spec and pod.spec.get("hostIPC") is not True:
-            draft.assume("resources.shm", DEFAULT_SHM)
+            builder.assume("resources.shm", DEFAULT_SHM)
     elif at(volume, "emptyDir", "medium") == "Memory":
         own = option(volume, "emptyDir", "sizeLimit")
-        draft.state("resources.shm", own, _bytes)
-        if not own and (memory := draft.settings.get("resources.memory")):
-            draft.settings["resources.shm"] = memory._replace(origin="framework")
-        draft.spellings["resources.shm"] = lambda size, job: (
+        builder.read("resources.shm", own, _bytes)
+        if not own and (memory := builder.settings.get("resources.memory")):
+            builder.settings["resources.shm"] = memory._replace(origin="framework")
+        builder.spellings["resources.shm"] = lambda size, job: (
             f"emptyDir: {{medium: Memory, sizeLimit: {_bytes_text(size)}}}"
         )
 

@@ -4,7 +4,8 @@ import argparse
 
 import pytest
 
-from preflight.job.commands.launchers import accelerate, read_command
+from preflight.job.commands.launchers import accelerate
+from preflight.job.commands.reader import read_command
 from preflight.job.scope import Scope
 from tests.job.support import command, line_for, origin, values, warnings, write
 from tests.support import context_for

@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from preflight.job.commands.launchers import read_command, split_command, torchrun
+from preflight.job.commands.launchers import split_command, torchrun
+from preflight.job.commands.reader import read_command
 from preflight.job.scope import Scope
 from tests.job.support import command, line_for, origin, values, warnings, write
 from tests.support import context_for

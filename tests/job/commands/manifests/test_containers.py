@@ -7,10 +7,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from preflight.inputs.documents import Document
-from preflight.job.commands.manifests import is_manifest, read_manifest
 from preflight.job.merge import merge
-from preflight.job.scope import Scope
 from preflight.records.errors import InputError
 from preflight.records.units import GiB, MiB
 from tests.job.support import config, line_for, origin, values, warnings, write
@@ -280,9 +277,7 @@ def spoilt(data, value):
 @settings(max_examples=150)
 @given(st.sampled_from(SAMPLES), st.data())
 def test_any_field_may_hold_anything(sample, data):
-    document = Document("job.yaml", "yaml", (spoilt(data, sample),))
     try:
-        if is_manifest(document):
-            assert context_for(read_manifest(document, Scope())).job.launch.nproc >= 1
+        assert context_for(manifest(spoilt(data, sample))).job.launch.nproc >= 1
     except InputError as error:
         assert str(error).startswith("job.yaml: ")

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from preflight.job.configs import read_config
+from preflight.job.commands.files import read_file
 from preflight.job.scope import Scope
 from preflight.records.errors import InputError
 from preflight.records.units import GiB, MiB
@@ -182,7 +182,7 @@ def test_an_environment_that_the_script_picks(tmp_path):
     (tmp_path / write("venv/bin/python")).chmod(0o755)
     write("a.sh", "source venv/bin/activate\npython train.py")
     write("b.sh", "conda activate train\npython train.py")
-    seen, hidden = (read_config(name, scope=Scope.of_this_host()) for name in ("a.sh", "b.sh"))
+    seen, hidden = (read_file(name, scope=Scope.of_this_host()) for name in ("a.sh", "b.sh"))
     assert (seen.python, seen.python_wrapper) == (str(tmp_path / "venv/bin/python"), None)
     assert hidden.python_wrapper == "conda activate"
 

@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 
-from preflight.job.commands.launchers import read_unwrapped
+from preflight.job.commands.jobscripts import sbatch
+from preflight.job.commands.jobscripts.search import Candidate, Script, Search
+from preflight.job.commands.launchers import read_launch
 from preflight.job.commands.launchers.prefixes import Command
 from preflight.job.commands.launchers.surroundings import read_surroundings
-from preflight.job.commands.manifests import sbatch
-from preflight.job.commands.manifests.search import Candidate, Script, Search
 from preflight.job.merge import merge
 from preflight.job.scope import Scope
 from preflight.records.errors import InputError
@@ -48,7 +48,7 @@ def _read(start: Callable[[Search], None], outer: Command) -> tuple[JobSpec, boo
     chosen, strict = best[0], hopeful
     if hopeful.run.met_doubt:
         start(strict := Search(is_strict=True))
-    spec = _with_doubt(read_unwrapped(chosen.command), chosen, strict)
+    spec = _with_doubt(read_launch(chosen.command), chosen, strict)
     notes = tuple(note for note in notes if note.fix)
     if len(best) > 1:
         notes += (
@@ -65,7 +65,7 @@ def _with_doubt(spec: JobSpec, chosen: Candidate, strict: Search) -> JobSpec:
     is_one_of_several = not twin or strict.has_rival(twin)
     if twin and not is_one_of_several and twin.command[:2] == chosen.command[:2]:
         return spec
-    sure = read_surroundings(twin.command) if twin and is_one_of_several else twin and read_unwrapped(twin.command)
+    sure = read_surroundings(twin.command) if twin and is_one_of_several else twin and read_launch(twin.command)
     known = sure.settings if sure else {}
     settings: dict[str, Setting] = {}
     for key, setting in spec.settings.items():

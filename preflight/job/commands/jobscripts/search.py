@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from preflight.job.commands.jobscripts import sbatch
+from preflight.job.commands.kinds import SHELL_SUFFIXES
 from preflight.job.commands.launchers import find_program, launcher_of, python, runs_a_shell, slurm
 from preflight.job.commands.launchers.options import scan
 from preflight.job.commands.launchers.prefixes import Command
-from preflight.job.commands.manifests import SHELL_SUFFIXES, sbatch
 from preflight.job.commands.shell.state import Pass, State
 from preflight.job.commands.shell.tokens import Place, Unreadable
 from preflight.job.commands.shell.walk import Walk

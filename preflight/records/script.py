@@ -1,0 +1,24 @@
+"""What parsing the training script showed."""
+
+from typing import NamedTuple
+
+
+class ScriptFacts(NamedTuple):
+    """Facts of the script that no job key holds. A place is written `train.py:12`."""
+
+    imports: tuple[str, ...] = ()  # top-level packages that it always imports
+    cuda_before_fork: str | None = None  # `train.py:12: torch.cuda.is_available()`, when ranks are forked after it
+    unguarded_start: str | None = None  # where importing it starts processes, for want of a `__main__` guard
+    plain_load: str | None = None  # a `torch.load` that leaves `weights_only` at torch's default
+    flags: tuple[str, ...] = ()  # that it defines, with their dashes
+    has_only_these_flags: bool = False  # its whole parser was seen, and refuses any other
+    takes_prefixes: bool = True  # a flag may be shortened, as argparse allows
+
+    def accepts(self, flag: str) -> bool:
+        """Say whether the script may take a flag such as `--batch-size`. False only where it surely refuses it."""
+        if not self.has_only_these_flags or flag in self.flags:
+            return True
+        if not flag.startswith("--") and flag[:2] in self.flags:  # `-b8`
+            return True
+        is_shortened = self.takes_prefixes or not flag.startswith("--")
+        return is_shortened and any(known.startswith(flag) for known in self.flags)
