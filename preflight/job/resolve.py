@@ -1,4 +1,8 @@
-"""Settling the keys that depend on the machine, the files or each other. Pure."""
+"""Settling the keys that depend on the machine, the files or each other, and which of them are certain. Pure."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any
 
 from preflight.job.merge import merge_settings
 from preflight.records.job import Job
@@ -9,27 +13,47 @@ from preflight.records.source import Source
 from preflight.records.spec import JobSpec, Setting
 from preflight.records.versions import release
 
-_DEFAULTS = {
-    key: Setting(entry.default, "default", Source("default", "assumed"))
-    for key, entry in KEYS.items()
-    if entry.default is not None
-}
+_ASSUMED = Source("default", "assumed")
+_DEFAULTS = {name: Setting(key.default, "default", _ASSUMED) for name, key in KEYS.items() if key.default is not None}
+_SAME_SAMPLE = ("train.tensor_parallel", "train.pipeline_parallel", "train.context_parallel")
 
 
 def resolve(spec: JobSpec, machine: Machine, sizes: Sizes) -> Job:
+    """Give every key its value, and settle which values a failure may rest on."""
     settings = _DEFAULTS | dict(spec.settings)
     if not spec.sources:
         settings["launch.device"] = Setting("auto", "default", Source("default", "there is no job"))
     uses_cuda = _uses_cuda(settings["launch.device"].value, machine)
     settings["launch.nproc"] = _ranks(settings["launch.nproc"], machine, uses_cuda)
+    defaults_hold = spec.is_in_our_format or not spec.sources
 
     def complete() -> Job:
-        return Job.of(_derived(settings, machine, sizes, uses_cuda) | _with_batch(settings), spec, uses_cuda)
+        whole = _derived(settings, machine, sizes, uses_cuda) | settings | _from_global_batch(settings, defaults_hold)
+        return Job.of(whole, spec, uses_cuda, _guesses(whole, defaults_hold))
 
     for rule in spec.rules:
         found = rule(complete(), machine)
         settings = merge_settings(settings, {key: new for key, new in found.items() if not _is_flag(settings.get(key))})
     return complete()
+
+
+def _is_guess(name: str, settings: Mapping[str, Setting], defaults_hold: bool) -> bool:
+    """The one rule of certainty.
+
+    What the user wrote, what their framework is known to do and what was measured are certain. Our own defaults
+    are certain only for a job that is written in our keys: a script or another program's config has its own.
+    """
+    origin = settings[name].origin if name in settings else "default"
+    if origin != "default":
+        return origin == "guessed"
+    key = KEYS[name]
+    if key.follows:
+        return _is_guess(key.follows, settings, defaults_hold)
+    return not defaults_hold and not key.opt_in
+
+
+def _guesses(settings: Mapping[str, Setting], defaults_hold: bool) -> frozenset[str]:
+    return frozenset(name for name in KEYS if _is_guess(name, settings, defaults_hold))
 
 
 def _is_flag(setting: Setting | None) -> bool:
@@ -40,9 +64,11 @@ def _is_flag(setting: Setting | None) -> bool:
 def _uses_cuda(device: str, machine: Machine) -> bool:
     if device != "auto":
         return device == "cuda"
-    if machine.torch.flavour == "cpu":
+    if machine.visible_gpus is None:
+        return machine.torch.flavour != "cpu"
+    if machine.torch.flavour == "cpu" and not machine.is_imagined:
         return False
-    return machine.visible_gpus != () or machine.accelerator == "amd"
+    return bool(machine.visible_gpus) or machine.accelerator == "amd"
 
 
 def _ranks(setting: Setting, machine: Machine, uses_cuda: bool) -> Setting:
@@ -53,37 +79,46 @@ def _ranks(setting: Setting, machine: Machine, uses_cuda: bool) -> Setting:
     return Setting(1, "default", setting.source.with_remark("one per GPU, and no GPU is known"))
 
 
-def _with_batch(settings: dict[str, Setting]) -> dict[str, Setting]:
-    """A global batch is the batch size × accumulation × ranks; whichever is missing follows from the others."""
-    whole, batch, accum = (settings.get(f"train.{name}") for name in ("global_batch_size", "batch_size", "grad_accum"))
-    if not whole or not accum:
-        return settings
-    world = settings["launch.nproc"].value * settings["launch.nnodes"].value
-    if batch and batch.origin != "default":
-        if accum.origin in ("stated", "guessed"):
-            return settings
-        key, share = "train.grad_accum", world * batch.value
+def _from_global_batch(settings: Mapping[str, Setting], defaults_hold: bool) -> dict[str, Setting]:
+    """A global batch is batch size × accumulation × data-parallel ranks: work out whichever is missing."""
+    whole, batch = settings.get("train.global_batch_size"), settings.get("train.batch_size")
+    if not whole:
+        return {}
+    if not batch or batch.origin == "default":
+        missing, given = "train.batch_size", "train.grad_accum"
+    elif settings["train.grad_accum"].origin in ("stated", "guessed"):
+        return {}
     else:
-        key, share = "train.batch_size", world * accum.value
-    return settings | {
-        key: Setting(max(1, whole.value // share), whole.origin, whole.source.with_remark(f"divided by {share}"))
-    }
+        missing, given = "train.grad_accum", "train.batch_size"
+    ranks = settings["launch.nproc"].value * settings["launch.nnodes"].value
+    share = max(1, ranks // prod(settings[name].value for name in _SAME_SAMPLE)) * settings[given].value
+    inputs = (given, "launch.nproc", "launch.nnodes")
+    is_guess = any(_is_guess(name, settings, defaults_hold) for name in inputs)
+    source = whole.source.with_remark(f"divided by {share}")
+    return {missing: Setting(max(1, whole.value // share), "guessed" if is_guess else whole.origin, source)}
 
 
-def _derived(settings: dict[str, Setting], machine: Machine, sizes: Sizes, uses_cuda: bool) -> dict[str, Setting]:
-    weights = sizes.checkpoint or (sizes.model.weights if sizes.model else None)
+def _derived(settings: Mapping[str, Setting], machine: Machine, sizes: Sizes, uses_cuda: bool) -> dict[str, Setting]:
+    """Work out the defaults that depend on something else."""
+
+    def default(value: Any, reason: str) -> Setting:
+        return Setting(value, "default", Source("default", reason))
+
+    weights = sizes.checkpoint
+    if weights is None and sizes.model:
+        weights = sizes.model.weights
     loads_pickle = weights.format == "torch" if weights else "model.checkpoint" in settings
-    values = {
-        "launch.backend": ("nccl" if uses_cuda else "gloo", "follows the device"),
-        "optimizer.impl": ("foreach" if uses_cuda else "loop", "torch's default for the device"),
-        "train.autocast": (settings["train.precision"].value.endswith("-mixed"), "follows the precision"),
-        "loader.start_method": (default_start_method(machine), "Python's default"),
-        "model.load": ("copy" if loads_pickle else "mmap", "follows the file type"),
+    return {
+        "launch.backend": default("nccl" if uses_cuda else "gloo", "follows the device"),
+        "optimizer.impl": default("foreach" if uses_cuda else "loop", "torch's default for the device"),
+        "train.autocast": default(settings["train.precision"].value.endswith("-mixed"), "follows the precision"),
+        "loader.start_method": default(default_start_method(machine), "Python's default"),
+        "model.load": default("copy" if loads_pickle else "mmap", "follows the file type"),
     }
-    return {key: Setting(value, "default", Source("default", source)) for key, (value, source) in values.items()}
 
 
 def default_start_method(machine: Machine) -> str:
+    """Return how the job's Python starts a process unless it is told otherwise."""
     if machine.platform in ("darwin", "win32"):
         return "spawn"
     return "forkserver" if release(machine.python.version) >= (3, 14) else "fork"

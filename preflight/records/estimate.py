@@ -131,6 +131,7 @@ class Estimate:
     allocated: int | None = None  # GPU only: predicts torch.cuda.max_memory_allocated()
     reserved: int | None = None  # GPU only: predicts torch.cuda.max_memory_reserved()
     parameters: int | None = None  # GPU only: of the base model
+    fits_up_to: Mapping[str, int] | None = None  # GPU only: the largest batch and length at which `high` fits
     is_guess: bool = False  # the model's size is one, so the need may as well be smaller
     widest_unknown: Gap | None = None  # what would narrow a wide range the most
 

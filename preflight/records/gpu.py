@@ -24,7 +24,8 @@ DRIVER_LIBRARIES = {
     "libnvidia-opticalflow.so.1": "video",
 }
 
-_UNIFIED_NAMES = frozenset(("gb10", "jetson", "orin", "tegra", "thor", "xavier"))
+_UNIFIED_NAMES = frozenset(("gb10", "jetson", "orin", "tegra", "thor", "xavier", "mi300a"))
+_AMD_NAMES = frozenset(("amd", "instinct", "radeon"))
 _UNIFIED_CAPABILITIES = ("5.3", "6.2", "7.2", "8.7", "10.1", "11.0", "12.1")
 
 
@@ -70,11 +71,16 @@ class Gpu:
     mig: tuple[MigInstance, ...] | None = None  # None: MIG is off
     link: Link | None = None
     health: Health | None = None
+    vendor: str | None = None  # nvidia or amd; follows from the name
+    from_table: bool | None = None  # `--gpu` or the job named it, and our table of cards gave the facts
+    least_memory: Size | None = None  # where that name fits several sizes of card: what CUDA sees of the smallest
 
     def __post_init__(self) -> None:
         words = (self.name or "").lower().replace("-", " ").split()
         if self.unified is None and (self.capability in _UNIFIED_CAPABILITIES or _UNIFIED_NAMES.intersection(words)):
             object.__setattr__(self, "unified", True)
+        if self.vendor is None and _AMD_NAMES.intersection(words):
+            object.__setattr__(self, "vendor", "amd")
 
 
 @dataclass(frozen=True)
@@ -87,6 +93,7 @@ class Driver:
     compat: bool | None = None  # a forward-compatibility `libcuda` is on the library path
     problem: str | None = None  # missing, unloaded, mismatch, lost, blocked, hung or unreadable
     problem_detail: str | None = None
+    is_slow: bool | None = None  # it took seconds to answer, as it does without persistence mode
     cards: int | None = None  # NVIDIA GPUs on the PCI bus, counted when the driver shows none
 
 
@@ -97,6 +104,8 @@ def visible(gpus: tuple[Gpu, ...], env: Mapping[str, str]) -> tuple[Gpu, ...]:
 
 def numbered_visible(gpus: tuple[Gpu, ...], env: Mapping[str, str]) -> list[tuple[int, Gpu]]:
     """The same, each with the number that `nvidia-smi` gives its card."""
+    if gpus and gpus[0].vendor == "amd":
+        return _visible_to_rocm(gpus, env)
     wanted = env.get("CUDA_VISIBLE_DEVICES")
     entries = [entry.strip() for entry in (wanted or "").split(",")]
     if entries[0].startswith("MIG-"):
@@ -111,6 +120,16 @@ def numbered_visible(gpus: tuple[Gpu, ...], env: Mapping[str, str]) -> list[tupl
         if instances := gpus[number].mig:  # a process that can see an instance gets that one and nothing else
             return [(number, _as_device(gpus[number], instances[0]))]
     return [(number, gpus[number]) for number in numbers if gpus[number].mig is None]
+
+
+def _visible_to_rocm(gpus: tuple[Gpu, ...], env: Mapping[str, str]) -> list[tuple[int, Gpu]]:
+    """The ROCm runtime narrows the GPUs first, and HIP narrows what is left. A list of ids is not followed."""
+    numbered = list(enumerate(gpus))
+    for wanted in (env.get("ROCR_VISIBLE_DEVICES"), env.get("HIP_VISIBLE_DEVICES") or env.get("CUDA_VISIBLE_DEVICES")):
+        if wanted and "GPU-" not in wanted:
+            indices = _by_index([entry.strip() for entry in wanted.split(",")], len(numbered))
+            numbered = [numbered[index] for index in dict.fromkeys(indices)]
+    return numbered
 
 
 def order_is_certain(gpus: tuple[Gpu, ...], env: Mapping[str, str]) -> bool:

@@ -7,8 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from preflight.records import keys
+from preflight.records.errors import InputError
 from preflight.records.source import Source
 from preflight.records.spec import JobSpec, Origin, Setting
+
+_VARIED = Source("default")
 
 
 class Parallelism(NamedTuple):
@@ -40,16 +43,18 @@ class Job:
     settings: Mapping[str, Setting]  # every key that has a value, defaults included
     spec: JobSpec
     uses_cuda: bool
+    guesses: frozenset[str]  # the keys that no failure may rest on
 
     @classmethod
-    def of(cls, settings: Mapping[str, Setting], spec: JobSpec, uses_cuda: bool) -> Job:
+    def of(cls, settings: Mapping[str, Setting], spec: JobSpec, uses_cuda: bool, guesses: frozenset[str]) -> Job:
+        """Sort settings into their sections."""
         values: dict[str, dict[str, Any]] = {section: {} for section in keys.SECTIONS}
         for key, setting in settings.items():
             section, dot, name = key.partition(".")
             if dot:
                 values[section][name] = setting.value
         sections = {section: record(**values[section]) for section, record in keys.SECTIONS.items()}
-        return cls(**sections, settings=settings, spec=spec, uses_cuda=uses_cuda)
+        return cls(**sections, settings=settings, spec=spec, uses_cuda=uses_cuda, guesses=guesses)
 
     @property
     def is_described(self) -> bool:
@@ -58,10 +63,12 @@ class Job:
 
     @property
     def inside_rank(self) -> bool:
+        """Whether we were called in a rank that is already running."""
         return self.spec.local_rank is not None
 
     @property
     def world_size(self) -> int:
+        """The ranks of all nodes."""
         return self.launch.nproc * self.launch.nnodes
 
     @property
@@ -81,27 +88,45 @@ class Job:
 
     @property
     def uses_nccl(self) -> bool:
+        """Whether several ranks talk through NCCL."""
         return self.uses_cuda and self.launch.backend == "nccl" and self.world_size > 1
 
     def value(self, key: str) -> Any:
-        setting = self.settings.get(key)
+        """Return a key's value, or None if it has none."""
+        setting = self._setting(key)
         return setting.value if setting else None
 
     def origin(self, key: str) -> Origin:
-        setting = self.settings.get(key)
+        """Return how a key's value is known."""
+        setting = self._setting(key)
         return setting.origin if setting else "default"
 
     def is_certain(self, key: str) -> bool:
-        """Whether a failure may rest on this value. A guess never is, nor our default for someone else's file."""
-        origin = self.origin(key)
-        return origin != "guessed" and not (
-            origin == "default" and self.is_described and not self.spec.is_in_our_format and not keys.KEYS[key].opt_in
-        )
+        """Say whether a failure may rest on this key's value."""
+        self._setting(key)
+        return key not in self.guesses
+
+    def _setting(self, key: str) -> Setting | None:
+        setting = self.settings.get(key)
+        if setting is None and key not in keys.KEYS and not key.startswith("measured."):
+            from difflib import get_close_matches
+
+            nearest = get_close_matches(key, keys.KEYS, n=1, cutoff=0)[0]
+            raise InputError(f"{key!r} is not a job key; the nearest is {nearest}")
+        return setting
 
     def with_values(self, changes: Mapping[str, Any]) -> Job:
-        """A variant for bounding an estimate: origins stay, and nothing is settled again."""
-        changed = {key: Setting(value, self.origin(key), Source("default")) for key, value in changes.items()}
-        return Job.of({**self.settings, **changed}, self.spec, self.uses_cuda)
+        """Return a variant for bounding an estimate: origins stay, and nothing is settled again."""
+        settings = dict(self.settings)
+        sections: dict[str, Any] = {}
+        for key, value in changes.items():
+            settings[key] = Setting(value, self.origin(key), _VARIED)
+            section, _, name = key.partition(".")
+            sections.setdefault(section, {})[name] = value
+        changed = {name: replace(getattr(self, name), **values) for name, values in sections.items()}
+        uses_cuda = changes["launch.device"] == "cuda" if "launch.device" in changes else self.uses_cuda
+        return replace(self, settings=settings, uses_cuda=uses_cuda, **changed)
 
     def on_gpu(self) -> Job:
+        """Return the job as it would run if it found a GPU."""
         return replace(self, uses_cuda=True)

@@ -2,10 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Resource = Literal["host", "shm", "gpu", "disk"]
 RESOURCES: tuple[Resource, ...] = ("host", "shm", "gpu", "disk")
+
+
+class Either(NamedTuple):
+    """Two values of which the cheaper depends on the rest of the job."""
+
+    first: Any
+    second: Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +25,7 @@ class Key:
     # The value that needs the least of each resource. While the key is a guess, `low` is worked out with it.
     cheapest: Mapping[Resource, Any] = field(default_factory=dict)
     opt_in: bool = False  # nobody has it without asking, so its default is certain whatever the job's format
+    follows: str = ""  # its default is worked out from this key, and is as certain as that
     shapes_step: bool = False  # a traced step no longer holds once it changes
     scales: bool = False  # a measurement is scaled to a new value, and still holds
     describes: bool = False  # it tells what the model or the dataset is

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from types import MappingProxyType
 from typing import Any
 
-from preflight.records.key import Key, everywhere, key
+from preflight.records.key import Either, Key, everywhere, key
 
 MEASURED_SCHEMA = 1
 START_METHODS = ("fork", "spawn", "forkserver")
@@ -25,10 +25,16 @@ class Launch:
         cheapest={"host": 1, "shm": 1, "disk": 1},
         scales=True,
     )
-    nnodes: int = key(1, "positive", "Nodes", opt_in=True)
-    device: str = key("cuda", ("cuda", "cpu", "auto"), "Where it trains; `auto` uses GPUs if there are any")
+    nnodes: int = key(
+        1, "positive", "Nodes", opt_in=True, cheapest={"host": Either(512, 1), "shm": 1, "gpu": Either(512, 1)}
+    )
+    device: str = key(
+        "cuda", ("cuda", "cpu", "auto"), "Where it trains; `auto` uses GPUs if there are any", cheapest={"host": "cuda"}
+    )
     backend: str = key(None, ("nccl", "gloo"), "Collective backend; follows the device")
-    start_method: str = key("exec", ("exec", *START_METHODS), "How ranks start; torchrun is `exec`")
+    start_method: str = key(
+        "exec", ("exec", *START_METHODS), "How ranks start; torchrun is `exec`", cheapest={"host": "fork"}
+    )
     launcher: str | None = key(None, "text", "The program that starts the ranks; `none` for plain `python`")
     master_addr: str | None = key(None, "text", "The address where ranks meet")
     master_port: int | None = key(None, "port", "The port where ranks meet; 0 takes a free one")
@@ -55,7 +61,9 @@ class Model:
     config: Mapping[str, Any] | None = key(
         None, "mapping", "Its dimensions, named as in a `config.json`", describes=True
     )
-    trainable_params: int | None = key(None, "count", "How many of them are trained")
+    trainable_params: int | None = key(
+        None, "count", "How many of them are trained", opt_in=True, cheapest=everywhere(1)
+    )
     frozen: tuple[str, ...] = key(
         (), "names", "Parts that are not trained: `vision`, `projector`, `language`, `embeddings`", opt_in=True
     )
@@ -71,16 +79,22 @@ class Model:
         tells_default=True,
     )
     method: str = key(
-        "full", ("full", "lora", "qlora"), "What is trained", cheapest=everywhere("qlora"), shapes_step=True
+        "full",
+        ("full", "lora", "qlora"),
+        "What is trained",
+        cheapest=everywhere(Either("qlora", "lora")),
+        shapes_step=True,
     )
-    lora_rank: int = key(8, "positive", "PEFT's `r`", shapes_step=True)
+    lora_rank: int = key(8, "positive", "PEFT's `r`", shapes_step=True, cheapest=everywhere(1))
     lora_targets: tuple[str, ...] | None = key(
-        None, "names", "PEFT's `target_modules`, or `all-linear`", shapes_step=True
+        None, "names", "PEFT's `target_modules`, or `all-linear`", shapes_step=True, cheapest=everywhere(("q_proj",))
     )
-    lora_dropout: float = key(0.0, "fraction", "PEFT's `lora_dropout`", shapes_step=True)
-    lora_dtype: str | None = key(None, "dtype", "The adapters' type; PEFT uses float32", shapes_step=True)
+    lora_dropout: float = key(0.0, "fraction", "PEFT's `lora_dropout`", shapes_step=True, cheapest=everywhere(0.0))
+    lora_dtype: str | None = key(
+        None, "dtype", "The adapters' type; PEFT uses float32", shapes_step=True, cheapest=everywhere("bfloat16")
+    )
     saved_modules: tuple[str, ...] = key((), "names", "PEFT's `modules_to_save`", opt_in=True)
-    quant_bits: int = key(4, (4, 8), "Bits per frozen weight under `qlora`")
+    quant_bits: int = key(4, (4, 8), "Bits per frozen weight under `qlora`", cheapest=everywhere(4))
     double_quant: bool = key(False, "boolean", "Quantization constants are quantized too", cheapest=everywhere(True))
     kbit_upcast: bool = key(
         True, "boolean", "PEFT's default preparation of a quantized model", cheapest=everywhere(False)
@@ -140,10 +154,17 @@ class Train:
     grad_accum: int = key(1, "positive", "Steps whose gradients are summed", cheapest=everywhere(1))
     sync_each_batch: bool = key(False, "boolean", "FSDP shards gradients while it accumulates: no `no_sync`")
     epochs: int | None = key(None, "positive", "Passes over the dataset")
-    compile: bool = key(False, "boolean", "`torch.compile` is on")
+    compile: bool = key(False, "boolean", "`torch.compile` is on", cheapest={"gpu": Either(False, True)}, opt_in=True)
     output_dir: str | None = key(None, "path", "Where checkpoints are written")
     keep_checkpoints: int | None = key(None, "positive", "How many checkpoints are kept")
-    autocast: bool = key(None, "boolean", "Autocast is on; true for `*-mixed`", shapes_step=True)
+    autocast: bool = key(
+        None,
+        "boolean",
+        "Autocast is on; true for `*-mixed`",
+        follows="train.precision",
+        cheapest=everywhere(Either(False, True)),
+        shapes_step=True,
+    )
     precision: str = key(
         "fp32",
         PRECISIONS,
@@ -156,10 +177,12 @@ class Train:
         "ddp",
         ("ddp", "fsdp", "zero1", "zero2", "zero3"),
         "How ranks share the model",
-        cheapest={"host": "ddp", "gpu": "fsdp", "disk": "fsdp"},
+        cheapest={"host": Either("ddp", "zero3"), "gpu": Either("fsdp", "zero3"), "disk": "fsdp"},
         tells_default=True,
     )
-    offload: str = key("none", ("none", "optimizer", "all"), "What is moved to host RAM", cheapest={"host": "none"})
+    offload: str = key(
+        "none", ("none", "optimizer", "all"), "What is moved to host RAM", cheapest={"host": "none", "gpu": "all"}
+    )
     activation_checkpointing: bool | str = key(
         False, (True, False, "selective"), "Activations are recomputed", cheapest=everywhere(True), shapes_step=True
     )
@@ -207,7 +230,7 @@ class Optimizer:
         cheapest=everywhere("fused"),
     )
     momentum: float = key(0.0, "fraction", "SGD's momentum")
-    amsgrad: bool = key(False, "boolean", "Adam's `amsgrad`")
+    amsgrad: bool = key(False, "boolean", "Adam's `amsgrad`", cheapest=everywhere(False))
     low_rank: int | None = key(None, "positive", "GaLore's rank", opt_in=True)
 
 

@@ -14,7 +14,7 @@ class Machine:
     """A host that was probed, or one that a file describes."""
 
     hostname: str | None = None
-    taken_at: str | None = None  # snapshots only: what was free or busy then is old news
+    taken_at: str | None = None  # snapshots only: what was free or busy then may have changed
     platform: str | None = None  # linux, darwin, win32
     runtime: str | None = None  # docker, kubernetes, slurm, wsl or host: words the fixes
     login_node: bool | None = None  # has `sbatch`, no allocation and no GPU
@@ -42,5 +42,11 @@ class Machine:
         return None if self.gpus is None else visible(self.gpus, self.env or {})
 
     @property
+    def is_imagined(self) -> bool:
+        """Whether its GPUs come from the table of cards, and not from a driver or a machine file."""
+        return bool(self.gpus) and all(gpu.from_table for gpu in self.gpus or ())
+
+    @property
     def is_snapshot(self) -> bool:
+        """Whether it was probed at another time."""
         return self.taken_at is not None
