@@ -58,7 +58,7 @@ def _assumptions(ctx: Context) -> list[str]:
     lines = [
         f"read {key} = {setting.value} from {setting.source}"
         for key, setting in job.settings.items()
-        if setting.origin == "guessed" and not key.startswith("measured.")
+        if setting.origin == "guessed"
     ]
     if job.model.path or job.model.params or job.model.checkpoint:
         assumed = [f"{key} = {job.value(key)}" for key in _TELLING_DEFAULTS if job.origin(key) == "default"]

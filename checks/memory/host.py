@@ -57,7 +57,7 @@ def _is_sized(ctx: Context) -> bool:
     # A dataset that is not here, and not cached either, leaves no gap but has told us nothing.
     has_dataset = ctx.sizes.dataset is not None or bool(ctx.estimates.host and ctx.estimates.host.gaps)
     keys = (key for key in _DESCRIBING_KEYS if key != "dataset.path" or has_dataset)
-    return ctx.job.spec.is_measured or any(ctx.job.value(key) is not None for key in keys)
+    return ctx.job.spec.measurement is not None or any(ctx.job.value(key) is not None for key in keys)
 
 
 def _soft_limits(ctx: Context, estimate: Estimate) -> Iterator[Result]:

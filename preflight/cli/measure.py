@@ -15,6 +15,7 @@ from preflight.cli import say_error
 from preflight.cli.check import show
 from preflight.cli.options import Parser, add_check_options, parse, request_from
 from preflight.inputs.files import write_text
+from preflight.job.measurement_file import measurement_data
 from preflight.records.errors import InputError
 from preflight.records.report import Verdict
 from preflight.records.result import Fix
@@ -53,7 +54,7 @@ def main(arguments: Sequence[str]) -> int:
     signal.signal(signal.SIGTSTP, signal.SIG_IGN)  # Ctrl-Z would stop the guard and leave the script running
     with Progress() as progress, redirect_stdout(sys.stderr):
         facts = engine.gather(request_from(options), progress.say)
-        if earlier := next((one for key, one in facts.spec.settings.items() if key.startswith("measured.")), None):
+        if earlier := facts.spec.measurement:
             raise InputError(f"{earlier.source} holds an earlier measurement; leave it out to measure again")
         limits = Limits(options.steps, options.timeout, free_ram_reader())
         measurement = measure(facts, limits, _Stages(progress, options.quiet).say)
@@ -65,7 +66,7 @@ def main(arguments: Sequence[str]) -> int:
         report = replace(report, checks=tuple(map(_without_promises, report.checks)))
     show(report, options, sys.stdout)
     if options.output:
-        write_text(options.output, _file_text(measurement.values, options.output))
+        write_text(options.output, _file_text(measurement_data(measurement.values), options.output))
     return report.exit_code(options.strict)
 
 

@@ -23,8 +23,8 @@ def estimate(job: Job, sizes: Sizes, machine: Machine) -> Estimates:
         else None,
         checkpoint=bounded("disk", job, sizes, estimate_checkpoint),
     )
-    if job.spec.is_measured:
+    if job.spec.measurement:
         from preflight.estimate.measured import apply_measured
 
-        return apply_measured(estimates, job, sizes, machine)
+        return apply_measured(estimates, job.spec.measurement, job, sizes, machine)
     return estimates

@@ -52,7 +52,7 @@ def _has_other_config(job: Job) -> bool:
 
 def _has_job_file(job: Job) -> bool:
     """Our key names mean nothing in a command or a job script, and a measurement is not there to be edited."""
-    if job.spec.is_measured:
+    if job.spec.measurement:
         return False
     is_launch = "launch.launcher" in job.spec.settings and not job.inside_rank
     return not is_launch or any(source.kind == "job file" for source in job.spec.sources)

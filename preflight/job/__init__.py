@@ -27,10 +27,10 @@ def read_job(request: Request) -> JobSpec:
         from preflight.job.script import read_script
 
         spec = read_script(spec, scope)
-    if spec.is_measured:
-        from preflight.job.measured import recall
+    if any(setting.origin == "measured" for setting in spec.settings.values()):
+        from preflight.job.measured import lift_measurement
 
-        spec = recall(spec, request.command)
+        spec = lift_measurement(spec, request.command)
     notes = tuple(note for note in spec.notes if not _is_answered(note, spec))
     return replace(spec, notes=notes)
 

@@ -1,4 +1,4 @@
-"""The job file that `measure` writes: what it notes about the job, and how a later check uses it."""
+"""Laying a measurement over a job, and telling whether the job is still the one that was measured."""
 
 import hashlib
 import shlex
@@ -7,9 +7,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from preflight.estimate.measured import changed_settings, is_watched
 from preflight.inputs.files import read_text
+from preflight.job.measurement_file import read_measurement
 from preflight.records.errors import InputError
+from preflight.records.measurement import PREFIX, Measurement, is_watched
 from preflight.records.spec import JobSpec, Note, Setting
 
 AGAIN = "run `preflight measure` again"
@@ -18,8 +19,50 @@ DIGEST_LETTERS = 16
 _SURROUNDINGS = ("launch.device", "launch.backend", "launch.launcher")  # the user may know better than one run
 
 
+def lift_measurement(spec: JobSpec, command: Sequence[str]) -> JobSpec:
+    """Turn the `measured.*` keys that job files and `--set` gave into the job's measurement."""
+    written = {key.removeprefix(PREFIX): one for key, one in spec.settings.items() if key.startswith(PREFIX)}
+    source = next(iter(written.values())).source
+    measurement = read_measurement({name: setting.value for name, setting in written.items()}, source)
+    settings = {key: one for key, one in spec.settings.items() if not key.startswith(PREFIX)}
+    return recall(replace(spec, settings=settings), measurement, command)
+
+
+def recall(spec: JobSpec, measurement: Measurement, command: Sequence[str], changes: Sequence[str] = ()) -> JobSpec:
+    """Use a kept measurement, as a guess if anything has changed since. `changes` are those that the caller found."""
+    spec = with_measurement(spec, measurement)
+    found = list(measurement.changed_settings(spec.settings))
+    if _is_another_command(command, measurement.command):
+        found.append("the script's arguments")
+    then = {**measurement.files, **measurement.modules}
+    found += [path for path, digest in digests(then).items() if digest != then[path]]
+    found += changes
+    if not found:
+        return spec
+    note = Note(f"the measurement is only a guess: {', '.join(found)} changed", AGAIN)
+    return replace(spec, measurement=replace(measurement, changes=tuple(found)), notes=(*spec.notes, note))
+
+
+def with_measurement(spec: JobSpec, measurement: Measurement) -> JobSpec:
+    """Attach a measurement. What the script really did replaces what was read, unless that was edited since."""
+    settings = dict(spec.settings)
+    for key, value in measurement.seen.items():
+        if _gives_way(key, settings.get(key), value, measurement.given):
+            settings[key] = Setting(value, "measured", measurement.source)
+    return replace(spec, settings=settings, measurement=measurement)
+
+
+def _gives_way(key: str, read: Setting | None, seen: Any, given: Mapping[str, Any]) -> bool:
+    if read is None or read.origin == "default":
+        return True
+    if read.origin == "guessed" and (key in _SURROUNDINGS or read.value == seen):
+        return True
+    is_unedited = read.value == given[key] if key in given else read.source.kind == "script"
+    return is_unedited and read.value not in (seen, "auto")
+
+
 def given_values(spec: JobSpec, seen: Mapping[str, Any]) -> dict[str, Any]:
-    """What the configs and the command said. A flag of ours that the script did not follow counts as a change."""
+    """Return what the configs and the command said. An option of ours that the script did not follow is a change."""
     return {
         key: setting.value
         for key, setting in spec.settings.items()
@@ -31,7 +74,7 @@ def given_values(spec: JobSpec, seen: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def digests(paths: Iterable[str]) -> dict[str, str]:
-    """Of those that can be read. They show a change to a setting that preflight does not understand."""
+    """Return a digest of each file that can be read. It shows a change that preflight does not understand."""
     found = {}
     for path in paths:
         with suppress(InputError):
@@ -39,51 +82,19 @@ def digests(paths: Iterable[str]) -> dict[str, str]:
     return found
 
 
-def command_digest(argv: Sequence[str]) -> str:
-    """Not the arguments themselves, which may hold a token."""
-    return _digest(shlex.join(argv))
+def command_digest(command: Sequence[str]) -> str | None:
+    """Return a digest of the script and its arguments, or None where a job script hides them."""
+    from preflight.job.commands.launchers import split_command
+
+    try:
+        return _digest(shlex.join(split_command(command).argv))
+    except InputError:
+        return None
 
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:DIGEST_LETTERS]
 
 
-def with_seen(spec: JobSpec) -> JobSpec:
-    """What the script really did replaces what was read about it, wherever that has not changed since."""
-    source = next(setting.source for key, setting in spec.settings.items() if key.startswith("measured."))
-    given, settings = spec.value("measured.given") or {}, dict(spec.settings)
-    for key, value in (spec.value("measured.seen") or {}).items():
-        old = settings.get(key)
-        is_open = old is None or old.origin == "default" or (old.origin == "guessed" and key in _SURROUNDINGS)
-        is_same = old is not None and old.value == given.get(key) and old.value not in (value, "auto")
-        is_confirmed = old is not None and old.origin == "guessed" and old.value == value
-        if is_open or is_same or is_confirmed:
-            settings[key] = Setting(value, "measured", source)
-    return replace(spec, settings=settings)
-
-
-def recall(spec: JobSpec, command: Sequence[str]) -> JobSpec:
-    """A kept measurement, which counts as a guess if the job is no longer the one that was measured."""
-    spec = with_seen(spec)
-    files = spec.value("measured.files") or {}
-    changes = [
-        *changed_settings(spec),
-        *(["the script's arguments"] if _is_another_command(command, spec.value("measured.command")) else []),
-        *(path for path, digest in digests(files).items() if digest != files[path]),
-    ]
-    if not changes:
-        return spec
-    guesses = {key: old._replace(origin="guessed") for key, old in spec.settings.items() if key.startswith("measured.")}
-    note = Note(f"the measurement is only a guess: {', '.join(changes)} changed", AGAIN)
-    return replace(spec, settings={**spec.settings, **guesses}, notes=(*spec.notes, note))
-
-
 def _is_another_command(command: Sequence[str], measured: str | None) -> bool:
-    if not command or not measured:
-        return False
-    from preflight.job.commands.launchers import split_command
-
-    try:
-        return command_digest(split_command(command).argv) != measured
-    except InputError:  # a job script hides the line; its settings are compared all the same
-        return False
+    return bool(command and measured) and command_digest(command) not in (measured, None)

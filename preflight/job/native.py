@@ -8,6 +8,7 @@ from preflight.inputs.yaml_reader import read_yaml
 from preflight.job.values import parse_value
 from preflight.records.errors import InputError
 from preflight.records.keys import KEYS, SECTIONS
+from preflight.records.measurement import MEASURED_KEYS, PREFIX
 from preflight.records.source import Source
 from preflight.records.spec import Setting
 
@@ -23,7 +24,7 @@ def flatten(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield "launch.env", {written[len(_ENV) :]: value}
         elif isinstance(value, Mapping) and "." not in key and key not in KEYS:
             yield from flatten(value, f"{key}.")
-        elif not (key in SECTIONS and scalars.is_empty(value)):
+        elif not (key in (*SECTIONS, "measured") and scalars.is_empty(value)):
             yield key, value
 
 
@@ -32,7 +33,8 @@ def is_native(data: Mapping[str, Any]) -> bool:
     keys = [key for key, _ in flatten(data)]
     if "measured.schema" in keys:  # a later release's file must be refused, not taken for the user's own
         return True
-    return bool(keys) and all(key in KEYS or any(_is_slip(key, known) for known in KEYS) for key in keys)
+    ours = (*KEYS, *MEASURED_KEYS)
+    return bool(keys) and all(key in ours or any(_is_slip(key, known) for known in ours) for key in keys)
 
 
 def _is_slip(key: str, known: str) -> bool:
@@ -56,6 +58,9 @@ def read_settings(data: Mapping[str, Any], where: Source) -> dict[str, Setting]:
     """Every key must be a job key. `where` is the file or the flag."""
     settings: dict[str, Setting] = {}
     for key, written in flatten(data):
+        if key.startswith(PREFIX):  # `job.measured` reads these, once all sources are merged
+            settings[key] = Setting(written, "measured", where)
+            continue
         if key not in KEYS:
             raise InputError(f"{where}: {scalars.shown(key)} is not a job key; {_suggestion(key)}")
         if scalars.is_empty(written):
@@ -68,7 +73,7 @@ def read_settings(data: Mapping[str, Any], where: Source) -> dict[str, Setting]:
             value = settings[key].value | value
         elif key in settings and settings[key].value != value:
             raise InputError(f"{where}: {key} is given twice; keep one")
-        settings[key] = Setting(value, "measured" if key.startswith("measured.") else "stated", where)
+        settings[key] = Setting(value, "stated", where)
     return settings
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from preflight.inputs import scalars
-from preflight.records.keys import KEYS, MEASURED_SCHEMA
+from preflight.records.keys import KEYS
 from preflight.records.units import DTYPE_BYTES
 
 MAX_DIMENSIONS = 16
@@ -101,18 +101,6 @@ def _variables(written: Any) -> dict[str, str]:
     return {str(name): "" if value is None else scalars.text(value) for name, value in written.items()}
 
 
-def _schema(written: Any) -> int:
-    if scalars.integer(written) != MEASURED_SCHEMA:
-        raise ValueError(f"{MEASURED_SCHEMA} by measuring again, or upgrade preflight")
-    return MEASURED_SCHEMA
-
-
-def _settings(written: Any) -> dict[str, Any]:
-    if not isinstance(written, Mapping) or not all(key in KEYS for key in written):
-        raise ValueError("a mapping of job keys to values, such as {train.batch_size: 8}")
-    return {key: parse_value(key, value) for key, value in written.items()}
-
-
 def _text(written: Any) -> str:
     text = written.__fspath__() if hasattr(written, "__fspath__") else scalars.text(written)
     if "\0" in text:
@@ -134,8 +122,6 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "positive": lambda written: scalars.integer(written, least=1),
     "ranks": _ranks,
     "ranks_or_node": _ranks_or_node,
-    "schema": _schema,
-    "settings": _settings,
     "shape": _shape,
     "size": scalars.size,
     "text": _text,

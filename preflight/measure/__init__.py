@@ -1,12 +1,12 @@
 """`preflight measure`: running one rank of the real script for a few steps. Linux only."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from preflight import engine
-from preflight.job.measured import command_digest, digests, given_values, with_seen
+from preflight.job.measured import command_digest, digests, given_values, with_measurement
 from preflight.judge import Selection
 from preflight.live.child import Ending
 from preflight.measure.launch import first_rank
@@ -15,9 +15,8 @@ from preflight.measure.tally import Tally
 from preflight.records.capacity import host_capacity, shm_capacity
 from preflight.records.context import Context
 from preflight.records.job import Job
-from preflight.records.keys import MEASURED_SCHEMA
-from preflight.records.source import Source
-from preflight.records.spec import Note, Setting
+from preflight.records.measurement import Measurement
+from preflight.records.spec import Note
 from preflight.records.units import plural, size_text
 
 SOURCE = "the run"
@@ -25,14 +24,14 @@ SOURCE = "the run"
 _SETTING_FILES = (".py", ".yaml", ".yml", ".toml", ".gin", ".cfg", ".ini", ".json")
 
 
-class Measurement(NamedTuple):
+class Run(NamedTuple):
     facts: engine.Facts  # with the values laid over the job
-    values: dict[str, Any]  # the `measured.*` keys, without their prefix
+    values: Measurement
     reason: Reason  # why the run ended
     output: str  # the last that the script wrote, if it died or never stepped
 
 
-def measure(facts: engine.Facts, limits: Limits, say: Callable[[str, str], None]) -> Measurement:
+def measure(facts: engine.Facts, limits: Limits, say: Callable[[str, str], None]) -> Run:
     """`say` is told the stage that the script is at, and what it holds."""
     request, ctx = facts.request, engine.context_of(facts)
     rank = first_rank(ctx, request.command, request.python)
@@ -40,10 +39,14 @@ def measure(facts: engine.Facts, limits: Limits, say: Callable[[str, str], None]
     files = digests(path for path in named if path.endswith(_SETTING_FILES) and os.path.isfile(path))
     tally = Tally(is_rank=ctx.job.launch.launcher not in ("none", None))
 
-    def values(is_finished: bool) -> dict[str, Any]:
+    def values(is_finished: bool) -> Measurement:
         seen = _seen(tally, ctx.job)
-        job = {"seen": seen, "given": given_values(facts.spec, seen), "command": command_digest(rank.program)}
-        return {"schema": MEASURED_SCHEMA, "finished": is_finished, **tally.values(), **job, "files": files}
+        job: dict[str, Any] = {
+            "seen": seen,
+            "given": given_values(facts.spec, seen),
+            "command": command_digest(request.command),
+        }
+        return Measurement(finished=is_finished, files=files, **(tally.values() | job))
 
     def review() -> bool:
         say(_stage(tally, limits.steps), f"one rank holds {size_text(tally.now)}")
@@ -56,7 +59,7 @@ def measure(facts: engine.Facts, limits: Limits, say: Callable[[str, str], None]
     note = _note(reason, ending, tally, limits, is_finished)
     kept = values(is_finished)
     output = ending.output if reason in ("ended", "time") and not is_finished else ""
-    return Measurement(_with_values(facts, kept, note, *_stand_in_notes(tally)), kept, reason, output)
+    return Run(_with_values(facts, kept, note, *_stand_in_notes(tally)), kept, reason, output)
 
 
 def _stage(tally: Tally, steps: int) -> str:
@@ -81,12 +84,8 @@ def _seen(tally: Tally, job: Job) -> dict[str, Any]:
     return seen | tally.loader_settings()
 
 
-def _with_values(facts: engine.Facts, values: Mapping[str, Any], *notes: Note) -> engine.Facts:
-    settings = {
-        f"measured.{name}": Setting(value, "measured", Source("measurement", SOURCE)) for name, value in values.items()
-    }
-    old = facts.spec
-    return facts._replace(spec=with_seen(replace(old, settings={**old.settings, **settings}, notes=old.notes + notes)))
+def _with_values(facts: engine.Facts, values: Measurement, *notes: Note) -> engine.Facts:
+    return facts._replace(spec=with_measurement(replace(facts.spec, notes=facts.spec.notes + notes), values))
 
 
 def _fails(ctx: Context, selection: Selection) -> bool:

@@ -39,7 +39,6 @@ class Job:
     loader: keys.Loader
     requires: keys.Requires
     resources: keys.Resources
-    measured: keys.Measured
     settings: Mapping[str, Setting]  # every key that has a value, defaults included
     spec: JobSpec
     uses_cuda: bool

@@ -7,7 +7,6 @@ from typing import Any
 
 from preflight.records.key import Either, Key, everywhere, key
 
-MEASURED_SCHEMA = 1
 START_METHODS = ("fork", "spawn", "forkserver")
 PRECISIONS = ("fp32", "bf16-mixed", "fp16-mixed", "bf16-true", "fp16-true")
 OPTIMIZERS = ("adamw", "adam", "sgd", "adafactor", "lion", "muon", "adamw_8bit", "paged_adamw", "paged_adamw_8bit")
@@ -102,10 +101,14 @@ class Model:
     dtype: str | None = key(None, "dtype", "The `dtype` that `from_pretrained` is given", opt_in=True)
     device_map: str | None = key(None, "text", "The `device_map` that `from_pretrained` is given")
     factory: str | None = key(
-        None, "text", "For `--trace`: `package.module:function` that returns the module", describes=True
+        None,
+        "text",
+        "For `--trace`: `package.module:function` that returns the module",
+        keeps_measurement=True,
+        describes=True,
     )
     input_shape: tuple[int, ...] | None = key(
-        None, "shape", "One sample's shape, such as `[3, 224, 224]`", shapes_step=True
+        None, "shape", "One sample's shape, such as `[3, 224, 224]`", keeps_measurement=True, shapes_step=True
     )
 
 
@@ -153,10 +156,10 @@ class Train:
     )
     grad_accum: int = key(1, "positive", "Steps whose gradients are summed", cheapest=everywhere(1))
     sync_each_batch: bool = key(False, "boolean", "FSDP shards gradients while it accumulates: no `no_sync`")
-    epochs: int | None = key(None, "positive", "Passes over the dataset")
+    epochs: int | None = key(None, "positive", "Passes over the dataset", keeps_measurement=True)
     compile: bool = key(False, "boolean", "`torch.compile` is on", cheapest={"gpu": Either(False, True)}, opt_in=True)
-    output_dir: str | None = key(None, "path", "Where checkpoints are written")
-    keep_checkpoints: int | None = key(None, "positive", "How many checkpoints are kept")
+    output_dir: str | None = key(None, "path", "Where checkpoints are written", keeps_measurement=True)
+    keep_checkpoints: int | None = key(None, "positive", "How many checkpoints are kept", keeps_measurement=True)
     autocast: bool = key(
         None,
         "boolean",
@@ -292,34 +295,6 @@ class Resources:
     cpus: float | None = key(None, "number", "CPUs asked for, per node")
 
 
-@dataclass(frozen=True)
-class Measured:
-    """What `preflight measure` saw."""
-
-    schema: int | None = key(None, "schema", "The version of these keys")
-    finished: bool = key(None, "boolean", "The script did its steps; otherwise the sizes are lower bounds")
-    import_bytes: int = key(None, "size", "RAM of Python and torch alone")
-    setup_bytes: int = key(None, "size", "A rank's peak RAM before its first step")
-    rank_bytes: int = key(None, "size", "A rank's RAM while it trains, without the next three")
-    step_bytes: int = key(None, "size", "RAM of the model and the step, which a GPU would hold instead")
-    worker_bytes: int = key(None, "size", "RAM of a rank's workers")
-    shm_bytes: int = key(None, "size", "A rank's share of /dev/shm")
-    batch_bytes: int = key(None, "size", "One batch in /dev/shm")
-    shm_file_bytes: int = key(None, "size", "Named files in /dev/shm, which a node holds once")
-    first_rank_setup_bytes: int = key(None, "size", "RAM that only rank 0 is known to take before its first step")
-    first_rank_bytes: int = key(None, "size", "RAM that only rank 0 is known to hold while it trains")
-    growth_bytes: int = key(None, "size", "How much a rank still grew with each step")
-    object_bytes: int = key(None, "size", "The dataset's Python objects, which forked workers copy")
-    samples: int = key(None, "natural", "The dataset's length")
-    epoch_samples: int = key(None, "natural", "How many of them a rank reads in an epoch")
-    gpu_allocated: int = key(None, "size", "`torch.cuda.max_memory_allocated()`")
-    gpu_reserved: int = key(None, "size", "`torch.cuda.max_memory_reserved()`")
-    seen: Mapping[str, Any] = key(None, "settings", "Job keys as the script really used them")
-    given: Mapping[str, Any] = key(None, "settings", "Job keys as the configs and the command gave them")
-    command: str | None = key(None, "text", "A digest of the script's name and arguments")
-    files: Mapping[str, str] = key(None, "variables", "Digests of the script and its configs")
-
-
 SECTIONS: dict[str, Any] = {
     "launch": Launch,
     "model": Model,
@@ -331,7 +306,6 @@ SECTIONS: dict[str, Any] = {
     "loader": Loader,
     "requires": Requires,
     "resources": Resources,
-    "measured": Measured,
 }
 
 KEYS: dict[str, Key] = {

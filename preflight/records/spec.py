@@ -13,6 +13,7 @@ from preflight.records.source import Source
 if TYPE_CHECKING:
     from preflight.records.job import Job
     from preflight.records.machine import Machine
+    from preflight.records.measurement import Measurement
 
 Origin = Literal["stated", "framework", "measured", "guessed", "default"]
 
@@ -65,16 +66,13 @@ class JobSpec:
     python_wrapper: str | None = None  # `uv run`, `conda activate`: it picks an environment that we cannot see
     scheduler: str | None = None  # `slurm`, `kubernetes` or `docker`, for a file that is submitted to one
     local_rank: int | None = None  # set when we were called inside a rank that is already running
+    measurement: Measurement | None = None  # attached last, once all sources are merged
 
     @property
     def is_in_our_format(self) -> bool:
         """Whether job keys are all that describe it. Only then does a key that is left out mean our default."""
         kinds = {source.kind for source in self.sources} | {setting.source.kind for setting in self.settings.values()}
         return bool(kinds & {"option", "job file"}) and not kinds & {"config", "command", "script"}
-
-    @property
-    def is_measured(self) -> bool:
-        return any(key.startswith("measured.") for key in self.settings)
 
     def value(self, key: str) -> Any:
         setting = self.settings.get(key)

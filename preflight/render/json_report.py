@@ -7,7 +7,9 @@ from typing import Any
 from preflight.machine.file import machine_data
 from preflight.machine.secrets import without_secrets
 from preflight.records.estimate import Estimate
+from preflight.records.measurement import PREFIX, Measurement
 from preflight.records.report import Report, Verdict
+from preflight.records.spec import Origin, Setting
 
 SCHEMA = 1
 
@@ -20,7 +22,7 @@ def json_text(data: Any) -> str:
 
 
 def report_data(report: Report) -> dict[str, Any]:
-    settings = report.job.settings if report.job.is_described else {}
+    settings = {**report.job.settings, **_measured_keys(report.job.spec.measurement)} if report.job.is_described else {}
     host, shm, gpu, _ = report.estimates
     return {
         "schema": SCHEMA,
@@ -35,6 +37,17 @@ def report_data(report: Report) -> dict[str, Any]:
         },
         "checks": [verdict_data(verdict) for verdict in report.checks],
     }
+
+
+def _measured_keys(measurement: Measurement | None) -> dict[str, Setting]:
+    """A measurement stands among the job's keys, as it does in a job file."""
+    if measurement is None:
+        return {}
+    from preflight.job.measurement_file import measurement_data
+
+    origin: Origin = "guessed" if measurement.changes else "measured"
+    values = measurement_data(measurement)
+    return {PREFIX + name: Setting(value, origin, measurement.source) for name, value in values.items()}
 
 
 def _estimate(estimate: Estimate) -> dict[str, Any]:

@@ -32,7 +32,7 @@ def value_text(job: Job, key: str) -> str:
 
 def guesses(job: Job) -> list[tuple[str, str, str]]:
     """The key, value and source of all that was read by convention."""
-    guessed = [key for key in KEYS if job.origin(key) == "guessed" and not key.startswith("measured.")]
+    guessed = [key for key in KEYS if job.origin(key) == "guessed"]
     files = {job.settings[key].source.file for key in guessed}
     # Beside its guesses, such a file may use a job key by its very name.
     exact = [
@@ -47,8 +47,6 @@ def settings(job: Job) -> list[tuple[str, str, str]]:
     rows = []
     for key in KEYS:
         if job.is_described and (setting := job.settings.get(key)) and setting.value not in ((), {}):
-            if key.startswith("measured.") and (KEYS[key].kind != "size" or not setting.value):
-                continue
             mark = f" ({setting.origin})" if setting.origin in ("guessed", "measured") else ""
             rows.append((key, value_text(job, key), f"{setting.source}{mark}"))
     return rows

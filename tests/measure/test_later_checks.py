@@ -64,7 +64,7 @@ def test_it_is_a_guess_once_the_job_differs(check, change, named):
     report, checks = check(BIG, **change)
     assert checks["memory.host"].status == checks["job.config"].status == "warn"
     assert named in text_of(checks["job.config"])
-    assert report.job.origin("measured.rank_bytes") == "guessed"
+    assert report.job.spec.measurement.changes
 
 
 def test_the_run_corrects_a_config_until_that_is_edited(check):

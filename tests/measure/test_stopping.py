@@ -81,7 +81,7 @@ def test_it_stops_before_the_machine_is_full(tmp_path, monkeypatch):
     facts = engine.gather(Request(command=tuple(torchrun(1))))
     measurement = measure(facts, Limits(5, 120, free_ram), lambda stage, figure: None)
 
-    assert 100 * MiB < measurement.values["setup_bytes"] < 400 * MiB
+    assert 100 * MiB < measurement.values.setup_bytes < 400 * MiB
     assert not (tmp_path / "loaded").exists()
     assert any("nearly out of RAM" in note.text for note in measurement.facts.spec.notes)
 

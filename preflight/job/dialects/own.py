@@ -15,7 +15,7 @@ from preflight.records.spec import Note
 from preflight.records.units import MiB
 
 _BASE_KEYS = ("_base_", "base", "base_config", "inherit", "inherit_from", "extends", "include", "includes")
-_NEVER_THEIRS = ("ignore", "launch.env", "measured.")
+_NEVER_THEIRS = ("ignore", "launch.env")
 # Below this, a bare number is in a unit of the user's own, as in `resources: {memory: 32}`.
 _LEAST = {"resources.memory": MiB, "resources.shm": MiB, "model.params": 10_000, "model.trainable_params": 10_000}
 

@@ -1,0 +1,190 @@
+"""One GPU's memory, from torch's peaks in a run, with what torch's allocator never sees."""
+
+from dataclasses import replace
+from math import log
+
+from preflight.estimate import names
+from preflight.estimate.gpu import estimate_gpu
+from preflight.estimate.gpu.overhead import SLACK, context_term, cudnn_workspace_term, nccl_terms
+from preflight.estimate.measured.then import MeasuredJob, measured_term
+from preflight.records.estimate import Estimate, Kind, Range, Term
+from preflight.records.job import Job
+from preflight.records.measurement import GpuPeak, Measurement
+from preflight.records.units import MiB
+
+TENSORS = "torch's tensors"
+REFUSED = "what did not fit"
+
+# On an H100, the least memory in which a run survived, beyond its allocated peak: the median of 51, and the most.
+SLACK_SHARE = Range(0, 0.04, 0.13)
+RECURRENT_SHARE = Range(0, 0.15, 0.25)  # cuDNN's reserve for an LSTM took 15% there, and the run needed 23%
+CLOSE = 0.1  # a run of fixed shapes is left undecided only within this share of the card
+SCALING_DOUBT = 0.2  # of how far a peak was scaled: a margin, as nobody has seen that run
+STALE_DOUBT = 0.25  # of the peak, after a change whose effect is unknown: library versions move one that far
+LONGER_BATCHES = 0.5  # of the activations, where shapes vary
+
+_SCALED_HERE = (
+    "train.batch_size",
+    "train.global_batch_size",
+    "train.seq_len",
+    "train.strategy",
+    "launch.nproc",
+    "launch.nnodes",
+)
+_SHARDED_KINDS = {
+    "zero1": ("optimizer",),
+    "zero2": ("optimizer", "gradients"),
+    "zero3": ("optimizer", "gradients", "weights"),
+    "fsdp": ("optimizer", "gradients", "weights"),
+}
+_PHASES = {
+    "setup": "start-up",
+    "forward": "the forward pass",
+    "backward": "the backward pass",
+    "optimizer": "the optimizer's step",
+}
+
+
+def measured_gpu(measured: MeasuredJob, formula: Estimate | None) -> Estimate | None:
+    """Return the peak of one GPU, or None if the run had none."""
+    seen = measured.seen
+    if not (seen.gpu_allocated or seen.gpu_ran_out_of) or measured.job.launch.device == "cpu":
+        return None
+    factor = _formula_factor(measured)
+    phases = {_phase_text(peak): _tensors(peak, measured, factor) for peak in _nearest_run(measured)}
+    if not phases:
+        phases = {names.TRAINING: [measured_term(TENSORS, "mixed", Range.exact(seen.gpu_allocated * factor))]}
+    phase = max(phases, key=lambda name: _expected(phases[name]))
+    allocated = _expected(phases[phase])
+    terms = [*phases[phase], *_beside_tensors(measured, allocated)]
+    uncounted = ["longer batches later on"] if seen.shapes_vary or not seen.gpu_peaks else []
+    estimate = replace(
+        Estimate.peak({phase: terms}, uncounted=uncounted),
+        allocated=allocated,
+        reserved=round(seen.gpu_reserved * allocated / max(seen.gpu_allocated, 1)),
+        parameters=formula.parameters if formula else None,
+    )
+    return _bounded(estimate, measured, formula)
+
+
+def _expected(terms: list[Term]) -> int:
+    return sum(term.expected for term in terms)
+
+
+def _phase_text(peak: GpuPeak) -> str:
+    phase = _PHASES.get(peak.phase, peak.phase)
+    return f"{phase}, at {peak.line}" if peak.line else phase
+
+
+def _nearest_run(measured: MeasuredJob) -> list[GpuPeak]:
+    """Return the peaks of the run whose batch is nearest to the job's."""
+    peaks, batch = measured.seen.gpu_peaks, measured.job.train.batch_size
+    batches = {peak.batch_size for peak in peaks if peak.batch_size}
+    if not batch or not batches:
+        return list(peaks)
+    nearest = min(sorted(batches), key=lambda one: abs(log(one / batch)))
+    return [peak for peak in peaks if peak.batch_size == nearest]
+
+
+def _tensors(peak: GpuPeak, measured: MeasuredJob, factor: float) -> list[Term]:
+    """Return what is alive at this peak, scaled to the job's batch and ranks."""
+    batch, then = measured.job.train.batch_size, measured.as_measured()
+    growth = measured.ratio("train.seq_len") * (batch / peak.batch_size if batch and peak.batch_size else 1)
+
+    def term(name: str, kind: Kind, size: int, scale: float) -> Term:
+        scaled = size * scale * factor
+        doubt = SCALING_DOUBT * abs(scaled - size)
+        return measured_term(name, kind, Range(max(scaled - doubt, 0), scaled, scaled + doubt))
+
+    def share(kind: Kind) -> float:
+        return _shards(then, kind) / _shards(measured.job, kind)
+
+    weights = []
+    for model in peak.models:
+        name = f"{model.name} ({'weights' if model.is_trained else 'frozen'})"
+        # A frozen model may not be sharded with the trained one, so more ranks are not taken to shrink it.
+        weights.append(term(name, "weights", model.size, max(share("weights"), 0 if model.is_trained else 1)))
+    return [
+        *weights,
+        term("gradients", "gradients", peak.gradients, share("gradients")),
+        term("optimizer state", "optimizer", peak.optimizer, share("optimizer")),
+        term("activations", "activations", peak.activations, growth),
+        term("other tensors", "mixed", peak.other, 1),
+    ]
+
+
+def _shards(job: Job, kind: Kind) -> int:
+    return job.parallelism.shard if kind in _SHARDED_KINDS.get(job.train.strategy, ()) else 1
+
+
+def _formula_factor(measured: MeasuredJob) -> float:
+    """Return how the formulas say that the changes move the peak, apart from those that `_tensors` follows."""
+    then = measured.as_measured(apart_from=_SCALED_HERE if measured.seen.gpu_peaks else ())
+    if then is measured.job:
+        return 1.0
+    after, before = (estimate_gpu(job.on_gpu(), measured.sizes, measured.machine) for job in (measured.job, then))
+    if not (after and after.allocated and before and before.allocated):
+        return 1.0
+    # What the run held beyond the formula is taken to stay.
+    return max(1 + (after.allocated - before.allocated) / max(measured.seen.gpu_allocated, before.allocated), 0)
+
+
+def _beside_tensors(measured: MeasuredJob, allocated: int) -> list[Term]:
+    seen = measured.seen
+    has_group = seen.seen.get("launch.backend") == "nccl"
+    terms = [_slack(measured, allocated), context_term(measured.machine)]
+    if has_group or measured.job.world_size > 1:
+        terms += nccl_terms(measured.job, has_group)
+    if seen.virtual and seen.cudnn:
+        workspace = cudnn_workspace_term(allocated)
+        terms.append(workspace.resized(RECURRENT_SHARE * allocated) if seen.cudnn == "recurrent" else workspace)
+    if seen.gpu_ran_out_of and not seen.virtual and not measured.is_guess:
+        missing = max(seen.gpu_ran_out_of - allocated - sum(term.low for term in terms), 0)
+        terms.append(measured_term(REFUSED, "mixed", Range.exact(missing + MiB)))
+    return terms
+
+
+def _slack(measured: MeasuredJob, allocated: int) -> Term:
+    """A full allocator hands its free blocks back and tries again, so a job needs less than a roomy card reserves."""
+    seen, slack = measured.seen, SLACK_SHARE * allocated
+    if measured.is_guess:
+        return Term.of(SLACK, "overhead", slack)
+    reserve = max(seen.gpu_reserved - allocated, 0)
+    if seen.gpu_ran_out_of and seen.virtual:  # it had handed them back, and the card was still too small
+        return measured_term(SLACK, "overhead", Range(max(reserve - CLOSE * allocated, 0), reserve, reserve))
+    return Term.of(SLACK, "overhead", Range(0, min(slack.expected, reserve), min(slack.high, reserve)))
+
+
+def _bounded(estimate: Estimate, measured: MeasuredJob, formula: Estimate | None) -> Estimate:
+    """Set the bounds by how far this run speaks for the job."""
+    seen = measured.seen
+    activations = sum(term.expected for term in estimate.terms if term.kind == "activations")
+    low, high = estimate.low, estimate.sized_high
+    if _is_same_run(measured):
+        high = min(high, round(estimate.expected / (1 - CLOSE)))
+    if seen.shapes_vary:
+        high += round(LONGER_BATCHES * activations)
+    if seen.virtual and (seen.shapes_vary or seen.doubt):  # invented values may have made them larger than they are
+        low = min(low, max((estimate.allocated or 0) - activations, 0))
+    if _has_unknown_change(measured):
+        high += round(STALE_DOUBT * estimate.expected)
+    if not measured.is_guess:
+        return replace(estimate, low=low, high=high)
+    terms = tuple(term._replace(measured=False) for term in estimate.terms)
+    return replace(estimate, low=min(formula.low if formula else 0, estimate.expected), high=high, terms=terms)
+
+
+def _is_same_run(measured: MeasuredJob) -> bool:
+    """Whether the job is one of those that ran, the one that confirmed another batch included."""
+    if _has_unknown_change(measured) or any("batch_size" not in key for key in measured.changes):
+        return False
+    return not measured.changes or _was_run(measured.seen, measured.job.train.batch_size)
+
+
+def _was_run(seen: Measurement, batch: int | None) -> bool:
+    return any(peak.batch_size == batch for peak in seen.gpu_peaks)
+
+
+def _has_unknown_change(measured: MeasuredJob) -> bool:
+    changed = {*measured.seen.changes, *measured.changes}
+    return bool(changed - set(_SCALED_HERE if measured.seen.gpu_peaks else ()))
