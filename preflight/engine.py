@@ -62,7 +62,7 @@ def gather(request: Request, say: Say = lambda step: None) -> Facts:
             survey.abandon()
         raise
     say("reading the machine")
-    machine = read_machine(request, spec, survey)
+    machine = read_machine(request, spec, survey, say)
     say("sizing the model and the dataset")
     facts = Facts(request, checks, spec, machine, size_files(spec, request.online))
     if request.trace:
@@ -77,7 +77,10 @@ def gather(request: Request, say: Say = lambda step: None) -> Facts:
     return facts
 
 
-def read_machine(request: Request, spec: JobSpec, survey: Survey | None = None) -> Machine:
+def read_machine(
+    request: Request, spec: JobSpec, survey: Survey | None = None, say: Say = lambda step: None
+) -> Machine:
+    """Load the machine file, or probe this machine."""
     if request.machine:
         from preflight.machine.file import load_machine
 
@@ -87,7 +90,7 @@ def read_machine(request: Request, spec: JobSpec, survey: Survey | None = None) 
 
     if request.sysroot and not look_up(os.path.isdir, request.sysroot):
         raise InputError(f"--sysroot {request.sysroot}: no such folder")
-    return probe(Target(spec, dict(os.environ), request.python, request.sysroot), survey)
+    return probe(Target(spec, dict(os.environ), request.python, request.sysroot), survey, say)
 
 
 def context_of(facts: Facts, is_trial: bool = False) -> Context:

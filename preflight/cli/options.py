@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from preflight import __version__
 from preflight.job.merge import merge_settings
@@ -27,6 +27,17 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message}; see `{self.prog} --help`")
 
 
+class _Once(argparse.Action):
+    """An option whose second value would silently replace the first."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, option: str | None = None) -> None:
+        if getattr(namespace, self.dest) is not None:
+            raise InputError(
+                f"{option} is given twice; check one at a time, or compare with `preflight diff` or `plan`"
+            )
+        setattr(namespace, self.dest, value)
+
+
 def add_job_options(parser: Parser) -> None:
     add = parser.add_argument_group("the job").add_argument
     add("--config", action="append", default=[], metavar="FILE", help="a config, job script or manifest; repeatable")
@@ -37,9 +48,10 @@ def add_job_options(parser: Parser) -> None:
 
 def add_machine_options(parser: Parser, machine_file: bool = True) -> None:
     add = parser.add_argument_group("the machine").add_argument
+    parser.set_defaults(gpu=None)
     if machine_file:
-        add("--machine", metavar="FILE", help="judge this machine file instead of this machine")
-        add("--gpu", metavar="NAME[:N]", help="judge for these cards, such as H100:8 or 4090")
+        add("--machine", action=_Once, metavar="FILE", help="judge this machine file instead of this machine")
+        add("--gpu", action=_Once, metavar="NAME[:N]", help="judge for these cards, such as H100:8 or 4090")
     add("--python", metavar="PATH", help="the Python environment to inspect")
     add("--sysroot", metavar="DIR", help="read /proc, /sys, /etc and /mnt under DIR")
 

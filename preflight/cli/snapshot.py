@@ -12,7 +12,7 @@ from preflight.cli.options import Parser, add_job_options, add_machine_options, 
 from preflight.inputs.files import write_text
 from preflight.job import read_job
 from preflight.machine.file import machine_data
-from preflight.machine.secrets import without_secrets
+from preflight.machine.sharing import without_secrets
 from preflight.records.spec import JobSpec
 from preflight.render.json_report import json_text
 from preflight.render.progress import Progress

@@ -1,10 +1,11 @@
 """The machine as the job will find it: with its variables, and with what it asks of its scheduler."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from preflight.records.cards import CardChoice
-from preflight.records.gpu import MAX_GPUS, Gpu
+from preflight.records.cards import Card, CardChoice, cards_meant
+from preflight.records.gpu import MAX_GPUS, Gpu, visible
 from preflight.records.host import Memory, Network, Shm
 from preflight.records.machine import Machine
 from preflight.records.request import Request
@@ -12,58 +13,82 @@ from preflight.records.software import Python, Torch
 from preflight.records.spec import JobSpec
 from preflight.records.units import UNLIMITED
 
+_CONTAINERS = ("kubernetes", "docker")
 REQUESTED = "resources.memory"  # the `limit_source` of a limit that the job itself asks for
 
 
 class Placement(NamedTuple):
+    """The job's machine. If the job runs elsewhere, the hardware that was read has been set aside."""
+
     machine: Machine
     runs_elsewhere: bool
 
 
 def place(machine: Machine, spec: JobSpec, request: Request) -> Placement:
     """Work out the machine that the job will get from the one that was read."""
-    is_local, python_chosen = request.is_local, bool(request.python)
     if request.gpu:
-        machine = _with_cards(machine, request.gpu, spec, keeps_host=bool(request.machine))
-    # Only an sbatch script can be checking itself, from inside the allocation that it asked for.
-    gets_its_own = spec.scheduler in ("kubernetes", "docker") or (spec.scheduler and machine.is_snapshot)
-    allocated = _is_allocation(machine) and not gets_its_own
-    submits = is_local and spec.scheduler in ("slurm", "kubernetes") and not allocated
-    lacks_gpus = spec.scheduler and not allocated and spec.value("resources.gpus") and machine.gpus == ()
-    runs_elsewhere = bool(spec.sources and (submits or lacks_gpus or machine.login_node))
+        machine = _with_chosen_cards(machine, request.gpu, spec, keeps_host=bool(request.machine))
+    allocated = _is_its_allocation(machine, spec)
+    runs_elsewhere = _runs_elsewhere(machine, spec, request, allocated)
     if runs_elsewhere:
         machine = _without_hardware(machine)
-    if is_local and spec.scheduler in ("kubernetes", "docker"):
-        machine = replace(machine, env={}, disks=None, network=Network())  # the container has its own
-        if not python_chosen:
-            machine = replace(machine, python=Python(), torch=Torch(), extensions=None, jit=None)
+    if not request.machine and spec.scheduler in _CONTAINERS:
+        machine = _in_container(machine, keeps_python=bool(request.python))
     if spec.scheduler:
         machine = replace(machine, runtime=spec.scheduler)
     machine = _with_requests(machine, spec, allocated)
-    if variables := spec.value("launch.env"):
-        machine = replace(machine, env={**(machine.env or {}), **variables})
-    return Placement(machine, runs_elsewhere)
+    return Placement(_with_variables(machine, spec), runs_elsewhere)
 
 
-def _with_cards(machine: Machine, choice: CardChoice, spec: JobSpec, keeps_host: bool) -> Machine:
+def _with_chosen_cards(machine: Machine, choice: CardChoice, spec: JobSpec, keeps_host: bool) -> Machine:
     """Put in the cards of `--gpu`. The rest of the hardware is unknown, unless a machine file gives it."""
-    card, ranks = choice.card, spec.value("launch.nproc")
+    ranks = spec.value("launch.nproc")
     count = choice.count_per_node or (ranks if isinstance(ranks, int) else spec.value("resources.gpus") or 1)
-    gpu = Gpu(name=card.title, memory=card.memory, reserved=card.memory - card.usable, capability=card.capability)
     if not keeps_host:
         machine = replace(_without_hardware(machine), runtime=None)
-    env = {name: value for name, value in (machine.env or {}).items() if name != "CUDA_VISIBLE_DEVICES"}
-    return replace(machine, gpus=(gpu,) * min(count, MAX_GPUS), env=env, login_node=None)
+    gpus = (_gpu_of([choice.card]),) * min(count, MAX_GPUS)
+    return replace(machine, gpus=gpus, accelerator=None, env=_with_all_gpus_shown(machine), login_node=None)
 
 
-def _is_allocation(machine: Machine) -> bool:
-    limited = machine.memory.limit not in (None, UNLIMITED)
-    return "SLURM_JOB_ID" in (machine.env or {}) or (machine.runtime in ("slurm", "kubernetes") and limited)
+def _gpu_of(cards: Sequence[Card]) -> Gpu:
+    """Describe a GPU that is one of these cards, which are given smallest first."""
+    if not cards:
+        return Gpu()
+    card = cards[-1]
+    return Gpu(
+        name=card.title,
+        memory=card.memory,
+        reserved=card.memory - card.usable,
+        capability=card.capability,
+        from_table=True,
+        least_memory=cards[0].usable if len(cards) > 1 else None,
+    )
+
+
+def _with_all_gpus_shown(machine: Machine) -> dict[str, str]:
+    return {name: value for name, value in (machine.env or {}).items() if not name.endswith("_VISIBLE_DEVICES")}
+
+
+def _is_its_allocation(machine: Machine, spec: JobSpec) -> bool:
+    """Say whether we are inside the allocation that the job runs in. Only an sbatch script can be checking itself."""
+    if machine.login_node or spec.is_submitted or spec.scheduler in _CONTAINERS:
+        return False
+    if spec.scheduler and machine.is_snapshot:
+        return False
+    is_limited = machine.memory.limit not in (None, UNLIMITED)
+    return "SLURM_JOB_ID" in (machine.env or {}) or (machine.runtime in ("slurm", "kubernetes") and is_limited)
+
+
+def _runs_elsewhere(machine: Machine, spec: JobSpec, request: Request, allocated: bool) -> bool:
+    if not spec.sources or allocated:
+        return False
+    if machine.login_node or (request.is_local and spec.scheduler in ("slurm", "kubernetes")):
+        return True
+    return bool(spec.scheduler and spec.value("resources.gpus") and machine.gpus == ())
 
 
 def _without_hardware(machine: Machine) -> Machine:
     """Only the software is shared with the node that will run the job."""
-    env = {name: value for name, value in (machine.env or {}).items() if not name.endswith("_VISIBLE_DEVICES")}
     return Machine(
         hostname=machine.hostname,
         taken_at=machine.taken_at,
@@ -74,8 +99,24 @@ def _without_hardware(machine: Machine) -> Machine:
         torch=machine.torch,
         packages=machine.packages,
         extensions=machine.extensions,
-        env=env,
+        env=_with_all_gpus_shown(machine),
     )
+
+
+def _in_container(machine: Machine, keeps_python: bool) -> Machine:
+    """A container has its own variables, disks, network and, unless `--python` says otherwise, packages."""
+    machine = replace(machine, env={}, disks=None, network=Network())
+    if keeps_python:
+        return machine
+    return replace(machine, python=Python(), torch=Torch(), packages=None, extensions=None, jit=None)
+
+
+def _with_variables(machine: Machine, spec: JobSpec) -> Machine:
+    added, removed = spec.value("launch.env") or {}, spec.value("launch.unset") or ()
+    if not added and not removed:
+        return machine
+    kept = {name: value for name, value in (machine.env or {}).items() if name not in removed}
+    return replace(machine, env={**kept, **added})
 
 
 def _with_requests(machine: Machine, spec: JobSpec, allocated: bool) -> Machine:
@@ -94,13 +135,17 @@ def _with_requests(machine: Machine, spec: JobSpec, allocated: bool) -> Machine:
     if cpus and applies(cpus, machine.cpus):
         machine = replace(machine, cpus=cpus)
     if applies(gpus, None if machine.visible_gpus is None else len(machine.visible_gpus)):
-        machine = _with_gpus(machine, min(gpus, MAX_GPUS), on_this_machine=spec.scheduler == "docker")
+        return _with_gpus(machine, min(gpus, MAX_GPUS), spec)
     return machine
 
 
-def _with_gpus(machine: Machine, count: int, on_this_machine: bool) -> Machine:
+def _with_gpus(machine: Machine, count: int, spec: JobSpec) -> Machine:
+    """Docker hands out this machine's GPUs. A scheduler finds as many as are asked for, like these or as named."""
     present = machine.visible_gpus or ()
-    if not (on_this_machine and present):
-        present += (replace(present[0], uuid=None) if present else Gpu(),) * (count - len(present))
-    env = {name: value for name, value in (machine.env or {}).items() if name != "CUDA_VISIBLE_DEVICES"}
-    return replace(machine, gpus=present[:count], env=env)
+    if ids := spec.value("resources.gpu_ids"):
+        present = visible(machine.gpus or (), {"CUDA_VISIBLE_DEVICES": ",".join(ids)}) or present
+    if not present:
+        present = (_gpu_of(cards_meant(spec.value("resources.gpu") or "")),) * count
+    elif spec.scheduler != "docker":
+        present += (replace(present[0], uuid=None),) * (count - len(present))
+    return replace(machine, gpus=present[:count], env=_with_all_gpus_shown(machine))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from preflight.machine.file import machine_data, machine_from
-from preflight.machine.secrets import without_secrets
+from preflight.machine.sharing import without_secrets
 from preflight.records.errors import InputError
 from preflight.records.fleet import Node
 from preflight.records.live import Team

@@ -53,5 +53,6 @@ def _merge_two(earlier: JobSpec, later: JobSpec) -> JobSpec:
         python=later.python or earlier.python,
         python_wrapper=later.python_wrapper or earlier.python_wrapper,
         scheduler=later.scheduler or earlier.scheduler,
+        is_submitted=earlier.is_submitted or later.is_submitted,
         local_rank=earlier.local_rank if later.local_rank is None else later.local_rank,
     )

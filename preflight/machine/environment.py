@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from preflight.machine.system_files import read_bytes
 from preflight.machine.target import Target
 from preflight.records.host import NcclLine
+from preflight.records.secrets import HIDDEN, is_secret
 from preflight.records.units import KiB
 
 MAX_NCCL_FILE_BYTES = 256 * KiB
@@ -26,8 +27,6 @@ _NAMES = (
     *("SLURM_JOB_ID", "SLURM_JOB_CPUS_PER_NODE", "SLURM_JOB_GPUS", "SLURM_JOB_NUM_NODES", "SLURM_NNODES"),
     *("SLURM_NTASKS", "SLURM_NTASKS_PER_NODE"),
 )
-_SECRET_NAME = r"TOKEN|SECRET|PASS|CRED|AUTH|COOKIE|PRIVATE|LICEN[CS]E|SIGNATURE|(?<!_P)KEY|_PWD|_PAT$|_URL|_URI|_DSN"
-_SECRET_VALUE = r"://\S*[@?]|\b(hf_|gh[pousr]_|sk-|nvapi-|glpat-|xox[abp]-|AKIA|eyJ)[\w-]{16}|-----BEGIN"
 
 
 def matters(name: str, value: str) -> bool:
@@ -35,7 +34,12 @@ def matters(name: str, value: str) -> bool:
     name = name.upper()
     if name not in _NAMES and not name.startswith(_PREFIXES):
         return False
-    return not re.search(_SECRET_NAME, name) and not re.search(_SECRET_VALUE, value)
+    return not is_secret(name, value)
+
+
+def shown_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    """Hide the values of all but the variables that matter: any other that a job sets may hold a secret."""
+    return {name: value if matters(name, value) else HIDDEN for name, value in variables.items()}
 
 
 def job_variables(environ: Mapping[str, str], nccl_lines: Sequence[NcclLine]) -> dict[str, str]:

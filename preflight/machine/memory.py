@@ -1,5 +1,6 @@
 """RAM and swap, as far as the job may use them."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -74,5 +75,7 @@ def _without_proc() -> Memory:
     # macOS and Windows grow their swap files on demand, so what is free there now says too little.
     swap = ram.total
     with suppress(OSError, RuntimeError):  # Windows, with its performance counters off
-        swap = max(psutil.swap_memory().free, swap)
+        page_file = psutil.swap_memory()
+        is_off = sys.platform == "win32" and page_file.total == 0
+        swap = 0 if is_off else max(page_file.free, swap)
     return Memory(total=ram.total, available=ram.available, swap=swap)

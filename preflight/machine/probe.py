@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from preflight.inputs.deadline import Stalled, Task
+from preflight.machine.amd import probe_amd
 from preflight.machine.cpus import probe_cpus
 from preflight.machine.disks import probe_disks, probe_shm
 from preflight.machine.environment import job_variables, read_nccl_files
@@ -15,8 +16,8 @@ from preflight.machine.memory import probe_memory
 from preflight.machine.mounts import read_mounts
 from preflight.machine.network import probe_network
 from preflight.machine.nvidia import probe_nvidia
-from preflight.machine.nvidia.child import Survey
-from preflight.machine.runtime import can_submit_to_slurm, hostname, probe_runtime
+from preflight.machine.nvidia.child import ANSWER_SECONDS, Survey
+from preflight.machine.runtime import hostname, is_login_node, probe_runtime
 from preflight.machine.software import probe_software
 from preflight.machine.target import Target
 from preflight.machine.wsl import probe_wsl, wsl_version
@@ -30,11 +31,13 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 HOST_SECONDS = 6.0
-GPU_SECONDS = 15.0  # the driver's own limits are shorter, and say which call hung
+GPU_SECONDS = ANSWER_SECONDS + 9  # the driver's own limits are shorter, and say which call hung
 SOFTWARE_SECONDS = 9.0  # a few dozen files, perhaps cold and on NFS
 
 
 class Probes:
+    """Probes that run side by side, and the reasons of those that gave no answer."""
+
     def __init__(self) -> None:
         self.unread: dict[str, str] = {}
 
@@ -57,16 +60,19 @@ class Probes:
         return answer
 
 
-def probe(target: Target, survey: Survey | None = None) -> Machine:
+def probe(target: Target, survey: Survey | None = None, say: Callable[[str], None] = lambda step: None) -> Machine:
+    """Read this machine. `survey` is NVML, if it was started early; `say` is told what takes long."""
     probes = Probes()
     nvidia = probes.start("gpus", lambda: probe_nvidia(target, survey=survey), (None, Driver(), None), GPU_SECONDS)
     software = probes.start("python", lambda: probe_software(target), (Python(), Torch(), None, None), SOFTWARE_SECONDS)
     host = _probe_host(target, probes)
     python, torch, extensions, jit = software()
+    say("waiting for the GPU driver; `sudo nvidia-smi -pm 1` keeps it awake")
     gpus, driver, accelerator = nvidia()
-    login_node = False
-    if gpus == () and not accelerator and not driver.version and host.runtime != "slurm":
-        login_node = probes.start("slurm", lambda: can_submit_to_slurm(target), False)()
+    if accelerator == "amd":
+        gpus = probes.start("gpus", lambda: probe_amd(target), None)()
+    has_gpus = gpus != () or bool(accelerator or driver.version)
+    login_node = probes.start("slurm", lambda: is_login_node(target, has_gpus), False)()
     return replace(
         host,
         gpus=gpus,

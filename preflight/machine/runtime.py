@@ -11,6 +11,7 @@ _CONTAINER_GROUPS = ("/docker/", "/docker-", "/libpod-")
 
 
 def hostname(target: Target) -> str | None:
+    """Return the name of the machine, or of the one under `--sysroot`."""
     if name := read(target.path("/proc/sys/kernel/hostname")).strip():
         return name
     if target.sysroot:
@@ -23,7 +24,7 @@ def hostname(target: Target) -> str | None:
 def probe_runtime(target: Target, is_wsl: bool) -> str:
     """The innermost thing that sets the job's limits."""
     groups = read(target.path("/proc/self/cgroup"))
-    if "SLURM_JOB_ID" in target.environ or ("/slurm" in groups and "/job_" in groups):
+    if "SLURM_JOB_ID" in target.environ or _in_slurm_cgroup(groups):
         return "slurm"
     if "KUBERNETES_SERVICE_HOST" in target.environ or "kubepods" in groups:
         return "kubernetes"
@@ -33,5 +34,18 @@ def probe_runtime(target: Target, is_wsl: bool) -> str:
     return "wsl" if is_wsl else "host"
 
 
-def can_submit_to_slurm(target: Target) -> bool:
+def is_login_node(target: Target, has_gpus: bool) -> bool:
+    """Say whether this machine only hands the job to Slurm.
+
+    After `salloc` the shell has the job's variables, but stays where it was: only a node's daemon sets
+    SLURMD_NODENAME. A login node with GPUs of its own is known only by that, and only for a job that goes to Slurm.
+    """
+    if "SLURMD_NODENAME" in target.environ or _in_slurm_cgroup(read(target.path("/proc/self/cgroup"))):
+        return False
+    if has_gpus and not ("SLURM_JOB_ID" in target.environ and target.spec.scheduler == "slurm"):
+        return False
     return shutil.which("sbatch", path=target.environ.get("PATH", "")) is not None
+
+
+def _in_slurm_cgroup(groups: str) -> bool:
+    return "/slurm" in groups and "/job_" in groups

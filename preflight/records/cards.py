@@ -74,6 +74,15 @@ def find_card(name: str) -> Card | None:
     return None
 
 
+def cards_meant(request: str) -> list[Card]:
+    """Return the cards that a cluster's name for a GPU may mean, smallest first: `a100` is either size."""
+    family = [card for card in CARDS if _bare(card.name.partition("-")[0]) == _bare(request)]
+    if family:
+        return family
+    card = find_card(request)
+    return [card] if card else []
+
+
 def parse_choice(text: str) -> CardChoice:
     """Read the value of `--gpu`."""
     name, colon, count = text.strip().partition(":")

@@ -292,6 +292,7 @@ class Resources:
     shm: int | None = key(None, "size", "The size of /dev/shm asked for")
     gpus: int | None = key(None, "natural", "GPUs asked for, per node")
     gpu: str | None = key(None, "text", "The card asked for, such as `a100`")
+    gpu_ids: tuple[str, ...] = key((), "names", "The numbers or UUIDs of the GPUs that a container gets")
     cpus: float | None = key(None, "number", "CPUs asked for, per node")
 
 

@@ -17,7 +17,7 @@ class Machine:
     taken_at: str | None = None  # snapshots only: what was free or busy then may have changed
     platform: str | None = None  # linux, darwin, win32
     runtime: str | None = None  # docker, kubernetes, slurm, wsl or host: words the fixes
-    login_node: bool | None = None  # has `sbatch`, no allocation and no GPU
+    login_node: bool | None = None  # it hands jobs to Slurm, and runs none itself
     cpus: float | None = None  # the least of affinity and quota
     memory: Memory = field(default_factory=Memory)
     shm: Shm = field(default_factory=Shm)

@@ -65,6 +65,8 @@ class JobSpec:
     python: str | None = None  # the interpreter or launcher that the launch command names
     python_wrapper: str | None = None  # `uv run`, `conda activate`: it picks an environment that we cannot see
     scheduler: str | None = None  # `slurm`, `kubernetes` or `docker`, for a file that is submitted to one
+    is_submitted: bool = False  # the command hands it to the scheduler, so it gets an allocation of its own
+    other_launches: tuple[JobSpec, ...] = ()  # of the same job script
     local_rank: int | None = None  # set when we were called inside a rank that is already running
     measurement: Measurement | None = None  # attached last, once all sources are merged
 

@@ -4,8 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from preflight.machine.environment import shown_variables
 from preflight.machine.file import machine_data
-from preflight.machine.secrets import without_secrets
+from preflight.machine.sharing import without_secrets
 from preflight.records.estimate import Estimate
 from preflight.records.measurement import PREFIX, Measurement
 from preflight.records.report import Report, Verdict
@@ -27,13 +28,12 @@ def report_data(report: Report) -> dict[str, Any]:
     return {
         "schema": SCHEMA,
         "status": report.status,
-        "job": {key: settings[key]._asdict() | {"source": str(settings[key].source)} for key in sorted(settings)},
+        "job": {key: _setting(key, settings[key]) for key in sorted(settings)},
         "machine": machine_data(without_secrets(report.machine)),
         "estimates": {
             "host": host and _estimate(host),
             "shm": shm and _estimate(shm),
-            "gpu": gpu
-            and _estimate(gpu) | {"allocated": gpu.allocated, "reserved": gpu.reserved, "parameters": gpu.parameters},
+            "gpu": gpu and _gpu_estimate(gpu),
         },
         "checks": [verdict_data(verdict) for verdict in report.checks],
     }
@@ -48,6 +48,19 @@ def _measured_keys(measurement: Measurement | None) -> dict[str, Setting]:
     origin: Origin = "guessed" if measurement.changes else "measured"
     values = measurement_data(measurement)
     return {PREFIX + name: Setting(value, origin, measurement.source) for name, value in values.items()}
+
+
+def _setting(key: str, setting: Setting) -> dict[str, Any]:
+    value = shown_variables(setting.value) if key == "launch.env" else setting.value
+    return {"value": value, "origin": setting.origin, "source": str(setting.source)}
+
+
+def _gpu_estimate(estimate: Estimate) -> dict[str, Any]:
+    data = _estimate(estimate)
+    data.update(allocated=estimate.allocated, reserved=estimate.reserved, parameters=estimate.parameters)
+    if estimate.fits_up_to is not None:
+        data["fits_up_to"] = dict(estimate.fits_up_to)
+    return data
 
 
 def _estimate(estimate: Estimate) -> dict[str, Any]:

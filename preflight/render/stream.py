@@ -4,6 +4,8 @@ import os
 import re
 from typing import TextIO
 
+from preflight.records.secrets import redacted
+
 _TO_ASCII = str.maketrans(
     {"×": "x", "÷": "/", "–": "-", "—": "-", "−": "-", "…": "...", "≤": "<=", "≥": ">=", "≈": "~", "→": "->", "·": "|"}
 )
@@ -16,7 +18,8 @@ def is_unicode(stream: TextIO) -> bool:
 
 
 def printable(text: str, stream: TextIO) -> str:
-    """Users' text can never move the cursor or fail to encode."""
+    """Users' text can never move the cursor, fail to encode or give away a secret."""
+    text = redacted(text)
     text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
     if is_unicode(stream):
         return text.encode("utf-8", "backslashreplace").decode()

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from preflight.fixes.writing import yaml_value
+from preflight.machine.environment import shown_variables
 from preflight.records.job import Job
 from preflight.records.keys import KEYS
 from preflight.records.report import Report
@@ -26,7 +27,7 @@ def value_text(job: Job, key: str) -> str:
     if kind == "count" and value >= 10**6:
         return count_text(value)
     if kind == "variables":
-        return " ".join(f"{name}={text}" for name, text in value.items())
+        return " ".join(f"{name}={text}" for name, text in shown_variables(value).items())
     return value if isinstance(value, str) else yaml_value(value)
 
 

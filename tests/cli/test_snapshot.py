@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from preflight.inputs.wslconfig import parse_wslconfig
 from preflight.machine.file import SCHEMA, load_machine
-from preflight.machine.secrets import without_secrets
+from preflight.machine.sharing import without_secrets
 from preflight.records.host import Wsl
 from preflight.records.machine import Machine
 from preflight.records.units import MiB

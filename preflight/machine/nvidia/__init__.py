@@ -46,6 +46,7 @@ def probe_nvidia(
         compat=_is_compat((libraries or {}).get(LIBCUDA)) or None,
         problem=problem,
         problem_detail=detail,
+        is_slow=answers.is_slow or None,
         cards=cards.nvidia or None,
     )
     return gpus, driver, cards.other_maker if gpus == () else None
@@ -67,4 +68,8 @@ def _libraries(target: Target, answers: Answers) -> dict[str, str] | None:
 
 
 def _is_compat(libcuda: str | None) -> bool:
-    return "compat" in os.path.realpath(libcuda).split(os.sep) if libcuda else False
+    """NVIDIA's package keeps it in a folder named `compat`, and conda's in `cuda-compat`."""
+    if not libcuda:
+        return False
+    folders = os.path.realpath(libcuda).split(os.sep)[:-1]
+    return any(name == "compat" or name.startswith("cuda-compat") for name in folders)

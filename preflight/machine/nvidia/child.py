@@ -7,21 +7,26 @@ crash in the driver would be ours. It also leaves NVML untouched in a training s
 import os
 import subprocess
 import sys
+import time
 from ast import literal_eval
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-ANSWER_SECONDS = 6.0  # a healthy driver needs under a second, or a few without persistence mode
+ANSWER_SECONDS = 60.0  # a healthy driver needs under a second, but 25 for eight cards without persistence mode
+SLOW_SECONDS = 3.0
 KILL_SECONDS = 0.5
 
 
 class Answers(NamedTuple):
+    """What NVML said of the system and of each GPU."""
+
     system: dict[str, Any]
     gpus: Mapping[int, dict[str, Any]]
     problem: str | None = None  # hung or unreadable
     detail: str | None = None
+    is_slow: bool = False
 
 
 class Survey:
@@ -39,15 +44,18 @@ class Survey:
             self._child = error
 
     def abandon(self) -> None:
+        """End the child without its answers."""
         if not isinstance(self._child, OSError):
             self._child.kill()
             with suppress(subprocess.TimeoutExpired):
                 self._child.communicate(timeout=KILL_SECONDS)
 
     def answers(self, seconds: float) -> Answers:
+        """Wait this long for the child, and return what it has said by then."""
         child = self._child
         if isinstance(child, OSError):
             return Answers({}, {}, "unreadable", f"no process could be started: {child.strerror}")
+        started = time.monotonic()
         try:
             output, hung = child.communicate(timeout=seconds)[0], False
         except subprocess.TimeoutExpired as late:
@@ -56,7 +64,7 @@ class Survey:
         lines = [line for line in output.decode(errors="replace").splitlines() if line]
         answers = _parsed(lines)
         if "done" in answers.system:
-            return answers
+            return answers._replace(is_slow=time.monotonic() - started > SLOW_SECONDS)
         last = lines[-1].strip("'")[:200] if lines else "loading NVML"
         if hung:
             return answers._replace(problem="hung", detail=f"{last} gave no answer in {seconds:g} s")

@@ -1,12 +1,14 @@
 """Making a machine safe to hand to others.
 
-The probes keep no process's arguments and only listed variables. That leaves `.wslconfig`, which is kept as text.
+The probes keep no process's arguments and only listed variables. That leaves the variables that a job adds, and
+`.wslconfig`, which is kept as text.
 """
 
 import re
 from dataclasses import replace
 
 from preflight.inputs.scalars import nearest
+from preflight.machine.environment import shown_variables
 from preflight.records.machine import Machine
 
 _NUMERIC_KEYS = ("memory", "swap", "processors", "defaultvhdsize", "swiotlb")
@@ -15,6 +17,9 @@ _AMOUNT = r"[ \t=:\"']*[+-]?(?:0[xX][0-9a-fA-F]{1,7}|[0-9][0-9.,]{0,19}[ \t]*(?:
 
 
 def without_secrets(machine: Machine) -> Machine:
+    """Return the machine as it may be printed or written."""
+    if machine.env:
+        machine = replace(machine, env=shown_variables(machine.env))
     if not machine.wsl or not machine.wsl.config:
         return machine
     config = "\n".join(map(_masked, machine.wsl.config.split("\n")))
