@@ -279,6 +279,9 @@ class Requires:
 
     extensions: tuple[str, ...] = key((), "names", "Import names of CUDA extensions, such as `tinycudann`")
     libraries: tuple[str, ...] = key((), "names", "Driver libraries, such as `libnvoptix.so.1`")
+    operators: tuple[str, ...] | None = key(
+        None, "names", "What DeepSpeed compiles at launch, such as `fused_adam`; follows `train.offload`"
+    )
     packages: tuple[str, ...] = key(
         (), "names", "Import names of packages that the settings imply, such as `deepspeed`"
     )

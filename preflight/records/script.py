@@ -3,6 +3,14 @@
 from typing import NamedTuple
 
 
+class Import(NamedTuple):
+    """Where a top-level package is first imported."""
+
+    name: str
+    place: str
+    path_is_known: bool = True  # nothing that runs before it changes where Python imports from
+
+
 class ScriptFacts(NamedTuple):
     """Facts of the script that no job key holds. A place is written `train.py:12`."""
 
@@ -13,6 +21,7 @@ class ScriptFacts(NamedTuple):
     flags: tuple[str, ...] = ()  # that it defines, with their dashes
     has_only_these_flags: bool = False  # its whole parser was seen, and refuses any other
     takes_prefixes: bool = True  # a flag may be shortened, as argparse allows
+    import_sites: tuple[Import, ...] = ()  # of `imports`
 
     def accepts(self, flag: str) -> bool:
         """Say whether the script may take a flag such as `--batch-size`. False only where it surely refuses it."""

@@ -7,7 +7,7 @@ from preflight.inputs.deadline import Stalled, within
 from preflight.inputs.files import READ_SECONDS, locate, reason
 from preflight.job.merge import merge
 from preflight.job.scope import Scope, is_unresolved
-from preflight.job.script.imports import imports_of
+from preflight.job.script.imports import read_imports
 from preflight.job.script.source import parse, read_start
 from preflight.records.script import ScriptFacts
 from preflight.records.source import Source
@@ -60,8 +60,8 @@ def _load(path: str, spec: JobSpec) -> tuple[str, str]:
 
 def _read(place: str, text: str, spec: JobSpec, scope: Scope) -> JobSpec:
     tree = parse(text)
-    imports = within(READ_SECONDS, lambda: imports_of(tree, place))
-    facts = ScriptFacts(imports)
+    imports = within(READ_SECONDS, lambda: read_imports(tree, text, place))
+    facts = ScriptFacts(tuple(site.name for site in imports), import_sites=imports)
     if not any(word in text for word in _PROCESS_WORDS):
         return JobSpec(script=facts)
     from preflight.job.script.processes import read_processes

@@ -4,45 +4,107 @@ import ast
 import os
 import re
 import sys
-from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from preflight.job.script.source import is_main_guard, parse, read_start
+from preflight.records.script import Import
 from preflight.records.units import KiB
 
-MAX_MODULES = 48
-HEADER_BYTES = 16 * KiB  # of a local module, only the imports above its first function or class are read
+MAX_MODULES = 64
+MAX_MODULE_BYTES = 128 * KiB
+MAX_HEADER_CHARACTERS = 16 * KiB
+
+# Code after which a name may import although the environment lacks it. Omniverse's launchers add their own packages.
+_CHANGES_IMPORTS = re.compile(
+    r"sys\.(?:path\b|meta_path|path_hooks|modules(?:\[[^\n]*\] *=[^=]|\.(?:update|setdefault)))|from sys import"
+    r"|addsitedir|rootutils|autoroot|PYTHONPATH|os\.exec|pip3?['\", ]+install|AppLauncher\(|SimulationApp\("
+)
+_FIRST_DEFINITION = re.compile(r"^(?:def |class |async def |@)", re.MULTILINE)
 
 
-class _Import(NamedTuple):
+class _Statement(NamedTuple):
     parts: tuple[str, ...]  # `a.b`, or `a.b.c` for `from a.b import c`
     level: int  # the dots of a relative import
+    line: int
 
 
-def imports_of(tree: ast.Module, path: str) -> tuple[str, ...]:
-    """The top-level packages that are always imported: not under a condition, in a `try` or in a function."""
-    modules = _LocalModules(path)
-    packages = []
-    waiting = deque([(path, list(_imports(tree.body, is_main=True)))])
-    while waiting:
-        importer, imports = waiting.popleft()
-        for found in imports:
-            files = modules.files_of(found, importer)
-            if not files and not found.level and found.parts[0] not in sys.stdlib_module_names:
-                packages.append(found.parts[0])
-            waiting += [(file, modules.imports_in(file)) for file in files]
-    return tuple(dict.fromkeys(packages))
+def read_imports(tree: ast.Module, text: str, path: str) -> tuple[Import, ...]:
+    """List the top-level packages that are always imported: not under a condition, in a `try` or in a function."""
+    walk = _Walk(path)
+    walk.follow(path, text, _statements(tree.body, is_main=True))
+    return tuple(walk.packages.values())
 
 
-class _LocalModules:
+class _Walk:
+    """Follows imports in the order that Python runs them, as one may change the path for those after it."""
+
     def __init__(self, script: str) -> None:
-        root = os.path.dirname(script)
-        while root and os.path.isfile(os.path.join(root, "__init__.py")) and root != os.path.dirname(root):
-            root = os.path.dirname(root)
-        self._roots = list(dict.fromkeys([os.path.dirname(script), root]))
+        self.packages: dict[str, Import] = {}
+        self._folder = os.path.dirname(script)
+        self._roots = list(dict.fromkeys([self._folder, _package_root(self._folder)]))
         self._listings: dict[str, frozenset[str]] = {}
         self._read = {script}
+        self._path_is_known = True
+
+    def follow(self, file: str, text: str, statements: Iterator[_Statement]) -> None:
+        change = _line_of_first_change(text)
+        for statement in statements:
+            if change and change <= statement.line:
+                self._path_is_known = False
+            name = statement.parts[0]
+            if not statement.level and name in sys.stdlib_module_names:
+                continue
+            modules = self._files_of(statement, file)
+            if not modules and not statement.level and name not in self.packages:
+                place = f"{os.path.relpath(file, self._folder or '.')}:{statement.line}"
+                self.packages[name] = Import(name, place, self._path_is_known)
+            for module in modules:
+                self._enter(module)
+        if change:
+            self._path_is_known = False
+
+    def _enter(self, file: str) -> None:
+        """Of a local module, only the imports above the first function or class are parsed, which is far quicker."""
+        if file in self._read:
+            return
+        self._read.add(file)
+        if len(self._read) > MAX_MODULES:
+            self._path_is_known = False
+            return
+        try:
+            text, _ = read_start(file, MAX_MODULE_BYTES)
+        except OSError:
+            self._path_is_known = False
+            return
+        try:
+            body = parse(_FIRST_DEFINITION.split(text[:MAX_HEADER_CHARACTERS], maxsplit=1)[0]).body
+        except (SyntaxError, ValueError):
+            body = []
+        self.follow(file, text, _statements(body, is_main=False))
+
+    def _files_of(self, statement: _Statement, importer: str) -> list[str]:
+        """List the local files that an import runs."""
+        roots = self._roots
+        if statement.level:
+            roots = [os.path.normpath(os.path.join(os.path.dirname(importer), *[".."] * (statement.level - 1)))]
+        for root in roots:
+            if files := self._files_under(root, statement.parts):
+                return [os.path.normpath(file) for file in files]
+        return []
+
+    def _files_under(self, folder: str, parts: tuple[str, ...]) -> list[str]:
+        files = []
+        for part in parts:
+            inner = os.path.join(folder, part)
+            if self._holds(folder, part) and self._holds(inner, "__init__.py"):
+                files.append(os.path.join(inner, "__init__.py"))
+            elif self._holds(folder, f"{part}.py"):
+                return [*files, f"{inner}.py"]
+            elif not self._holds(folder, part):
+                break
+            folder = inner
+        return files
 
     def _holds(self, folder: str, name: str) -> bool:
         """One listing answers for all the names that are tried in a folder."""
@@ -53,47 +115,31 @@ class _LocalModules:
                 self._listings[folder] = frozenset()
         return name in self._listings[folder]
 
-    def files_of(self, found: _Import, importer: str) -> list[str]:
-        """The local files that an import runs."""
-        if found.parts[0] in sys.stdlib_module_names and not found.level:
-            return []
-        package = os.path.normpath(os.path.join(os.path.dirname(importer), *[".."] * (found.level - 1)))
-        for folder in [package] if found.level else self._roots:
-            files = []
-            for part in found.parts:
-                if self._holds(folder, f"{part}.py"):
-                    files.append(os.path.join(folder, f"{part}.py"))
-                    break
-                if not self._holds(folder, part):
-                    break
-                folder = os.path.join(folder, part)
-                files += [os.path.join(folder, "__init__.py")] if self._holds(folder, "__init__.py") else []
-            if files:
-                return [os.path.normpath(file) for file in files]
-        return []
 
-    def imports_in(self, file: str) -> list[_Import]:
-        if file in self._read or len(self._read) > MAX_MODULES:
-            return []
-        self._read.add(file)
-        try:
-            header = re.split(
-                r"^(?:def |class |async def |@)", read_start(file, HEADER_BYTES)[0], maxsplit=1, flags=re.M
-            )
-            return list(_imports(parse(header[0]).body, is_main=False))
-        except (OSError, SyntaxError, ValueError):
-            return []
+def _package_root(folder: str) -> str:
+    """Return the folder above the outermost package that holds this one."""
+    while folder and os.path.isfile(os.path.join(folder, "__init__.py")) and folder != os.path.dirname(folder):
+        folder = os.path.dirname(folder)
+    return folder
 
 
-def _imports(body: list[ast.stmt], is_main: bool) -> Iterator[_Import]:
+def _line_of_first_change(text: str) -> int | None:
+    for match in _CHANGES_IMPORTS.finditer(text):
+        line_start = text.rfind("\n", 0, match.start()) + 1
+        if not text[line_start : match.start()].lstrip().startswith("#"):
+            return text.count("\n", 0, match.start()) + 1
+    return None
+
+
+def _statements(body: list[ast.stmt], is_main: bool) -> Iterator[_Statement]:
     waiting = body[::-1]  # a stack, as a long `elif` chain nests deeply
     while waiting:
-        match waiting.pop():
+        match node := waiting.pop():
             case ast.Import(names):
-                yield from (_Import(tuple(alias.name.split(".")), 0) for alias in names)
+                yield from (_Statement(tuple(alias.name.split(".")), 0, node.lineno) for alias in names)
             case ast.ImportFrom(module, names, level):
                 parents = module.split(".") if module else []
-                yield from (_Import((*parents, alias.name), level) for alias in names)
+                yield from (_Statement((*parents, alias.name), level, node.lineno) for alias in names)
             case ast.If(ast.Name("TYPE_CHECKING") | ast.Attribute(_, "TYPE_CHECKING"), _, otherwise):
                 waiting += reversed(otherwise)
             case ast.If(test, guarded, _) if is_main and is_main_guard(test):

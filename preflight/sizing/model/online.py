@@ -8,7 +8,7 @@ import urllib.request
 from typing import Any
 
 from preflight.inputs.files import MAX_TEXT_BYTES
-from preflight.sizing.model.hub import first_line, home
+from preflight.inputs.hub_cache import first_line, home
 from preflight.sizing.model.shape import Unsized
 from preflight.sizing.model.tensors import is_count
 from preflight.sizing.model.weights import parse_json

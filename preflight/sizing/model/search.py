@@ -5,11 +5,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from preflight.inputs import hub_cache
 from preflight.inputs.files import locate, reason
 from preflight.records.model import ModelSize, WeightsFile
 from preflight.records.spec import Note
 from preflight.records.units import count_text
-from preflight.sizing.model import hub, weights
+from preflight.sizing.model import weights
 from preflight.sizing.model.config import size_config
 from preflight.sizing.model.shape import Unsized
 
@@ -26,12 +27,12 @@ class Search:
 
     def model(self, path: str) -> ModelSize | None:
         place, said = locate(path, self._folders), len(self.notes)
-        is_id = hub.is_id(path) and not path.lower().endswith(weights.SUFFIXES)
+        is_id = hub_cache.is_id(path) and not path.lower().endswith(weights.SUFFIXES)
         size = None
         if place:
             size = self._local(place)
         elif is_id:
-            folder = hub.cached_folder(path, self._env)
+            folder = hub_cache.cached_folder(path, self._env)
             size = self._local(folder) if folder else None
             if size and not size.guessed:
                 del self.notes[said:]  # the job itself fetches the shards that a download left out

@@ -1,4 +1,4 @@
-"""Hugging Face models by id: in the local cache, or, only under `--online`, on the Hub."""
+"""The local cache of the Hugging Face Hub, and the ids of its models."""
 
 import os
 import re
@@ -27,11 +27,16 @@ def first_line(path: str) -> str:
     return ""
 
 
-def cached_folder(model_id: str, env: dict[str, str]) -> str | None:
-    """The snapshot of the main branch, or else the newest one."""
+def cache_folders(env: dict[str, str]) -> list[str]:
+    """List where a model may be cached. Downloads go to the first."""
     variables = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "TRANSFORMERS_CACHE")
-    caches = [_expanded(env[name]) for name in variables if env.get(name)]
-    for cache in (*caches, os.path.join(home(env), "hub")):
+    named = [_expanded(env[name]) for name in variables if env.get(name)]
+    return [*named, os.path.join(home(env), "hub")]
+
+
+def cached_folder(model_id: str, env: dict[str, str]) -> str | None:
+    """Find the snapshot of the main branch, or else the newest one."""
+    for cache in cache_folders(env):
         repository = os.path.join(cache, "models--" + model_id.replace("/", "--"))
         snapshots = os.path.join(repository, "snapshots")
         with suppress(OSError, ValueError):
