@@ -15,6 +15,9 @@ from setuptools.command.build_ext import build_ext
 # A preloaded library stands in for any other of the same soname.
 SONAMES = {"virtual": "libcuda.so.1"}
 
+# Its signal handler must be ready, with every symbol bound, before another library's constructor opens a file.
+LINK_OPTIONS = {"scratch": ["-Wl,-z,initfirst,-z,now"]}
+
 
 def library(native: Path) -> Extension:
     """Describe the library that is built from this folder."""
@@ -25,7 +28,7 @@ def library(native: Path) -> Extension:
         sources=sorted(path.as_posix() for path in native.glob("*.c")),
         depends=sorted(path.as_posix() for path in native.iterdir() if path.is_file()),
         extra_compile_args=["-O2", "-g0", "-Wall", "-Wextra", "-pthread"],
-        extra_link_args=["-pthread", f"-Wl,-soname,{soname}"],
+        extra_link_args=["-pthread", f"-Wl,-soname,{soname}", *LINK_OPTIONS.get(package.name, [])],
         libraries=["dl"],
         optional=True,
     )

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -24,18 +24,32 @@ class Shared(NamedTuple):
 
 
 class Segments:
-    def __init__(self) -> None:
-        self._before = {entry.name for entry in _entries()}
-        self._old_inodes = {entry.inode() for entry in _entries()}
+    """Looks at a tree's shared memory again and again.
+
+    `folder` takes the tree's new files: /dev/shm, or the folder there that stands in for it. `on_found` is told each
+    of them once, so that it can be removed. A script that is killed cannot do that itself.
+    """
+
+    def __init__(self, folder: str = SHM, on_found: Callable[[str], None] = lambda path: None) -> None:
+        self._folder = folder
+        self._on_found = on_found
+        self._before = {entry.name for entry in (*_entries(SHM), *_entries(folder))}
+        self._old_inodes = {entry.inode() for entry in _entries(SHM)}
         self._pids: set[int] = set()
         self._inodes: set[int] = set()  # of all that the tree has had open for writing
         self._created: set[str] = set()
 
     def note_created(self, path: str) -> None:
-        self._created.add(os.path.relpath(path, SHM).partition("/")[0])
+        """Take this path in /dev/shm for the tree's, though it may never be seen open."""
+        self._claim(os.path.relpath(path, SHM).partition("/")[0])
+
+    def _claim(self, name: str) -> None:
+        if name not in self._before and name not in self._created and name not in (os.curdir, os.pardir):
+            self._created.add(name)
+            self._on_found(os.path.join(self._folder, name))
 
     def look(self, pids: Sequence[int]) -> Shared:
-        """torch unlinks a segment at once, so it shows only among a process's mappings and descriptors."""
+        """Measure these processes. torch unlinks a segment at once, so it shows only among mappings and descriptors."""
         self._pids.update(pids)
         held: dict[int, int] = {}
         elsewhere: dict[int, int] = {}
@@ -48,6 +62,7 @@ class Segments:
         self._inodes.update(held)
         files = 0
         for entry in self._ours():
+            self._claim(entry.name)
             held[entry.inode()] = _size(entry.path)
             if not entry.name.startswith(_MADE_UP_NAMES):
                 files += held.pop(entry.inode())
@@ -61,18 +76,20 @@ class Segments:
                 shutil.rmtree(entry.path) if entry.is_dir(follow_symlinks=False) else os.unlink(entry.path)
 
     def _ours(self) -> list[os.DirEntry[str]]:
+        new = [entry for entry in _entries(self._folder) if entry.name not in self._before]
+        if self._folder != SHM:
+            return new
         by_pid = tuple(f"torch_{pid}_" for pid in self._pids)
-        new = (entry for entry in _entries() if entry.name not in self._before)
         return [
-            one
-            for one in new
-            if one.name in self._created or one.inode() in self._inodes or one.name.startswith(by_pid)
+            entry
+            for entry in new
+            if entry.name in self._created or entry.inode() in self._inodes or entry.name.startswith(by_pid)
         ]
 
 
-def _entries() -> list[os.DirEntry[str]]:
+def _entries(folder: str) -> list[os.DirEntry[str]]:
     try:
-        with os.scandir(SHM) as entries:
+        with os.scandir(folder) as entries:
             return list(entries)
     except OSError:
         return []
