@@ -1,0 +1,97 @@
+"""Sets the virtual GPU up in this process, and reports what happened on it."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+from types import CodeType
+from typing import Any
+
+import torch
+
+from . import frames, library, peak, values
+from .mode import ValueMode
+
+MOST_LINES = 20
+
+_OUT_OF_MEMORY = re.compile(r"OutOfMemory|out of memory|(\b|_)oom(\b|_)|should_reduce_batch_size", re.IGNORECASE)
+
+_C: Any = torch._C
+
+
+class Events:
+    """What the run did that its verdict depends on."""
+
+    def __init__(self) -> None:
+        self.invented_reads: dict[str, bool] = {}  # each line, and whether it ran before the first forward pass
+        self.has_invented_shapes = False
+        self.ran_out_at: str | None = None
+        self.catches_out_of_memory = False
+
+    def note(self, event: str) -> None:
+        """Take note of one of `ValueMode`'s events."""
+        if event == "shape":
+            self.has_invented_shapes = True
+        elif event == "read" and len(self.invented_reads) < MOST_LINES:
+            self.invented_reads.setdefault(frames.running_line() or "unknown", peak.is_setting_up())
+        elif event == "overflow" and not self.ran_out_at:
+            self.ran_out_at = frames.running_line()
+            self.catches_out_of_memory = any(_names_out_of_memory(frame.f_code) for frame in frames.running_frames())
+
+
+def _names_out_of_memory(code: CodeType) -> bool:
+    """A function that speaks of the error probably catches it, as batch-size finders do."""
+    if frames.is_ours(code.co_filename):
+        return False
+    words = (*code.co_names, *(constant for constant in code.co_consts if isinstance(constant, str)))
+    return any(_OUT_OF_MEMORY.search(word) for word in words if len(word) < 100)  # longer ones are documentation
+
+
+_events = Events()
+
+
+def is_present() -> bool:
+    """Whether this torch runs on the virtual GPU. It does not start CUDA."""
+    cuda = torch.version.cuda
+    return library.is_loaded() and cuda is not None and int(cuda.split(".")[0]) >= 12
+
+
+def install() -> None:
+    """Give the virtual GPU values, in this thread and in every later one. A forked worker goes without."""
+    mode = ValueMode(_events.note)
+    thread: Any = threading.Thread
+    start_thread, owner = thread._bootstrap_inner, os.getpid()
+
+    def start_with_values(self: threading.Thread) -> None:
+        if os.getpid() != owner and not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            start_thread(self)
+            return
+        _C._push_on_torch_dispatch_stack(mode)
+        try:
+            start_thread(self)
+        finally:
+            _C._pop_torch_dispatch_stack(None)
+
+    def leave_in_worker() -> None:
+        """A process that was forked before CUDA started may yet become a rank."""
+        if _C._cuda_isInBadFork() and _C._len_torch_dispatch_stack():
+            _C._pop_torch_dispatch_stack(None)
+
+    thread._bootstrap_inner = start_with_values
+    os.register_at_fork(after_in_child=leave_in_worker)
+    _C._push_on_torch_dispatch_stack(mode)
+
+
+def report() -> dict[str, Any]:
+    """Return what only the virtual GPU knows about the run so far."""
+    return {
+        "ran_out": bool(library.overflows().value),
+        "ran_out_at": _events.ran_out_at,
+        "catches_oom": _events.catches_out_of_memory,
+        "host_bytes": library.untouched_host_bytes(),
+        "resident_bytes": values.Shadow.total_bytes,
+        "invented_reads": list(_events.invented_reads),
+        "early_invented_reads": [line for line, is_early in _events.invented_reads.items() if is_early],
+        "invented_shapes": _events.has_invented_shapes or library.has_guessed_sizes(),
+    }

@@ -1,0 +1,69 @@
+"""Finds the user's own line in a stack."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+import threading
+from functools import lru_cache
+from types import FrameType
+from typing import Iterable, Iterator
+
+import torch
+
+_PREFLIGHT = os.path.abspath(os.path.join(__file__, "..", "..", "..", "..")) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_GENERATED = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "/tmp/torchinductor_")
+
+USER, LIBRARY, MACHINERY = range(3)
+
+
+def is_ours(path: str) -> bool:
+    """Whether this file is preflight's."""
+    return os.path.abspath(path).startswith(_PREFLIGHT)
+
+
+@lru_cache(maxsize=None)
+def _owner(path: str) -> int:
+    if is_ours(path) or path.startswith((_TORCH, _GENERATED)) or (path.startswith("<") and path != "<string>"):
+        return MACHINERY
+    if "-packages" + os.sep in path:
+        return LIBRARY
+    return MACHINERY if path.startswith(_STANDARD_LIBRARY) else USER
+
+
+def user_line(stack: Iterable[tuple[str, int]]) -> str | None:
+    """Return `file:line` of the innermost frame of the user's code, or of a library's if the user wrote none."""
+    frames = [frame for frame in stack if _owner(frame[0]) != MACHINERY]
+    # A console script is the user's by its place, but only calls the library.
+    own = [frame for frame in frames if _owner(frame[0]) == USER and frame[0].endswith((".py", ">"))]
+    if not frames:
+        return None
+    path, line = (own or frames)[0]
+    return f"{_short(path)}:{line}"
+
+
+def _short(path: str) -> str:
+    if _owner(path) == LIBRARY:
+        return path.rpartition("-packages" + os.sep)[2]
+    relative = os.path.relpath(path)
+    return path if relative.startswith("..") else relative
+
+
+def running_frames() -> Iterator[FrameType]:
+    """This thread's frames, innermost first, and then the main thread's, which waits in `backward()` for autograd's."""
+    starts = [sys._getframe(1)]
+    if threading.get_ident() != threading.main_thread().ident:
+        starts += [frame for ident, frame in sys._current_frames().items() if ident == threading.main_thread().ident]
+    for start in starts:
+        frame: FrameType | None = start
+        while frame:
+            yield frame
+            frame = frame.f_back
+
+
+def running_line() -> str | None:
+    """Return the line of the user's code that is running."""
+    return user_line((frame.f_code.co_filename, frame.f_lineno) for frame in running_frames())

@@ -1,0 +1,34 @@
+"""What the preloaded library tells this process."""
+
+from __future__ import annotations
+
+import ctypes
+
+_process = ctypes.CDLL(None)
+
+
+def is_loaded() -> bool:
+    """Whether the library was preloaded."""
+    return hasattr(_process, "preflight_overflows")
+
+
+def overflows() -> ctypes.c_int:
+    """Return the live count of requests that were granted although the card was full."""
+    return ctypes.c_int.in_dll(_process, "preflight_overflows")
+
+
+def has_guessed_sizes() -> bool:
+    """Whether the size of some buffer, which only NVIDIA's library knows, was a guess."""
+    return bool(ctypes.c_int.in_dll(_process, "preflight_guessed_sizes").value)
+
+
+def untouched_host_bytes() -> int:
+    """Return the pinned and managed memory that a real run holds in RAM, and this one does not."""
+    function = _process.preflight_untouched_host_bytes
+    function.restype = ctypes.c_size_t
+    return int(function())
+
+
+def take_upload(target: int, source: int, size: int) -> bool:
+    """Copy the last upload to the host address `target`, if it is the one that went to `source`."""
+    return bool(_process.preflight_take_upload(ctypes.c_void_p(target), ctypes.c_void_p(source), ctypes.c_size_t(size)))

@@ -1,0 +1,228 @@
+"""Follows every operator, and computes on the CPU the small values that a script may turn into shapes or branches.
+
+The operator itself always runs on the virtual GPU too, so that it allocates what it would on a real one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Callable, Iterator
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from . import library, values
+from .operators import Operator, describe, tensors_in
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_MASKS = (torch.bool, torch.uint8)
+_LARGE = 1e4  # in place of infinity; half precision holds it
+
+_C: Any = torch._C
+
+
+class Call:
+    """An operator with its arguments."""
+
+    def __init__(self, func: Any, operator: Operator, args: Any, kwargs: Any) -> None:
+        self.func, self.operator, self.args, self.kwargs = func, operator, args, kwargs
+
+    def run(self) -> Any:
+        """Run it as it was asked for."""
+        return self.func(*self.args, **self.kwargs)
+
+    def inputs(self) -> list[torch.Tensor]:
+        """Return the tensors on the card whose values it reads."""
+        args = self.args[1:] if self.operator.is_blind else self.args
+        outs = [name for _, name in self.operator.written]
+        named = [value for name, value in self.kwargs.items() if name not in outs]
+        return [tensor for tensor in tensors_in((args, named)) if tensor.is_cuda]
+
+    def written(self) -> list[torch.Tensor]:
+        """Return the arguments that it changes."""
+        found = [self.args[at] if at < len(self.args) else self.kwargs.get(name) for at, name in self.operator.written]
+        return list(tensors_in(found))
+
+    def on_cpu(self) -> Call:
+        """Return the same call with each tensor's values in its place."""
+        kwargs = {name: _to_cpu(value) for name, value in self.kwargs.items()}
+        if not self.operator.is_blind or not self.args[0].is_cuda:
+            return Call(self.func, self.operator, _to_cpu(self.args), kwargs)
+        unread = torch.empty_like(self.args[0], device="cpu")
+        return Call(self.func, self.operator, [unread, *_to_cpu(self.args[1:])], kwargs)
+
+
+def _to_cpu(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return values.read(value) if value.is_cuda else value
+    if isinstance(value, (list, tuple)):
+        return [_to_cpu(part) for part in value]
+    if isinstance(value, torch.device):
+        return torch.device("cpu")
+    return None if isinstance(value, torch.Generator) else value
+
+
+class ValueMode(TorchDispatchMode):
+    """Gives the virtual GPU values. Each public method is one way of handling an operator; see `describe`."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, notify: Callable[[str], None]) -> None:
+        """`notify` hears of an invented value that is "read", one that becomes a "shape", and each "overflow"."""
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._notify = notify
+        self._overflows, self._seen_overflows = library.overflows(), 0
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Or torch.compile would quietly run the model eagerly."""
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _C._len_torch_dispatch_stack() or not isinstance(func, torch._ops.OpOverload):
+            return func(*args, **kwargs)  # the compiler is tracing, or it is a higher-order operator
+        if any(kind not in _PLAIN for kind in types):
+            return NotImplemented  # the subclass comes back with the plain tensors that it wraps
+        operator = describe(func)
+        result = getattr(self, operator.handling)(Call(func, operator, args, kwargs))
+        if self._overflows.value != self._seen_overflows:
+            self._seen_overflows = self._overflows.value
+            self._notify("overflow")
+        return result
+
+    @contextlib.contextmanager
+    def _again(self) -> Iterator[None]:
+        _C._push_on_torch_dispatch_stack(self)
+        try:
+            yield
+        finally:
+            _C._pop_torch_dispatch_stack(None)
+
+    def run(self, call: Call) -> Any:
+        """It has no bearing on values."""
+        return call.run()
+
+    def enter(self, call: Call) -> Any:
+        """Follow the operators that it is made of."""
+        if not any(tensor.is_cuda for tensor in tensors_in(call.args)) and "c10d" in call.func.namespace:
+            return call.run()
+        with self._again():
+            return call.func._op_dk(call.operator.inner_key, *call.args, **call.kwargs)
+
+    def adopt(self, call: Call) -> Any:
+        """Take the values of a `torch.tensor(...)`, which were uploaded out of our sight."""
+        tensor = call.run()
+        if tensor.is_cuda and values.is_small(tensor):
+            uploaded = torch.empty_like(tensor, device="cpu")
+            if library.take_upload(uploaded.data_ptr(), tensor.data_ptr(), tensor.numel() * tensor.element_size()):
+                values.write(tensor, uploaded, are_true=True)
+        return tensor
+
+    def answer(self, call: Call) -> Any:
+        """Give Python a number. Invented tensors are equal, so that a script's numeric self-test passes."""
+        inputs = call.inputs()
+        if all(map(values.is_true, inputs)):
+            return call.on_cpu().run()
+        self._notify("read")
+        if len(inputs) == 1:
+            return call.on_cpu().run()
+        return call.operator.name == "allclose" or inputs[0].shape == inputs[1].shape
+
+    def shape(self, call: Call) -> Any:
+        """Find the size of the result on the CPU, and allocate that."""
+        inputs = call.inputs()
+        if not inputs or not _are_dense(inputs):
+            return call.run()
+        are_true = all(map(values.is_true, inputs))
+        if not are_true:
+            self._notify("shape")
+        first = inputs[0]
+        if call.operator.name in ("nonzero", "masked_select") and not values.is_small(inputs[-1]):
+            if call.operator.name == "nonzero":
+                return first.new_empty((first.numel(), first.dim()), dtype=torch.int64)
+            return first.new_empty(max(tensor.numel() for tensor in inputs))
+        result = call.on_cpu().run()
+        placed = [torch.empty_like(part, device=first.device) for part in tensors_in(result)]
+        for on_card, on_cpu in zip(placed, tensors_in(result)):
+            values.write(on_card, on_cpu, are_true)
+        return placed[0] if isinstance(result, torch.Tensor) else tuple(placed)
+
+    def index(self, call: Call) -> Any:
+        """Turn masks into positions, as the kernel would without values."""
+        tensor, indices, *rest = call.args
+        is_fill = bool(rest) and rest[0].numel() == 1 and len(indices) == 1 and not any(rest[1:2])
+        if tensor.is_cuda and not is_fill:
+            with self._again():
+                call.args = (tensor, [part for index in indices for part in _positions(index)], *rest)
+        return self.follow(call)
+
+    def follow(self, call: Call) -> Any:
+        """Run it, and then keep its values if they are small, or else mark them as unknown."""
+        result = call.run()
+        written = call.written() if call.operator.written else []
+        outputs = written or list(tensors_in(result))
+        if not outputs or not _are_dense(outputs):
+            return result
+        if not outputs[0].is_cuda:
+            self._download(call, outputs[0])
+        elif not (call.operator.runs_on_cpu and all(map(_can_keep, outputs)) and _compute(call, outputs)):
+            for tensor in written:
+                values.forget(tensor)
+        return result
+
+    def _download(self, call: Call, target: torch.Tensor) -> None:
+        if call.operator.name not in ("copy_", "_to_copy") or not target.is_cpu:
+            return
+        for source in call.inputs():
+            if values.shadow_of(source) or source.numel() * source.element_size() <= values.MOST_OTHER_BYTES:
+                target.copy_(values.read(source))
+            if not values.is_true(source):
+                self._notify("read")
+
+
+def _are_dense(tensors: list[torch.Tensor]) -> bool:
+    return all(tensor.layout == torch.strided and not tensor.is_nested for tensor in tensors)
+
+
+def _can_keep(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and values.is_small(tensor)
+
+
+def _positions(index: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    if index is None or not index.is_cuda or index.dtype not in _MASKS or not index.dim():
+        return (index,)
+    return index.nonzero().unbind(1)
+
+
+def _compute(call: Call, outputs: list[torch.Tensor]) -> bool:
+    """Work out the outputs' values on the CPU. Returns whether that was possible and worth it."""
+    inputs = call.inputs()
+    if not _are_dense(inputs):
+        return False
+    unknown = [tensor for tensor in inputs if tensor.numel() and not values.shadow_of(tensor)]
+    if unknown and call.operator.name in ("any", "all"):  # nothing is wrong with a tensor that nobody has seen
+        values.write(outputs[0], call.operator.name == "all", are_true=False)
+        return True
+    are_true = all(map(values.is_true, inputs))
+    if not are_true and not _is_worth_inventing(call, unknown, outputs):
+        return False
+    try:
+        on_cpu = call.on_cpu()
+        result = on_cpu.run()
+        for output, computed in zip(outputs, on_cpu.written() or tensors_in(result)):
+            if not are_true and computed.is_floating_point():
+                computed = computed.nan_to_num(0.5, _LARGE, -_LARGE)
+            values.write(output, computed, are_true)
+    except (RuntimeError, IndexError, TypeError, ValueError):  # the CPU has no such kernel, or refuses invented values
+        return False
+    return True
+
+
+def _is_worth_inventing(call: Call, unknown: list[torch.Tensor], outputs: list[torch.Tensor]) -> bool:
+    if call.operator.is_heavy or any(not tensor.is_floating_point() for tensor in unknown):
+        return False
+    if not all(tensor.is_floating_point() for tensor in outputs):
+        return all(tensor.numel() <= values.MOST_INVENTED_ELEMENTS for tensor in unknown)
+    is_gradient = _C._current_graph_task_id() != -1 and not torch.is_grad_enabled()
+    return not is_gradient and all(map(values.is_small, unknown))

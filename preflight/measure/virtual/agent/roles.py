@@ -1,0 +1,131 @@
+"""Tells which of the card's allocations are weights, gradients or optimizer state."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Iterator, NamedTuple
+
+import torch
+from torch.nn.modules import module as module_hooks
+
+# The attributes under which DDP, FSDP, DeepSpeed and torch.compile keep the model that they wrap.
+_WRAPPED = ("module", "_fsdp_wrapped_module", "_orig_mod")
+
+# Where FSDP, ZeRO-3 and bitsandbytes keep more of a weight.
+_WEIGHT_PARTS = ("_local_shard", "ds_tensor", "SCB")
+_GRADIENTS = ("grad", "_saved_grad_shard", "main_grad")
+
+_modules: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+_optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+class Role(NamedTuple):
+    """What an allocation is for."""
+
+    kind: str  # weights, gradients or optimizer
+    model: tuple[int, str] | None = None  # of weights: the model's identity and name
+    is_trainable: bool = False
+
+
+def install() -> None:
+    """Remember each module and optimizer from now on, without keeping it alive."""
+
+    def remember(module: torch.nn.Module, *_: object) -> None:
+        if not is_compiling():
+            _modules[id(module)] = module
+
+    module_class: Any = torch.nn.Module
+    restore = module_class.__setstate__
+
+    def restore_and_remember(self: torch.nn.Module, state: Any) -> None:  # a deep copy, such as an EMA
+        restore(self, state)
+        remember(self)
+
+    module_class.__setstate__ = restore_and_remember
+    module_hooks.register_module_parameter_registration_hook(remember)
+    module_hooks.register_module_module_registration_hook(remember)
+
+
+def is_compiling() -> bool:
+    """Whether torch.compile is tracing the caller, which must then do nothing that it cannot trace."""
+    return bool(_is_compiling())
+
+
+_is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+
+
+def remember_optimizer(optimizer: Any) -> None:
+    """Count this optimizer's state from now on."""
+    _optimizers[id(optimizer)] = optimizer
+
+
+def modules() -> list[torch.nn.Module]:
+    """Return every living module that has weights or children."""
+    return list(_modules.values())
+
+
+def _models() -> list[torch.nn.Module]:
+    living = modules()
+    children = {id(child) for module in living for child in module._modules.values()}
+    return [module for module in living if id(module) not in children]
+
+
+def _name(model: torch.nn.Module) -> str:
+    for attribute in _WRAPPED:
+        inner = model._modules.get(attribute)
+        if inner is not None:
+            return _name(inner)
+    name = type(model).__name__
+    return name[len("FSDP") :] if name.startswith("FSDP") and name != "FSDP" else name
+
+
+def _addresses(value: Any) -> Iterator[int]:
+    """Where on the card the tensors in this value start. A subclass, such as DTensor, counts by what it wraps."""
+    if isinstance(value, (dict, list, tuple)):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _addresses(part)
+    elif isinstance(value, torch.Tensor):
+        flatten = getattr(value, "__tensor_flatten__", None)
+        if flatten:
+            yield from _addresses([getattr(value, name) for name in flatten()[0]])
+        elif value.is_cuda and value.layout == torch.strided:
+            try:
+                yield value.untyped_storage().data_ptr()
+            except RuntimeError:  # a subclass without storage of its own
+                return
+
+
+def _weight_addresses(weight: Any) -> Iterator[int]:
+    extras = vars(weight)
+    scales = getattr(extras.get("quant_state"), "absmax", None)
+    return _addresses([weight, scales, *map(extras.get, _WEIGHT_PARTS)])
+
+
+def _gradient_addresses(weight: Any) -> Iterator[int]:
+    return _addresses([getattr(weight, name, None) for name in _GRADIENTS] if weight.is_leaf else [])
+
+
+def current() -> dict[int, Role]:
+    """Return the role of each address that has one now."""
+    roles: dict[int, Role] = {}
+    for optimizer in list(_optimizers.values()):
+        # Weights that no model claims below are the optimizer's own master copies.
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        roles.update(dict.fromkeys(_addresses([weights, list(optimizer.state.values())]), Role("optimizer")))
+        for weight in weights:
+            roles.update(dict.fromkeys(_gradient_addresses(weight), Role("gradients")))
+    for model in reversed(_models()):  # of two that share a weight, the older one has it
+        identity = (id(model), _name(model))
+        weights = list(model.parameters())
+        is_trained = bool(weights) and all(weight.requires_grad for weight in weights)
+        roles.update(dict.fromkeys(_addresses(list(model.buffers())), Role("weights", identity, is_trained)))
+        for weight in weights:
+            roles.update(dict.fromkeys(_gradient_addresses(weight), Role("gradients")))
+            roles.update(dict.fromkeys(_weight_addresses(weight), Role("weights", identity, weight.requires_grad)))
+    return roles
+
+
+def half_copy_sizes() -> list[int]:
+    """Return the size of the copy that autocast makes of each matrix of weights."""
+    weights = {id(weight): weight for model in _models() for weight in model.parameters()}
+    return [2 * one.numel() for one in weights.values() if one.dtype == torch.float32 and one.dim() > 1]
