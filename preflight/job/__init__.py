@@ -9,7 +9,7 @@ from preflight.records.spec import JobSpec, Note
 
 
 def read_job(request: Request) -> JobSpec:
-    """Later sources win: the configs, the launch command, the rank that we run in, our own flags."""
+    """Read a request's job. Later sources win: the configs, the command, the rank that we run in, our own flags."""
     from preflight.job.commands.files import read_file
     from preflight.job.rank import read_rank
 
@@ -23,6 +23,12 @@ def read_job(request: Request) -> JobSpec:
     rank = read_rank(scope.inherited, merge(*specs), bool(request.command))
     specs.append(rank)
     spec = merge(*specs, JobSpec(request.settings, sources=flags))
+    others = tuple(_finished(other, request, scope) for other in spec.other_launches)
+    return replace(_finished(spec, request, scope), other_launches=others)
+
+
+def _finished(spec: JobSpec, request: Request, scope: Scope) -> JobSpec:
+    """Add what depends on all the sources together."""
     if spec.value("launch.script"):
         from preflight.job.script import read_script
 
@@ -43,5 +49,5 @@ def _is_answered(note: Note, spec: JobSpec) -> bool:
 
 
 def scope_for(request: Request) -> Scope:
-    """With `--machine`, nothing of this host's environment reaches the job."""
+    """Return the job's scope. With `--machine`, nothing of this host's environment reaches the job."""
     return Scope() if request.machine else Scope.of_this_host()

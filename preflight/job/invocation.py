@@ -18,6 +18,7 @@ class Invocation:
     operands: tuple[str, ...] = ()
     configs: tuple[str, ...] = ()  # paths as they were typed
     defaults: Mapping[str, Any] = field(default_factory=dict)  # the script's own, by the name of each flag
+    trainer: str = ""  # that the script builds: `transformers.Trainer`, `trl.DPOTrainer`, `lightning.Trainer`
     script: ScriptFacts | None = None  # None where it was not read
 
     def values(self, *names: str) -> list[str]:

@@ -1,8 +1,10 @@
 """Laying one source of a job over another."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import reduce
 
+from preflight.records.keys import KEYS
 from preflight.records.spec import JobSpec, Setting
 
 _ASSUMED = ("framework", "default")
@@ -10,19 +12,18 @@ _BATCH_KEYS = ("train.batch_size", "train.global_batch_size")
 
 
 def merge(*specs: JobSpec) -> JobSpec:
-    """Later ones win, but a default never replaces what a user wrote."""
+    """Return one spec in which later ones win. A default, or the script, never replaces what a user wrote."""
     return reduce(_merge_two, specs, JobSpec())
 
 
 def merge_settings(earlier: Mapping[str, Setting], later: Mapping[str, Setting]) -> dict[str, Setting]:
+    """Return the settings of both, as `merge` chooses between them."""
     merged = dict(earlier)
+    _cancel_variables(merged, later)
     for key, setting in later.items():
-        old = merged.get(key)
-        if old and key == "launch.env":
-            merged[key] = setting._replace(value={**old.value, **setting.value})
-        elif old and key == "ignore":
-            merged[key] = setting._replace(value=(*old.value, *setting.value))
-        elif not old or _outranks(setting, old):
+        if key in merged and KEYS[key].adds_up:
+            merged[key] = _added(merged[key], setting)
+        elif key not in merged or _outranks(setting, merged[key]):
             merged[key] = setting
     for key, other in (_BATCH_KEYS, _BATCH_KEYS[::-1]):  # a later batch size replaces either way of giving one
         if key in later and other not in later and other in merged and _outranks(later[key], merged[other]):
@@ -30,10 +31,31 @@ def merge_settings(earlier: Mapping[str, Setting], later: Mapping[str, Setting])
     return merged
 
 
+def _cancel_variables(merged: dict[str, Setting], later: Mapping[str, Setting]) -> None:
+    """Setting a variable cancels an earlier removal of it, and the other way round."""
+    if (removed := merged.get("launch.unset")) and "launch.env" in later:
+        names = tuple(name for name in removed.value if name not in later["launch.env"].value)
+        merged["launch.unset"] = removed._replace(value=names)
+    if (assigned := merged.get("launch.env")) and "launch.unset" in later:
+        variables = {name: text for name, text in assigned.value.items() if name not in later["launch.unset"].value}
+        merged["launch.env"] = assigned._replace(value=variables)
+
+
+def _added(old: Setting, new: Setting) -> Setting:
+    """Return both values as one, which is a guess if either is."""
+    if old.origin == "guessed" and old.value:
+        new = new._replace(origin="guessed")
+    if isinstance(new.value, Mapping):
+        return new._replace(value={**old.value, **new.value})
+    return new._replace(value=tuple(dict.fromkeys((*old.value, *new.value))))
+
+
 def _outranks(new: Setting, old: Setting) -> bool:
     if new.origin == "default":
         return old.origin == "default"
-    return new.origin != "framework" or old.origin in _ASSUMED
+    if new.origin == "framework" or (new.source.kind == "script" and old.source.kind != "script"):
+        return old.origin in _ASSUMED
+    return True
 
 
 def _merge_two(earlier: JobSpec, later: JobSpec) -> JobSpec:
@@ -54,5 +76,16 @@ def _merge_two(earlier: JobSpec, later: JobSpec) -> JobSpec:
         python_wrapper=later.python_wrapper or earlier.python_wrapper,
         scheduler=later.scheduler or earlier.scheduler,
         is_submitted=earlier.is_submitted or later.is_submitted,
+        allocation=later.allocation or earlier.allocation,
+        other_launches=_other_launches(earlier, later),
         local_rank=earlier.local_rank if later.local_rank is None else later.local_rank,
     )
+
+
+def _other_launches(earlier: JobSpec, later: JobSpec) -> tuple[JobSpec, ...]:
+    """What is laid over or under a job script applies to each of its launches. A later launch replaces them all."""
+    if later.other_launches:
+        return tuple(_merge_two(replace(earlier, other_launches=()), other) for other in later.other_launches)
+    if "launch.script" in later.settings:
+        return ()
+    return tuple(_merge_two(other, later) for other in earlier.other_launches)

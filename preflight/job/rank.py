@@ -22,6 +22,8 @@ class _Rank(NamedTuple):
 
 
 def read_rank(environ: Mapping[str, str], so_far: JobSpec, has_command: bool = False) -> JobSpec:
+    if so_far.is_submitted:
+        return JobSpec()  # a job of its own, which has nothing to do with a rank that we may be in
     rank, task = _torch_rank(environ), _mpi_task(environ) or _slurm_task(environ)
     launcher = so_far.value("launch.launcher")
     # A job script that is only given as a config may be the one that has started this very rank.

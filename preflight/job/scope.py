@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from preflight.inputs.deadline import Stalled, within
-from preflight.inputs.files import READ_SECONDS, read_text
+from preflight.inputs.files import READ_SECONDS, open_regular, read_text
 from preflight.records.errors import InputError
 from preflight.records.source import Source
 
@@ -18,13 +18,16 @@ _NOTHING: Mapping[str, str] = MappingProxyType({})
 
 
 def is_unresolved(word: str) -> bool:
-    """Whether it holds what only the run or a template fills in: `$X`, `<NAME>`, `{{ name }}`."""
+    """Say whether a word holds what only the run or a template fills in: `$X`, `<NAME>`, `{{ name }}`."""
     return "$" in word or "{{" in word or ("<" in word and re.search(r"<[\w -]{1,99}>", word) is not None)
 
 
 class Scope(NamedTuple):
+    """The job's variables and files. Every reader is handed one, and asks nothing else."""
+
     inherited: Mapping[str, str] = _NOTHING  # from our own process, or from the scheduler
     exported: Mapping[str, str] = _NOTHING  # by the job itself; a value that we cannot know is unresolved
+    removed: frozenset[str] = frozenset()  # by the job itself, from those that it inherits
     is_local: bool = False  # the job will see this host's home folder and programs
     in_container: bool = False  # so a file that we cannot find may well be in the image
     file: str = ""  # the job script or manifest that holds the command
@@ -32,34 +35,40 @@ class Scope(NamedTuple):
     mounted: Mapping[str, str] = _NOTHING  # the text of files that a manifest supplies, by their path
     binds: tuple[tuple[str, str], ...] = ()  # a container's folders, each with the one of ours that it shows
     python_wrapper: str | None = None  # `uv run`, `conda activate`: it picks an environment that we cannot see
+    installer: str | None = None  # `pip install`: it has changed the environment since we looked
 
     @classmethod
     def of_this_host(cls) -> "Scope":
+        """Return the scope of a command that is typed here."""
         return cls(inherited=dict(os.environ), is_local=True)
 
     def variable(self, name: str) -> str | None:
+        """Return a variable's value as the job finds it, or None if it is not set."""
         return self.exported.get(name, self.inherited.get(name))
 
     def exporting(self, variables: Mapping[str, str]) -> "Scope":
-        return self._replace(exported={**self.exported, **variables})
+        """Return the scope after the job has set these variables."""
+        return self._replace(exported={**self.exported, **variables}, removed=self.removed.difference(variables))
 
     def inheriting(self, variables: Mapping[str, str]) -> "Scope":
+        """Return the scope after a scheduler has set these variables."""
         return self._replace(inherited={**self.inherited, **variables})
 
     def without(self, names: Collection[str]) -> "Scope":
+        """Return the scope after the job has removed these variables."""
         inherited = {name: value for name, value in self.inherited.items() if name not in names}
         exported = {name: value for name, value in self.exported.items() if name not in names}
-        return self._replace(inherited=inherited, exported=exported)
+        return self._replace(inherited=inherited, exported=exported, removed=self.removed.union(names))
 
     def entering(self, folder: str) -> "Scope":
-        """After `cd`. The earlier folders are still tried, as the new one may exist only where the job runs."""
+        """Return the scope after `cd`. Earlier folders are still tried: the new one may exist only where it runs."""
         if is_unresolved(folder) or len(folder) > MAX_PATH or len(self.folders[0]) > MAX_PATH:
             return self
         inside = (os.path.normpath(os.path.join(base, os.path.expanduser(folder))) for base in self.folders[:2])
         return self._replace(folders=tuple(dict.fromkeys((*inside, *self.folders[-2:]))))
 
     def holding(self, path: str, text: str) -> "Scope":
-        """With a file that the job itself supplies."""
+        """Return the scope with a file that the job itself supplies."""
         return self._replace(mounted={**self.mounted, os.path.normpath(os.path.join(self.folders[0], path)): text})
 
     def source(self, name: str) -> Source:
@@ -108,10 +117,17 @@ class Scope(NamedTuple):
         return place in self.mounted or os.path.isfile(place)
 
     def read(self, path: str) -> tuple[str, str]:
-        """The place and text of a file that the command names. Raises InputError."""
+        """Return the place and text of a file that the command names. Raises InputError."""
         place = self.find(path)
         if place is None:
-            raise InputError(
-                f"{path}: " + ("its path is not known yet" if is_unresolved(path) else "no such file here")
-            )
+            why = "its path is not known yet" if is_unresolved(path) else "no such file here"
+            raise InputError(f"{path}: {why}")
         return place, self.mounted[place] if place in self.mounted else read_text(place)
+
+    def has_dos_line_ends(self, place: str) -> bool:
+        """Say whether a file that was read has CR LF line ends, which `read` hides."""
+        try:
+            with open_regular(place) as file:
+                return b"\r\n" in file.read(MAX_PATH)
+        except (OSError, ValueError):
+            return False

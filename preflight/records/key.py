@@ -29,6 +29,7 @@ class Key:
     shapes_step: bool = False  # a traced step no longer holds once it changes
     scales: bool = False  # a measurement is scaled to a new value, and still holds
     keeps_measurement: bool = False  # a measurement holds whatever its value
+    adds_up: bool = False  # a later source adds to the names or variables of an earlier one
     describes: bool = False  # it tells what the model or the dataset is
     tells_default: bool = False  # its default moves an estimate so much that the report mentions it
 

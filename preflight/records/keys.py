@@ -39,8 +39,8 @@ class Launch:
     master_port: int | None = key(None, "port", "The port where ranks meet; 0 takes a free one")
     node_rank: int | None = key(None, "natural", "This node's number; only node 0 opens the port")
     script: str | None = key(None, "path", "The training script, which is parsed and never run")
-    env: Mapping[str, str] = key(MappingProxyType({}), "variables", "Variables laid over the machine's")
-    unset: tuple[str, ...] = key((), "names", "Variables of the machine that the job removes")
+    env: Mapping[str, str] = key(MappingProxyType({}), "variables", "Variables laid over the machine's", adds_up=True)
+    unset: tuple[str, ...] = key((), "names", "Variables of the machine that the job removes", adds_up=True)
 
 
 @dataclass(frozen=True)
@@ -283,7 +283,7 @@ class Requires:
         None, "names", "What DeepSpeed compiles at launch, such as `fused_adam`; follows `train.offload`"
     )
     packages: tuple[str, ...] = key(
-        (), "names", "Import names of packages that the settings imply, such as `deepspeed`"
+        (), "names", "Import names of packages that the settings imply, such as `deepspeed`", adds_up=True
     )
 
 
@@ -316,4 +316,4 @@ KEYS: dict[str, Key] = {
     f"{section}.{member.name}": member.metadata["key"]
     for section, record in SECTIONS.items()
     for member in fields(record)
-} | {"ignore": Key(default=(), kind="names", meaning="Checks to skip")}
+} | {"ignore": Key(default=(), kind="names", meaning="Checks to skip", adds_up=True)}

@@ -22,6 +22,7 @@ class ScriptFacts(NamedTuple):
     has_only_these_flags: bool = False  # its whole parser was seen, and refuses any other
     takes_prefixes: bool = True  # a flag may be shortened, as argparse allows
     import_sites: tuple[Import, ...] = ()  # of `imports`
+    is_launch_certain: bool = True  # false where a job script may run it with other words, or not at all
 
     def accepts(self, flag: str) -> bool:
         """Say whether the script may take a flag such as `--batch-size`. False only where it surely refuses it."""

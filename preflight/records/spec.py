@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from preflight.records.allocation import Allocation
 from preflight.records.estimate import MODEL_KINDS, Kind
 from preflight.records.script import ScriptFacts
 from preflight.records.source import Source
@@ -65,8 +66,9 @@ class JobSpec:
     python: str | None = None  # the interpreter or launcher that the launch command names
     python_wrapper: str | None = None  # `uv run`, `conda activate`: it picks an environment that we cannot see
     scheduler: str | None = None  # `slurm`, `kubernetes` or `docker`, for a file that is submitted to one
-    is_submitted: bool = False  # the command hands it to the scheduler, so it gets an allocation of its own
-    other_launches: tuple[JobSpec, ...] = ()  # of the same job script
+    is_submitted: bool = False  # the command runs `sbatch`, so the job gets an allocation of its own
+    allocation: Allocation | None = None
+    other_launches: tuple[JobSpec, ...] = ()  # that the same job script starts as well
     local_rank: int | None = None  # set when we were called inside a rank that is already running
     measurement: Measurement | None = None  # attached last, once all sources are merged
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from preflight.job.commands.launchers import find_program, read_launch, runs_a_shell
+from preflight.job.commands.launchers import read_launch
 from preflight.job.commands.launchers.prefixes import Command
+from preflight.job.commands.launchers.recognise import find_program, runs_a_shell
 from preflight.job.scope import Scope
 from preflight.records.spec import JobSpec
 

@@ -20,39 +20,54 @@ _SIZING = r"#SBATCH\s+(--(mem|gres|gpus|nodes|ntasks|cpus)|-[NncG])"
 
 
 def has_directives(text: str) -> bool:
+    """Say whether a script is written for sbatch."""
     return re.search(r"^#SBATCH\b", text, re.MULTILINE) is not None
 
 
-def submitted(command: Command, text: str, given: Mapping[str, Option]) -> Command:
-    """The command with what Slurm is asked for. `given` are sbatch's own options, which win over the script's."""
+def submitted(command: Command, text: str, given: Mapping[str, Option] | None) -> Command:
+    """Return the command with what Slurm is asked for.
+
+    `given` are sbatch's own options, which win over the script's. They are None where we were only shown the script.
+    """
     scope = command.scope
     if scope.variable("SLURM_JOB_ID") and os.path.basename(scope.file) == "slurm_script":
         return command  # Slurm's copy of the running script: what was granted is known, and may differ
-    directives, notes = _directives(text, scope.file)
-    if given.keys() & _MEMORY_OPTIONS:
+    directives, notes, is_whole = _directives(text, scope.file)
+    if given is not None:  # a new job, to which the numbers of one that we may be in do not apply
+        inherited = {name: value for name, value in scope.inherited.items() if not name.startswith("SLURM_")}
+        scope = scope._replace(inherited=inherited)
+    elif "nodes" not in directives and not scope.variable("SLURM_JOB_NUM_NODES"):  # `sbatch -N` may yet give them
+        scope = scope.inheriting({"SLURM_JOB_NUM_NODES": "$SLURM_JOB_NUM_NODES"})
+    if given and given.keys() & _MEMORY_OPTIONS:
         directives = {name: option for name, option in directives.items() if name not in _MEMORY_OPTIONS}
-    request, scope = slurm.read_request("sbatch", directives | dict(given), scope)
-    request = replace(request, notes=(*request.notes, *notes))
-    return command._replace(scope=scope, request=merge(command.request, request))
+    request, inside = slurm.read_request("sbatch", {**directives, **(given or {})}, scope)
+    allocation = request.allocation
+    if allocation and not is_whole:
+        allocation = allocation._replace(nodes=None, tasks_per_node=None, asks_for_gpus=None)
+    if allocation and scope.has_dos_line_ends(scope.file):
+        allocation = allocation._replace(dos_file=scope.file)
+    request = replace(request, notes=(*request.notes, *notes), is_submitted=given is not None, allocation=allocation)
+    return command._replace(scope=inside, request=merge(command.request, request), tasks=None)
 
 
-def _directives(text: str, file: str) -> tuple[dict[str, Option], list[Note]]:
-    """sbatch reads them down to the first command. Of a heterogeneous job, we read the first component."""
+def _directives(text: str, file: str) -> tuple[dict[str, Option], list[Note], bool]:
+    """Return the options above the first command, notes on them, and whether they describe the whole job."""
     options: dict[str, Option] = {}
     lines = enumerate(text.split("\n")[:MAX_LINES], start=1)
     for _, line in lines:
         if line.startswith("#SBATCH"):
             words = _words(line[len("#SBATCH") : MAX_DIRECTIVE_LENGTH])
             if words[:1] in (["hetjob"], ["packjob"]):
-                return options, [Note(f"{file}: only the first component of the heterogeneous job was read")]
+                return options, [Note(f"{file}: only the first component of the heterogeneous job was read")], False
             for name, option in scan(words, slurm.SBATCH).options.items():
                 options[name] = option._replace(lead=f"#SBATCH {option.lead}")
         elif line.strip() and not line.lstrip().startswith("#"):
             break
     late = next((number for number, line in lines if re.match(_SIZING, line)), None)
     if late is None or "<<" in text:  # a here-document may be a batch script of its own
-        return options, []
-    return options, [Note(f"{file}: sbatch ignores the #SBATCH on line {late}", "move it above the first command")]
+        return options, [], True
+    note = Note(f"{file}: sbatch ignores the #SBATCH on line {late}", "move it above the first command")
+    return options, [note], True
 
 
 def _words(line: str) -> list[str]:

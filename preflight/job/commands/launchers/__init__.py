@@ -1,47 +1,19 @@
 """Launch commands, read and never run. Each launcher has a module with a function `read(words, scope)`."""
 
-import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from importlib import import_module
 from typing import NamedTuple
 
-from preflight.job.commands.kinds import SHELL_SUFFIXES
 from preflight.job.commands.launchers import python
 from preflight.job.commands.launchers.builder import Launch
-from preflight.job.commands.launchers.prefixes import Command, unwrap
+from preflight.job.commands.launchers.prefixes import Command
+from preflight.job.commands.launchers.recognise import find_program, known_command, runs_a_shell
 from preflight.job.merge import merge
 from preflight.job.scope import Scope
+from preflight.records.allocation import Count
 from preflight.records.errors import InputError
 from preflight.records.source import Source
 from preflight.records.spec import JobSpec, Note
-
-_LAUNCHERS: dict[tuple[str, ...], str] = {  # the first words of a command, and the function that reads the rest
-    ("torchrun",): "torchrun.read",
-    ("-m", "torch.distributed.run"): "torchrun.read",
-    ("-m", "torch.distributed.launch"): "torchrun.read_legacy",
-    ("accelerate", "launch"): "accelerate.read",
-    ("accelerate-launch",): "accelerate.read",
-    ("-m", "accelerate.commands.launch"): "accelerate.read",
-    ("-m", "accelerate.commands.accelerate_cli", "launch"): "accelerate.read",
-    ("deepspeed",): "deepspeed.read",
-    ("ds",): "deepspeed.read",
-    ("-m", "deepspeed.launcher.runner"): "deepspeed.read",
-    ("tune", "run"): "torchtune.read",
-    ("axolotl", "train"): "axolotl.read",
-    ("llamafactory-cli", "train"): "llamafactory.read",
-    ("lmf", "train"): "llamafactory.read",
-    ("-m", "llamafactory.cli", "train"): "llamafactory.read",
-    ("litgpt", "finetune"): "litgpt.read_lora",
-    ("litgpt", "finetune_lora"): "litgpt.read_lora",
-    ("litgpt", "finetune_full"): "litgpt.read_full",
-    ("litgpt", "pretrain"): "litgpt.read_full",
-    ("yolo", "train"): "ultralytics.read",
-    **{("yolo", task, "train"): "ultralytics.read" for task in ("detect", "segment", "classify", "pose", "obb")},
-}
-MAX_WRAPPER_WORDS = 40
-SHELLS = ("bash", "sh", "zsh", "dash", "ksh")
 
 
 class RankCommand(NamedTuple):
@@ -55,7 +27,7 @@ class RankCommand(NamedTuple):
 
 
 def split_command(command: Sequence[str]) -> RankCommand:
-    """Raises InputError where a rank is not a Python program that we can name."""
+    """Return what one rank runs. Raises InputError where that is not a Python program that we can name."""
     inner = find_program(Command(tuple(command), Scope.of_this_host()))
     launch = None if runs_a_shell(inner) else _launch(inner)
     if not launch or not launch.uses_python or not launch.program or inner.request.scheduler == "docker":
@@ -65,92 +37,42 @@ def split_command(command: Sequence[str]) -> RankCommand:
     return RankCommand(interpreter, variables, launch.program, launch.local_rank_flag, inner.wrapper)
 
 
-def find_program(command: Command, in_script: bool = False) -> Command:
-    """Without its prefixes, and without a wrapper that we do not know, if a launch follows that.
-
-    In a script, a wrapper must be a path or a variable: `echo torchrun` and `pip install deepspeed` launch nothing.
-    """
-    command = unwrap(command)
-    words = command.words
-    if not words or _starts_a_launch(words) or python.is_interpreter(command.name) or command.name.endswith(".py"):
-        return command
-    if runs_a_shell(command) and (not command.name.endswith(SHELL_SUFFIXES) or command.scope.find(words[0])):
-        return command
-    if command.name in ("preflight", "train-preflight") or (in_script and not re.search(r"[$/]", words[0])):
-        return command
-    scope = command.scope._replace(python_wrapper=command.name)
-    if "$" in command.name and _starts_a_launch(("python", *words[1:])):
-        return command._replace(words=("python", *words[1:]), scope=scope)
-    start = next((at for at in range(1, min(len(words), MAX_WRAPPER_WORDS)) if _starts_a_launch(words[at:])), 0)
-    return (
-        command._replace(words=words[start:], scope=scope, wrapper=command.wrapper + words[:start])
-        if start
-        else command
-    )
-
-
-def _starts_a_launch(words: tuple[str, ...]) -> bool:
-    if launcher_of(words):
-        return len(words) > 1
-    program = python.without_options(words[1:]) if python.is_interpreter(words[0]) else ()
-    return bool(program) and (program[0] == "-m" or program[0].endswith(".py"))
-
-
 def read_launch(command: Command) -> JobSpec:
     """Return the job of a command that is no shell, and whose prefixes are gone."""
     from preflight.job.commands.launchers.arguments import read_program
     from preflight.job.commands.launchers.surroundings import read_surroundings
 
     launch = _launch(command)
-    program = read_program(launch, command.scope)
+    started = _with_tasks(launch.spec, command)
+    program = read_program(launch._replace(spec=started), command)
     label = JobSpec(sources=(Source("command", command.scope.file or _label(command, launch)),))
-    surroundings = read_surroundings(command, python.is_interpreter(command.name) or bool(launcher_of(command.words)))
-    return _with_whole_node(merge(label, surroundings, program, _with_tasks(launch.spec, command)))
-
-
-def _with_whole_node(spec: JobSpec) -> JobSpec:
-    """Under `--exclusive`, more ranks than the GPUs that were asked for are no mistake."""
-    gpus, ranks = spec.settings.get("resources.gpus"), spec.value("launch.nproc")
-    if not gpus or gpus.origin != "guessed" or not isinstance(ranks, int) or ranks <= gpus.value:
-        return spec
-    return replace(spec, settings={key: one for key, one in spec.settings.items() if one is not gpus})
-
-
-def _label(command: Command, launch: Launch) -> str:
-    """`torchrun train.py`"""
-    launcher = launch.spec.value("launch.launcher")
-    program = [word for word in launch.program[:2] if word != "-m"][:1] if launch.uses_python else []
-    names = [
-        command.name if launcher in (None, "none") else launcher,
-        *(one for one in program if one in command.words),
-    ]
-    return " ".join(dict.fromkeys(names)) or "the launch command"
-
-
-def runs_a_shell(command: Command) -> bool:
-    return command.name in (*SHELLS, "sbatch") or command.name.endswith(SHELL_SUFFIXES)
-
-
-def launcher_of(words: tuple[str, ...]) -> tuple[str, tuple[str, ...]] | None:
-    """The reader for a launcher that we know, and the words to give it."""
-    name = os.path.basename(words[0]) if words else ""
-    words = python.without_options(words[1:]) if python.is_interpreter(name) else (name, *words[1:])
-    words = (os.path.basename(words[0]), *words[1:]) if words else ()  # python /venv/bin/torchrun
-    return next(((reader, words[len(key) :]) for key, reader in _LAUNCHERS.items() if words[: len(key)] == key), None)
+    names_python = python.is_interpreter(command.name) or bool(known_command(command.words))
+    spec = merge(label, read_surroundings(command, names_python), merge(program, started))
+    return _with_whole_node(_with_expected_counts(spec, merge(program, launch.spec)))
 
 
 def _launch(command: Command) -> Launch:
     words, scope = command.words, command.scope
-    if found := launcher_of(words):
-        module, _, function = found[0].partition(".")
-        launch: Launch = getattr(import_module(f"{__name__}.{module}"), function)(found[1], scope)
-        return launch
+    if known := known_command(words):
+        return known.read(scope)
     if python.is_interpreter(command.name):
         return python.read(words[1:], scope)
     if command.name.endswith(".py"):
         return python.read(words, scope)
     text = f"{command.name} is no launcher that preflight knows, so only its arguments were read"
     return Launch(JobSpec(notes=(Note(text if words else "the launch command names no program"),)), words, False)
+
+
+def _label(command: Command, launch: Launch) -> str:
+    """Name a command briefly: `torchrun train.py`."""
+    launcher = launch.spec.value("launch.launcher")
+    if launch.subcommand:
+        return f"{launch.subcommand.program} {launch.subcommand.name}".strip()
+    name = command.name if launcher in (None, "none") else launcher
+    script = next((word for word in launch.program[:2] if word != "-m"), name)
+    if launch.uses_python and script != name and script in command.words and "\n" not in script:
+        return f"{name} {script}"
+    return name or "the launch command"
 
 
 def _with_tasks(launcher: JobSpec, command: Command) -> JobSpec:
@@ -164,3 +86,26 @@ def _with_tasks(launcher: JobSpec, command: Command) -> JobSpec:
         return launcher
     text = f"{copies.source} starts {copies.value} copies of {command.name} on each node, each with its own ranks"
     return replace(launcher, notes=(*launcher.notes, Note(text, "start one task per node: --ntasks-per-node=1")))
+
+
+def _with_expected_counts(spec: JobSpec, inside: JobSpec) -> JobSpec:
+    """Keep the nodes and ranks that the launcher or the trainer expects, which Slurm's own numbers replace."""
+    if spec.allocation is None:
+        return spec
+    nodes, ranks = _count(inside, "launch.nnodes"), _count(inside, "launch.nproc")
+    return replace(spec, allocation=spec.allocation._replace(expected_nodes=nodes, expected_ranks=ranks))
+
+
+def _count(spec: JobSpec, key: str) -> Count | None:
+    setting = spec.settings.get(key)
+    if setting and setting.origin in ("stated", "framework") and isinstance(setting.value, int):
+        return Count(setting.value, str(setting.source))
+    return None
+
+
+def _with_whole_node(spec: JobSpec) -> JobSpec:
+    """Under `--exclusive`, more ranks than the GPUs that were asked for are no mistake."""
+    gpus, ranks = spec.settings.get("resources.gpus"), spec.value("launch.nproc")
+    if not gpus or gpus.origin != "guessed" or not isinstance(ranks, int) or ranks <= gpus.value:
+        return spec
+    return replace(spec, settings={key: one for key, one in spec.settings.items() if one is not gpus})

@@ -1,4 +1,4 @@
-"""`accelerate launch`: its options laid over its config file."""
+"""`accelerate launch`. Its options are laid over its config file, and the dialect of that file reads the whole."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ from preflight.job.scope import Scope, is_unresolved
 from preflight.records.job import Job
 from preflight.records.machine import Machine
 from preflight.records.source import Source
-from preflight.records.spec import JobSpec, Setting
+from preflight.records.spec import JobSpec, Note, Setting
 
 _KINDS = {"multi_gpu": "MULTI_GPU", "use_fsdp": "FSDP", "use_deepspeed": "DEEPSPEED", "use_megatron_lm": "MEGATRON_LM"}
 _SWITCHES = """cpu tpu quiet debug help module no_python same_network enable_cpu_affinity use_parallelism_config
@@ -24,58 +24,48 @@ _SWITCHES = """cpu tpu quiet debug help module no_python same_network enable_cpu
     downcast_bf16 fp8_use_autocast_during_eval ipex use_xpu use_mps_device"""
 GRAMMAR = Grammar((*_KINDS, *_SWITCHES.split()), {"m": "module", "q": "quiet", "h": "help"})
 
-_TOPOLOGY = ("num_processes", "num_machines", "machine_rank", "main_process_ip", "main_process_port", "gpu_ids")
+TOPOLOGY = {  # options, which the file has under the same names, and the job keys that they give
+    "num_processes": "launch.nproc",
+    "num_machines": "launch.nnodes",
+    "machine_rank": "launch.node_rank",
+    "main_process_ip": "launch.master_addr",
+    "main_process_port": "launch.master_port",
+    "gpu_ids": "launch.env",
+}
 _SECTIONS = {  # where the config file keeps an option, by the start of its name
     "fsdp_config": ("fsdp_",),
-    "deepspeed_config": ("zero", "offload_", "deepspeed_config_file", "gradient_accumulation_steps"),
+    "deepspeed_config": ("zero", "offload_", "deepspeed_", "gradient_accumulation_steps"),
     "dynamo_config": ("dynamo_",),
     "megatron_lm_config": ("megatron_lm_",),
     "parallelism_config": ("parallelism_config_",),
 }
+_PRECISIONS = {"fp32": "no", "bf16-mixed": "bf16", "fp16-mixed": "fp16"}
 
 
 def read(words: Sequence[str], scope: Scope) -> Launch:
+    """Read the words after `accelerate launch`."""
     scanned = scan(words, GRAMMAR)
-    options = scanned.options
-    builder = launcher_builder("accelerate", scope)
+    options, builder = scanned.options, launcher_builder("accelerate", scope)
     path = _config_path(options, scope)
     document, notes = load_named(path, scope) if path else (None, ())
     builder.notes += notes
-    in_file = document.data if document and isinstance(document.data, dict) else {}
-    written = {
-        name: Option(scalars.text(value), f"{name}: ")
-        for name, value in in_file.items()
-        if name in _TOPOLOGY and isinstance(value, str | int) and value != ""
-    }
-    if "num_processes" not in written | options and (scanned.unresolved or (path and not document)):
-        builder.unknown("launch.nproc", f"accelerate takes options from {scanned.unresolved or path}")
-    config = _with_options(in_file, options)
-    _read_topology(written | options, config, builder, document.path if document else "")
-    training = _read_training(document, config, options, scope)
-    if "distributed_type" not in config:  # nothing that we saw says how the ranks share the model
-        training = replace(training, settings=_without(training.settings, "train.strategy"))
-    is_hidden = bool(scanned.unresolved or (path and not document))
-    if not path and not is_hidden and not options.keys() & {*_KINDS}:
+    config = _with_options(document.data if document and isinstance(document.data, dict) else {}, options)
+    _set_aside_unknown(config, builder)
+    hidden = scanned.unresolved or (None if document else path)
+    if hidden:
+        _read_hidden(hidden, config, builder)
+    elif not path and not options.keys() & _KINDS.keys():
         builder.rules.append(_one_gpu_is_one_rank)
-    program = program_of(scanned.rest, "module" in options)
-    return Launch(
-        merge(in_doubt(training) if is_hidden else training, builder.spec()),
-        program,
-        "no_python" not in options,
-    )
-
-
-def _one_gpu_is_one_rank(job: Job, machine: Machine) -> Mapping[str, Setting]:
-    """Unless it is told to use several GPUs or finds them, accelerate ignores `--num_processes`."""
-    if job.launch.nproc == 1 or len(machine.visible_gpus or ()) != 1:
-        return {}
-    return {
-        "launch.nproc": Setting(1, "stated", Source("command", "accelerate launch without --multi_gpu, on one GPU"))
-    }
-
-
-def _without(settings: Mapping[str, Setting], *keys: str) -> dict[str, Setting]:
-    return {key: setting for key, setting in settings.items() if key not in keys}
+    spec = _with_options_as_sources(_read_config(config, document, scope), options, builder)
+    if config.get("main_process_port") is None and config.get("distributed_type") != "NO":
+        builder.assume("launch.master_port", DEFAULT_PORT)
+    _spell(options, config, builder, has_file=document is not None)
+    if "multi_gpu" in options and whole_number(options.get("num_processes")) == 1:
+        text = scope.located("accelerate refuses --multi_gpu with one process")
+        builder.notes.append(Note(text, "remove --multi_gpu"))
+    spec = merge(in_doubt(spec) if hidden else spec, builder.spec())
+    spec = replace(spec, spellings={**spec.spellings, **builder.spellings})
+    return Launch(spec, program_of(scanned.rest, "module" in options), "no_python" not in options)
 
 
 def _config_path(options: Mapping[str, Option], scope: Scope) -> str | None:
@@ -94,64 +84,87 @@ def _with_options(in_file: Mapping[str, Any], options: Mapping[str, Option]) -> 
         section = next((section for section, starts in _SECTIONS.items() if name.startswith(starts)), None)
         if name in _KINDS:
             config["distributed_type"] = _KINDS[name]
-        elif name == "mixed_precision":
+        elif name in TOPOLOGY or name in ("mixed_precision", "rdzv_backend"):
             config[name] = option.value
         elif section:
             old = config.get(section)
             config[section] = (old if isinstance(old, dict) else {}) | {name: option.value}
+    if "cpu" in options:
+        config |= {"use_cpu": True, "distributed_type": "NO"}
     return config
 
 
-def _read_training(
-    document: Document | None, config: dict[str, Any], options: Mapping[str, Option], scope: Scope
-) -> JobSpec:
-    """Precision and sharding, as the reader of accelerate's files sees them."""
-    if not config:
-        return JobSpec()
-    where = document.path if document else scope.located("accelerate launch")
-    data = {"distributed_type": "MULTI_GPU"} | {key: value for key, value in config.items() if key not in _TOPOLOGY}
-    spec = read_named(Document(where, "yaml", (data,)), (), scope)
-    settings = _without(spec.settings, "launch.nproc", "launch.nnodes")
-    spellings = dict(spec.spellings) if document else {}
-    if precision := options.get("mixed_precision"):
-        words = {"fp32": "no", "bf16-mixed": "bf16", "fp16-mixed": "fp16"}
-        spellings["train.precision"] = lambda value, job: precision.line(words[value]) if value in words else None
-    return replace(spec, settings=settings, spellings=spellings, sources=spec.sources if document else ())
-
-
-def _read_topology(options: Mapping[str, Option], config: Mapping[str, Any], builder: OptionBuilder, path: str) -> None:
-    kind = config.get("distributed_type")
-    on_cpu = "cpu" in options or config.get("use_cpu") is True or kind == "MULTI_CPU"
-    if on_cpu:
-        builder.state("launch.device", "cpu", "accelerate --cpu" if "cpu" in options else f"{path}: use_cpu")
-    if (gpus := options.get("gpu_ids")) and gpus.value != "all" and not is_unresolved(gpus.value):
-        builder.state("launch.env", {"CUDA_VISIBLE_DEVICES": gpus.value.strip("[]")}, builder.what(gpus))
-    if "cpu" in options or kind is False or str(kind).upper() == "NO":  # YAML reads a bare NO as false
-        builder.state("launch.nproc", 1, "accelerate --cpu" if "cpu" in options else f"{path}: distributed_type")
-        return
-    builder.read("launch.nnodes", options.get("num_machines"))
-    _read_ranks(options.get("num_processes"), options.get("num_machines"), builder)
-    builder.read("launch.node_rank", options.get("machine_rank"))
-    builder.read("launch.master_addr", options.get("main_process_ip"))
-    builder.spell("launch.master_port", "--main_process_port=")
-    builder.read("launch.master_port", options.get("main_process_port"))
-    if "main_process_port" not in options:
-        builder.assume("launch.master_port", DEFAULT_PORT)
-    for key, setting in builder.settings.items():
-        if setting.source.name.endswith(":"):  # a key of the file, not an option
-            builder.settings[key] = setting._replace(
-                source=Source("config", setting.source.name.split()[-1][:-1], path)
-            )
-
-
-def _read_ranks(processes: Option | None, machines: Option | None, builder: OptionBuilder) -> None:
-    """`num_processes` counts the ranks of all machines."""
-    nodes, total = whole_number(machines) if machines else 1, whole_number(processes)
-    if processes is None:
-        builder.assume("launch.nproc", "auto")
-    elif nodes:
-        builder.read("launch.nproc", processes, lambda text: max(1, total // nodes) if total else text)
-    else:
+def _set_aside_unknown(config: dict[str, Any], builder: OptionBuilder) -> None:
+    """Take out the counts and addresses that only the run will know, and a rank that the rendezvous ignores."""
+    if config.get("rdzv_backend") not in (None, "static"):
+        config.pop("machine_rank", None)
+    for name, key in TOPOLOGY.items():
+        if isinstance(written := config.get(name), str) and is_unresolved(written):
+            del config[name]
+            builder.unread.add(key)
+            builder.unknown(key, f"accelerate's {name} is {scalars.shown(written)}")
+    if "launch.nnodes" in builder.unread and config.pop("num_processes", None):  # it counts the ranks of all machines
         builder.unknown("launch.nproc", "accelerate's number of machines is not known yet")
-    option = processes or Option("", "--num_processes=")
-    builder.spellings["launch.nproc"] = lambda value, job: option.line(value * job.launch.nnodes)
+
+
+def _read_hidden(hidden: str, config: Mapping[str, Any], builder: OptionBuilder) -> None:
+    """Record that options or a file that we cannot see may give the counts."""
+    if "num_processes" not in config:
+        builder.unknown("launch.nproc", f"accelerate takes options from {hidden}")
+    if "num_machines" not in config:
+        builder.state("launch.nnodes", 1, hidden, "guessed")
+
+
+def _read_config(config: dict[str, Any], document: Document | None, scope: Scope) -> JobSpec:
+    where = document.path if document else scope.located("accelerate launch")
+    spec = read_named(Document(where, "yaml", ({"distributed_type": "MULTI_GPU"} | config,)), (), scope)
+    settings = dict(spec.settings)
+    if "distributed_type" not in config:  # nothing that we saw says how the ranks share the model
+        settings.pop("train.strategy", None)
+    if document:
+        return replace(spec, settings=settings)
+    return replace(spec, settings=settings, spellings={}, sources=(), folders=())
+
+
+def _with_options_as_sources(spec: JobSpec, options: Mapping[str, Option], builder: OptionBuilder) -> JobSpec:
+    """Name the option, and not the file, as the source of each value that an option gave."""
+    settings = dict(spec.settings)
+    for key, setting in spec.settings.items():
+        name = setting.source.name.rpartition(".")[2]
+        if name in ("distributed_type", "use_cpu"):
+            name = next((kind for kind in (*_KINDS, "cpu") if kind in options), name)
+        if name in options:
+            settings[key] = setting._replace(source=builder.source(builder.what(options[name])))
+    return replace(spec, settings=settings)
+
+
+def _spell(options: Mapping[str, Option], config: Mapping[str, Any], builder: OptionBuilder, has_file: bool) -> None:
+    """A fix is an option, unless it is the file that holds the value."""
+
+    def option_for(name: str) -> Option | None:
+        if name not in options and has_file and name in config:
+            return None
+        return options.get(name, Option("", f"--{name}="))
+
+    for name in ("num_machines", "main_process_ip", "main_process_port"):
+        if option := option_for(name):
+            builder.spell(TOPOLOGY[name], option.lead)
+    if precision := options.get("mixed_precision"):
+        lines = {ours: precision.line(theirs) for ours, theirs in _PRECISIONS.items()}
+        builder.spellings["train.precision"] = lambda value, job: lines.get(value)
+    processes = option_for("num_processes")
+
+    def ranks_line(ranks: int, job: Job) -> str:
+        total = ranks * job.launch.nnodes
+        line = processes.line(total) if processes else f"num_processes: {total}"
+        return f"{line}  # and remove --multi_gpu" if total == 1 and "multi_gpu" in options else line
+
+    builder.spellings["launch.nproc"] = ranks_line
+
+
+def _one_gpu_is_one_rank(job: Job, machine: Machine) -> Mapping[str, Setting]:
+    """Unless it is told to use several GPUs or finds them, accelerate ignores `--num_processes`."""
+    if job.launch.nproc == 1 or len(machine.visible_gpus or ()) != 1:
+        return {}
+    source = Source("command", "accelerate launch without --multi_gpu, on one GPU")
+    return {"launch.nproc": Setting(1, "stated", source)}

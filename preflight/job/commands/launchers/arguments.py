@@ -9,6 +9,7 @@ from typing import NamedTuple
 from preflight.job.builder import in_doubt
 from preflight.job.commands.kinds import CONFIG_SUFFIXES
 from preflight.job.commands.launchers.builder import Launch
+from preflight.job.commands.launchers.prefixes import Command
 from preflight.job.configs import read_invocation
 from preflight.job.invocation import Invocation
 from preflight.job.merge import merge
@@ -32,16 +33,19 @@ class Arguments(NamedTuple):
         return [value for flag, values in self.flags.items() if _plain(flag) in names for value in values]
 
 
-def read_program(launch: Launch, scope: Scope) -> JobSpec:
-    program = launch.program
+def read_program(launch: Launch, command: Command) -> JobSpec:
+    program, scope = launch.program, command.scope
     if not program or program[0] == "-c":
         return JobSpec()
     name, words = (program[1], program[2:]) if program[0] == "-m" and len(program) > 1 else (program[0], program[1:])
+    if launch.subcommand:
+        name, words = launch.subcommand.program, launch.subcommand.words
     script = _script(program, launch.uses_python, scope)
     arguments = split_arguments(words)
     paths = _config_paths(arguments) or _hydra_config(script, arguments, scope)
     call = Invocation(
         program=name,
+        subcommand=launch.subcommand.name if launch.subcommand else "",
         flags=arguments.flags,
         overrides=tuple(arguments.overrides),
         operands=tuple(arguments.operands),

@@ -1,17 +1,33 @@
 """What every launcher and manifest reader fills in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from preflight.inputs.scalars import shown
 from preflight.job.builder import JobBuilder
-from preflight.job.commands.launchers.options import Option
+from preflight.job.commands.launchers.options import Option, from_variable
 from preflight.job.scope import Scope, is_unresolved
 from preflight.job.values import parse_value
 from preflight.records.spec import JobSpec, Note
 
 DEFAULT_PORT = 29500  # torch's, which every launcher follows
 FREE_PORT = 0
+
+_VARIABLES = {
+    "launch.nproc": "NPROC_PER_NODE",
+    "launch.nnodes": "NNODES",
+    "launch.node_rank": "NODE_RANK",
+    "launch.master_addr": "MASTER_ADDR",
+    "launch.master_port": "MASTER_PORT",
+}
+
+
+class Subcommand(NamedTuple):
+    """A framework's own command, such as `trl dpo`, and the words that are meant for its trainer."""
+
+    program: str
+    name: str
+    words: tuple[str, ...]
 
 
 class Launch(NamedTuple):
@@ -21,6 +37,7 @@ class Launch(NamedTuple):
     program: tuple[str, ...]  # one rank's arguments to Python: the script, or `-m` and a module, then their own
     uses_python: bool = True  # False: `program` starts with an executable
     local_rank_flag: str | None = None  # put before the script's own arguments, as `FLAG=N`
+    subcommand: Subcommand | None = None
 
 
 class OptionBuilder(JobBuilder):
@@ -67,12 +84,23 @@ class OptionBuilder(JobBuilder):
             return
         self.notes.append(Note(self.scope.located(text), fix, key, is_undecided=True))
 
+    def read_launch_variables(self, defaults: Mapping[str, Any]) -> None:
+        """Read NPROC_PER_NODE and its kind, from which some frameworks make torchrun's options."""
+        for key, name in _VARIABLES.items():
+            self.spell(key, f"{name}=")
+            if option := from_variable(self.scope, name):
+                self.read(key, option)
+            elif key in defaults:
+                self.assume(key, defaults[key])
+
 
 def launcher_builder(name: str, scope: Scope) -> OptionBuilder:
+    """Return a builder that has this program as the job's launcher."""
     builder = OptionBuilder(name, scope)
     builder.state("launch.launcher", name, "the launch command")
     return builder
 
 
 def program_of(rest: tuple[str, ...], is_module: bool) -> tuple[str, ...]:
+    """Return the words after a launcher's options as arguments to Python."""
     return ("-m", *rest) if is_module and rest else rest

@@ -9,6 +9,8 @@ from preflight.job.scope import Scope, is_unresolved
 from preflight.records.errors import InputError
 from preflight.records.gpu import MAX_GPUS
 
+DEFAULT_HOSTFILE = "/job/hostfile"
+
 _SWITCHES = ("module", "no_python", "no_local_rank", "no_ssh", "no_ssh_check", "force_multi", "save_pid", "quiet")
 _VALUED = ("hostfile", "include", "exclude", "num_nodes", "num_gpus", "master_addr", "master_port", "node_rank")
 GRAMMAR = Grammar(
@@ -19,13 +21,17 @@ GRAMMAR = Grammar(
 
 
 def read(words: Sequence[str], scope: Scope) -> Launch:
+    """Read the words after `deepspeed`."""
     scanned = scan(words, GRAMMAR)
     options = {name: option for name, option in scanned.options.items() if option.value != "-1"}  # its "not given"
     builder = launcher_builder("deepspeed", scope)
     builder.spell("launch.nproc", "--num_gpus=")
     builder.spell("launch.master_port", "--master_port=")
+    if "hostfile" not in options and scope.is_local and scope.find(DEFAULT_HOSTFILE):
+        options["hostfile"] = Option(DEFAULT_HOSTFILE, "--hostfile=")
     _read_hostfile(options.get("hostfile"), builder)
     if scanned.unresolved:
+        builder.state("launch.nnodes", builder.value("launch.nnodes") or 1, scanned.unresolved, "guessed")
         builder.unknown("launch.nproc", f"deepspeed takes options from {scanned.unresolved}")
     _read_gpus(options, builder)
     builder.assume("launch.nproc", "auto")
@@ -70,6 +76,8 @@ def _read_include(option: Option, builder: OptionBuilder) -> None:
     what, nodes = builder.what(option), option.value.split("@")
     if is_unresolved(option.value):
         builder.unknown("launch.nproc", f"{what} is {option.value}")
+        if not option.value.startswith("localhost:"):
+            builder.state("launch.nnodes", len(nodes), what, "guessed")
         return
     builder.state("launch.nnodes", len(nodes), what)
     if gpus := list(dict.fromkeys(filter(None, nodes[0].partition(":")[2].split(",")))):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from preflight.inputs import scalars
 from preflight.job.commands.launchers.builder import OptionBuilder
 from preflight.job.commands.launchers.options import Grammar, Option, scan
-from preflight.job.scope import Scope
+from preflight.job.scope import Scope, is_unresolved
 from preflight.records.spec import JobSpec, Note
 from preflight.records.units import MiB, flag_size
 
@@ -21,7 +21,7 @@ GRAMMAR = Grammar(
 
 
 def read(words: Sequence[str], scope: Scope) -> tuple[JobSpec, tuple[str, ...], Scope]:
-    """What the container is given, the command inside it, and that command's scope."""
+    """Return what the container is given, the command inside it, and that command's scope."""
     scanned = scan(words, GRAMMAR)
     options = scanned.options
     builder = OptionBuilder("docker run", scope)
@@ -36,12 +36,16 @@ def read(words: Sequence[str], scope: Scope) -> tuple[JobSpec, tuple[str, ...], 
         shares_ipc or any("/dev/shm" in mount for mount in mounts),
         bool(scanned.unresolved) or "shm_size" in options,
     )
-    if "gpus" in options:
-        _read_gpus(options["gpus"], builder)
-    elif not scanned.unresolved and not options.keys() & {"runtime", "device"}:
-        note_no_gpu(builder, "--gpus all")
     assignments = (option.value.partition("=") for name, option in scanned.in_order if name == "env")
     variables = {name: value if equals else scope.variable(name) for name, equals, value in assignments}
+    if "gpus" in options:
+        _read_gpus(options["gpus"], builder)
+    elif options.keys() & {"runtime", "device"}:
+        devices = " ".join(option.value for name, option in scanned.in_order if name == "device")
+        ids = ",".join(re.findall(r"nvidia\.com/gpu=(\S+)", devices)) or variables.get("NVIDIA_VISIBLE_DEVICES")
+        read_gpu_ids(ids or "all", "the container's devices", builder)
+    elif not scanned.unresolved:
+        note_no_gpu(builder, "--gpus all")
     inside = container_scope(scope).exporting({name: value for name, value in variables.items() if value is not None})
     inside = with_binds(
         inside, [option.value for name, option in scanned.in_order if name == "volume"], scope.folders[0]
@@ -52,18 +56,19 @@ def read(words: Sequence[str], scope: Scope) -> tuple[JobSpec, tuple[str, ...], 
 
 
 def container_scope(outside: Scope) -> Scope:
-    return outside._replace(inherited={}, exported={}, is_local=False, in_container=True)
+    """Return the scope inside a container, which has none of the host's variables."""
+    return outside._replace(inherited={}, exported={}, removed=frozenset(), is_local=False, in_container=True)
 
 
 def with_binds(scope: Scope, volumes: Iterable[str], folder: str) -> Scope:
-    """`HOST:CONTAINER[:OPTIONS]`, with relative paths from `folder`. A bare name is a volume, which we cannot see."""
+    """Add mounts, `HOST:CONTAINER[:OPTIONS]`, with paths from `folder`. A bare name is a volume that we cannot see."""
     pairs = [volume.split(":")[:2] for volume in volumes if volume.startswith(("/", ".", "~")) and ":" in volume]
     binds = [(os.path.normpath(inside), os.path.join(folder, os.path.expanduser(ours))) for ours, inside in pairs]
     return scope._replace(binds=tuple(binds))
 
 
 def settle_shm(builder: OptionBuilder, is_replaced: bool, is_given: bool) -> None:
-    """`is_replaced`: the container sees another /dev/shm than its own, and a size for its own has no effect."""
+    """Settle the size of /dev/shm. `is_replaced`: the container sees another than its own, so a size has no effect."""
     if is_replaced:
         builder.settings.pop("resources.shm", None)
         del builder.spellings["resources.shm"]
@@ -72,6 +77,7 @@ def settle_shm(builder: OptionBuilder, is_replaced: bool, is_given: bool) -> Non
 
 
 def note_no_gpu(builder: OptionBuilder, cure: str) -> None:
+    """Note that the container is given no GPU."""
     text = builder.scope.located("the container asks for no GPU")
     builder.notes.append(Note(text, f"add `{cure}`, or pass --set launch.device=cpu", "launch.device"))
 
@@ -80,16 +86,29 @@ def _read_gpus(option: Option, builder: OptionBuilder) -> None:
     """`all`, `2`, `"device=0,1"`, `all,capabilities=utility`"""
     value = option.value.strip("\"'")
     if devices := re.search(r"device=([^=\"']*?)(,\w+=|[\"']|$)", value):
-        value = devices[1] if "$" in devices[1] or devices[1] == "all" else str(devices[1].count(",") + 1)
+        read_gpu_ids(devices[1], builder.what(option), builder)
+        builder.spell("resources.gpus", option.lead)
+        return
     count = value.removeprefix("count=").partition(",")[0]
     if count not in ("all", "-1") and "=" not in count:
         builder.read("resources.gpus", option._replace(value=count))
 
 
+def read_gpu_ids(ids: str, name: str, builder: OptionBuilder) -> None:
+    """Read a list of the host's GPUs, such as `2,3`, which the container then numbers from 0."""
+    listed = tuple(dict.fromkeys(filter(None, map(str.strip, ids.split(",")))))
+    if is_unresolved(ids):
+        builder.unknown("resources.gpus", f"{name} is {scalars.shown(ids)}")
+    elif listed and not {"all", "none", "void"}.intersection(listed):
+        builder.state("resources.gpus", len(listed), name)
+        builder.state("resources.gpu_ids", listed, name)
+
+
 def size(text: str) -> int:
-    """Docker's `g`, `gb` and `GiB` are all binary."""
+    """Read a size. Docker's `g`, `gb` and `GiB` are all binary."""
     return scalars.size(re.sub(r"(?i)(?<=[kmgtp])b$", "", text.strip()))
 
 
 def size_text(size: int) -> str:
+    """Write a size as Docker takes it."""
     return flag_size(size).lower()

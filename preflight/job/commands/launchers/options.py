@@ -11,14 +11,18 @@ ON = "1"  # the value of a switch
 
 
 class Option(NamedTuple):
+    """A value, and how it was given."""
+
     value: str
     lead: str  # all that was typed before the value: `--nnodes=`, `-N `, `PET_NNODES=`, `#SBATCH --mem=`
 
     @property
     def name(self) -> str:
+        """The option or variable as it was typed."""
         return self.lead.rstrip("= ")
 
     def line(self, value: object) -> str:
+        """Write the option again with another value."""
         return self.lead + shlex.quote(str(value))
 
 
@@ -31,6 +35,8 @@ class Grammar(NamedTuple):
 
 
 class Scanned(NamedTuple):
+    """A program's options, and the words after them."""
+
     options: dict[str, Option]  # the last of a name wins
     rest: tuple[str, ...]
     unresolved: str | None  # a word such as `$ARGS`, which may hold any options
@@ -38,6 +44,7 @@ class Scanned(NamedTuple):
 
 
 def scan(words: Sequence[str], grammar: Grammar) -> Scanned:
+    """Read options up to the first word that is none."""
     found: list[tuple[str, Option]] = []
     unresolved, at = None, 0
     last_script = max((index for index, word in enumerate(words) if word.endswith(".py") or word == "-m"), default=-1)
@@ -87,20 +94,39 @@ def _full_name(name: str, grammar: Grammar) -> str:
 
 
 def assignment(word: str) -> tuple[str, str] | None:
+    """Return the name and value of a `NAME=value` word."""
     name, equals, value = word.partition("=")
     return (name, value) if equals and name.isascii() and name.isidentifier() else None
 
 
 def assignments(words: Iterable[str]) -> dict[str, str]:
-    """The `NAME=value` words among these."""
+    """Return the `NAME=value` words among these."""
     return dict(filter(None, map(assignment, words)))
 
 
 def from_variable(scope: Scope, name: str) -> Option | None:
+    """Return a variable that has a value as an option."""
     value = scope.variable(name)
     return Option(value, f"{name}=") if value else None
 
 
 def whole_number(option: Option | None) -> int | None:
+    """Return the option's value if it is a whole number."""
     text = option.value.strip() if option else ""
     return int(text) if text.isascii() and text.isdigit() and len(text) < 10 else None
+
+
+def take_options(words: Sequence[str], names: Collection[str]) -> tuple[dict[str, Option], tuple[str, ...]]:
+    """Pick the long options of these names, each with one value, from anywhere. Return them and the other words."""
+    taken, others = {}, []
+    remaining = iter(words)
+    for word in remaining:
+        flag, equals, value = word.partition("=")
+        name = flag[2:].replace("-", "_")
+        if not flag.startswith("--") or name not in names:
+            others.append(word)
+        elif equals:
+            taken[name] = Option(value, f"{flag}=")
+        else:
+            taken[name] = Option(next(remaining, ""), f"{flag} ")
+    return taken, tuple(others)

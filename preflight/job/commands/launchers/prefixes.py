@@ -1,30 +1,36 @@
 """What stands before the launcher: variables, `srun`, containers, and programs that only run another."""
 
+import json
 import os
 import re
 from collections.abc import Callable
-from itertools import pairwise
+from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
-from preflight.job.commands.launchers.builder import launcher_builder
-from preflight.job.commands.launchers.options import Grammar, Option, assignment, assignments, scan, whole_number
+from preflight.job.commands.launchers.options import Grammar, assignment, assignments, scan
 from preflight.job.commands.launchers.python import is_interpreter, without_options
 from preflight.job.merge import merge
 from preflight.job.scope import Scope
+from preflight.records.allocation import Allocation
 from preflight.records.spec import JobSpec
 
 MAX_PREFIXES = 32
 
 
 class Command(NamedTuple):
+    """A program's words, and all that its prefixes have added."""
+
     words: tuple[str, ...]
     scope: Scope
     request: JobSpec = JobSpec()  # what the prefixes ask of a scheduler
     tasks: JobSpec | None = None  # the copies of the command that `srun` or `mpirun` starts
     wrapper: tuple[str, ...] = ()  # the words of `uv run` and its kind, which pick a Python environment
+    stdin: str | None = None  # a here-document
 
     @property
     def name(self) -> str:
+        """The program, without its folder."""
         return os.path.basename(self.words[0]) if self.words else ""
 
 
@@ -80,6 +86,7 @@ _RUNNERS = {
 
 
 def unwrap(command: Command) -> Command:
+    """Return the command that is left once its variables and the programs that only run another are read."""
     for _ in range(MAX_PREFIXES):
         command = _without_variables(command)
         inner = _without_prefix(command)
@@ -129,7 +136,7 @@ def _env(command: Command, words: tuple[str, ...]) -> Command:
     scanned = scan(words, Grammar(("ignore_environment", "v"), {"i": "ignore_environment", "u": "unset", "C": "chdir"}))
     scope = command.scope
     if "ignore_environment" in scanned.options:
-        scope = scope._replace(inherited={}, exported={})
+        scope = scope.without({*scope.inherited, *scope.exported, "CUDA_VISIBLE_DEVICES"})
     scope = scope.without([option.value for name, option in scanned.in_order if name == "unset"])
     if "chdir" in scanned.options:
         scope = scope.entering(scanned.options["chdir"].value)
@@ -146,29 +153,46 @@ def _srun(command: Command, words: tuple[str, ...]) -> Command:
     scanned = scan(words, slurm.SRUN)
     tasks = slurm.read_tasks(scanned.options, command.scope)
     request, scope = slurm.read_request("srun", scanned.options, command.scope)
-    command = command._replace(words=scanned.rest, scope=scope, request=merge(command.request, request), tasks=tasks)
+    if step := request.allocation:
+        request = replace(request, allocation=_step_of(command, step, has_unknown_options=bool(scanned.unresolved)))
     if "container_image" in scanned.options:  # Pyxis
-        return command._replace(scope=scope._replace(in_container=True, python_wrapper="srun --container-image"))
-    return command
+        scope = scope._replace(in_container=True, python_wrapper="srun --container-image")
+    return command._replace(words=scanned.rest, scope=scope, request=merge(command.request, request), tasks=tasks)
+
+
+def _step_of(command: Command, step: Allocation, has_unknown_options: bool) -> Allocation:
+    """Add what the batch script around an `srun` says."""
+    if has_unknown_options:
+        step = Allocation(has_step=True)
+    job = command.request.allocation
+    if job is None:
+        return step
+    fixed = (name for name in ("RANK", "LOCAL_RANK") if command.scope.exported.get(name, "").isdigit())
+    asks_for_gpus = step.asks_for_gpus or job.asks_for_gpus
+    return step._replace(asks_for_gpus=asks_for_gpus, dos_file=job.dos_file, fixed_rank=next(fixed, None))
 
 
 def _mpirun(command: Command, words: tuple[str, ...]) -> Command:
-    """Its options differ between MPIs and take up to two values, so the command is found by its look."""
-    start = next((at for at, word in enumerate(words) if is_interpreter(word) or word.endswith((".py", ".sh"))), None)
-    own, rest = (words, ()) if start is None else (words[:start], words[start:])
-    options = {flag.lstrip("-"): Option(value, f"{flag} ") for flag, value in pairwise(own)}
-    builder = launcher_builder("mpirun", command.scope)
-    total = options.get("np") or options.get("n")
-    each = next((options[name] for name in ("npernode", "N", "ppn") if name in options), None)
-    if each or not options.keys() & {"H", "host", "hosts", "hostfile", "machinefile", "f", "map-by"}:
-        builder.read("launch.nproc", each or total)
-    else:
-        builder.unknown("launch.nproc", "mpirun spreads the ranks over its hosts")
-    if (ranks := whole_number(total)) and (per_node := whole_number(each)):
-        builder.state("launch.nnodes", -(-ranks // per_node), "mpirun")
-    exported = (value for flag, value in pairwise(own) if flag == "-x")
-    scope = command.scope.exporting(assignments(exported))
-    return command._replace(words=rest, scope=scope, tasks=builder.spec())
+    from preflight.job.commands.launchers import mpi
+
+    tasks, rest, scope = mpi.read(words, command.scope)
+    request = command.request
+    if job := request.allocation:  # mpirun, and not Slurm, lays out the tasks
+        request = replace(request, allocation=job._replace(nodes=None, tasks_per_node=None, has_step=True))
+    return command._replace(words=rest, scope=scope, request=request, tasks=tasks)
+
+
+def _ray(command: Command, words: tuple[str, ...]) -> Command:
+    """The job runs in the cluster's Python, with the folder and variables of its runtime environment."""
+    scanned = scan(words, Grammar(("no_wait", "v", "verbose")))
+    scope = command.scope._replace(python_wrapper="ray job submit")
+    with suppress(KeyError, ValueError, RecursionError):
+        runtime = json.loads(scanned.options["runtime_env_json"].value)
+        if isinstance(runtime, dict) and isinstance(variables := runtime.get("env_vars"), dict):
+            scope = scope.exporting({name: str(value) for name, value in variables.items()})
+    if "working_dir" in scanned.options:
+        scope = scope.entering(scanned.options["working_dir"].value)
+    return command._replace(words=scanned.rest, scope=scope)
 
 
 def _docker(command: Command, words: tuple[str, ...]) -> Command:
@@ -184,6 +208,7 @@ _READERS: dict[str, Callable[[Command, tuple[str, ...]], Command]] = {
     "train-preflight run": _preflight,
     "srun": _srun,
     "mpirun": _mpirun,
+    "ray job submit": _ray,
     "mpiexec": _mpirun,
     "docker run": _docker,
     "docker container run": _docker,

@@ -4,16 +4,17 @@ import os
 import re
 from collections.abc import Sequence
 
-from preflight.job.commands.launchers.builder import Launch, OptionBuilder
+from preflight.job.commands.launchers.builder import Launch, launcher_builder
 from preflight.job.scope import Scope
 
 
 def is_interpreter(word: str) -> bool:
+    """Say whether a word names a Python, such as `python3.12`."""
     return re.fullmatch(r"python[\d.]*t?(\.exe)?", os.path.basename(word)) is not None
 
 
 def without_options(words: Sequence[str]) -> tuple[str, ...]:
-    """Python's arguments from the script, `-m` or `-c` on."""
+    """Return Python's arguments from the script, `-m` or `-c` on."""
     at = 0
     while at < len(words) and words[at].startswith("-") and words[at] != "-":
         word = words[at]
@@ -24,6 +25,5 @@ def without_options(words: Sequence[str]) -> tuple[str, ...]:
 
 
 def read(words: Sequence[str], scope: Scope) -> Launch:
-    builder = OptionBuilder("python", scope)
-    builder.state("launch.launcher", "none", "the launch command")
-    return Launch(builder.spec(), without_options(words))
+    """Read the words after `python`."""
+    return Launch(launcher_builder("none", scope).spec(), without_options(words))

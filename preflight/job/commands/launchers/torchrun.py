@@ -19,27 +19,31 @@ from preflight.records.spec import Rule, Setting
 C10D_PORT = 29400
 
 _SWITCHES = ("standalone", "module", "no_python", "run_path", "virtual_local_rank", "use_env", "help")
-_VALUED = ("nnodes", "nproc_per_node", "node_rank", "master_addr", "master_port", "start_method", "role")
 _RENDEZVOUS = ("rdzv_backend", "rdzv_endpoint", "rdzv_id", "rdzv_conf")
-GRAMMAR = Grammar(_SWITCHES, {"m": "module", "h": "help"}, (*_SWITCHES, *_VALUED, *_RENDEZVOUS))
+VALUED = ("nnodes", "nproc_per_node", "node_rank", "master_addr", "master_port", "start_method", "role", *_RENDEZVOUS)
+GRAMMAR = Grammar(_SWITCHES, {"m": "module", "h": "help"}, (*_SWITCHES, *VALUED))
 
 
 def read(words: Sequence[str], scope: Scope) -> Launch:
+    """Read the words after `torchrun`."""
     return read_scanned(scan(words, GRAMMAR), launcher_builder("torchrun", scope))
 
 
 def read_legacy(words: Sequence[str], scope: Scope) -> Launch:
+    """Read the words after `python -m torch.distributed.launch`, which tells each rank its number by a flag."""
     scanned = scan(words, GRAMMAR)
     launch = read_scanned(scanned, launcher_builder("torch.distributed.launch", scope))
     return launch if "use_env" in scanned.options else launch._replace(local_rank_flag="--local-rank")
 
 
 def read_scanned(scanned: Scanned, builder: OptionBuilder) -> Launch:
-    """Also for the launchers that hand their options to torchrun."""
+    """Read torchrun's options, also for the launchers that hand theirs to it."""
     presets = {name: from_variable(builder.scope, f"PET_{name.upper()}") for name in GRAMMAR.shortened}
     options = {name: option for name, option in presets.items() if option} | scanned.options
     if scanned.unresolved and "nproc_per_node" not in options:
         builder.unknown("launch.nproc", f"{builder.program} takes options from {scanned.unresolved}")
+    if scanned.unresolved and "nnodes" not in options and "standalone" not in options:
+        builder.state("launch.nnodes", 1, scanned.unresolved, "guessed")
     builder.rules += _read_ranks(options, builder)
     if not scanned.unresolved or "master_port" in options or "rdzv_endpoint" in options:
         _read_rendezvous(options, builder)
@@ -60,10 +64,7 @@ def _read_ranks(options: Mapping[str, Option], builder: OptionBuilder) -> tuple[
     count = options.get("nproc_per_node")
     builder.read("launch.nproc", count, lambda text: "auto" if text in ("cpu", "xpu", "npu") else text)
     builder.assume("launch.nproc", 1)
-    # An elastic job, `MIN:MAX`, starts once its minimum is there, which shards a model the least.
-    builder.read("launch.nnodes", options.get("nnodes"), lambda text: text.partition(":")[0])
-    if "nnodes" not in options:
-        builder.assume("launch.nnodes", 1)
+    _read_nodes(options.get("nnodes"), builder)
     if count is None or count.value not in ("cpu", "auto"):
         return ()
     source = builder.settings["launch.nproc"].source
@@ -77,6 +78,16 @@ def _read_ranks(options: Mapping[str, Option], builder: OptionBuilder) -> tuple[
     return (one_per_cpu,)
 
 
+def _read_nodes(nodes: Option | None, builder: OptionBuilder) -> None:
+    """An elastic job, `MIN:MAX`, may run on any number between them. We take the least, as a guess."""
+    if nodes is None:
+        builder.assume("launch.nnodes", 1)
+        return
+    least, _, most = nodes.value.partition(":")
+    if builder.read("launch.nnodes", nodes, lambda text: least) and most not in ("", least):
+        builder.state("launch.nnodes", builder.value("launch.nnodes"), builder.what(nodes), "guessed")
+
+
 def _read_rendezvous(options: Mapping[str, Option], builder: OptionBuilder) -> None:
     backend = options["rdzv_backend"].value if "rdzv_backend" in options else "static"
     endpoint = options.get("rdzv_endpoint")
@@ -85,6 +96,8 @@ def _read_rendezvous(options: Mapping[str, Option], builder: OptionBuilder) -> N
         return
     if backend == "static":
         builder.read("launch.node_rank", options.get("node_rank"))
+        if "node_rank" not in options and builder.value("launch.nnodes") != 1:
+            builder.assume("launch.node_rank", 0)
     if backend == "static" and not (endpoint and endpoint.value):
         _read_master(options, builder)
     elif backend in ("static", "c10d"):  # any other backend meets at a server of its own

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from glob import escape, glob
 
 from preflight.job.commands.launchers import torchrun
-from preflight.job.commands.launchers.builder import Launch, launcher_builder
+from preflight.job.commands.launchers.builder import Launch, Subcommand, launcher_builder
 from preflight.job.commands.launchers.options import ON, Option, scan
 from preflight.job.scope import Scope
 
 
 def read(words: Sequence[str], scope: Scope) -> Launch:
+    """Read the words after `tune run`."""
     scanned = scan(words, torchrun.GRAMMAR)
     builder = launcher_builder("tune", scope)
     recipe, arguments = scanned.rest[0] if scanned.rest else "", scanned.rest[1:]
@@ -31,7 +32,8 @@ def read(words: Sequence[str], scope: Scope) -> Launch:
     if not is_builtin:
         return launch._replace(program=("-m", recipe.removesuffix(".py").replace("/", "."), *arguments))
     # The recipes are no importable package, so tune itself runs them. Without torchrun's options it starts no ranks.
-    return launch._replace(program=("-m", "torchtune._cli.tune", "run", recipe, *arguments))
+    program = ("-m", "torchtune._cli.tune", "run", recipe, *arguments)
+    return launch._replace(program=program, subcommand=Subcommand("tune", recipe, arguments))
 
 
 def _recipe_for(strategy: str, recipe: str, ranks: int) -> str | None:

@@ -27,6 +27,7 @@ _LIMITS = ("deploy", "resources", "limits")
 
 
 def read_compose(document: Document, outside: Scope) -> JobSpec:
+    """Return the job of the service that is likeliest to train."""
     path, folder = document.path, os.path.dirname(document.path)
     services = {name: one for name, one in mapping(document.data, "services").items() if isinstance(one, dict)}
     name = max(services, key=lambda name: _likeness(name, _extended(services[name], services)))
@@ -153,8 +154,9 @@ def _read_request(service: dict[str, Any], scope: Scope) -> JobSpec:
     docker.settle_shm(builder, is_replaced, is_given="shm_size" in service or "extends" in service)
     device = next(iter(_devices(service)), None)
     if ids := items(device, "device_ids"):
-        if not any("all" in text(one) or "$" in text(one) for one in ids):
-            builder.state("resources.gpus", sum(text(one).count(",") + 1 for one in ids), "device_ids")
+        docker.read_gpu_ids(",".join(map(text, ids)), "device_ids", builder)
+    elif not device and service.get("runtime"):
+        docker.read_gpu_ids(scope.exported.get("NVIDIA_VISIBLE_DEVICES", ""), "NVIDIA_VISIBLE_DEVICES", builder)
     elif text(device, "count") not in ("all", "-1"):
         builder.read("resources.gpus", option(device, "count"))
     builder.spellings["resources.gpus"] = lambda count, job: f"devices: [{{capabilities: [gpu], count: {count}}}]"

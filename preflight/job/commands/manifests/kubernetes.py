@@ -10,15 +10,18 @@ from preflight.inputs.documents import Document
 from preflight.inputs.scalars import LARGEST
 from preflight.job.commands.launchers.builder import OptionBuilder
 from preflight.job.commands.launchers.docker import DEFAULT_SHM, container_scope, note_no_gpu
+from preflight.job.commands.launchers.gpu_types import card_among
 from preflight.job.commands.manifests import kubeflow
 from preflight.job.commands.manifests.container import read_container, with_a_rank_per_gpu
 from preflight.job.commands.manifests.fields import at, items, mapping, option, text
 from preflight.job.commands.manifests.pods import Pod, gpu_field, objects_of, pods_of
 from preflight.job.scope import Scope
 from preflight.records.errors import InputError
+from preflight.records.limit_lines import SHM_LINES
 from preflight.records.spec import JobSpec, Note
 from preflight.records.units import GiB, MiB
 
+SUGGESTED_SHM_GIB = 8
 MAX_EXPANDED = MiB  # characters that `$(NAME)` may add to a container's variables and command
 
 _UNITS: dict[str, float] = {"m": 1e-3, "": 1}
@@ -29,6 +32,7 @@ ConfigMaps = dict[str, dict[str, Any]]
 
 
 def read_kubernetes(document: Document, outside: Scope) -> JobSpec:
+    """Return the job of the pod that is likeliest to train."""
     objects = objects_of(document)
     if not (pods := pods_of(objects)):
         kinds = ", ".join(dict.fromkeys(text(one, "kind")[:30] or "?" for one in objects[:5]))
@@ -46,11 +50,21 @@ def read_kubernetes(document: Document, outside: Scope) -> JobSpec:
     if others := len({id(other.owner) for other in pods}) - 1:
         name = f"{text(pod.owner, 'kind')} {text(pod.owner, 'metadata', 'name')}"
         spec = replace(spec, notes=(*spec.notes, Note(scope.located(f"of {others + 1} workloads, {name} was read"))))
-    return with_a_rank_per_gpu(kubeflow.with_replicas(spec, pod.owner, scope))
+    return _with_shm_note(with_a_rank_per_gpu(kubeflow.with_replicas(spec, pod.owner, scope)), scope)
+
+
+def _with_shm_note(spec: JobSpec, scope: Scope) -> JobSpec:
+    """Loader workers pass their batches through /dev/shm, which in a pod without a volume for it is tiny."""
+    shm, workers = spec.settings.get("resources.shm"), spec.value("loader.num_workers")
+    if not shm or shm.source.kind != "default" or not workers:
+        return spec
+    text = scope.located("the pod has no volume at /dev/shm, so its loader's workers share 64 MiB")
+    fix = "mount one in memory:\n" + SHM_LINES["kubernetes"].format(size=SUGGESTED_SHM_GIB)
+    return replace(spec, notes=(*spec.notes, Note(text, fix, "resources.shm")))
 
 
 def quantity(written: str) -> float:
-    """`Gi` is binary and `G` is decimal; `m` is a thousandth."""
+    """Read a quantity. `Gi` is binary and `G` is decimal; `m` is a thousandth."""
     found = re.fullmatch(r"\+?(\d{1,19}\.?\d{0,19}|\.\d{1,19})([eE][+-]?\d{1,2}|[A-Za-z]{0,2})", written, re.ASCII)
     if not found or not (found[2] in _UNITS or found[2][-1].isdigit()):
         raise ValueError("a Kubernetes quantity, such as 64Gi, 500M or 2")
@@ -83,6 +97,8 @@ def _read_request(pod: Pod, scope: Scope) -> JobSpec:
             note_no_gpu(builder, "resources: {limits: {nvidia.com/gpu: 1}}")
     else:
         builder.read("resources.gpus", option(container, *field))
+    if card := card_among(_gpu_labels(pod)):
+        builder.state("resources.gpu", card, "the node selector")
     _read_shm(pod, builder)
     builder.spellings |= {
         "resources.memory": lambda size, job: f"resources: {{limits: {{memory: {_bytes_text(size)}}}}}",
@@ -92,6 +108,17 @@ def _read_request(pod: Pod, scope: Scope) -> JobSpec:
         ),
     }
     return builder.spec(scheduler="kubernetes")
+
+
+def _gpu_labels(pod: Pod) -> list[str]:
+    """Return the values that the pod demands of a node's labels about GPUs."""
+    labels = {name: text(value) for name, value in mapping(pod.spec, "nodeSelector").items()}
+    required = at(pod.spec, "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution")
+    if len(terms := items(required, "nodeSelectorTerms")) == 1:  # of several, any one will do
+        for demand in items(terms[0], "matchExpressions"):
+            if text(demand, "operator") == "In" and len(values := items(demand, "values")) == 1:
+                labels[text(demand, "key")] = text(values[0])
+    return [value for name, value in labels.items() if re.search("gpu|accelerator", name, re.IGNORECASE)]
 
 
 def _read_shm(pod: Pod, builder: OptionBuilder) -> None:

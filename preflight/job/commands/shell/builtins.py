@@ -14,6 +14,7 @@ from preflight.job.scope import Scope, is_unresolved
 
 Shadowed = dict[str, Value | None]  # what a function's `local` variables held before it
 
+_INSTALLS = r"\b(pip3?|conda|mamba|micromamba|apt|apt-get|yum|dnf|poetry|mim)( -\S+)* install|uv (sync|add)|setup\.py"
 _ACTIVATORS = ("conda", "mamba", "micromamba", "module", "ml", "spack", "workon", "pyenv")
 
 
@@ -79,8 +80,9 @@ def change(name: str, operands: Sequence[str], state: State) -> bool:
     if name in ("cd", "pushd"):
         state.scope = state.scope.entering(plain[0]) if plain else state.scope
     elif name == "unset":
-        for variable in plain:
-            state.set(variable, None)
+        state.values |= dict.fromkeys(plain)
+        state.exported.difference_update(plain)
+        state.removed.update(plain)
     elif name == "shift":
         count = calculate(plain[0], lambda name: None) if plain else 1
         state.arguments = None if state.arguments is None or count is None else state.arguments[count:]
@@ -94,6 +96,21 @@ def change(name: str, operands: Sequence[str], state: State) -> bool:
     else:
         return False
     return True
+
+
+def read_document(operands: Sequence[str], text: str, state: State) -> bool:
+    """Follow `read -d '' NAME <<END`, which takes a whole here-document. Say whether that is what it was."""
+    match [word for word in operands if word != "-r"]:
+        case ["-d" | "-rd", "" | "\\0", name] | ["-d", name] if name.isidentifier():
+            state.set(name, text.strip())
+            return True
+    return False
+
+
+def note_installer(words: Sequence[str], state: State) -> None:
+    """Remember a command that installs packages, after which the environment is not the one that we saw."""
+    if found := re.search(_INSTALLS, " ".join(map(os.path.basename, words[:6]))):
+        state.scope = state.scope._replace(installer=found[0])
 
 
 def _set(operands: Sequence[str], state: State) -> None:

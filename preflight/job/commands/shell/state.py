@@ -50,6 +50,7 @@ class State:
         self.arguments = None if arguments is None else tuple(arguments)  # None: we were not told
         self.values: dict[str, Value | None] = {"0": name, "BASH_SOURCE": name}  # None: unset
         self.exported: set[str] = set()
+        self.removed: set[str] = set()  # by `unset`, perhaps under a condition
         self.exports_all = False
         self.is_open = False  # something that we could not read may have set any variable
 
@@ -81,18 +82,19 @@ class State:
     def environment(self) -> Scope:
         """The scope of a command that the shell starts."""
         values = {name: self.values[name] for name in sorted(self.exported) if name in self.values}
-        scope = self.scope.without([name for name, value in values.items() if value is None])
+        scope = self.scope.without(self.removed.union(name for name, value in values.items() if value is None))
         return scope.exporting({name: value for name, value in values.items() if isinstance(value, str)})
 
     def fork(self) -> State:
         self.run.spend(len(self.values))
         twin = copy(self)
-        twin.values, twin.exported = dict(self.values), set(self.exported)
+        twin.values, twin.exported, twin.removed = dict(self.values), set(self.exported), set(self.removed)
         return twin
 
     def join(self, branch: State) -> None:
         """Takes in a branch that may or may not have run. The likely value is the first that was given."""
         self.exported |= branch.exported
+        self.removed |= branch.removed
         self.is_open |= branch.is_open
         for name, value in branch.values.items():
             if value != self.get(name):

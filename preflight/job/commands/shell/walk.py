@@ -188,7 +188,10 @@ class Walk:
             self._state.run.spend()  # this raises again if the effort is spent
             walk.calls.clear()
         if len(walk.calls) == 1 and walk.calls[0].is_certain:
-            output = builtins.output_of(walk.calls[0].words, walk.calls[0].scope)
+            call = walk.calls[0]
+            if call.words == ("cat",) and call.stdin is not None:
+                return call.stdin.rstrip("\n")
+            output = builtins.output_of(call.words, call.scope)
             if output is not None:
                 return output
         name = re.search(r"[A-Za-z][\w-]{0,30}", script)
@@ -232,14 +235,23 @@ class Walk:
         self._jumps += name in ("break", "continue")
         if name in ("true", ":", "false"):
             return name != "false"
+        stdin = self._expander().text(node.document.body) if node.document else None
+        if name == "read" and stdin is not None and builtins.read_document(operands, stdin, self._state):
+            return None
         if builtins.change(name, operands, self._state):
             return None
-        stdin = self._expander().text(node.document.body) if node.document else None
-        if name == "cat" and stdin is not None and node.output:
-            self._state.scope = self._state.scope.holding(self._expander().text(node.output), stdin)
+        if stdin is not None and (path := self._file_written(fields, node)):
+            self._state.scope = self._state.scope.holding(path, stdin)
+        builtins.note_installer(fields, self._state)
         state.run.spend(len(state.exported) + len(state.scope.inherited))
         self.calls.append(Call(fields, state.environment(), node.place, self._is_certain, stdin))
         return None
+
+    def _file_written(self, fields: tuple[str, ...], node: Simple) -> str | None:
+        """Return the file that `cat > FILE` or `tee FILE` copies its input to."""
+        if fields == ("cat",) and node.output:
+            return self._expander().text(node.output)
+        return fields[1] if fields[0] == "tee" and len(fields) == 2 else None
 
     def _enter(self, name: str, operands: list[str], place: Place) -> Status:
         if name in self._functions:

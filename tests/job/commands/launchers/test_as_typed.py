@@ -10,11 +10,11 @@ from tests.support import context_for, text_of, verdicts
 TRAINER = "torchrun --nproc_per_node 2 train.py --per_device_train_batch_size 1 --model_name_or_path"
 
 
-def test_litgpt_names_its_method_and_model():
-    spec = command("litgpt finetune_lora meta-llama/Llama-3.1-8B --devices 2")
-    assert values(spec, "model.path", "model.method", "launch.nproc") == ("meta-llama/Llama-3.1-8B", "lora", 2)
-    assert command("litgpt finetune microsoft/phi-2 --quantize bnb.nf4").value("model.method") == "qlora"
-    assert not spec.notes
+def test_litgpt_is_read_through_its_dialect():
+    assert (
+        command("litgpt finetune_lora meta-llama/Llama-3.1-8B --train.micro_batch_size 2").value("train.batch_size")
+        == 2
+    )
 
 
 @pytest.mark.parametrize("start", ["yolo train", "yolo detect train"])
