@@ -30,6 +30,7 @@ def run_checks(
     live: bool = False,
     trace: bool = False,
     online: bool = False,
+    fresh: bool = False,
     quiet: bool = False,
 ) -> Report:
     """Check a job, or the machine alone. The arguments are the command's options.
@@ -55,6 +56,7 @@ def run_checks(
         live=live,
         trace=trace,
         online=online,
+        fresh=fresh,
     )
     report = engine.run(request)
     if not quiet and not report.job.spec.local_rank and report.status in ("warn", "fail"):

@@ -24,6 +24,7 @@ from preflight.records.request import Request
 from preflight.records.sizes import Sizes
 from preflight.records.source import Source
 from preflight.records.spec import JobSpec
+from preflight.remembered import with_remembered
 from preflight.sizing import size_files
 
 A_FIX = Source("option", "a fix")
@@ -63,6 +64,7 @@ def gather(request: Request, say: Say = lambda step: None) -> Facts:
         raise
     say("reading the machine")
     machine = read_machine(request, spec, survey, say)
+    spec = with_remembered(request, spec, machine)
     say("sizing the model and the dataset")
     facts = Facts(request, checks, spec, machine, size_files(spec, request.online))
     if request.trace:

@@ -10,6 +10,12 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
+def empty_cache(monkeypatch, tmp_path_factory):
+    """No test reads or writes the remembered measurements of the user, or of another test."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "caches" / os.urandom(8).hex()))
+
+
+@pytest.fixture(autouse=True)
 def plain_environment(monkeypatch):
     """The terminal and the scheduler of whoever runs the tests must not show through."""
     for name in list(os.environ):

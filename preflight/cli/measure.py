@@ -53,7 +53,7 @@ def main(arguments: Sequence[str]) -> int:
 
     signal.signal(signal.SIGTSTP, signal.SIG_IGN)  # Ctrl-Z would stop the guard and leave the script running
     with Progress() as progress, redirect_stdout(sys.stderr):
-        facts = engine.gather(request_from(options), progress.say)
+        facts = engine.gather(replace(request_from(options), fresh=True), progress.say)
         if earlier := facts.spec.measurement:
             raise InputError(f"{earlier.source} holds an earlier measurement; leave it out to measure again")
         limits = Limits(options.steps, options.timeout, free_ram_reader())

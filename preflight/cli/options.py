@@ -77,6 +77,7 @@ def add_check_options(parser: Parser) -> None:
     add("--live", action="store_true", help="really test imports, GPUs, an all-reduce and a loader")
     add("--trace", action="store_true", help="trace one step on fake tensors; imports the model's code")
     add("--online", action="store_true", help="ask the Hugging Face Hub for a model's metadata")
+    add("--fresh", action="store_true", help="use no remembered measurement")
     output = parser.add_argument_group("the output")
     add_format_option(output)
     output.add_argument("-v", "--verbose", action="store_true", help="show everything, with its sources")
@@ -127,6 +128,7 @@ def request_from(options: argparse.Namespace) -> Request:
         live=options.live,
         trace=options.trace,
         online=options.online,
+        fresh=getattr(options, "fresh", False),
     )
 
 

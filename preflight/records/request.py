@@ -24,6 +24,7 @@ class Request:
     live: bool = False
     trace: bool = False
     online: bool = False
+    fresh: bool = False  # use no remembered measurement
 
     @property
     def is_local(self) -> bool:

@@ -17,7 +17,19 @@ def job_line(job: Job) -> str:
     ranks = plural(job.launch.nproc, "rank")
     ranks = f"{job.launch.nnodes} nodes × {ranks}" if job.launch.nnodes > 1 else ranks
     files = ", ".join(str(source) for source in job.spec.sources if source.kind != "option")
-    return f"{ranks} on {'GPU' if job.uses_cuda else 'CPU'}" + (f", from {files}" if files else "")
+    line = f"{ranks} on {'GPU' if job.uses_cuda else 'CPU'}" + (f", from {files}" if files else "")
+    return line + measured_words(job)
+
+
+def measured_words(job: Job) -> str:
+    """Say when a kept measurement was taken: `; measured 2026-03-01 14:05 UTC`. Empty if the job has none."""
+    measurement = job.spec.measurement
+    if not measurement or not measurement.taken_at:
+        return ""
+    minute = measurement.taken_at[: len("2026-03-01T14:05")].replace("T", " ")
+    if measurement.changes:
+        return f"; changed since it was measured {minute} UTC"
+    return f"; measured {minute} UTC"
 
 
 def value_text(job: Job, key: str) -> str:
