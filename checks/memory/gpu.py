@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from preflight import Context, Fix, Result, check
-from preflight.estimate.gpu.state import PAGED_STATE
 from preflight.records.capacity import Capacity, gpu_capacity, gpus_in_use, may_get_other_gpus
 from preflight.records.estimate import Estimate
 from preflight.records.units import MiB
@@ -77,7 +76,7 @@ def fits_on_the_gpu(ctx: Context) -> Result:
 
 
 def _with_paging(result: Result, estimate: Estimate, room: Capacity) -> Result:
-    paged = sum(term.expected for term in estimate.terms if term.name == PAGED_STATE)
+    paged = estimate.pageable
     if not estimate.expected - paged <= room.free < estimate.expected:
         return result
     detail = "paged state moves to RAM when the GPU is full, so the job should run, with slower steps"

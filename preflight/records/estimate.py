@@ -130,6 +130,7 @@ class Estimate:
     uncounted: tuple[str, ...] = ()  # what the job does not describe: `the dataset`
     allocated: int | None = None  # GPU only: predicts torch.cuda.max_memory_allocated()
     reserved: int | None = None  # GPU only: predicts torch.cuda.max_memory_reserved()
+    pageable: int = 0  # GPU only: the part of `expected` that the driver moves to RAM when the GPU is full
     parameters: int | None = None  # GPU only: of the base model
     fits_up_to: Mapping[str, int] | None = None  # GPU only: the largest batch and length at which `high` fits
     is_guess: bool = False  # the model's size is one, so the need may as well be smaller

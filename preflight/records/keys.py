@@ -8,6 +8,7 @@ from typing import Any
 from preflight.records.key import Either, Key, everywhere, key
 
 START_METHODS = ("fork", "spawn", "forkserver")
+MOST = 2**16  # the cheapest value of a key of which more needs less
 PRECISIONS = ("fp32", "bf16-mixed", "fp16-mixed", "bf16-true", "fp16-true")
 OPTIMIZERS = ("adamw", "adam", "sgd", "adafactor", "lion", "muon", "adamw_8bit", "paged_adamw", "paged_adamw_8bit")
 OBJECTIVES = ("supervised", "dpo", "orpo", "kto", "reward", "grpo", "ppo", "distill")
@@ -64,9 +65,15 @@ class Model:
         None, "count", "How many of them are trained", opt_in=True, cheapest=everywhere(1)
     )
     frozen: tuple[str, ...] = key(
-        (), "names", "Parts that are not trained: `vision`, `projector`, `language`, `embeddings`", opt_in=True
+        (),
+        "names",
+        "Parts that are not trained: `vision`, `projector`, `language`, `embeddings`",
+        cheapest=everywhere(("language", "vision", "audio", "projector")),
+        opt_in=True,
     )
-    trained_layers: int | None = key(None, "natural", "Only the last so many layers are trained", opt_in=True)
+    trained_layers: int | None = key(
+        None, "natural", "Only the last so many layers are trained", cheapest=everywhere(0), opt_in=True
+    )
     checkpoint: str | None = key(
         None, "path", "A weights file that is loaded at the start", cheapest=everywhere(None), describes=True
     )
@@ -90,15 +97,21 @@ class Model:
     )
     lora_dropout: float = key(0.0, "fraction", "PEFT's `lora_dropout`", shapes_step=True, cheapest=everywhere(0.0))
     lora_dtype: str | None = key(
-        None, "dtype", "The adapters' type; PEFT uses float32", shapes_step=True, cheapest=everywhere("bfloat16")
+        None,
+        "dtype",
+        "The adapters' type; float32, or 16 bits under `*-true` without autocast",
+        shapes_step=True,
+        cheapest=everywhere("bfloat16"),
     )
-    saved_modules: tuple[str, ...] = key((), "names", "PEFT's `modules_to_save`", opt_in=True)
+    saved_modules: tuple[str, ...] = key((), "names", "PEFT's `modules_to_save`", cheapest=everywhere(()), opt_in=True)
     quant_bits: int = key(4, (4, 8), "Bits per frozen weight under `qlora`", cheapest=everywhere(4))
     double_quant: bool = key(False, "boolean", "Quantization constants are quantized too", cheapest=everywhere(True))
     kbit_upcast: bool = key(
         True, "boolean", "PEFT's default preparation of a quantized model", cheapest=everywhere(False)
     )
-    dtype: str | None = key(None, "dtype", "The `dtype` that `from_pretrained` is given", opt_in=True)
+    dtype: str | None = key(
+        None, "dtype", "The `dtype` that `from_pretrained` is given", cheapest=everywhere("bfloat16"), opt_in=True
+    )
     device_map: str | None = key(None, "text", "The `device_map` that `from_pretrained` is given")
     factory: str | None = key(
         None,
@@ -108,7 +121,12 @@ class Model:
         describes=True,
     )
     input_shape: tuple[int, ...] | None = key(
-        None, "shape", "One sample's shape, such as `[3, 224, 224]`", keeps_measurement=True, shapes_step=True
+        None,
+        "shape",
+        "One sample's shape, such as `[3, 224, 224]`",
+        cheapest=everywhere((1, 1, 1)),
+        keeps_measurement=True,
+        shapes_step=True,
     )
 
 
@@ -117,16 +135,34 @@ class Models:
     """Models beside the trained one. Each is named as `model.path` is, or by a size such as `7B`."""
 
     reference: str | None = key(
-        None, "path", "`same`, `none` or a model; follows the objective and the method", opt_in=True
+        None,
+        "path",
+        "`same`, `none` or a model; follows the objective and the method",
+        cheapest=everywhere("none"),
+        opt_in=True,
     )
-    teacher: str | None = key(None, "path", "The frozen model of distillation", opt_in=True)
-    reward: str | None = key(None, "path", "A frozen reward model", opt_in=True)
-    critic: str | None = key(None, "path", "PPO's trained value model", opt_in=True)
-    vae: str | None = key(None, "path", "A frozen autoencoder; `none` where latents are cached", opt_in=True)
+    teacher: str | None = key(
+        None, "path", "The frozen model of distillation", cheapest=everywhere("none"), opt_in=True
+    )
+    reward: str | None = key(None, "path", "A frozen reward model", cheapest=everywhere("none"), opt_in=True)
+    critic: str | None = key(None, "path", "PPO's trained value model", cheapest=everywhere("none"), opt_in=True)
+    vae: str | None = key(
+        None, "path", "A frozen autoencoder; `none` where latents are cached", cheapest=everywhere("none"), opt_in=True
+    )
     text_encoder: str | None = key(
-        None, "path", "A frozen text encoder; `none` where its outputs are cached", opt_in=True
+        None,
+        "path",
+        "A frozen text encoder; `none` where its outputs are cached",
+        cheapest=everywhere("none"),
+        opt_in=True,
     )
-    offload: bool = key(False, "boolean", "Frozen models wait in host RAM between uses", opt_in=True)
+    offload: bool = key(
+        False,
+        "boolean",
+        "Frozen models wait in host RAM between uses",
+        cheapest={"host": False, "gpu": True},
+        opt_in=True,
+    )
 
 
 @dataclass(frozen=True)
@@ -134,12 +170,19 @@ class Generation:
     """Sampling during training, as in GRPO and PPO."""
 
     engine: str = key(
-        "transformers", ("transformers", "vllm", "server"), "`vllm` shares each GPU; `server` has its own"
+        "transformers",
+        ("transformers", "vllm", "server"),
+        "`vllm` shares each GPU; `server` has its own",
+        cheapest=everywhere("server"),
     )
-    batch_size: int | None = key(None, "positive", "Sequences that a rank generates at once; follows the batch")
+    batch_size: int | None = key(
+        None, "positive", "Sequences that a rank generates at once; follows the batch", cheapest=everywhere(1)
+    )
     group_size: int | None = key(None, "positive", "Completions of each prompt: GRPO's `num_generations`")
-    memory_fraction: float | None = key(None, "fraction", "vLLM's `gpu_memory_utilization`")
-    sleeps: bool = key(False, "boolean", "vLLM gives its memory back while the model trains")
+    memory_fraction: float | None = key(None, "fraction", "vLLM's `gpu_memory_utilization`", cheapest=everywhere(None))
+    sleeps: bool = key(
+        False, "boolean", "vLLM gives its memory back while the model trains", cheapest={"host": False, "gpu": True}
+    )
 
 
 @dataclass(frozen=True)
@@ -147,15 +190,22 @@ class Train:
     """One training step, and what is saved."""
 
     batch_size: int | None = key(None, "positive", "Samples per device and step", cheapest=everywhere(1))
-    eval_batch_size: int | None = key(None, "positive", "Samples per device in evaluation; unset where there is none")
-    eval_keeps_logits: bool = key(False, "boolean", "Evaluation gathers all its logits on the GPU", opt_in=True)
+    eval_batch_size: int | None = key(
+        None, "positive", "Samples per device in evaluation; unset where there is none", cheapest=everywhere(None)
+    )
+    eval_keeps_logits: bool = key(
+        False, "boolean", "Evaluation gathers all its logits on the GPU", cheapest=everywhere(False), opt_in=True
+    )
+    eval_samples: int | None = key(None, "count", "How many samples those logits are of", cheapest=everywhere(None))
     global_batch_size: int | None = key(None, "positive", "Batch size × accumulation × all ranks")
-    seq_len: int | None = key(None, "positive", "Tokens per sample", shapes_step=True)
+    seq_len: int | None = key(None, "positive", "Tokens per sample", cheapest=everywhere(1), shapes_step=True)
     padded: bool = key(
         True, "boolean", "Batches reach `seq_len`; `false` where it is only a cap", cheapest=everywhere(False)
     )
     grad_accum: int = key(1, "positive", "Steps whose gradients are summed", cheapest=everywhere(1))
-    sync_each_batch: bool = key(False, "boolean", "FSDP shards gradients while it accumulates: no `no_sync`")
+    sync_each_batch: bool = key(
+        False, "boolean", "FSDP shards gradients while it accumulates: no `no_sync`", cheapest={"gpu": True}
+    )
     epochs: int | None = key(None, "positive", "Passes over the dataset", keeps_measurement=True)
     compile: bool = key(False, "boolean", "`torch.compile` is on", cheapest={"gpu": Either(False, True)}, opt_in=True)
     output_dir: str | None = key(None, "path", "Where checkpoints are written", keeps_measurement=True)
@@ -200,25 +250,55 @@ class Train:
         shapes_step=True,
     )
     objective: str = key(
-        "supervised", OBJECTIVES, "What is optimized; `orpo` is any pairs without a reference model", opt_in=True
+        "supervised",
+        OBJECTIVES,
+        "What is optimized; `orpo` is any pairs without a reference model",
+        cheapest=everywhere("reward"),
+        opt_in=True,
     )
-    ema: bool = key(False, "boolean", "An exponential moving average of the weights is kept", opt_in=True)
+    ema: bool = key(
+        False,
+        "boolean",
+        "An exponential moving average of the weights is kept",
+        cheapest=everywhere(False),
+        opt_in=True,
+    )
     framework: str | None = key(None, "text", "The library whose trainer takes these settings, such as `trl`")
     grad_scaler: bool = key(False, "boolean", "torch's `GradScaler` unscales the gradients", opt_in=True)
     tf32: bool = key(False, "boolean", "The framework is told to use TF32", opt_in=True)
-    activation_offload: bool = key(False, "boolean", "Saved activations wait in host RAM", opt_in=True)
-    tensor_parallel: int = key(1, "positive", "Ranks that split each layer", opt_in=True)
-    pipeline_parallel: int = key(1, "positive", "Stages that split the layers", opt_in=True)
-    context_parallel: int = key(1, "positive", "Ranks that split each sequence", opt_in=True)
-    expert_parallel: int = key(1, "positive", "Ranks that split the experts", opt_in=True)
-    sequence_parallel: bool = key(
-        False, "boolean", "Tensor parallelism also splits the norms' activations", opt_in=True
+    activation_offload: bool = key(
+        False, "boolean", "Saved activations wait in host RAM", cheapest={"host": False, "gpu": True}, opt_in=True
     )
+    tensor_parallel: int = key(
+        1, "positive", "Ranks that split each layer", cheapest={"host": MOST, "gpu": MOST}, opt_in=True
+    )
+    pipeline_parallel: int = key(
+        1, "positive", "Stages that split the layers", cheapest={"host": MOST, "gpu": MOST}, opt_in=True
+    )
+    context_parallel: int = key(1, "positive", "Ranks that split each sequence", cheapest={"gpu": MOST}, opt_in=True)
+    expert_parallel: int = key(
+        1, "positive", "Ranks that split the experts", cheapest={"host": MOST, "gpu": MOST}, opt_in=True
+    )
+    sequence_parallel: bool | None = key(
+        None, "boolean", "Tensor parallelism also splits the norms' activations", cheapest={"gpu": True}, opt_in=True
+    )
+    fsdp_version: int | None = key(None, (1, 2), "FSDP1 holds more under LoRA", cheapest={"gpu": 2}, opt_in=True)
     shard_group: int | str | None = key(
-        None, "ranks_or_node", "Hybrid sharding: ranks that share one copy, or `node`", opt_in=True
+        None,
+        "ranks_or_node",
+        "Hybrid sharding: ranks that share one copy, or `node`",
+        cheapest=everywhere(None),
+        opt_in=True,
     )
-    reshard: bool = key(True, "boolean", "FSDP frees whole weights after the forward pass", opt_in=True)
-    save: str | None = key(None, ("gathered", "sharded"), "Whether one rank collects a sharded model to save it")
+    reshard: bool = key(
+        True, "boolean", "FSDP frees whole weights after the forward pass", cheapest={"gpu": True}, opt_in=True
+    )
+    save: str | None = key(
+        None,
+        ("gathered", "sharded"),
+        "Whether one rank collects a sharded model to save it",
+        cheapest={"host": "sharded"},
+    )
 
 
 @dataclass(frozen=True)
@@ -232,9 +312,9 @@ class Optimizer:
         "Its implementation; follows the device",
         cheapest=everywhere("fused"),
     )
-    momentum: float = key(0.0, "fraction", "SGD's momentum")
+    momentum: float = key(0.0, "fraction", "SGD's momentum", cheapest=everywhere(0.0))
     amsgrad: bool = key(False, "boolean", "Adam's `amsgrad`", cheapest=everywhere(False))
-    low_rank: int | None = key(None, "positive", "GaLore's rank", opt_in=True)
+    low_rank: int | None = key(None, "positive", "GaLore's rank", cheapest=everywhere(1), opt_in=True)
 
 
 @dataclass(frozen=True)
@@ -248,7 +328,7 @@ class Dataset:
     sample_bytes: int | None = key(
         None, "size", "One cached sample's size in RAM", cheapest=everywhere(None), describes=True
     )
-    sample_shape: tuple[int, ...] | None = key(None, "shape", "One cached sample's shape")
+    sample_shape: tuple[int, ...] | None = key(None, "shape", "One cached sample's shape", cheapest=everywhere((1,)))
     dtype: str | None = key(
         None, "dtype", "What a cached sample is held as; follows the file", cheapest=everywhere("uint8"), opt_in=True
     )
@@ -267,9 +347,13 @@ class Loader:
     num_workers: int = key(0, "natural", "DataLoader workers per rank", cheapest=everywhere(0), scales=True)
     prefetch_factor: int = key(2, "positive", "Batches that each worker queues", cheapest=everywhere(1), scales=True)
     pin_memory: bool = key(False, "boolean", "Batches are copied to pinned memory", cheapest=everywhere(False))
-    persistent_workers: bool = key(False, "boolean", "Workers outlive an epoch")
-    start_method: str = key(None, START_METHODS, "How workers start; follows the Python version")
-    sample_shape: tuple[int, ...] | None = key(None, "shape", "A sample as it is batched; follows the dataset")
+    persistent_workers: bool = key(False, "boolean", "Workers outlive an epoch", cheapest=everywhere(False))
+    start_method: str = key(
+        None, START_METHODS, "How workers start; follows the Python version", cheapest={"host": "fork", "shm": "fork"}
+    )
+    sample_shape: tuple[int, ...] | None = key(
+        None, "shape", "A sample as it is batched; follows the dataset", cheapest=everywhere((1,))
+    )
     dtype: str | None = key(None, "dtype", "A batched sample's type; follows the dataset", cheapest=everywhere("uint8"))
 
 

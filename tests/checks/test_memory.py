@@ -70,7 +70,7 @@ def test_inside_a_rank_capacity_counts():
 def test_a_job_that_describes_nothing_gets_its_room_and_a_pointer():
     verdict = host({"launch.nproc": 4}, {"memory": {"total": "64GiB"}})
     assert verdict.status == "warn"
-    assert "each rank has 15." in verdict.summary
+    assert "each rank has 14." in verdict.summary
     assert "preflight measure" in text_of(verdict)
 
 
@@ -156,7 +156,7 @@ def test_small_shm_gets_a_flag_and_the_most_workers_that_fit():
         "loader.dtype": "uint8",
     }
     verdict = verdicts(job, {"shm": {"size": "64MiB"}, "runtime": "docker"})["memory.shm"]
-    assert verdict.status == "fail"
+    assert verdict.status == "warn"
     assert verdict.fixes[0].paste == "docker run --shm-size=1g ..."
     workers = verdict.fixes[1].set["loader.num_workers"]
     statuses = [

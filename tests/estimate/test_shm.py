@@ -7,8 +7,10 @@ import sys
 import pytest
 
 from benchmarks.host_memory.peak import can_have_private_shm, with_private_shm
+from preflight.job.native import read_settings
+from preflight.records.spec import JobSpec
 from preflight.records.units import GiB, MiB
-from tests.support import context_for, verdicts
+from tests.support import CONFIG, context_for, verdicts
 
 BATCHES = {"train.batch_size": 2, "loader.sample_shape": [MiB], "loader.dtype": "uint8", "loader.num_workers": 4}
 
@@ -39,12 +41,21 @@ def shm(job, machine=None):
 
 def test_each_rank_queues_its_workers_batches_and_holds_one():
     estimate = shm(BATCHES | {"launch.nproc": 3, "launch.device": "cpu", "loader.prefetch_factor": 3})
-    assert (estimate.low, estimate.high) == (3 * 13 * 2 * MiB, 3 * 14 * 2 * MiB)
+    assert (estimate.expected, estimate.high) == (3 * 13 * 2 * MiB, 3 * 14 * 2 * MiB)
 
 
-def test_a_short_epoch_or_a_pinning_thread_may_keep_the_queue_short():
-    assert shm(BATCHES | {"dataset.samples": 5}).low == 5 * MiB
-    assert shm(BATCHES | {"loader.pin_memory": True}).low == 4 * 2 * MiB
+def test_only_the_batch_in_use_is_certain_as_a_slow_loader_never_fills_its_queue():
+    assert shm(BATCHES | {"launch.nproc": 3, "launch.device": "cpu"}).low == 3 * 2 * MiB
+    assert shm(BATCHES | {"dataset.samples": 1}).low == MiB
+
+
+def test_unstated_workers_are_not_taken_for_none():
+    job = {key: value for key, value in BATCHES.items() if key != "loader.num_workers"}
+    theirs = shm(JobSpec(read_settings(job, CONFIG), sources=(CONFIG,)))
+    assert (theirs.expected, theirs.high) == (0, 10 * 2 * MiB)
+    assert shm(job).uncounted == ("the loader's workers",)
+    unsized = JobSpec(read_settings({"train.batch_size": 2}, CONFIG), sources=(CONFIG,))
+    assert [gap.key for gap in shm(unsized, {"shm": {"size": "64MiB"}}).gaps] == ["loader.num_workers"]
 
 
 def test_batches_of_unknown_size_warn_only_where_shm_is_small():
@@ -62,7 +73,7 @@ def test_a_shared_cache_is_held_once():
     ("nccl", "nodes", "env", "status"),
     [
         ("2.27.3", 1, {}, "warn"),
-        ("2.27.3", 2, {}, "fail"),
+        ("2.27.3", 2, {}, "warn"),
         ("2.27.3", 1, {"NCCL_RUNTIME_CONNECT": "0"}, "fail"),
         ("2.18.1", 1, {}, "warn"),
         ("2.18.1", 1, {"NCCL_SHM_DISABLE": "1"}, "pass"),
@@ -74,8 +85,8 @@ def test_nccl_in_dockers_default(nccl, nodes, env, status):
     assert verdicts({"launch.nproc": 8, "launch.nnodes": nodes}, machine)["memory.shm"].status == status
 
 
-@pytest.mark.parametrize(("workers", "batch_size", "status"), [(4, 6, "pass"), (4, 8, "fail"), (1, 22, "fail")])
-def test_a_real_loader_dies_where_we_fail_and_runs_where_we_pass(workers, batch_size, status):
+@pytest.mark.parametrize(("workers", "batch_size", "status"), [(4, 6, "pass"), (4, 8, "warn"), (1, 65, "fail")])
+def test_a_real_loader_that_fills_its_queue_runs_only_where_we_pass(workers, batch_size, status):
     pytest.importorskip("torch")
     if not can_have_private_shm():
         pytest.skip("needs the right to mount a private /dev/shm")

@@ -1,137 +1,219 @@
 """Memory that follows the batch, for a transformer whose dimensions are known."""
 
+from math import prod
 from typing import NamedTuple
 
-from preflight.estimate.gpu import layer
-from preflight.estimate.gpu.layer import Kernels
-from preflight.estimate.gpu.logits import logit_bytes
-from preflight.estimate.gpu.plan import HALF, Plan
-from preflight.records.estimate import Kind, Term
-from preflight.records.model import Architecture, Layers
-from preflight.records.units import plural, size_text
+from preflight.estimate.gpu import layer, logits
+from preflight.estimate.gpu.batch import Batch, batches_in_flight, micro_batch
+from preflight.estimate.gpu.kernels import Kernels, Variants
+from preflight.estimate.gpu.plan import FP32, HALF, Plan
+from preflight.estimate.parameters import layer_count, trained_layer_share
+from preflight.records.estimate import Gap, Range, Term
+from preflight.records.model import Architecture, Layers, Part
 
-# Ways to write the same layer differ by this much: litgpt's RMS norm keeps one more fp32 tensor than transformers'.
-LAYER_RANGE = (0.9, 1.15)
-APPROXIMATE_RANGE = (0.5, 2.0)  # the layers of an unknown family, or those beside a vision tower
+LAYER_SPREAD = Range(0.97, 1, 1.08)  # what is left between the formula and real layers: statistics, rotary copies
+COMPILED_SPREAD = Range(0.8, 1, 1.08)  # the compiler chooses what to recompute
+OFFLOADED_LAYERS = Range(0, 2, 4)  # that are on their way to or from RAM
+TYPICAL_IMAGE_TOKENS = 1024  # in the language model, where a tower takes any size
 
-Bounds = tuple[float, float, float]  # low, expected and high
+SEQUENCE_PARALLEL = Gap(
+    "whether sequence parallelism is on", "set train.sequence_parallel to true or false", "train.sequence_parallel"
+)
+FSDP_VERSION = Gap("the version of FSDP", "set train.fsdp_version to 1 or 2", "train.fsdp_version")
+IMAGE_TOKENS = Gap("how many tokens of a sample are images", "measure it: preflight measure -- YOUR LAUNCH COMMAND")
+RECURRENT_KERNELS = Gap("whether the recurrent layers have fused kernels", "set train.attention to flash if they do")
 
 
 class Activations(NamedTuple):
+    """The terms that follow the batch, by when they are held."""
+
     kept: list[Term]  # from the forward pass
     logits: list[Term]  # while the loss is computed and differentiated
     outputs: list[Term]  # the logits alone, which a script may hold through the backward pass
     one_layer: list[Term]  # what a single layer keeps, or recomputes
     in_flight: list[Term]  # gradients of activations, inside one layer
+    unfreed: list[Term]  # what the backward pass no longer needs and still holds
+    offloaded: list[Term]  # what waits in RAM
 
 
 class _Stack(NamedTuple):
     """One sample in one layer of a stack, in bytes."""
 
     repeats: int
-    whole: Bounds  # all that the layer needs for its backward pass, scores aside
-    scores: Bounds
-    kept: Bounds  # the part that outlives its forward pass
-    in_flight: Bounds
+    stream: Range  # its input
+    whole: Range  # all that the layer needs for its backward pass, scores aside
+    scores: Range
+    kept: Range  # the part of `whole` that outlives the forward pass
+    in_flight: Range
 
 
 def needs_seq_len(model: Architecture) -> bool:
+    """Say whether the length of a sample is the job's to choose."""
     return any(stack.tokens is None for stack in model.stacks)
 
 
-def activations(plan: Plan, model: Architecture, approximate: bool) -> Activations:
-    job, kernels = plan.job, Kernels.of(plan, model)
-    batch, tokens = job.train.batch_size or 1, job.train.seq_len or 1
-    stacks = [_stack(plan, layers, kernels, tokens) for layers in model.stacks]
-    low, high = APPROXIMATE_RANGE if approximate else (1, 1)
-    low *= _is_certain(plan, model)
-    length = model.stacks[-1].tokens or tokens
-
-    def term(name: str, sample: Bounds) -> Term:
-        least, expected, most = (batch * size for size in sample)
-        kind: Kind = "logits" if name == "logits" else "activations"
-        formula = f"{batch:,} × {plural(length, 'token')} × {size_text(sample[1] / length)}"
-        return Term(
-            name, round(least * low), round(expected), round(most * high), formula if expected else "", kind=kind
-        )
-
-    outer = _outside_layers(kernels, length)
-    kept = _total([(1, (0, outer, outer)), *((one.repeats, one.kept) for one in stacks)])
-    scores = _total([(0 if job.train.activation_checkpointing else one.repeats, one.scores) for one in stacks])
-    if not scores[1]:  # not worth a line of their own
-        kept, scores = _total([(1, kept), (1, scores)]), (0, 0, 0)
-    least, expected, most = (tokens * model.logits * size for size in logit_bytes(plan, model))
-    # An encoder's head is usually replaced to fine-tune it, and a translation may be far shorter than its source.
-    is_optional = model.masked or model.stacks[-1].cross_attention
-    return Activations(
-        kept=[term("activations", kept), term("attention scores", scores)],
-        logits=[term("logits", (0 if is_optional else least, expected, most))],
-        outputs=[term("logits", (0, 0, tokens * model.logits * kernels.product))],
-        one_layer=[
-            term("one layer's activations", _largest([_total([(1, one.whole), (1, one.scores)]) for one in stacks]))
-        ],
-        in_flight=[term("activation gradients", _largest([one.in_flight for one in stacks]))],
-    )
+def tokens_of(plan: Plan, model: Architecture, layers: Layers) -> float:
+    """Return how many tokens of one sample pass through these layers on one rank."""
+    shape = plan.job.model.input_shape
+    if layers.tokens and shape and model.input_values and not model.logits:  # an image of another size
+        return layers.tokens * prod(shape) / model.input_values
+    return (layers.tokens or plan.job.train.seq_len or 1) / plan.ranks.context
 
 
-def _outside_layers(kernels: Kernels, tokens: int) -> int:
-    """One sample's input, and a norm with its output: after the last layer, and after the embedding of an encoder."""
-    model = kernels.model
-    norms = 4 if model.stacks[-1].cross_attention else 3 if model.masked and model.logits else 1
-    each = layer.norm_bytes(kernels) + kernels.product * kernels.trains_base
-    return norms * tokens * model.hidden * each + model.input_values * kernels.product * kernels.trains_base
-
-
-def _is_certain(plan: Plan, model: Architecture) -> bool:
-    """Batches may be shorter than their cap, and nothing is kept below the first layer that trains."""
+def activations(plan: Plan, model: Architecture) -> Activations:
+    """Return what a training step holds for its batch."""
     job = plan.job
-    is_full_length = not needs_seq_len(model) or (job.train.padded and job.is_certain("train.seq_len"))
-    return is_full_length and (plan.has_adapters or not plan.frozen) and not plan.is_guessed
+    variants = Variants.of(plan, model, trains_base=not plan.has_adapters and "language" not in job.model.frozen)
+    batch = Batch.of(plan, micro_batch(plan), needs_seq_len(model))
+    if plan.ranks.tensor > 1 and job.train.sequence_parallel is None:
+        batch = batch._replace(unknown=batch.unknown or SEQUENCE_PARALLEL)
+    stacks = [_stack(plan, variants, layers, tokens_of(plan, model, layers)) for layers in model.stacks]
+    tokens = tokens_of(plan, model, model.stacks[-1])
 
+    def term(name: str, sample: Range) -> Term:
+        return batch.term(name, "activations", sample, tokens)
 
-def _stack(plan: Plan, layers: Layers, kernels: Kernels, seq_len: int) -> _Stack:
-    train = plan.job.train
-    tokens = layers.tokens or seq_len
-    source = (kernels.model.stacks[0].tokens or seq_len) if layers.cross_attention else 0
-    leanest, plainest = kernels._replace(compiled=True, repeats_keys=False), kernels._replace(compiled=False)
-    low, high = (0 if layers.cross_attention else LAYER_RANGE[0]), LAYER_RANGE[1]
-    # The keys and values of cross-attention are as long as the source.
-    longer = max(source - tokens, 0) * 2 * layers.key_width * kernels.product
-    whole = (
-        tokens * layer.kept(layers, leanest) * low,
-        tokens * layer.kept(layers, kernels) + longer,
-        (tokens * layer.kept(layers, plainest) + longer) * high,
+    share = _kept_share(plan, model)
+    kept = Range.total(stack.kept * stack.repeats for stack in stacks) * share + _outside_layers(variants, tokens)
+    scores = Range()
+    if not job.train.activation_checkpointing:
+        scores = Range.total(stack.scores * stack.repeats for stack in stacks) * share
+    offloaded = []
+    if job.train.activation_offload and job.uses_cuda:
+        offloaded = [term("offloaded activations", kept + scores)]
+        staying = OFFLOADED_LAYERS / max(layer_count(model), OFFLOADED_LAYERS.high)
+        kept, scores = kept * staying, scores * staying
+    if not scores.expected:  # not worth a line of their own
+        kept, scores = kept + scores, Range()
+    loss = logits.loss_bytes(plan, model) * tokens
+    held_logits = Range.up_to(min(loss.high, tokens * model.logits * plan.compute_bytes / plan.ranks.tensor))
+    kept_term = term("activations", kept)
+    if job.train.attention != "flash" and any(layers.state_width for layers in model.stacks):
+        kept_term = kept_term._replace(unknown=RECURRENT_KERNELS)
+    return Activations(
+        kept=[kept_term, term("attention scores", scores), *_towers(plan, batch)],
+        logits=[batch.term("logits", "logits", loss, tokens)],
+        outputs=[] if job.train.loss == "fused" else [batch.term("logits", "logits", held_logits)],
+        one_layer=[term("one layer's activations", Range.largest(stack.whole + stack.scores for stack in stacks))],
+        in_flight=[term("activation gradients", Range.largest(stack.in_flight for stack in stacks))],
+        unfreed=_unfreed(plan, batch, stacks, tokens),
+        offloaded=offloaded,
     )
-    scores = _scores(plan, layers, kernels, tokens * (tokens + source), low)
-    stream = tokens * kernels.model.hidden * kernels.stream
+
+
+def inference_bytes(plan: Plan, model: Architecture) -> Range:
+    """Return the most that one sample holds in a forward pass without gradients, logits aside."""
+    variants = Variants.of(plan, model, trains_base=False)
+    sizes = []
+    for layers in model.stacks:
+        tokens = tokens_of(plan, model, layers)
+        sizes.append(layer.without_gradients(layers, variants.expected, tokens) * tokens)
+    return Range.around(max(sizes), low=0, high=1.5)
+
+
+def cache_bytes(plan: Plan, model: Architecture) -> float:
+    """Return the keys and values that generation caches for one sample."""
+    values = sum(2 * layers.repeats * layers.key_width * tokens_of(plan, model, layers) for layers in model.stacks)
+    return values * plan.compute_bytes / plan.ranks.tensor / plan.ranks.pipeline
+
+
+def _kept_share(plan: Plan, model: Architecture) -> Range:
+    """How many times a rank holds each layer's activations. Nothing is kept below the first layer that trains."""
+    share = batches_in_flight(plan) / plan.ranks.pipeline
+    trained = trained_layer_share(plan.job, model)
+    if trained < 1:  # unless the embeddings train, or ask for gradients on behalf of checkpointing
+        return share * Range(0, trained, 1)
+    if not plan.has_adapters and plan.job.model.trainable_params and plan.frozen:
+        return share.uncertain()
+    return share
+
+
+def _outside_layers(variants: Variants, tokens: float) -> Range:
+    """One sample's input, and a norm with its output: after the last layer, and after the embedding of an encoder."""
+    kernels = variants.expected
+    model, norms = kernels.model, 1
+    if model.stacks[-1].cross_attention:
+        norms = 4
+    elif model.masked and model.logits:
+        norms = 3
+    read = kernels.product if kernels.trains_base else 0
+    size = norms * tokens * model.hidden * (layer.norm_bytes(kernels) + read) / kernels.stream_ranks
+    return Range.around(size + model.input_values * read, low=0)
+
+
+def _stack(plan: Plan, variants: Variants, layers: Layers, tokens: float) -> _Stack:
+    train, usual = plan.job.train, variants.expected
+    model = usual.model
+    spread = COMPILED_SPREAD if train.compile else LAYER_SPREAD
+    whole = variants.range(lambda kernels: layer.kept(layers, kernels)) * spread * tokens
+    source = 0.0
+    if layers.cross_attention:  # its keys and values are as long as the source, and the target may be short
+        source = tokens_of(plan, model, model.stacks[0])
+        whole = (whole + Range.exact(max(source - tokens, 0) * 2 * layers.key_width * usual.product)).uncertain()
+    if layers.state_width and train.attention != "flash":  # without its fused kernel, a scan writes its states out
+        whole += Range.up_to(tokens * layers.state_width * FP32)
+    scores = _scores(plan, variants, layers) * spread * (tokens * (tokens * plan.ranks.context + source))
+    stream = variants.range(lambda kernels: model.hidden * kernels.stream / kernels.stream_ranks) * tokens
+    kept = whole
     if train.activation_checkpointing == "selective":  # other trainers checkpoint every other layer
-        expected = min(stream + tokens * layer.selectively_kept(layers, kernels), whole[1])
-        kept = (stream * low, expected, max(expected, (stream + whole[2] + scores[2]) / 2))
-    else:
-        kept = (stream * low, stream, stream) if train.activation_checkpointing else whole
-    in_flight = tokens * layer.gradients_in_flight(layers, kernels, max(tokens, source))
-    return _Stack(layers.repeats, whole, scores, kept, (0, in_flight, in_flight * high))
+        expected = min(stream.expected + tokens * layer.selectively_kept(layers, usual), whole.expected)
+        most = whole.high if plan.has_own_master else (stream.high + whole.high + scores.high) / 2
+        kept = Range(stream.low, expected, max(expected, most))
+    elif train.activation_checkpointing:
+        kept = stream
+    keys = max(tokens * plan.ranks.context, source)
+    in_flight = variants.range(lambda kernels: layer.gradients_in_flight(layers, kernels, keys)) * tokens
+    return _Stack(layers.repeats, stream, whole, scores, kept, in_flight * Range(0.5, 1, 1))
 
 
-def _scores(plan: Plan, layers: Layers, kernels: Kernels, pairs: int, low: float) -> Bounds:
-    size = pairs * layer.score_bytes(layers, kernels)
-    most = pairs * layer.score_bytes(layers, kernels._replace(compiled=False))
-    attention = plan.job.train.attention
-    if kernels.eager:
-        is_certain = attention == "eager" and not kernels.compiled
-        return pairs * layers.heads * kernels.product * low * is_certain, size, most * LAYER_RANGE[1]
-    if attention == "flash":
-        return 0, 0, 0
-    # CUDA has no fused fp32 kernel for grouped keys. Otherwise each layer keeps the mask of a padded batch.
-    falls_back = plan.job.uses_cuda and kernels.product != HALF and layers.key_width < layers.query_width
-    return 0, 0, most if falls_back or kernels.model.sdpa == "lately" else pairs * kernels.product
+def _scores(plan: Plan, variants: Variants, layers: Layers) -> Range:
+    """The bytes that a pair of tokens keeps."""
+    train, usual = plan.job.train, variants.expected
+    if not layers.heads or (train.attention == "flash" and not usual.eager):
+        return Range()
+    size = variants.range(lambda kernels: layer.score_bytes(layers, kernels))
+    if usual.eager:
+        is_certain = train.attention == "eager" and not train.compile and not layers.cross_attention
+        return size if is_certain else size.uncertain()
+    if _falls_back(plan, usual, layers):
+        return size.uncertain()
+    if usual.model.sdpa == "lately":
+        return Range.up_to(size.high)
+    return Range.up_to(usual.product)  # each layer keeps the mask of a padded batch
 
 
-def _total(parts: list[tuple[int, Bounds]]) -> Bounds:
-    low, expected, high = (sum(count * sizes[bound] for count, sizes in parts) for bound in range(3))
-    return low, expected, high
+def _falls_back(plan: Plan, kernels: Kernels, layers: Layers) -> bool:
+    """CUDA has no fused fp32 kernel for grouped keys."""
+    return plan.job.uses_cuda and kernels.product != HALF and layers.key_width < layers.query_width
 
 
-def _largest(parts: list[Bounds]) -> Bounds:
-    low, expected, high = (max(sizes[bound] for sizes in parts) for bound in range(3))
-    return low, expected, high
+def _unfreed(plan: Plan, batch: Batch, stacks: list[_Stack], tokens: float) -> list[Term]:
+    """FSDP1 hooks the input of each layer that has frozen weights, and so holds it and its gradient to the end."""
+    version = plan.job.train.fsdp_version
+    if plan.strategy != "fsdp" or not plan.has_adapters or version == 2:
+        return []
+    inputs = Range.total(stack.stream * stack.repeats for stack in stacks)
+    term = batch.term("layer inputs that FSDP1 holds", "activations", (inputs * 2).uncertain(), tokens)
+    return [term._replace(unknown=term.unknown if version else FSDP_VERSION)]
+
+
+def _towers(plan: Plan, batch: Batch) -> list[Term]:
+    parts = plan.model.parts if plan.model and plan.stage != "last" else ()
+    return [_tower(plan, batch, part, part.architecture) for part in parts if part.architecture]
+
+
+def _tower(plan: Plan, batch: Batch, part: Part, model: Architecture) -> Term:
+    """A sample has perhaps no image, usually one, and at most as many as fill its length."""
+    layers, most = model.stacks[0], (plan.job.train.seq_len or 1) * part.merge
+    image = layers.tokens or min(TYPICAL_IMAGE_TOKENS * part.merge, most)
+    variants = Variants.of(plan, model, trains_base=not plan.has_adapters)
+    passing = Range.exact(layer.without_gradients(layers, variants.expected, image))
+    if part.name not in plan.job.model.frozen:
+        stack = _stack(plan, variants, layers, image)
+        scores = Range() if plan.job.train.activation_checkpointing else stack.scores
+        kept = (stack.kept + scores) * layer_count(model) / image
+        if plan.has_adapters:  # most trainers leave a tower without adapters
+            kept = Range.up_to(kept.high)
+        passing = Range.largest([passing, kept])
+    size = passing * Range(0, image, max(image, most))
+    return batch.term(f"{part.name} tower's activations", "activations", size, image)._replace(unknown=IMAGE_TOKENS)

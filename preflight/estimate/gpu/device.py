@@ -1,73 +1,69 @@
-"""What a GPU holds besides the step's tensors."""
+"""The peak of one GPU: the step's tensors, and what the GPU holds besides."""
 
 from dataclasses import replace
+from math import hypot
 
 from preflight.estimate.data import cache_gaps, cache_size
-from preflight.estimate.gpu.overhead import context_term, nccl_terms
-from preflight.estimate.gpu.plan import HALF, UNSIZED_MODEL, Plan
-from preflight.estimate.gpu.state import PAGED_STATE, quantized_bytes
-from preflight.estimate.gpu.step import Phases, phases_of
-from preflight.estimate.terms import possible
-from preflight.records.estimate import Estimate, Term
+from preflight.estimate.gpu.optimizer import PAGED_STATE
+from preflight.estimate.gpu.overhead import SLACK, context_term, cublas_workspace_term, nccl_terms
+from preflight.estimate.gpu.plan import UNSIZED_MODEL, Plan
+from preflight.estimate.gpu.step import Phase, phases_of
+from preflight.records.capacity import gpus_in_use
+from preflight.records.estimate import Estimate, Range, Term
 from preflight.records.job import Job
 from preflight.records.machine import Machine
 from preflight.records.sizes import Sizes
 
-# Memory that the allocator holds and cannot reuse, as shares of what lasts through a step and of what comes and goes.
-# Set from the published runs in benchmarks/gpu_memory: gathering and scattering on side streams strands far more.
-EXPECTED_SLACK = 0.05  # of what comes and goes; a full allocator returns its free blocks and tries again
-LEAST_HIGH_SLACK = (0.1, 0.15)  # however wide the other terms' ranges are
-HIGH_SLACK = (0.1, 0.4)
-SHARDED_HIGH_SLACK = (0.3, 1.0)
+# Memory that the allocator holds and cannot reuse, as a share of what lasts through a step and of what comes and goes.
+# On an H100, 51 runs needed 1.04 times their allocated peak at the median, and 1.13 at most. A full allocator returns
+# its free blocks and tries again, so none of it is certain.
+LASTING_SLACK = Range(0, 0, 0.03)
+PASSING_SLACK = Range(0, 0.05, 0.15)
+SHARDED_SLACK = Range(0, 0.1, 0.25)  # gathering and scattering on side streams strands more
+# What it keeps beside the allocated peak where the card has room: 9% on the H100, 25% in published sharded runs.
+ROOMY_RESERVE = 1.09
+SHARDED_ROOMY_RESERVE = 1.25
 
 
 def estimate_gpu(job: Job, sizes: Sizes, machine: Machine) -> Estimate | None:
-    """The step, with a dataset that is kept there, the CUDA context, NCCL and allocator slack."""
-    plan, holds_dataset = Plan.of(job, sizes), job.dataset.cache == "gpu"
+    """Estimate the step, with a dataset that is kept on the GPU, the CUDA context, NCCL and allocator slack."""
+    plan, holds_dataset = Plan.of(job, sizes, machine), job.dataset.cache == "gpu"
     if plan is None and not holds_dataset:
         return None
-    no_step: Phases = {"": []}
-    lasting, phases, gaps = phases_of(plan, sizes) if plan else ([], no_step, [UNSIZED_MODEL])
-    shares = SHARDED_HIGH_SLACK if plan and plan.strategy != "ddp" else HIGH_SLACK
-    dataset = []
+    phases, gaps = {"": Phase([], [])}, [UNSIZED_MODEL]
+    if plan:
+        card = next((gpu.memory for gpu in gpus_in_use(job, machine)), None)
+        phases, gaps = phases_of(plan, sizes, card)
+    tensors = [cublas_workspace_term(machine)]
     if holds_dataset:
-        dataset, gaps = [*filter(None, [cache_size(job, sizes)])], gaps + cache_gaps(job, sizes)
-    fixed = [*dataset, *_unquantized_experts(plan, sizes), context_term(machine), *nccl_terms(job)]
-    whole = {name: [*lasting, *terms, *fixed, _slack(lasting, terms, shares)] for name, terms in phases.items()}
-    estimate = Estimate.peak(whole, gaps)
-    # bitsandbytes allocates paged state itself, so torch does not count it.
-    counted = [term for term in lasting + dataset if term.name != PAGED_STATE]
-    allocated = _expected(counted) + max(map(_expected, phases.values()))
+        tensors += filter(None, [cache_size(job, sizes)])
+        gaps += cache_gaps(job, sizes)
+
+    is_sharded = plan is not None and plan.shards_weights
+    beside = [*tensors, context_term(machine), *nccl_terms(job)]
+    held, allocated, pageable = {}, 0, 0
+    for name, phase in phases.items():
+        # bitsandbytes allocates paged state itself, so torch does not count it.
+        pageable = sum(term.expected for term in phase.lasting if term.name == PAGED_STATE)
+        held[name] = [*phase.lasting, *phase.passing, *beside, _slack(phase, is_sharded)]
+        allocated = max(allocated, _expected([*phase.lasting, *phase.passing, *tensors]) - pageable)
     return replace(
-        estimate, allocated=allocated, reserved=round(allocated * 1.09), parameters=plan.total if plan else None
+        Estimate.peak(held, gaps),
+        allocated=allocated,
+        reserved=round(allocated * (SHARDED_ROOMY_RESERVE if is_sharded else ROOMY_RESERVE)),
+        pageable=pageable,
+        parameters=plan.total if plan else None,
     )
 
 
-def _unquantized_experts(plan: Plan | None, sizes: Sizes) -> list[Term]:
-    """Under transformers 5 a layer's experts are one tensor, which bitsandbytes leaves as it is."""
-    if not (plan and plan.architecture and plan.quant_bits and sizes.model and not sizes.model.quant_bits):
-        return []
-    stacks, ranks = plan.architecture.stacks, plan.job.world_size if plan.shards_weights else 1
-    count = sum(stack.repeats * linear.weights for stack in stacks for linear in stack.linears if linear.copies > 1)
-    return [
-        possible(plan.term("experts that transformers 5 keeps in 16 bits", count, HALF - quantized_bytes(plan), ranks))
-    ]
+def _slack(phase: Phase, is_sharded: bool) -> Term:
+    """The worst slack and the greediest kernels seldom meet, so their excesses add as independent errors do."""
+    passing = SHARDED_SLACK if is_sharded else PASSING_SLACK
+    slack = LASTING_SLACK * _expected(phase.lasting) + passing * _expected(phase.passing)
+    doubt = sum(term.high - term.expected for term in (*phase.lasting, *phase.passing))
+    excess = hypot(doubt, slack.high - slack.expected) - doubt
+    return Term.of(SLACK, "overhead", Range(0, slack.expected, slack.expected + excess))
 
 
 def _expected(terms: list[Term]) -> int:
     return sum(term.expected for term in terms)
-
-
-def _slack(lasting: list[Term], passing: list[Term], shares: tuple[float, float]) -> Term:
-    """The shares were read off whole runs, so they already cover some of the doubt in the other terms."""
-    least, whole = (
-        share[0] * _expected(lasting) + share[1] * _expected(passing) for share in (LEAST_HIGH_SLACK, shares)
-    )
-    doubt = sum(term.high - term.expected for term in passing)
-    return Term(
-        "allocator slack",
-        0,
-        round(EXPECTED_SLACK * _expected(passing)),
-        round(max(whole - doubt, least)),
-        kind="overhead",
-    )

@@ -8,6 +8,7 @@ from preflight.records.versions import release
 
 CONTEXT = "CUDA context"
 NCCL = "NCCL"
+CUBLAS_WORKSPACE = "cuBLAS workspace"
 CUDNN_WORKSPACE = "cuDNN workspace"
 SLACK = "allocator slack"
 
@@ -20,7 +21,7 @@ EAGER_CONTEXT = Range(0.3, 0.92, 1.78) * GiB
 OLD_CONTEXT = Range(0.3, 1.78, 1.78) * GiB  # torch 1.10
 
 LONE_NCCL = Range(0, 562, 700) * MiB  # measured on an H100, in a group of one rank
-CONNECTED_NCCL = Range(0, 1.45, 2) * GiB  # Stas Bekman's, on two GPUs
+CONNECTED_NCCL = Range(0.1, 1.45, 2) * GiB  # Stas Bekman's, on two GPUs
 
 # Of the tensors' peak. On an H100 most convolutional networks took none of it at their peak, and an LSTM took 15%.
 CUDNN_SHARE = Range(0, 0.01, 0.15)
@@ -29,7 +30,7 @@ CUDNN_SHARE = Range(0, 0.01, 0.15)
 def context_term(machine: Machine) -> Term:
     """Return the CUDA context with cuBLAS's and cuDNN's kernels, on the first visible card."""
     torch, cuda = release(machine.torch.version), release(machine.torch.cuda)
-    capability = next((release(gpu.capability) for gpu in machine.visible_gpus or ()), ())
+    capability = _capability(machine)
     size = LAZY_CONTEXT if () < capability < (9,) else HOPPER_CONTEXT
     if not capability:
         size = Range(LAZY_CONTEXT.low, size.expected, size.high)
@@ -56,6 +57,16 @@ def nccl_terms(job: Job, has_group: bool = False) -> list[Term]:
     return []
 
 
+def cublas_workspace_term(machine: Machine) -> Term:
+    """Return what torch allocates for cuBLAS in the forward and the backward thread. A measured peak includes it."""
+    size = 8.125 * MiB if () < _capability(machine) < (9,) else 32 * MiB
+    return Term.of(CUBLAS_WORKSPACE, "overhead", Range.around(2 * size, low=0, high=2))
+
+
 def cudnn_workspace_term(allocated: float) -> Term:
     """Return what convolutions and recurrent layers borrow beside `allocated` bytes of tensors."""
     return Term.of(CUDNN_WORKSPACE, "overhead", CUDNN_SHARE * allocated)
+
+
+def _capability(machine: Machine) -> tuple[int, ...]:
+    return next((release(gpu.capability) for gpu in machine.visible_gpus or ()), ())

@@ -1,13 +1,18 @@
 """One rank's tensors in each phase of a training step."""
 
+from typing import NamedTuple
+
 from preflight.estimate.data import batch_bytes
-from preflight.estimate.gpu import state
+from preflight.estimate.gpu import gradients, inference, optimizer, weights
 from preflight.estimate.gpu.activations import Activations, activations, needs_seq_len
+from preflight.estimate.gpu.companions import companions, resident_terms, running_terms
+from preflight.estimate.gpu.network import network_activations
 from preflight.estimate.gpu.plan import Plan
-from preflight.estimate.terms import possible
+from preflight.estimate.terms import uncertain
 from preflight.estimate.unmodelled import unbounded_parts, widened
 from preflight.records.estimate import Estimate, Gap, Range, Term
 from preflight.records.job import Job
+from preflight.records.machine import Machine
 from preflight.records.sizes import Sizes
 
 LOSS = "the loss"
@@ -15,67 +20,115 @@ BACKWARD = "the backward pass"
 BACKWARD_END = "the end of the backward pass"
 EMBEDDING = "the embedding's backward pass"
 STEP = "optimizer step"
+EVALUATION = "evaluation"
+GENERATION = "generation"
 
 # A trace sees no workspace of cuDNN or cuBLAS, and the script's loss may differ from the traced one.
-TRACE_RANGE = (0.8, 1.15)
-COMPILED_TRACE_LOW = 0.4  # a trace runs uncompiled
+TRACE_SPREAD = Range(0.8, 1, 1.15)
+COMPILED_TRACE_SPREAD = Range(0.4, 1, 1.15)  # a trace runs uncompiled
 
 NO_BATCH_SIZE = Gap("the batch", "set train.batch_size", "train.batch_size")
 NO_SEQ_LEN = Gap("activations", "set train.seq_len", "train.seq_len")
 NO_DIMENSIONS = Gap("activations", "point model.path at a config.json, or set model.factory and add --trace")
-UNKNOWN_FAMILY = Gap("activations", "add --trace")
+UNTRACED = Gap("activations", "add --trace")
 
 Phases = dict[str, list[Term]]
 
 
-def estimate_step(job: Job, sizes: Sizes) -> Estimate | None:
-    """One rank's tensors alone, wherever they live."""
-    plan = Plan.of(job, sizes)
+class Phase(NamedTuple):
+    """The tensors of one moment of a step."""
+
+    lasting: list[Term]  # held through the whole step
+    passing: list[Term]  # allocated and freed in every step
+
+
+def estimate_step(job: Job, sizes: Sizes, machine: Machine | None = None) -> Estimate | None:
+    """Estimate one rank's tensors alone, wherever they live."""
+    plan = Plan.of(job, sizes, machine)
     if plan is None:
         return None
-    lasting, phases, gaps = phases_of(plan, sizes)
-    return Estimate.peak({name: lasting + terms for name, terms in phases.items()}, gaps)
+    phases, gaps = phases_of(plan, sizes)
+    return Estimate.peak({name: phase.lasting + phase.passing for name, phase in phases.items()}, gaps)
 
 
-def phases_of(plan: Plan, sizes: Sizes) -> tuple[list[Term], Phases, list[Gap]]:
-    """What lasts through the step, and what each phase adds to it."""
+def phases_of(plan: Plan, sizes: Sizes, card: int | None = None) -> tuple[dict[str, Phase], list[Gap]]:
+    """Return every phase that can be the peak, and what could not be sized. `card` is the GPU's memory."""
+    phases: dict[str, Phase] = {}
+    gaps: list[Gap] = []
+    for stage in plan.stages():
+        lasting, passing, gaps = _stage(stage, sizes, card)
+        lasting = widened(lasting, plan.job)
+        where = "" if stage.stage == "only" else f" on the {stage.stage} stage"
+        for name, terms in passing.items():
+            phases[name + where] = Phase(lasting, widened(terms, plan.job))
+    return phases, gaps + unbounded_parts(plan.job)
+
+
+def _stage(plan: Plan, sizes: Sizes, card: int | None) -> tuple[list[Term], Phases, list[Gap]]:
+    lasting = [*weights.weights(plan), *optimizer.optimizer_state(plan), *gradients.buckets(plan)]
+    lasting += weights.average(plan)
+    phases, gaps = _training(plan, sizes)
+
+    others, unsized = companions(plan, sizes)
+    for other in others:
+        lasting += resident_terms(other)
+        phases[f"the {other.title}'s pass"] = [*gradients.held_gradients(plan), *running_terms(other)]
+
+    engine = inference.vllm_terms(plan, card)
+    if plan.job.generation.sleeps:
+        phases[GENERATION] = engine + inference.generation_terms(plan)
+    else:
+        lasting += engine
+        phases[GENERATION] = inference.generation_terms(plan)
+    if engine and card is None:
+        gaps.append(inference.NO_CARD)
+
+    phases[EVALUATION] = inference.evaluation_terms(plan)
+    return lasting, phases, gaps + unsized + inference.evaluation_gaps(plan)
+
+
+def _training(plan: Plan, sizes: Sizes) -> tuple[Phases, list[Gap]]:
     job, model = plan.job, plan.architecture
-    lasting = [*state.weights(plan), *state.optimizer_state(plan), *state.buckets(plan)]
-    gradients, held = state.gradients(plan), state.held_gradients(plan)
-    running = [*state.gathered_weights(plan), *state.unsynced_gradients(plan)]
+    whole, held = gradients.gradients(plan), gradients.held_gradients(plan)
+    unsynced = gradients.unsynced_gradients(plan)
+    starting = [*weights.gathered_weights(plan), *unsynced]
+    ending = [*weights.gathered_weights(plan, is_forward_done=False), *unsynced]
     phases = {
-        STEP: [*gradients, *state.step_temporaries(plan)],
-        EMBEDDING: [*gradients, *running, *state.gradient_temporaries(plan)],
+        STEP: [*whole, *optimizer.step_temporaries(plan)],
+        EMBEDDING: [*whole, *ending, *gradients.gradient_temporaries(plan)],
     }
     gaps = [] if job.train.batch_size else [NO_BATCH_SIZE]
-    if traced := _traced(job, sizes):
+    network = plan.model.network if plan.model else None
+    if sizes.trace and (traced := _traced(job, sizes)):
         # Gradients grow as activations are freed, so some of both are held at once.
-        share = sizes.trace.gradient_share if sizes.trace else 0
-        grown = [possible(term)._replace(expected=round(term.expected * share)) for term in gradients]
-        phases[BACKWARD] = [*(held or grown), *running, traced]
+        grown = [term.resized(term.size * Range(0, sizes.trace.gradient_share, 1)) for term in whole]
+        phases[BACKWARD] = [*(held or grown), *starting, traced]
+    elif network and (measured := network_activations(plan, network)):
+        grown = [term.resized(term.size * Range.up_to(1)) for term in whole]
+        copies = weights.autocast_copies(plan) + weights.dequantized_weights(plan)
+        phases[BACKWARD] = [*(held or grown), *starting, *copies, measured]
     elif model and (job.train.seq_len or not needs_seq_len(model)):
-        found = activations(plan, model, approximate=bool(sizes.model and sizes.model.approximate))
-        phases |= _transformer_phases(plan, found, running)
+        found = activations(plan, model)
+        phases |= _transformer_phases(plan, found, [*held, *starting], ending)
         phases[EMBEDDING] += found.outputs
     else:
         batch = batch_bytes(job, sizes)
         inputs = [batch._replace(name="input batch", low=0)] if batch else []
-        phases[LOSS] = [*held, *running, *state.autocast_copies(plan), *inputs]
-        gaps = [NO_SEQ_LEN, *gaps] if model else [_no_dimensions(job, sizes)]
-    phases = {name: widened(terms, job) for name, terms in phases.items()}
-    return widened(lasting, job), phases, gaps + unbounded_parts(job)
+        phases[LOSS] = [*held, *starting, *weights.autocast_copies(plan), *inputs]
+        gaps = [NO_SEQ_LEN, *gaps] if model else [UNTRACED if job.model.factory else NO_DIMENSIONS]
+    return phases, gaps
 
 
-def _transformer_phases(plan: Plan, found: Activations, running: list[Term]) -> Phases:
+def _transformer_phases(plan: Plan, found: Activations, starting: list[Term], ending: list[Term]) -> Phases:
     """Through the backward pass gradients grow and activations shrink steadily, so its peak is at one of its ends."""
-    forward, copies = [*state.held_gradients(plan), *running, *found.kept], state.autocast_copies(plan)
-    one_layer = [term._replace(low=0) for term in found.one_layer]
-    working = [*found.in_flight, *found.outputs, *state.dequantized_weights(plan)]
-    is_recomputed = plan.job.train.activation_checkpointing
+    forward, copies = [*starting, *found.kept], weights.autocast_copies(plan)
+    working = [*found.in_flight, *found.outputs, *weights.dequantized_weights(plan)]
+    recomputed = found.one_layer if plan.job.train.activation_checkpointing else copies
+    last_layer = [*map(uncertain, found.one_layer), *found.unfreed]
     return {
         LOSS: [*forward, *found.logits, *copies],
-        BACKWARD: [*forward, *(found.one_layer if is_recomputed else copies), *state.first_gradients(plan), *working],
-        BACKWARD_END: [*state.layer_gradients(plan), *running, *one_layer, *working],
+        BACKWARD: [*forward, *recomputed, *gradients.first_gradients(plan), *working],
+        BACKWARD_END: [*gradients.layer_gradients(plan), *ending, *last_layer, *working],
     }
 
 
@@ -83,10 +136,7 @@ def _traced(job: Job, sizes: Sizes) -> Term | None:
     size = sizes.trace.activations_for(job) if sizes.trace else None
     if size is None:
         return None
-    low = COMPILED_TRACE_LOW if job.train.compile else TRACE_RANGE[0]
-    is_certain = not job.train.seq_len or (job.train.padded and job.is_certain("train.seq_len"))
-    return Term.of("traced activations", "activations", Range.around(size, low * is_certain, TRACE_RANGE[1]))
-
-
-def _no_dimensions(job: Job, sizes: Sizes) -> Gap:
-    return UNKNOWN_FAMILY if job.model.factory or (sizes.model and sizes.model.approximate) else NO_DIMENSIONS
+    spread = COMPILED_TRACE_SPREAD if job.train.compile else TRACE_SPREAD
+    if job.train.seq_len and not (job.train.padded and job.is_certain("train.seq_len")):
+        spread = spread.uncertain()
+    return Term.of("traced activations", "activations", spread * size)

@@ -26,39 +26,40 @@ IMPORT_LOW = 0.75  # older releases import less
 LIBRARIES_HIGH = 2.0  # transformers and peft added 120 MiB, torchvision 87 MiB
 AGENT_HIGH = 1.5  # `accelerate launch` and `deepspeed` import more than torchrun
 
-# The host's side of a CUDA context, with cuBLAS, cuDNN and NCCL. Not measured: a pod with one rank that only
-# all-reduces is reported to die under 300 MiB and to run under 700 MiB.
-CUDA_LOW_BYTES = 100 * MiB
-CUDA_BYTES = 300 * MiB
-CUDA_HIGH_BYTES = 1024 * MiB
-EAGER_CUDA_HIGH_BYTES = 3072 * MiB  # before torch 1.13 every kernel is loaded at the start
+# The host's side of a CUDA context, with cuBLAS and cuDNN. Training ranks on an H100 took 970 MiB in all at the median,
+# and 1,682 at most. A pod with one rank that only all-reduces is reported to die under 300 MiB and to run under 700.
+CUDA_RUNTIME = Range(100, 610, 1024) * MiB
+EAGER_CUDA_RUNTIME = Range(100, 1500, 3072) * MiB  # before torch 1.13 every kernel is loaded at the start
+NCCL_RUNTIME = Range(0, 297, 400) * MiB  # measured on the H100, in a group of one rank
 
 _LAUNCHERS_WITHOUT_TORCH = ("none", "srun", "mpirun")
 
 
 def build_of(job: Job, machine: Machine) -> Build:
+    """Return the figures for the build of torch that the job runs with."""
     flavour = machine.torch.flavour
     is_gpu_build = flavour != "cpu" if flavour else job.uses_cuda or machine.torch.cuda is not None
     return CUDA_BUILD if is_gpu_build else CPU_BUILD
 
 
 def imported(name: str, build: Build) -> Term:
-    """A process that has imported torch and the script's libraries."""
+    """Return a process that has imported torch and the script's libraries."""
     return Term.of(name, "overhead", Range.around(build.imported, IMPORT_LOW, LIBRARIES_HIGH))
 
 
 def process_terms(job: Job, machine: Machine) -> list[Term]:
+    """Return the launcher, and the ranks with their libraries."""
     build, ranks = build_of(job, machine), job.launch.nproc
-    rank = Term.of(
-        names.RANKS, "overhead", Range(build.imported * IMPORT_LOW, build.trained, build.trained * LIBRARIES_HIGH)
-    )
+    rank = Range(build.imported * IMPORT_LOW, build.trained, build.trained * LIBRARIES_HIGH)
     if job.launch.start_method == "fork":  # the imports stay in the parent, and are shared until they are touched
-        rank = rank._replace(low=0, expected=build.trained - build.imported + build.forked_worker)
-    terms = [*_launcher(job, build), times(rank, ranks, "rank")]
+        rank = Range(0, build.trained - build.imported + build.forked_worker, rank.high)
+    terms = [Term.of(names.RANKS, "overhead", rank)]
     if job.uses_cuda:
-        high = EAGER_CUDA_HIGH_BYTES if () < release(machine.torch.version) < (1, 13) else CUDA_HIGH_BYTES
-        terms.append(times(Term(names.CUDA_RUNTIME, CUDA_LOW_BYTES, CUDA_BYTES, high, kind="overhead"), ranks, "rank"))
-    return terms
+        runtime = EAGER_CUDA_RUNTIME if () < release(machine.torch.version) < (1, 13) else CUDA_RUNTIME
+        if job.uses_nccl:
+            runtime += NCCL_RUNTIME
+        terms.append(Term.of(names.CUDA_RUNTIME, "overhead", runtime))
+    return [*_launcher(job, build), *(times(term, ranks, "rank") for term in terms)]
 
 
 def _launcher(job: Job, build: Build) -> list[Term]:
@@ -66,10 +67,5 @@ def _launcher(job: Job, build: Build) -> list[Term]:
         return [imported(names.LAUNCHER, build)]
     if job.launch.launcher in _LAUNCHERS_WITHOUT_TORCH:
         return []
-    return [
-        Term.of(
-            names.LAUNCHER,
-            "overhead",
-            Range.around(build.imported, IMPORT_LOW if job.launch.launcher else 0, AGENT_HIGH),
-        )
-    ]
+    low = IMPORT_LOW if job.launch.launcher else 0
+    return [Term.of(names.LAUNCHER, "overhead", Range.around(build.imported, low, AGENT_HIGH))]

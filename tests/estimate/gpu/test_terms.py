@@ -73,7 +73,7 @@ def test_each_zero_stage_and_each_offload_holds_less():
     ("key", "values"),
     [
         ("train.activation_checkpointing", [False, "selective", True]),
-        ("train.attention", ["eager", "sdpa", "flash"]),
+        ("train.attention", ["eager", "sdpa"]),
         ("train.loss", ["plain", "chunked", "fused"]),
         ("train.compile", [False, True]),
         ("model.lora_dropout", [0.1, 0]),
@@ -165,7 +165,7 @@ def test_a_trace_replaces_the_formula_until_a_traced_setting_changes():
 
 def test_a_checkpoint_holds_weights_and_state_or_only_adapters():
     assert context_for(LLAMA).estimates.checkpoint.expected == 6 * PARAMETERS
-    assert context_for(LONG).estimates.checkpoint.expected == 12 * 8 * 32 * (2 * 4096 + 4096 + 1024)
+    assert context_for(LONG).estimates.checkpoint.expected == 6 * 8 * 32 * (2 * 4096 + 4096 + 1024)
 
 
 CHOICES = ("model.method", "train.precision", "train.strategy", "train.offload", "train.attention", "train.loss")

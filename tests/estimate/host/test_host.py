@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from preflight.estimate import names
+from preflight.job.native import read_settings
+from preflight.records.spec import JobSpec, Unmodelled
 from preflight.records.units import GiB, MiB
-from tests.support import context_for, verdicts
+from tests.support import CONFIG, JOB_FILE, context_for, verdicts
 
 ARRAYS = {"dataset.cache": "ram", "dataset.samples": 2**20, "dataset.sample_shape": [1024], "dataset.dtype": "uint8"}
 BATCHES = {"train.batch_size": 3, "loader.sample_shape": [MiB], "loader.dtype": "uint8", "loader.num_workers": 4}
@@ -83,16 +85,42 @@ def test_a_sharded_model_only_fails_the_host_when_its_loading_is_known():
     assert verdicts(job | {"model.load": "mmap"})["memory.host"].status == "fail"
 
 
-def test_a_sharded_model_may_be_gathered_to_be_saved():
-    job = MODEL | {"train.strategy": "fsdp", "model.load": "direct"}
-    assert host(job).phase == names.SAVING
-    assert term(job, names.GATHERED)[1:3] == (0, 4 * 10**9)
+def test_a_gathered_save_is_charged_only_where_the_job_does_one():
+    job = {"model.params": "70B", "launch.nproc": 8, "train.strategy": "fsdp", "model.load": "direct"}
+    gathered, sharded, unknown = (
+        host(job | save) for save in ({"train.save": "gathered"}, {"train.save": "sharded"}, {})
+    )
+    assert gathered.phase == names.SAVING and gathered.low > 2 * 70e9
+    assert sharded.high < 70e9 and unknown.expected == sharded.expected
+    assert unknown.high > 4 * 70e9 and unknown.widest_unknown.key == "train.save"
+
+
+def test_offloaded_activations_and_models_wait_in_ram():
+    job = {"model.path": "gpt2", "train.batch_size": 8, "train.seq_len": 1024, "model.load": "direct"}
+    assert term(job | {"train.activation_offload": True}, "offloaded activations").expected > 4 * GiB
+    parked = job | {"models.reference": "same", "models.offload": True}
+    assert term(parked, names.OFFLOADED_MODELS).expected == pytest.approx(4 * 124.4e6, rel=0.01)
+
+
+def test_unstated_workers_widen_high_in_another_programs_job_and_are_named_in_ours(objects):
+    ours = host(objects)
+    theirs = host(JobSpec(read_settings(objects, CONFIG), sources=(CONFIG,)))
+    assert "the loader's workers" in ours.uncounted
+    assert "the loader's workers" not in host(objects | {"loader.num_workers": 0}).uncounted
+    assert theirs.expected == ours.expected and theirs.high > ours.high + 2 * term(objects, names.CACHE).expected
+    assert theirs.widest_unknown.key == "loader.num_workers"
+
+
+def test_what_is_not_modelled_leaves_the_dataset_cache_alone():
+    frozen = Unmodelled("frozen layers", 0.125, 3.0)
+    job = JobSpec(read_settings(ARRAYS | {"model.params": 1000}, JOB_FILE), sources=(JOB_FILE,), unmodelled=(frozen,))
+    assert term(job, names.CACHE) == term(ARRAYS, names.CACHE)
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_offloaded_state_is_shared_among_nodes(nodes):
     job = MODEL | {"train.strategy": "zero2", "train.offload": "optimizer", "model.load": "direct"}
-    assert term(job | {"launch.nnodes": nodes}, names.OFFLOAD).low == 16 * 10**9 // nodes
+    assert term(job | {"launch.nnodes": nodes}, names.OFFLOAD).low == pytest.approx(16 * 10**9 / nodes)
 
 
 def test_the_step_takes_host_ram_on_a_cpu_and_on_unified_memory():

@@ -1,0 +1,56 @@
+"""Memory that follows the batch, for a named architecture whose footprint was measured."""
+
+from preflight.estimate.gpu.batch import Batch, micro_batch
+from preflight.estimate.gpu.plan import FP32, Plan
+from preflight.records.estimate import Gap, Range, Term
+from preflight.records.model import Arithmetic, Network, Pass
+
+SPREAD = Range(0.85, 1, 1.08)  # between libraries' versions of one architecture
+COMPILED_SPREAD = Range(0.4, 0.9, 1.08)
+
+IMAGE_SIZE = Gap("the size of a sample", "set model.input_shape", "model.input_shape")
+UNMEASURED = Gap(
+    "this network's activations with these settings", "measure it: preflight measure -- YOUR LAUNCH COMMAND"
+)
+
+
+def network_activations(plan: Plan, network: Network) -> Term | None:
+    """Return the most that a training step holds for its batch, or None if the network was not measured in training."""
+    job, shape = plan.job, _input_shape(plan)
+    size = network.sample_bytes(_pass(plan), _arithmetic(plan), shape)
+    is_measured = size is not None and not job.train.activation_offload and (plan.has_adapters or not plan.frozen)
+    size = size or network.sample_bytes("full", _arithmetic(plan), shape)
+    if size is None:
+        return None
+    batch = Batch.of(plan, micro_batch(plan), is_text=False)
+    if not is_measured:
+        batch = Batch(batch.rows.uncertain(), UNMEASURED)
+    elif shape is None:
+        batch = Batch(batch.rows.uncertain(), IMAGE_SIZE)
+    return batch.term("activations", "activations", (COMPILED_SPREAD if job.train.compile else SPREAD) * size)
+
+
+def network_inference_bytes(plan: Plan, network: Network) -> Range:
+    """Return the most that one sample holds in a forward pass without gradients."""
+    shape = _input_shape(plan)
+    size = network.sample_bytes("inference", _arithmetic(plan), shape) or 0
+    return Range(0, size, max(size * SPREAD.high, network.sample_bytes("inference", "fp32", shape) or 0))
+
+
+def _input_shape(plan: Plan) -> tuple[int, ...] | None:
+    shape = plan.job.model.input_shape or plan.job.loader.sample_shape
+    if shape and len(shape) > 2 and shape[-1] <= 4 < shape[0]:  # channels last, as image files are
+        return (shape[-1], *shape[:-1])
+    return shape
+
+
+def _pass(plan: Plan) -> Pass:
+    if plan.job.train.activation_checkpointing:
+        return "checkpointed adapters" if plan.has_adapters else "checkpointed"
+    return "adapters" if plan.has_adapters else "full"
+
+
+def _arithmetic(plan: Plan) -> Arithmetic:
+    if plan.compute_bytes == FP32:
+        return "fp32"
+    return "mixed" if plan.base_bytes == FP32 else "half"
