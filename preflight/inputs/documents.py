@@ -1,4 +1,4 @@
-"""YAML, JSON and TOML files as plain values. Mapping keys are always text."""
+"""YAML, JSON, TOML and Python configs as plain values. Mapping keys are always text."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from preflight.records.errors import InputError
 
 class Document(NamedTuple):
     path: str
-    format: str  # yaml, json or toml
+    format: str  # yaml, json, toml or python
     parts: tuple[Any, ...]  # a YAML file may hold several documents; empty ones are left out
     repeated: tuple[str, ...] = ()  # keys that some mapping holds twice; the last one won
 
@@ -24,20 +24,13 @@ class Document(NamedTuple):
 
 
 def load_document(path: str) -> Document:
+    """Read and parse a file that the user named."""
     return parse_document(read_text(path), path)
 
 
 def parse_document(text: str, path: str) -> Document:
-    """Tries the format that the name suggests, then the others; an error is that of the first."""
-    suffix = os.path.splitext(path)[1].lower()
-    if suffix == ".toml":
-        formats = ["toml", "json"]
-    elif suffix == ".json" or text.lstrip().startswith("{"):
-        formats = ["json", "yaml"]
-    elif suffix not in (".yaml", ".yml") and re.search(r"^[\w.\"-]+[ \t]*=", text, re.MULTILINE):
-        formats = ["toml", "yaml"]
-    else:
-        formats = ["yaml"]
+    """Parse in the format that the name suggests, then in the others. An error is that of the first."""
+    formats = _likely_formats(text, os.path.splitext(path)[1].lower())
     errors = []
     for name in formats:
         try:
@@ -50,7 +43,26 @@ def parse_document(text: str, path: str) -> Document:
             parts = [part for part in parts if part is not None]
             if not errors or all(isinstance(part, dict) for part in parts):
                 return Document(path, name, tuple(parts), tuple(repeated))
-    raise InputError(f"{path}: not valid {formats[0].upper()}: {errors[0]}")
+    kind = "as a Python config" if formats[0] == "python" else formats[0].upper()
+    raise InputError(f"{path}: not valid {kind}: {errors[0]}")
+
+
+def _likely_formats(text: str, suffix: str) -> list[str]:
+    if suffix == ".py":
+        return ["python"]
+    if suffix == ".toml":
+        return ["toml", "json"]
+    if suffix == ".json" or text.lstrip().startswith("{"):
+        return ["json", "yaml"]
+    if suffix not in (".yaml", ".yml") and re.search(r"^[\w.\"-]+[ \t]*=", text, re.MULTILINE):
+        return ["toml", "yaml"]
+    return ["yaml"]
+
+
+def _read_python(text: str) -> tuple[list[Any], list[str]]:
+    from preflight.inputs.python_reader import read_python
+
+    return [_bounded(read_python(text))], []
 
 
 def _read_json(text: str) -> tuple[list[Any], list[str]]:
@@ -59,7 +71,8 @@ def _read_json(text: str) -> tuple[list[Any], list[str]]:
     def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         built: dict[str, Any] = {}
         for key, value in pairs:
-            repeated.extend([key] if key in built else [])
+            if key in built:
+                repeated.append(key)
             built[key] = value
         return built
 
@@ -109,4 +122,4 @@ def _bounded(data: Any) -> Any:
     raise Malformed(f"nested more than {MAX_DEPTH} levels deep")
 
 
-_READERS = {"yaml": read_yaml, "json": _read_json, "toml": _read_toml}
+_READERS = {"yaml": read_yaml, "json": _read_json, "toml": _read_toml, "python": _read_python}

@@ -4,8 +4,9 @@ Its own loaders recurse without a bound, refuse the custom tags that training co
 where `1e9` is text, `010` is 8 and `1:4` is 64.
 """
 
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import yaml
@@ -14,6 +15,7 @@ from preflight.inputs.scalars import WrittenFloat
 
 MAX_DEPTH = 100
 MAX_VALUES = 500_000  # with aliases expanded
+ARITHMETIC = "hyperpyyaml.ref"  # the resolver that stands for a `!ref` with an operator in it
 
 _WORDS = {"": None, "~": None, "null": None, "true": True, "yes": True, "on": True}
 _WORDS |= {"false": False, "no": False, "off": False}
@@ -26,7 +28,7 @@ class Malformed(ValueError):
 
 
 def read_yaml(text: str) -> tuple[list[Any], list[str]]:
-    """Its documents, and the keys that some mapping holds twice."""
+    """Return its documents, and the keys that some mapping holds twice."""
     builder = _Builder(yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
     try:
         return list(builder.documents()), builder.repeated
@@ -39,12 +41,31 @@ def read_yaml(text: str) -> tuple[list[Any], list[str]]:
         raise Malformed(str(error).splitlines()[0]) from None
 
 
+def yaml_value(value: Any) -> str:
+    """Return one line of YAML that reads back as the value."""
+    if isinstance(value, str) and re.fullmatch(r"[A-Za-z/][\w./+-]*", value) and value.lower() not in _WORDS:
+        return value
+    return json.dumps(dict(value) if isinstance(value, Mapping) else value, ensure_ascii=False)
+
+
+def _reference(written: str) -> str:
+    """Write HyperPyYAML's `!ref <loader[size]> * 2` as OmegaConf's references are, so that one reader follows both."""
+    pattern = r"<([\w.\[\]-]{1,200})>"
+    text = re.sub(pattern, lambda found: "${" + found[1].replace("[", ".").replace("]", "") + "}", written)
+    is_arithmetic = re.fullmatch(r"[\d\s.()*/+-]+", re.sub(pattern, "", written))
+    return f"${{{ARITHMETIC}:{text}}}" if is_arithmetic else text
+
+
 def _line(event: Any) -> int:
     return int(event.start_mark.line) + 1
 
 
 def _scalar(event: yaml.ScalarEvent) -> Any:
     written: str = event.value
+    if event.tag in ("!ref", "!copy"):
+        return _reference(written)
+    if event.tag == "!PLACEHOLDER":
+        return "???"
     typed = (event.tag or "").endswith((":int", ":float", ":bool", ":null"))
     if not typed and (event.style or event.tag):
         return written
@@ -92,6 +113,8 @@ class _Builder:
             value = list(self._children(depth))
         else:
             value = self._mapping(depth)
+            if (event.tag or "").startswith(("!new:", "!name:")):  # HyperPyYAML's class, with these arguments
+                value.setdefault("type", event.tag.partition(":")[2])
         if event.anchor:
             self._anchors[event.anchor] = (value, self._values - values_before, self._deepest - depth)
         self._deepest = max(self._deepest, deepest_before)

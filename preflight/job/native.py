@@ -16,7 +16,7 @@ _ENV = "launch.env."
 
 
 def flatten(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Dotted keys in our own spelling, with their values as written."""
+    """Yield dotted keys in our own spelling, with their values as written."""
     for name, value in data.items():
         written = f"{prefix}{name}".strip()
         key = written.lower().replace("-", "_")
@@ -29,12 +29,26 @@ def flatten(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 
 
 def is_native(data: Mapping[str, Any]) -> bool:
-    """Whether every key is a job key or a slip of the finger away from one."""
+    """Say whether every key is a job key or a slip of the finger away from one."""
     keys = [key for key, _ in flatten(data)]
     if "measured.schema" in keys:  # a later release's file must be refused, not taken for the user's own
         return True
     ours = (*KEYS, *MEASURED_KEYS)
     return bool(keys) and all(key in ours or any(_is_slip(key, known) for known in ours) for key in keys)
+
+
+def refuse_missing_space(data: Mapping[str, Any], path: str) -> None:
+    """Raise InputError for a job key such as `nproc:8`, which YAML takes for text without a space after the colon."""
+    for name, value in flatten(data):
+        section = name.removeprefix("preflight").lstrip(".")
+        words = value.split() if isinstance(value, str) else []
+        for written in (section, *(f"{section}.{word}".lstrip(".") for word in words)):
+            key, colon, rest = written.partition(":")
+            if colon and rest and key in KEYS:
+                last = key.rpartition(".")[2]
+                raise InputError(
+                    f"{path}: {key}: `{last}:{rest}` needs a space; write `{last}: {rest}`"
+                )
 
 
 def _is_slip(key: str, known: str) -> bool:
@@ -55,7 +69,7 @@ def _within_edits(a: str, b: str, edits: int) -> bool:
 
 
 def read_settings(data: Mapping[str, Any], where: Source) -> dict[str, Setting]:
-    """Every key must be a job key. `where` is the file or the flag."""
+    """Read job keys, and refuse any other. `where` is the file or the flag."""
     settings: dict[str, Setting] = {}
     for key, written in flatten(data):
         if key.startswith(PREFIX):  # `job.measured` reads these, once all sources are merged
@@ -84,7 +98,7 @@ def _suggestion(key: str) -> str:
 
 
 def read_assignment(assignment: str) -> dict[str, Setting]:
-    """One `--set KEY=VALUE`."""
+    """Read one `--set KEY=VALUE`."""
     key, equals, text = assignment.partition("=")
     if not equals:
         raise InputError(f"--set {scalars.shown(assignment)}: write KEY=VALUE, such as train.batch_size=8")

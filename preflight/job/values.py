@@ -6,10 +6,12 @@ from typing import Any
 
 from preflight.inputs import scalars
 from preflight.records.keys import KEYS
-from preflight.records.units import DTYPE_BYTES
+from preflight.records.units import DTYPE_BYTES, MiB
 
 MAX_DIMENSIONS = 16
+LEAST_ASKED_BYTES = 16 * MiB
 
+_ASKED_SIZES = ("resources.memory", "resources.shm")
 _DTYPE_ALIASES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 _DTYPE_ALIASES |= {"fp64": "float64", "double": "float64", "long": "int64", "int": "int32", "byte": "uint8"}
 
@@ -23,8 +25,10 @@ _ALIASES: dict[str, dict[str, Any]] = {
 
 
 def parse_value(key: str, written: Any) -> Any:
-    """Raises ValueError with what the key expects."""
+    """Return a job key's value from what was written. Raises ValueError with what the key expects."""
     kind = KEYS[key].kind
+    if key in _ASKED_SIZES:
+        return _asked_size(written)
     if isinstance(kind, tuple):
         return _choice(written, kind, _ALIASES.get(key, {}))
     return _PARSERS[kind](written)
@@ -42,6 +46,14 @@ def _choice(written: Any, choices: tuple[Any, ...], aliases: Mapping[str, Any]) 
     if word not in known:
         raise ValueError("one of " + ", ".join(scalars.text(choice) for choice in choices))
     return known[word]
+
+
+def _asked_size(written: Any) -> int:
+    """Slurm's bare numbers are MiB, so one that is too small to be bytes is refused."""
+    size = scalars.size(written)
+    if 0 < size < LEAST_ASKED_BYTES and not scalars.text(written).strip()[-1].isalpha():
+        raise ValueError(f"a size with its unit, such as {size}MiB")
+    return size
 
 
 def _ranks(written: Any) -> int | str:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from preflight.inputs import scalars
 from preflight.job.dialects.toolkit import words
-from preflight.job.values import parse_value
 
 _WEIGHTS_FILE = r".*\.(pt|pth|ckpt|bin|safetensors|pth\.tar)"
 
@@ -25,10 +24,17 @@ def _location(written: Any) -> Any:
 
 
 def _model(written: Any) -> Any:
-    """A Hub id or a folder; `resnet50` and `my_net` name only a class in the user's code."""
+    """A Hub id, a folder or a known name; `my_net` names only a class in the user's code."""
     if not _location(written) or _weights_file(written) or re.search(r"\.(ya?ml|json|py|txt)$", written):
         return None
-    return written if re.search(r"/|^(gpt2|(distil)?bert-|roberta-|t5-)|[-_]\d{1,4}b\b", written.lower()) else None
+    if re.search(r"/|^(gpt2|(distil)?bert-|roberta-|t5-)|[-_]\d{1,4}b\b", written.lower()):
+        return written
+    return words.known_model(written)
+
+
+def _architecture(written: Any) -> Any:
+    """`resnet50`, also as the end of `torchvision.models.resnet50`."""
+    return words.known_model(written) or words.known_model(str(written).rpartition(".")[2])
 
 
 def _data(written: Any) -> Any:
@@ -67,12 +73,17 @@ def _gpu_ids(written: Any) -> Any:
     return words.device_count(written) if isinstance(written, list) or "," in scalars.text(written) else None
 
 
-def _image(written: Any) -> Any:
-    shape = parse_value("loader.sample_shape", written)
-    return {1: (3, *shape, *shape), 2: (3, *shape)}.get(len(shape), shape) if max(shape) <= 2**13 else None
+def _attention(written: Any) -> Any:
+    return words.bare(written)[:5].replace("flexa", "sdpa")
+
+
+def _degree(written: Any) -> Any:
+    return scalars.integer(written, least=2)
 
 
 class Convention(NamedTuple):
+    """The names under which a job key may stand."""
+
     key: str
     names: str  # the likeliest first; `data.path` is `path` in a section whose name holds `data`
     convert: Callable[[Any], Any] = _same
@@ -98,7 +109,7 @@ CONVENTIONS = (
         "train.grad_accum",
         "gradient_accumulation_steps accumulate_grad_batches grad_accum_steps grad_accumulation_steps grad_accum "
         "gradient_accumulation accumulation_steps accum_steps accum_iter accum_grad accum_freq grad_acc_steps "
-        "gradient_accumulate_every update_freq",
+        "gradient_accumulate_every update_freq grad_accumulation_factor",
         lambda written: scalars.integer(written) or 1,
     ),
     Convention(
@@ -116,8 +127,8 @@ CONVENTIONS = (
         "fp16 use_fp16 fp16_run fp16.enabled amp_opt_level",
         _autocast,
     ),
-    Convention("train.precision", "torch_dtype model.dtype", lambda written: words.pure(words.number_type(written))),
-    Convention("train.precision", "train.dtype system.dtype .dtype", _half_precision),
+    Convention("train.precision", "torch_dtype model.dtype", words.pure_type),
+    Convention("train.precision", "train.dtype system.dtype .dtype mixed_precision.param_dtype", _half_precision),
     Convention(
         "train.activation_checkpointing",
         "gradient_checkpointing activation_checkpointing grad_checkpointing use_gradient_checkpointing "
@@ -126,8 +137,13 @@ CONVENTIONS = (
     ),
     Convention("train.strategy", "strategy distributed_strategy parallel_strategy", _strategy),
     Convention("train.strategy", "zero_stage zero_optimization.stage", lambda written: _strategy(f"zero{written}")),
+    Convention("train.tensor_parallel", "tensor_parallel_size tensor_model_parallel_size tp_size", _degree),
+    Convention("train.pipeline_parallel", "pipeline_parallel_size pipeline_model_parallel_size pp_size", _degree),
+    Convention("train.context_parallel", "context_parallel_size cp_size sequence_parallel_size sp_size", _degree),
+    Convention("train.ema", "use_ema model_ema ema ema.enabled ema.enable", _when_on(True)),
+    Convention("train.eval_batch_size", "eval_batch_size val_batch_size validation_batch_size batch_size_val"),
     Convention("train.strategy", "fsdp use_fsdp enable_fsdp fsdp.enabled", _when_on("fsdp")),
-    Convention("train.attention", "attn_implementation attn_impl", lambda written: words.bare(written)[:5]),
+    Convention("train.attention", "attn_implementation attn_impl", _attention),
     Convention("train.attention", "flash_attention flash_attn use_flash_attn use_flash_attention", _when_on("flash")),
     Convention("train.loss", "fused_loss use_liger use_liger_kernel", _when_on("fused")),
     Convention("train.compile", "compile torch_compile use_compile"),
@@ -146,6 +162,12 @@ CONVENTIONS = (
         _model,
     ),
     Convention(
+        "model.path",
+        "init_from arch architecture model_arch model_type model.type model._target_ net network net.name net._target_",
+        _architecture,
+    ),
+    Convention("model.device_map", "device_map"),
+    Convention(
         "model.checkpoint",
         "pretrained pretrained_checkpoint pretrained_ckpt pretrained_path pretrained_weights pretrained_model "
         "pretrained_model_path init_checkpoint init_ckpt init_from load_from load_checkpoint weights finetune "
@@ -160,6 +182,7 @@ CONVENTIONS = (
         "model.method", "lora_rank lora_r lora.r lora.rank", lambda rank: "lora" if scalars.integer(rank) else None
     ),
     Convention("model.lora_rank", "lora_rank lora_r lora.r lora.rank peft.r"),
+    Convention("model.lora_targets", "lora_target_modules target_modules"),
     Convention(
         "dataset.path",
         "train_data_dir train_data_path training_data_path train_dir train_path train_root train_file train_data "
@@ -190,7 +213,7 @@ CONVENTIONS = (
     Convention("loader.persistent_workers", "persistent_workers dataloader_persistent_workers"),
     Convention("loader.start_method", "multiprocessing_context"),
     Convention(
-        "loader.sample_shape", "crop_size gt_size image_size img_size imgsz data.resolution .resolution", _image
+        "loader.sample_shape", "crop_size gt_size image_size img_size imgsz data.resolution .resolution", words.image
     ),
     Convention(
         "launch.nproc", "nproc_per_node gpus_per_node num_gpus num_gpu n_gpus n_gpu ngpus devices", words.device_count
@@ -204,11 +227,9 @@ CONVENTIONS = (
 )
 OPTIMIZER_NAMES = (
     "optimizer optimizer_name optimizer_type optim opt optim.name optim.type optim._target_ optim.class_path "
-    "optim.target optim.class"
+    "optim.target optim.class opt_class.type"
 )
-DIMENSION_NAMES = (  # of a transformer: its layers, width, heads and vocabulary
-    "n_layer n_layers num_layers num_hidden_layers",
-    "d_model n_embd hidden_size hidden_dim embed_dim dim",
-    "n_head n_heads num_heads num_attention_heads",
-    "padded_vocab_size vocab_size",
+# Where the model is named, it may be only one part of what is trained.
+PART_NAMES = (
+    "backbone backbone.name backbone.type backbone.arch backbone_name encoder encoder_name encoder.name student.arch"
 )

@@ -5,12 +5,13 @@ from collections.abc import Container
 from typing import Any, NamedTuple
 
 from preflight.inputs import scalars
-from preflight.job.dialects.conventions import CONVENTIONS, DIMENSION_NAMES, OPTIMIZER_NAMES, Convention
-from preflight.job.dialects.toolkit import words
-from preflight.job.dialects.toolkit.draft import Draft, is_auto
-from preflight.job.dialects.toolkit.tree import COMMAND, Tree
+from preflight.job.dialects.conventions import CONVENTIONS, OPTIMIZER_NAMES, PART_NAMES
+from preflight.job.dialects.toolkit import dimensions, optimizers, unmodelled, words
+from preflight.job.dialects.toolkit.reader import ConfigReader, is_auto
+from preflight.job.dialects.toolkit.tree import Tree
 
 MOST_CANDIDATES = 20  # keys that are tried for one convention
+UNWRITTEN = 2  # the precedence of a default
 LAYER_WEIGHTS = 12  # × width², in a transformer layer of the usual proportions
 
 # A key, or a section above it, with one of these words is about something other than the training step.
@@ -20,9 +21,11 @@ _DECOYS = (
     "metric metrics log logger loggers logging wandb mlflow tensorboard callback callbacks profiler hydra sweep "
     "teacher ref reference reward critic ema scheduler preprocess preprocessing vis visualization"
 )
+_BY_KEY = {one.key: [row for row in CONVENTIONS if row.key == one.key] for one in CONVENTIONS}
 _WRAPPERS = frozenset(("params", "args", "kwargs", "config", "cfg", "value"))
 _SPELT_AS_OURS = (
     *("train.batch_size", "train.grad_accum", "train.seq_len", "train.activation_checkpointing"),
+    "train.eval_batch_size",
     *("loader.num_workers", "loader.pin_memory", "loader.prefetch_factor", "launch.master_port"),
 )
 
@@ -30,45 +33,73 @@ _SPELT_AS_OURS = (
 class _Place(NamedTuple):
     name: str
     sections: tuple[str, ...]
-    is_override: bool
+    precedence: int
 
 
-def guess(draft: Draft, keys: Container[str] | None = None) -> None:
-    """Fills in the keys that the draft lacks: all of them, or only `keys`."""
-    places = _places(draft.tree)
+Places = dict[str, list[_Place]]
+
+
+def guess(reader: ConfigReader, keys: Container[str] | None = None) -> None:
+    """Fill in the job keys that are still open: all of them, or only `keys`."""
+    places = _places(reader.tree)
 
     def is_open(key: str) -> bool:
-        return key not in draft.settings and key not in draft.unread and (keys is None or key in keys)
+        return key not in reader.settings and key not in reader.unread and (keys is None or key in keys)
 
-    for convention in CONVENTIONS:
-        if is_open(convention.key):
-            _follow(draft, convention, _matches(places, convention.names))
-    optimizers = [name for name in _matches(places, OPTIMIZER_NAMES) if _is_class_name(draft.tree.get(name))]
-    if optimizers and is_open("optimizer.name"):
-        words.read_optimizer(draft, optimizers[0], "guessed")
-    if is_open("train.strategy") and (section := _fsdp_section(draft)):
-        draft.state("train.strategy", "fsdp", section, "guessed")
-    if is_open("model.params") and not draft.value("model.path") and not draft.value("model.checkpoint"):
-        _count_transformer(draft, places)
-    if draft.value("loader.sample_shape"):
-        draft.assume("loader.dtype", "float32", "images are usually batched as float32", "default")
-
-
-def _fsdp_section(draft: Draft) -> str | None:
-    quiet = Draft(draft.tree, draft.framework)
-    sections = filter(draft.tree.is_section, ("fsdp", "fsdp_config"))
-    is_off = any(quiet.switch(name) is False for name in ("fsdp.enabled", "fsdp.enable", "use_fsdp", "enable_fsdp"))
-    return None if is_off else next(sections, None)
+    for key in filter(is_open, _BY_KEY):
+        _follow(reader, key, places)
+    if is_open("optimizer.name"):
+        names = [name for name in _matches(places, OPTIMIZER_NAMES) if _is_class_name(reader.tree.get(name))]
+        if names:
+            optimizers.read_optimizer(reader, names[0], origin="guessed")
+    if is_open("train.strategy") and (section := _fsdp_section(reader)):
+        reader.state("train.strategy", "fsdp", section, "guessed")
+    if is_open("model.params") and is_open("model.path"):
+        _guess_model(reader, places)
+    if is_open("model.input_shape") and reader.value("model.path"):
+        _guess_input(reader, places)
+    if reader.value("loader.sample_shape"):
+        reader.assume("loader.dtype", "float32", "images are usually batched as float32", "default")
 
 
-def _count_transformer(draft: Draft, places: dict[str, list[_Place]]) -> None:
+def _fsdp_section(reader: ConfigReader) -> str | None:
+    trial = reader.trial()
+    if any(trial.switch(name) is False for name in ("fsdp.enabled", "fsdp.enable", "use_fsdp", "enable_fsdp")):
+        return None
+    return next(filter(reader.tree.is_section, ("fsdp", "fsdp_config")), None)
+
+
+def _guess_model(reader: ConfigReader, places: Places) -> None:
+    """Size a model that no key names: by its backbone, or by a transformer's dimensions."""
+    for name in _matches(places, PART_NAMES):
+        if backbone := words.known_model(reader.tree.get(name)):
+            reader.state("model.path", backbone, name, "guessed")
+            reader.unmodelled.append(unmodelled.AROUND_BACKBONE)
+            return
+    if not reader.value("model.checkpoint"):
+        _count_transformer(reader, places)
+
+
+def _count_transformer(reader: ConfigReader, places: Places) -> None:
     """Where one section gives layers, width and heads. Any other section may be only a part of the model."""
-    quiet = Draft(draft.tree, draft.framework)
-    names = [next(iter(_matches(places, names)), "") for names in DIMENSION_NAMES]
-    layers, width, heads, vocabulary = (max(quiet.number(name) or 0, 0) for name in names)
-    if layers and width and heads and len({name.rpartition(".")[0] for name in names[:3]}) == 1:
-        count = min(LAYER_WEIGHTS * layers * width**2 + vocabulary * width, scalars.LARGEST)
-        draft.state("model.params", count, names[0], "guessed")
+    trial = reader.trial()
+    kinds = (dimensions.LAYERS, dimensions.WIDTH, dimensions.HEADS)
+    names = [next(iter(_matches(places, kind)), "") for kind in kinds]
+    layers, width, heads = map(trial.count, names)
+    sections = {name.rpartition(".")[0] for name in names}
+    if not (layers and width and heads and len(sections) == 1):
+        return
+    if _matches(places, f"{dimensions.VOCABULARY} block_size n_positions max_position_embeddings"):
+        dimensions.read_dimensions(reader.section(sections.pop()).quietly(), origin="guessed")
+    else:  # nothing shows that it is a language model, so only its weights are counted
+        reader.state("model.params", min(LAYER_WEIGHTS * layers * width**2, scalars.LARGEST), names[0], "guessed")
+
+
+def _guess_input(reader: ConfigReader, places: Places) -> None:
+    if shape := reader.settings.get("loader.sample_shape"):
+        reader.settings["model.input_shape"] = shape
+    elif names := _matches(places, "input_size"):  # elsewhere it is the width of a layer
+        words.read_images(reader.quietly(), names[0], origin="guessed")
 
 
 def _is_class_name(written: Any) -> bool:
@@ -76,34 +107,42 @@ def _is_class_name(written: Any) -> bool:
     return bool(is_name) and not re.search(r"\.(ya?ml|json|pth?)$|^(default|none)$", written.lower())
 
 
-def _follow(draft: Draft, convention: Convention, names: list[str]) -> None:
-    key = convention.key
-    for name in names:
-        attempt = draft if convention.is_telling else Draft(draft.tree, draft.framework, draft.settings)
+def _follow(reader: ConfigReader, key: str, places: Places) -> None:
+    """Try the names of all the key's conventions: in the layer that wins first, and there in the table's order."""
+    candidates = [(name, convention) for convention in _BY_KEY[key] for name in _matches(places, convention.names)]
+    for name, convention in sorted(candidates, key=lambda candidate: _precedence(reader.tree, candidate[0])):
+        attempt = reader if convention.is_telling else reader.quietly()
         attempt.read(key, name, convert=convention.convert, origin="guessed")
-        if key in draft.settings:
-            _spell(draft, key, name)
-        if key in draft.settings or key in draft.unread:
+        if key in reader.settings:
+            _spell(reader, key, name)
+        if key in reader.settings or key in reader.unread:
             return
 
 
-def _spell(draft: Draft, key: str, name: str) -> None:
+def _precedence(tree: Tree, name: str) -> int:
+    entry = tree.entry(name)
+    if entry is None or not tree.has(name):
+        return UNWRITTEN
+    return entry.precedence
+
+
+def _spell(reader: ConfigReader, key: str, name: str) -> None:
     """Only values that the user's script is sure to understand are spelt; other fixes are given in words."""
-    written = draft.tree.get(name)
+    written = reader.tree.get(name)
     if key in _SPELT_AS_OURS:
-        draft.spell_as(key, name)
+        reader.spell_as(key, name)
     elif key == "launch.nproc":
-        words.spell_devices(draft, name)
+        words.spell_devices(reader, name)
     elif key == "dataset.cache":
         off = False if written is True or words.bare(written) == "true" else "none"
-        draft.spell(key, lambda value, _: {name: off} if value == "none" else {})
-    elif key == "train.global_batch_size" and "train.batch_size" not in draft.settings:
-        draft.spell("train.batch_size", lambda size, job: {name: size * job.train.grad_accum * job.world_size})
+        reader.spell(key, lambda value, _: {name: off} if value == "none" else {})
+    elif key == "train.global_batch_size" and "train.batch_size" not in reader.settings:
+        reader.spell("train.batch_size", lambda size, job: {name: size * job.train.grad_accum * job.world_size})
 
 
-def _places(tree: Tree) -> dict[str, list[_Place]]:
+def _places(tree: Tree) -> Places:
     """Every key that is no decoy, by its last name without underscores: `batchSize` is `batch_size`."""
-    places: dict[str, list[_Place]] = {}
+    places: Places = {}
     for name in tree.names():
         parts = [part for part in name.split(".") if part not in _WRAPPERS] or [name]
         entry = tree.entry(name)
@@ -111,7 +150,8 @@ def _places(tree: Tree) -> dict[str, list[_Place]]:
             continue
         if parts[-1] == "train" and len(parts) > 1 and not isinstance(entry.value, bool):  # batch_size: {train: 32}
             parts[-2:] = "train", parts[-2]
-        places.setdefault(parts[-1].replace("_", ""), []).append(_Place(name, tuple(parts[:-1]), entry.file == COMMAND))
+        place = _Place(name, tuple(parts[:-1]), _precedence(tree, name))
+        places.setdefault(parts[-1].replace("_", ""), []).append(place)
     return places
 
 
@@ -120,14 +160,14 @@ def _is_decoy(section: str) -> bool:
     return "train" not in parts and any(f" {part} " in f" {_DECOYS} " for part in parts)
 
 
-def _matches(places: dict[str, list[_Place]], names: str) -> list[str]:
+def _matches(places: Places, names: str) -> list[str]:
     """The command's before the file's; then by name; then one in a `train` section; then the shallowest."""
-    ranked: list[tuple[bool, int, bool, int, int, str]] = []
+    ranked: list[tuple[int, int, bool, int, int, str]] = []
     for rank, name in enumerate(names.split()):
         section, dot, last = name.rpartition(".")
         for place in places.get(last.replace("_", ""), ()):
             is_inside = any(section in part for part in place.sections) if section else not place.sections
             if is_inside or not dot:
                 is_train = any("train" in part for part in place.sections)
-                ranked.append((not place.is_override, rank, not is_train, len(place.sections), len(ranked), place.name))
+                ranked.append((place.precedence, rank, not is_train, len(place.sections), len(ranked), place.name))
     return [name for *_, name in sorted(ranked)[:MOST_CANDIDATES]]

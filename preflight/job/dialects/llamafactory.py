@@ -1,57 +1,68 @@
 """LLaMA-Factory's configs, on top of the Trainer's arguments."""
 
-import re
 from typing import Any
 
 from preflight.inputs import scalars
 from preflight.job.dialects import trainer
-from preflight.job.dialects.toolkit import unmodelled, words
-from preflight.job.dialects.toolkit.draft import Draft, Table
+from preflight.job.dialects.toolkit import objectives, parallelism, unmodelled, words
+from preflight.job.dialects.toolkit.reader import ConfigReader, Table
+from preflight.records.spec import Unmodelled
+
+FREEZE_LAYERS = 2
+LOW_RANK = 16
 
 _KEYS: Table = {"model.path": ("model_name_or_path", None), "train.seq_len": ("cutoff_len", 2048)}
 _LORA: Table = {
     "model.lora_rank": ("lora_rank", 8),
     "model.lora_dropout": ("lora_dropout", 0.0),
     "model.lora_targets": ("lora_target", ("all-linear",)),
+    "model.saved_modules": ("additional_target", None),
     "model.double_quant": ("double_quantization", True),
 }
 _METHODS = {"full": "full", "freeze": "full", "lora": "lora", "oft": "lora"}
-_STAGES = {
-    "dpo": unmodelled.PREFERENCE_PAIRS,
-    "kto": unmodelled.PREFERENCE_PAIRS,
-    "ppo": unmodelled.GENERATION,
-    "rm": unmodelled.REWARD_MODEL,
+_FROZEN = {
+    "vision": ("freeze_vision_tower", True),
+    "projector": ("freeze_multi_modal_projector", True),
+    "language": ("freeze_language_model", False),
 }
-_SEES = r"_vl|llava|omni|audio|mllama|paligemma|pixtral|minicpm_[vo]|\dv$"  # in a template's name
+_ONE_LAYER_AT_A_TIME = Unmodelled("BAdam, which trains one layer at a time", 0.0, 0.5, ("gradients", "optimizer"))
+_PACKAGES = {"use_unsloth": "unsloth", "use_galore": "galore_torch", "use_apollo": "apollo_torch", "use_badam": "badam"}
 
 
-def read(draft: Draft) -> None:
-    if purpose := _other_purpose(draft):
-        draft.does_not_train(purpose)
+def read(reader: ConfigReader) -> None:
+    """Read a config, or the same keys as flags."""
+    if purpose := _other_purpose(reader):
+        reader.does_not_train(purpose)
         return
-    draft.read_table(_KEYS)
-    trainer.read_arguments(draft)
-    draft.assume("launch.nproc", "auto")
-    draft.spell("launch.nproc", lambda count, _: f"export NPROC_PER_NODE={count}")
-    _read_method(draft)
-    _read_step(draft)
-    _read_precision(draft)
-    uses_fsdp = trainer.read_sharding(draft)
-    trainer.upcast_when(draft)
-    if not uses_fsdp and "model.load" not in draft.settings:  # an accelerate config may still bring FSDP
-        draft.assume("model.load", "direct")
-        draft.revise("model.load", lambda job, _: "mmap" if job.train.strategy == "fsdp" else "direct")
-    _read_unmodelled(draft)
+    reader.read_table(_KEYS)
+    trainer.read_arguments(reader)
+    reader.assume("launch.nproc", "auto")
+    reader.spell("launch.nproc", lambda count, _: f"export NPROC_PER_NODE={count}")
+    _read_method(reader)
+    _read_step(reader)
+    _read_precision(reader)
+    uses_fsdp = trainer.read_sharding(reader)
+    trainer.upcast_when(reader)
+    if not uses_fsdp and "model.load" not in reader.settings:  # an accelerate config may still bring FSDP
+        reader.assume("model.load", "direct")
+        reader.revise("model.load", lambda job, _: "mmap" if job.train.strategy == "fsdp" else "direct")
+    _read_objective(reader)
+    _read_optimizer(reader)
+    reader.leave_out(unmodelled.EXPERTS_ELSEWHERE, reader.switch("use_kt"))
+    reader.leave_out(unmodelled.FP8, reader.switch("fp8"))
+    degrees = {kind: f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert")}
+    parallelism.read_degrees(reader, context="context_parallel_size", **degrees)
+    reader.assume("dataset.cache", "none")
 
 
-def _other_purpose(draft: Draft) -> str | None:
-    if draft.switch("do_train"):
+def _other_purpose(reader: ConfigReader) -> str | None:
+    if reader.switch("do_train"):
         return None
-    if draft.tree.first("export_dir"):
+    if reader.tree.first("export_dir"):
         return "exporting a model"
-    if draft.first_on("do_predict", "do_eval") or draft.tree.first("task"):
+    if reader.first_on("do_predict", "do_eval") or reader.tree.first("task"):
         return "evaluation"
-    return "inference" if draft.tree.first("infer_backend") else None
+    return "inference" if reader.tree.first("infer_backend") else None
 
 
 def _method(written: Any) -> str:
@@ -60,16 +71,22 @@ def _method(written: Any) -> str:
     return _METHODS[word]
 
 
-def _read_method(draft: Draft) -> None:
-    draft.read("model.method", "finetuning_type", default="lora", convert=_method)
-    if draft.value("model.method") == "lora":
-        draft.read_table(_LORA)
-        if (bits := draft.number("quantization_bit") or 0) > 0:
-            draft.state("model.method", "qlora", "quantization_bit")
-            draft.state("model.quant_bits", 8 if bits > 4 else 4, "quantization_bit")
-    draft.assume("model.kbit_upcast", False)
+def _layers(written: Any) -> int:
+    """A negative number trains the first layers, and not the last."""
+    return scalars.integer(scalars.text(written).lstrip("-"))
+
+
+def _read_method(reader: ConfigReader) -> None:
+    reader.read("model.method", "finetuning_type", default="lora", convert=_method)
+    if reader.value("model.method") == "lora":
+        reader.read_table(_LORA)
+        trainer.read_quantization(reader, "quantization_bit", reader.count("quantization_bit"))
+    elif reader.word("finetuning_type") == "freeze":
+        reader.read("model.trained_layers", "freeze_trainable_layers", default=FREEZE_LAYERS, convert=_layers)
+    objectives.read_frozen(reader, _FROZEN)
+    reader.assume("model.kbit_upcast", False)
     lora = {"finetuning_type": "lora"}
-    draft.spell_choices("model.method", {"lora": lora, "qlora": {**lora, "quantization_bit": 4}})
+    reader.spell_choices("model.method", {"lora": lora, "qlora": {**lora, "quantization_bit": 4}})
 
 
 def _attention(written: Any) -> str:
@@ -77,49 +94,62 @@ def _attention(written: Any) -> str:
     return {"disabled": "eager", "true": "flash", "false": "sdpa"}.get(word) or trainer.attention(word)
 
 
-def _read_step(draft: Draft) -> None:
+def _read_step(reader: ConfigReader) -> None:
     key, off = "train.activation_checkpointing", "disable_gradient_checkpointing"
-    draft.read(key, off, default=True, convert=lambda written: not scalars.boolean(written))
-    draft.state_if_on(key, True, "gradient_checkpointing")
-    draft.spell_as(key, off, {True: False, False: True})
-    draft.read("train.attention", "flash_attn", default="sdpa", convert=_attention)
-    draft.spell_as("train.attention", "flash_attn", {"sdpa": "sdpa", "flash": "fa2", "eager": "disabled"})
-    if not draft.state_if_on("train.loss", "fused", "enable_liger_kernel", "use_unsloth"):
-        draft.assume("train.loss", "plain")
-    draft.spell_choices("train.loss", {"fused": {"enable_liger_kernel": True}})
-    if not draft.state_if_on("train.padded", True, "packing", "neat_packing"):
-        draft.assume("train.padded", draft.word("stage") == "pt" and draft.switch("packing") is None)
-    if draft.state_if_on("optimizer.name", "muon", "use_muon"):
-        draft.cannot_change("optimizer.name")
+    reader.read(key, off, default=True, convert=lambda written: not scalars.boolean(written))
+    reader.state_if_on(key, True, *trainer.CHECKPOINTING)
+    reader.spell_as(key, off, {True: False, False: True})
+    trainer.read_attention(reader, "flash_attn", "sdpa", _attention)
+    reader.spell_as("train.attention", "flash_attn", {"sdpa": "sdpa", "flash": "fa2", "eager": "disabled"})
+    trainer.read_liger(reader, "enable_liger_kernel")
+    reader.state_if_on("train.loss", "fused", "use_unsloth")
+    reader.assume("train.loss", "plain")
+    reader.state_if_on("train.activation_offload", True, "use_unsloth", "use_unsloth_gc")
+    reader.require_if_on(_PACKAGES)
+    if not reader.state_if_on("train.padded", True, "packing", "neat_packing"):
+        reader.assume("train.padded", reader.word("stage") == "pt" and reader.switch("packing") is None)
 
 
-def _read_precision(draft: Draft) -> None:
+def _read_precision(reader: ConfigReader) -> None:
     """Trained weights are raised to fp32, unless `pure_bf16` or BAdam leaves them as they were loaded."""
-    autocast, pure = draft.first_on("bf16", "fp16"), draft.first_on("pure_bf16", "use_badam")
+    autocast, pure = reader.first_on("bf16", "fp16"), reader.first_on("pure_bf16", "use_badam")
     if pure:
-        draft.state("train.precision", words.pure(autocast or "bf16"), pure)
-        draft.assume("train.autocast", bool(autocast))
+        reader.state("train.precision", words.pure(autocast or "bf16"), pure)
+        reader.assume("train.autocast", bool(autocast))
     elif autocast:
-        draft.state("train.precision", words.mixed(autocast), autocast)
-    elif draft.value("model.method") == "full":
-        draft.assume("train.precision", "fp32")
+        reader.state("train.precision", words.mixed(autocast), autocast)
+        if reader.value("model.method") == "lora":
+            reader.assume("model.dtype", words.DTYPES[autocast], "only the adapters are raised to fp32")
+    elif reader.value("model.method") == "full":
+        reader.assume("train.precision", "fp32")
     else:
-        draft.assume("train.precision", "bf16-true", "the checkpoint's type, usually", "default")
-    choices = {f"{kind}-mixed": {kind: True} for kind in ("bf16", "fp16")}
-    draft.spell_choices("train.precision", {**choices, "bf16-true": {"pure_bf16": True, "fp16": None}})
+        reader.assume("train.precision", "bf16-true", "the checkpoint's type, usually", "default")
+    impure = reader.turning_off("pure_bf16")
+    choices = {f"{kind}-mixed": trainer.autocast_changes(reader, kind) | impure for kind in ("bf16", "fp16")}
+    reader.spell_choices("train.precision", {**choices, "bf16-true": {"pure_bf16": True, "fp16": None}})
 
 
-def _read_unmodelled(draft: Draft) -> None:
-    tree = draft.tree
-    if part := _STAGES.get(draft.word("stage")):
-        draft.unmodelled.append(part)
-    sees = tree.has("image_max_pixels", "video_max_pixels", "freeze_vision_tower")
-    draft.leave_out(unmodelled.VISION, sees or re.search(_SEES, draft.word("template")))
-    draft.leave_out(unmodelled.PARTLY_FROZEN, draft.word("finetuning_type") == "freeze")
-    low_rank = draft.first_on("use_galore", "use_apollo", "use_badam", "use_adam_mini")
-    draft.leave_out(unmodelled.LOW_RANK_OPTIMIZER, low_rank)
-    draft.leave_out(unmodelled.EXPERTS_ELSEWHERE, draft.switch("use_kt"))
-    draft.leave_out(unmodelled.ACTIVATION_OFFLOAD, draft.first_on("use_unsloth", "use_unsloth_gc"))
-    draft.leave_out(unmodelled.FP8, draft.switch("fp8"))
-    kinds = ("tensor", "pipeline", "expert")
-    unmodelled.read_parallelism(draft, **{kind: f"{kind}_model_parallel_size" for kind in kinds})
+def _read_objective(reader: ConfigReader) -> None:
+    objectives.read_objective(reader, "stage")
+    if reader.value("train.objective") == "dpo" and reader.word("pref_loss") in ("orpo", "simpo"):
+        reader.state("train.objective", "orpo", "pref_loss")
+    reader.read("models.reference", "ref_model")
+    if reader.value("train.objective") == "ppo":  # its critic is a head on the trained model
+        reader.assume("models.critic", "none")
+        if reader.word("reward_model_type") == "full":
+            reader.read("models.reward", "reward_model")
+        reader.assume("models.reward", "none")
+
+
+def _read_optimizer(reader: ConfigReader) -> None:
+    """These switches replace the Trainer's optimizer, and it refuses them beside adapters."""
+    if switch := reader.first_on("use_galore", "use_apollo"):
+        kind = switch.removeprefix("use_")
+        rank = reader.count(f"{kind}_rank") or LOW_RANK
+        trainer.use_low_rank(reader, switch, rank, bool(reader.switch(f"{kind}_layerwise")))
+    if reader.state_if_on("optimizer.name", "muon", "use_muon") or reader.first_on("use_badam", "use_adam_mini"):
+        reader.cannot_change("optimizer.name", "optimizer.impl")
+    if reader.switch("use_badam"):
+        reader.unmodelled.append(_ONE_LAYER_AT_A_TIME)
+        reader.cannot_change("model.method")
+    reader.leave_out(unmodelled.LEAN_OPTIMIZER, reader.switch("use_adam_mini"))

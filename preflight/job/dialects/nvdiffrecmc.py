@@ -6,8 +6,8 @@ from glob import escape, glob
 
 from preflight.inputs.deadline import Stalled, within
 from preflight.inputs.files import READ_SECONDS, read_text
-from preflight.job.dialects.toolkit import references, unmodelled
-from preflight.job.dialects.toolkit.draft import Draft
+from preflight.job.dialects.toolkit import unmodelled
+from preflight.job.dialects.toolkit.reader import ConfigReader
 from preflight.records.errors import InputError
 
 _FIXED = {
@@ -20,40 +20,41 @@ _FIXED = {
 OPTIX = "libnvoptix.so.1"
 
 
-def read(draft: Draft) -> None:
-    draft.read_table({"train.batch_size": ("batch", 1)})
-    draft.assume_all(_FIXED)
-    if not _is_nvdiffrec(draft):
-        draft.assume("requires.libraries", (OPTIX,))
-    scene = draft.text("ref_mesh")
+def read(reader: ConfigReader) -> None:
+    """Read a scene's config, and count the images that it preloads."""
+    reader.read_table({"train.batch_size": ("batch", 1)})
+    reader.assume_all(_FIXED)
+    if not _is_nvdiffrec(reader):
+        reader.assume("requires.libraries", (OPTIX,))
+    scene = reader.text("ref_mesh")
     if scene.lower().endswith(".obj"):  # its images are rendered as they are needed
-        draft.assume("dataset.cache", "none")
+        reader.assume("dataset.cache", "none")
         return
-    draft.read("dataset.cache", "pre_load", default="ram")
-    draft.spell_as("dataset.cache", "pre_load", {"none": False})
-    draft.assume("dataset.dtype", "float32")
-    draft.read("dataset.path", "ref_mesh")
-    if folder := scene and references.find(scene, draft.tree.file, os.path.isdir):
-        _read_scene(draft, folder)
+    reader.read("dataset.cache", "pre_load", default="ram")
+    reader.spell_as("dataset.cache", "pre_load", {"none": False})
+    reader.assume("dataset.dtype", "float32")
+    reader.read("dataset.path", "ref_mesh")
+    if folder := scene and reader.scope.find_folder(scene):
+        _read_scene(reader, folder)
 
 
-def _is_nvdiffrec(draft: Draft) -> bool:
+def _is_nvdiffrec(reader: ConfigReader) -> bool:
     """Its predecessor has the same keys and no ray tracer; only the checkout around the file tells them apart."""
-    utilities = references.find(os.path.join("render", "renderutils"), draft.tree.file, os.path.isdir)
+    utilities = reader.scope.find_folder(os.path.join("render", "renderutils"))
     tracer = utilities and os.path.join(os.path.dirname(utilities), "optixutils")
-    return bool(tracer and not references.first_that(os.path.isdir, [tracer]))
+    return bool(tracer and not reader.scope.find_folder(tracer))
 
 
-def _read_scene(draft: Draft, folder: str) -> None:
+def _read_scene(reader: ConfigReader, folder: str) -> None:
     """The validation set is preloaded as well: a NeRF scene's test frames, or an LLFF scene's images once more."""
     try:
         images, count = within(READ_SECONDS, lambda: _images(folder))
     except (Stalled, InputError, ValueError, LookupError, TypeError, RecursionError):
         images, count = folder, 0  # the whole folder is sampled instead
-    draft.state("dataset.path", images, "ref_mesh")
+    reader.state("dataset.path", images, "ref_mesh")
     if count:
-        draft.state("dataset.samples", count, "ref_mesh", "framework")
-        draft.leave_out(unmodelled.MASK_CHANNEL, os.path.basename(images) == "images")
+        reader.state("dataset.samples", count, "ref_mesh", "framework")
+        reader.leave_out(unmodelled.MASK_CHANNEL, os.path.basename(images) == "images")
 
 
 def _images(folder: str) -> tuple[str, int]:

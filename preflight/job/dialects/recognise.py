@@ -1,5 +1,6 @@
-"""Telling from its keys whose config a file is, or that it is none."""
+"""Telling whose config a file or a command holds, from the program that takes it or from its keys."""
 
+import os
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,11 +9,14 @@ from preflight.job.dialects.toolkit.tree import Tree
 
 
 class Dialect(NamedTuple):
+    """One framework's way to write a job."""
+
     name: str
-    module: str  # in this package; it has `read(draft)`
+    module: str  # in this package; it has `read(reader)`
     matches: Callable[[Tree], bool]
-    command_syntax: str = "flag"  # how its command overrides a key: flag (`--key value`) or word (`key=value`)
-    takes_flags: bool = False  # a command can hold the whole config
+    framework: str = ""  # the value of `train.framework`
+    programs: str = ""  # a pattern for the commands and modules that take it, whatever the keys are
+    command_syntax: str = ""  # how a command that holds the whole config gives a key; empty if none can
     file_wins: bool = False  # over the command
 
 
@@ -21,7 +25,7 @@ def _is_torchtune(tree: Tree) -> bool:
 
 
 def _is_accelerate(tree: Tree) -> bool:
-    return tree.has("distributed_type", "compute_environment") and not has_key(tree, "batch_size")
+    return tree.has("distributed_type", "compute_environment") and not _has_key(tree, "batch_size")
 
 
 def _is_axolotl(tree: Tree) -> bool:
@@ -54,9 +58,68 @@ def _is_llamafactory_v1(tree: Tree) -> bool:
 def _is_trainer(tree: Tree) -> bool:
     has_its_keys = tree.has("num_train_epochs", "use_peft", "lr_scheduler_type", "save_strategy", "dataset_name")
     has_other_batch = any(re.search(r"(?<!eval_)batch_size$", name) for name in tree.entries)
-    return tree.has("per_device_train_batch_size") or (
-        tree.has("model_name_or_path") and has_its_keys and not has_other_batch
+    if tree.has("per_device_train_batch_size"):
+        return True
+    return tree.has("model_name_or_path") and (has_its_keys or imports(tree, "trl")) and not has_other_batch
+
+
+def imports(tree: Tree, package: str) -> bool:
+    """Say whether the script that takes the config imports a package."""
+    return tree.call.script is not None and package in tree.call.script.imports
+
+
+def _is_swift(tree: Tree) -> bool:
+    has_its_keys = tree.has("tuner_type", "train_type", "rlhf_type", "split_dataset_ratio")
+    return isinstance(tree.get("model"), str) and tree.has("dataset") and has_its_keys and not tree.has("batch_size")
+
+
+def _is_megatron_swift(tree: Tree) -> bool:
+    has_model = isinstance(tree.get("model"), str)
+    return has_model and tree.has("dataset") and tree.has("tensor_model_parallel_size", "recompute_granularity")
+
+
+def _is_megatron(tree: Tree) -> bool:
+    has_its_keys = tree.has("tensor_model_parallel_size", "num_attention_heads", "use_mcore_models")
+    return (
+        has_its_keys
+        and tree.has("seq_length", "encoder_seq_length")
+        and not tree.has("batch_size", "zero_optimization")
     )
+
+
+def _is_nanotron(tree: Tree) -> bool:
+    return tree.has("tokens.micro_batch_size") and tree.has("parallelism")
+
+
+def _is_verl(tree: Tree) -> bool:
+    return tree.has("actor_rollout_ref", "model.partial_pretrain")
+
+
+def _is_openrlhf(tree: Tree) -> bool:
+    return (tree.has("micro_train_batch_size") and tree.has("pretrain")) or tree.has("ds.zero_stage")
+
+
+def _is_kohya(tree: Tree) -> bool:
+    """Its TOML files put the keys into sections of any name."""
+    its_keys = ("network_module", "save_model_as", "dataset_config", "max_data_loader_n_workers", "optimizer_type")
+    return _has_key(tree, "pretrained_model_name_or_path") and any(_has_key(tree, name) for name in its_keys)
+
+
+def _is_diffusers(tree: Tree) -> bool:
+    has_its_keys = tree.has("resolution", "instance_prompt", "instance_data_dir", "max_train_steps", "train_batch_size")
+    return tree.has("pretrained_model_name_or_path") and has_its_keys and not tree.has("batch_size")
+
+
+def _is_mmengine(tree: Tree) -> bool:
+    return tree.has("train_dataloader") and tree.has("optim_wrapper", "train_cfg", "default_hooks")
+
+
+def _is_torchtitan(tree: Tree) -> bool:
+    return tree.has("model.flavor") and tree.has("job", "training")
+
+
+def _is_nvdiffrecmc(tree: Tree) -> bool:
+    return tree.has("ref_mesh") and tree.has("train_res", "texture_res", "batch", "iter")
 
 
 def _is_deepspeed(tree: Tree) -> bool:
@@ -68,16 +131,18 @@ def _is_deepspeed(tree: Tree) -> bool:
     )
 
 
-def _is_hydra(tree: Tree) -> bool:
-    return isinstance(tree.get("defaults"), list) or tree.is_section("hydra") or has_key(tree, "_target_")
+def is_hydra(tree: Tree) -> bool:
+    """Say whether the file is part of a Hydra tree."""
+    return isinstance(tree.get("defaults"), list) or tree.is_section("hydra") or _has_key(tree, "_target_")
 
 
 def is_lightning_cli(tree: Tree) -> bool:
+    """Say whether LightningCLI reads the file."""
     return tree.has("seed_everything", "model.class_path", "data.class_path")
 
 
 def is_lightning_trainer(section: Tree) -> bool:
-    """Many have a `trainer` of their own, so it takes a name that is Lightning's alone."""
+    """Say whether a section holds a name that is Lightning's alone, as many have a `trainer` of their own."""
     target = section.get("_target_")
     if isinstance(target, str):
         return target.endswith(".Trainer") and ("lightning" in target or target.startswith("pl."))
@@ -85,7 +150,9 @@ def is_lightning_trainer(section: Tree) -> bool:
 
 
 def _is_lightning(tree: Tree) -> bool:
-    if tree.syntax == "flag":
+    if tree.has("_target_"):  # a file of Hydra's `trainer` group, alone
+        return is_lightning_trainer(tree)
+    if not tree.is_file:
         return tree.has("trainer.devices", "trainer.precision") or is_lightning_trainer(tree.section("trainer"))
     return (is_lightning_cli(tree) and tree.has("trainer", "data")) or is_lightning_trainer(tree.section("trainer"))
 
@@ -98,7 +165,7 @@ def _is_ultralytics(tree: Tree) -> bool:
     )
 
 
-def has_key(tree: Tree, last: str) -> bool:
+def _has_key(tree: Tree, last: str) -> bool:
     return any(name.rpartition(".")[2] == last for name in tree.entries)
 
 
@@ -110,63 +177,36 @@ _LIGHTNING_KEYS = (
 
 OWN = Dialect("your own format", "own", lambda tree: True)
 DIALECTS = (  # the first that matches reads the file
-    Dialect("torchtune", "torchtune", _is_torchtune, "word"),
+    Dialect("torchtune", "torchtune", _is_torchtune, "torchtune"),
     Dialect("accelerate", "accelerate", _is_accelerate),
-    Dialect("axolotl", "axolotl", _is_axolotl),
-    Dialect("Hydra", "hydra", _is_hydra, "word"),
-    Dialect("LLaMA-Factory", "llamafactory", _is_llamafactory, "word", takes_flags=True),
-    Dialect("LLaMA-Factory v1", "llamafactory_v1", _is_llamafactory_v1, "word"),
-    Dialect("TrainingArguments", "trl", _is_trainer, takes_flags=True),
+    Dialect("axolotl", "axolotl", _is_axolotl, "axolotl"),
+    Dialect("verl", "verl", _is_verl, "verl", r"verl\.trainer\.(main_ppo|\w*sft_trainer\w*)", "hydra"),
+    Dialect("LLaMA-Factory", "llamafactory", _is_llamafactory, "llamafactory", command_syntax="flag"),
+    Dialect("LLaMA-Factory v1", "llamafactory_v1", _is_llamafactory_v1, "llamafactory"),
+    Dialect("Megatron-SWIFT", "megatron_swift", _is_megatron_swift, "megatron", r"megatron|swift\.cli\._meg.*", "flag"),
+    Dialect("ms-swift", "swift", _is_swift, "swift", r"swift|swift\.cli\.(sft|pt|rlhf)", "flag"),
+    Dialect("OpenRLHF", "openrlhf", _is_openrlhf, "openrlhf", r"openrlhf\.cli\.train_\w+", "switch"),
+    Dialect("TrainingArguments", "trl", _is_trainer, "transformers", r"trl|trl\.scripts\.\w+", "flag"),
+    Dialect("Megatron", "megatron", _is_megatron, "megatron", command_syntax="switch"),
+    Dialect("nanotron", "nanotron", _is_nanotron, "nanotron"),
+    Dialect("kohya", "kohya", _is_kohya, "kohya", command_syntax="switch"),
+    Dialect("diffusers", "diffusers", _is_diffusers, "diffusers", command_syntax="switch"),
     Dialect("DeepSpeed", "deepspeed", _is_deepspeed),
-    Dialect("litgpt", "litgpt", _is_litgpt, takes_flags=True),
-    Dialect("torchtitan", "torchtitan", lambda tree: tree.has("model.flavor") and tree.has("job", "training")),
-    Dialect("latent-diffusion", "ldm", _is_latent_diffusion, "word"),
-    Dialect("Lightning", "lightning", _is_lightning, takes_flags=True),
-    Dialect("Ultralytics", "ultralytics", _is_ultralytics, "word", takes_flags=True),
-    Dialect(
-        "nvdiffrecmc",
-        "nvdiffrecmc",
-        lambda tree: tree.has("ref_mesh") and tree.has("train_res", "texture_res", "batch", "iter"),
-        file_wins=True,
-    ),
+    Dialect("litgpt", "litgpt", _is_litgpt, "litgpt", "litgpt", "flag"),
+    Dialect("torchtitan", "torchtitan", _is_torchtitan, "torchtitan"),
+    Dialect("mmengine", "mmengine", _is_mmengine, "mmengine"),
+    Dialect("latent-diffusion", "ldm", _is_latent_diffusion, "lightning"),
+    Dialect("Lightning", "lightning", _is_lightning, "lightning", command_syntax="flag"),
+    Dialect("Ultralytics", "ultralytics", _is_ultralytics, "ultralytics", "yolo", "word"),
+    Dialect("nvdiffrecmc", "nvdiffrecmc", _is_nvdiffrecmc, file_wins=True),
 )
 
 
-def dialect_of(tree: Tree, among: tuple[Dialect, ...] = DIALECTS) -> Dialect:
-    return next((dialect for dialect in among if dialect.matches(tree)), OWN)
-
-
-_MACHINE_KEYS = ("memory.total", "memory.limit", "shm.size", "driver.version", "torch.archs", "taken_at", "wsl.config")
-_OTHER_FILES: dict[str, Callable[[Tree], bool]] = {
-    "a CI workflow": lambda tree: tree.is_section("jobs") and tree.has("on", "true", "workflows"),
-    "a package.json": lambda tree: tree.has("name") and tree.has("dependencies", "devdependencies", "scripts.test"),
-    "a pyproject.toml": lambda tree: tree.has("build_system", "project.dependencies", "tool.poetry", "tool.ruff"),
-    "a model's config.json; name its folder with --set model.path=FOLDER": lambda tree: (
-        (
-            tree.has("transformers_version", "_diffusers_version")
-            or (tree.has("architectures") and tree.has("model_type"))
-        )
-        and not tree.has("batch_size", "per_device_train_batch_size", "learning_rate")
-    ),
-    "a machine file; pass it with --machine": lambda tree: tree.has(*_MACHINE_KEYS) and not tree.has("model", "train"),
-    "a report of preflight's": lambda tree: tree.has("schema") and tree.has("checks"),
-    "a Kubernetes object that runs no job": lambda tree: tree.has("apiversion") and tree.has("kind"),
-    "a YOLO dataset; name it under `data:` in the training config": lambda tree: (
-        tree.has("train") and tree.has("val") and tree.has("names", "nc") and not tree.is_section("train")
-    ),
-    "a notebook": lambda tree: tree.has("nbformat"),
-}
-_TRAINING_WORDS = (
-    r"(^|[._])(lr|learning_?rate|epochs?|batch_?size|optim|optimizer|weight_decay|warmup|loss|criterion|dropout|"
-    r"datasets?|dataloader|trainer|train|training|pretrained|backbone|num_workers|max_(steps|iters?)|"
-    r"data_(dir|path|root)|checkpoint|ckpt|lora|amp|bf16|fp16)($|[._])|^model($|[._])"
-)
-
-
-def what_else(tree: Tree) -> str | None:
-    """What a file is, if it is a well-known kind that trains nothing."""
-    return next((kind for kind, matches in _OTHER_FILES.items() if matches(tree)), None)
-
-
-def speaks_of_training(tree: Tree) -> bool:
-    return any(re.search(_TRAINING_WORDS, name) for name in tree.entries)
+def dialect_of(tree: Tree) -> Dialect:
+    """Return the dialect of the program, or else the first whose keys the tree has."""
+    program = os.path.basename(tree.call.program)
+    for dialect in DIALECTS:
+        if dialect.programs and re.fullmatch(dialect.programs, program):
+            return dialect
+    is_file = tree.is_file
+    return next((one for one in DIALECTS if (is_file or one.command_syntax) and one.matches(tree)), OWN)

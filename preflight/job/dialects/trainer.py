@@ -4,12 +4,16 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from preflight.job.dialects import deepspeed, fsdp
-from preflight.job.dialects.toolkit import references, unmodelled, words
-from preflight.job.dialects.toolkit.draft import Changes, Draft, Table
+from preflight.job.dialects import accelerate, deepspeed, fsdp
+from preflight.job.dialects.toolkit import optimizers, references, unmodelled, words
+from preflight.job.dialects.toolkit.reader import Changes, ConfigReader, Table
 from preflight.records.errors import InputError
 from preflight.records.job import Job
-from preflight.records.spec import Note
+from preflight.records.machine import Machine
+from preflight.records.spec import Note, Setting
+
+EVAL_BATCH = 8
+GALORE_RANK = 128
 
 LOADER: Table = {
     "loader.num_workers": ("dataloader_num_workers", 0),
@@ -17,53 +21,136 @@ LOADER: Table = {
     "loader.pin_memory": ("dataloader_pin_memory", True),
     "loader.persistent_workers": ("dataloader_persistent_workers", False),
 }
+CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")  # renamed in 5.23; the new name wins
 _ARGUMENTS: Table = {
     "train.batch_size": ("per_device_train_batch_size per_gpu_train_batch_size", 8),
     "train.grad_accum": ("gradient_accumulation_steps", 1),
     "train.compile": ("torch_compile", None),
     "train.output_dir": ("output_dir", None),
+    "train.tf32": ("tf32", None),
 }
 _OPTIMIZERS = {"adamw": "adamw_torch", "adamw_8bit": "adamw_bnb_8bit", "paged_adamw": "paged_adamw_32bit"}
 _OPTIMIZERS |= {name: name for name in ("paged_adamw_8bit", "adafactor", "sgd")}
-ATTENTION = {"sdpa": "sdpa", "eager": "eager", "flash": "flash_attention_2"}
+_OPTIMIZER_PACKAGES = {"galore": "galore_torch", "apollo": "apollo_torch", r"torch_[48]bit|^ao_": "torchao"}
+_ATTENTION = {"sdpa": "sdpa", "eager": "eager", "flash": "flash_attention_2"}
+_ATTENTION_PACKAGES = {"/": "kernels", "flash_attention_3|^fa3$": "flash_attn_interface", "xformers": "xformers"}
+_TRACKERS = ("wandb", "tensorboard", "mlflow")
 
 
-def read_arguments(draft: Draft) -> None:
-    draft.read_table({**_ARGUMENTS, **LOADER})
-    read_run(draft, "num_train_epochs")
-    read_optimizer(draft, "optim")
-    draft.state_if_on("launch.device", "cpu", "use_cpu", "no_cuda")
-    draft.read("launch.backend", "ddp_backend", convert=lambda name: name if name in ("nccl", "gloo") else None)
+def read_arguments(reader: ConfigReader, eval_batch: int = EVAL_BATCH) -> None:
+    """Read the TrainingArguments that every framework leaves as they are."""
+    reader.read_table({**_ARGUMENTS, **LOADER})
+    read_run(reader, "num_train_epochs")
+    read_optimizer(reader, "optim")
+    reader.state_if_on("launch.device", "cpu", "use_cpu", "no_cuda")
+    reader.read("launch.backend", "ddp_backend", convert=lambda name: name if name in ("nccl", "gloo") else None)
+    if reader.word("eval_strategy", "evaluation_strategy") not in ("", "no", "false") or reader.switch("do_eval"):
+        reader.read_table({"train.eval_batch_size": ("per_device_eval_batch_size", eval_batch)})
+    for tracker in _TRACKERS:
+        if tracker in reader.trial().word("report_to"):
+            reader.require(tracker, "report_to")
+    for name in CHECKPOINTING:
+        reader.state_if_on("train.activation_offload", True, f"{name}_kwargs.offload")
 
 
-def read_run(draft: Draft, epochs: str) -> None:
-    draft.read("train.epochs", epochs, convert=words.epochs)
-    if (kept := draft.number("save_total_limit") or 0) > 0:
-        draft.state("train.keep_checkpoints", kept, "save_total_limit")
-    draft.spell_as("train.keep_checkpoints", "save_total_limit")
-    draft.state_if_on("train.sync_each_batch", True, "accelerator_config.gradient_accumulation_kwargs.sync_each_batch")
-    is_packed = re.search(r"aqlm|hqq|[23]bit", (draft.value("model.path") or "").lower()) or draft.switch("gptq")
-    draft.leave_out(unmodelled.PACKED_BASE, is_packed)
-    draft.cannot_change("model.load", "loader.start_method")
+def read_checkpointing(reader: ConfigReader, default: bool | None) -> None:
+    """Read activation checkpointing under either name. Every release so far takes the old one."""
+    reader.read("train.activation_checkpointing", *CHECKPOINTING, default=default)
+    name = CHECKPOINTING[0] if reader.tree.has(CHECKPOINTING[0]) else CHECKPOINTING[1]
+    reader.spell_as("train.activation_checkpointing", name, {True: True, False: False})
 
 
-def read_optimizer(draft: Draft, name: str) -> None:
-    """The default is fused or not by the version of torch, so it stays uncertain."""
-    words.read_optimizer(draft, name)
-    draft.assume("optimizer.name", "adamw")
-    if draft.word(name) == "adamw_torch":
-        draft.assume("optimizer.impl", "foreach")
-    draft.spell_as("optimizer.name", name, _OPTIMIZERS)
-    draft.spell(
+def read_run(reader: ConfigReader, epochs: str) -> None:
+    """Read how long the run is and what it keeps."""
+    reader.read("train.epochs", epochs, convert=words.epochs)
+    if kept := reader.count("save_total_limit"):
+        reader.state("train.keep_checkpoints", kept, "save_total_limit")
+    reader.spell_as("train.keep_checkpoints", "save_total_limit")
+    each_batch = "accelerator_config.gradient_accumulation_kwargs.sync_each_batch"
+    reader.state_if_on("train.sync_each_batch", True, each_batch)
+    is_packed = re.search(r"aqlm|hqq|[23]bit", (reader.value("model.path") or "").lower()) or reader.switch("gptq")
+    reader.leave_out(unmodelled.PACKED_BASE, is_packed)
+    reader.cannot_change("model.load", "loader.start_method")
+
+
+def read_optimizer(reader: ConfigReader, name: str) -> None:
+    """Read one of transformers' optimizer names. The default is fused or not by torch's version, so it is uncertain."""
+    word = reader.word(name)
+    _require_matching(reader, name, _OPTIMIZER_PACKAGES)
+    if word.startswith(("galore", "apollo")):
+        rank = re.search(r"\brank=(\d{1,6})", reader.trial().word("optim_args"))
+        inner = "adafactor" if "adafactor" in word else "adamw"
+        reader.state("optimizer.name", "adamw_8bit" if "8bit" in word else inner, name)
+        use_low_rank(reader, name, int(rank[1]) if rank else GALORE_RANK, "layerwise" in word)
+        return
+    optimizers.read_optimizer(reader, name, default="adamw")
+    if word == "adamw_torch":
+        reader.assume("optimizer.impl", "foreach")
+    reader.spell_as("optimizer.name", name, _OPTIMIZERS)
+    reader.spell(
         "optimizer.impl",
         lambda impl, job: {name: "adamw_torch_fused"} if (impl, job.optimizer.name) == ("fused", "adamw") else None,
     )
 
 
+def use_low_rank(reader: ConfigReader, name: str, rank: int, is_layerwise: bool) -> None:
+    """Record GaLore or APOLLO, which the key `name` turns on. Neither goes with adapters or with sharding."""
+    reader.state("optimizer.low_rank", max(rank, 1), name)
+    reader.state("optimizer.impl", "in-backward" if is_layerwise else "loop", name)
+    reader.cannot_change("optimizer.name", "optimizer.impl")
+    reader.fixed.update(("model.method", "train.strategy", "train.offload"))
+    if is_layerwise:
+        reader.spell_choices("train.grad_accum", {1: {}})
+
+
+def _require_matching(reader: ConfigReader, name: str, packages: dict[str, str]) -> None:
+    word = reader.trial().word(name)
+    for pattern, package in packages.items():
+        if re.search(pattern, word):
+            reader.require(package, name)
+
+
 def attention(written: Any) -> str:
-    """Flex attention, xformers and kernels from the Hub keep no scores either."""
-    word = words.bare(written)
-    return word if word in ("eager", "sdpa") else "flash" if "fl" in word or word.startswith("fa") else "sdpa"
+    """Return our name for an attention kernel. Flex attention and xformers keep no scores, like SDPA."""
+    word = str(written).lower()
+    if word == "eager":
+        return word
+    return "flash" if "flash" in word or re.fullmatch(r"fa\d", word) else "sdpa"
+
+
+def read_attention(
+    reader: ConfigReader, name: str, default: str | None = None, convert: Callable[[Any], str] = attention
+) -> None:
+    """Read the key that becomes transformers' `attn_implementation`."""
+    reader.read("train.attention", name, default=default, convert=convert)
+    reader.spell_as("train.attention", name, _ATTENTION)
+    _require_matching(reader, name, _ATTENTION_PACKAGES)
+
+
+def read_liger(reader: ConfigReader, *switches: str) -> None:
+    """Read the switches of Liger's kernels. A fix uses the first."""
+    reader.state_if_on("train.loss", "fused", *switches)
+    reader.require_if_on(dict.fromkeys(switches, "liger_kernel"))
+    reader.spell_choices("train.loss", {"fused": {switches[0]: True}})
+
+
+def read_quantization(reader: ConfigReader, name: str, bits: int) -> None:
+    """Record a base model under adapters that is quantized to so many bits, if any."""
+    if 0 < bits <= 8:
+        reader.state("model.method", "qlora", name)
+        reader.state("model.quant_bits", 8 if bits > 4 else 4, name)
+        reader.leave_out(unmodelled.PACKED_BASE, bits < 4)
+
+
+def read_bitsandbytes(reader: ConfigReader) -> None:
+    """Read `load_in_4bit` and `load_in_8bit`."""
+    if name := reader.first_on("load_in_4bit", "load_in_8bit"):
+        read_quantization(reader, name, 4 if name == "load_in_4bit" else 8)
+
+
+def autocast_changes(reader: ConfigReader, kind: str) -> dict[str, bool]:
+    """Return the changes that leave `bf16` or `fp16` on alone, as the Trainer refuses both together."""
+    return {kind: True, **reader.turning_off("fp16" if kind == "bf16" else "bf16")}
 
 
 def _full_shard(job: Job) -> Changes | None:
@@ -71,56 +158,79 @@ def _full_shard(job: Job) -> Changes | None:
 
 
 def read_sharding(
-    draft: Draft, to_fsdp: Callable[[Job], Changes | None] = _full_shard, config_is_enough: bool = False
+    reader: ConfigReader, to_fsdp: Callable[[Job], Changes | None] = _full_shard, is_axolotl: bool = False
 ) -> bool:
-    """Reads `deepspeed` and `fsdp`; says whether FSDP is on. `to_fsdp` turns it on."""
+    """Read `deepspeed` and `fsdp`, and say whether FSDP is on. `to_fsdp` gives the changes that turn it on.
+
+    axolotl needs only `fsdp_config` for it, and leaves no choice to accelerate's config.
+    """
 
     def engine(value: str, job: Job) -> Changes | None:
         if job.train.strategy == "fsdp":
             return to_fsdp(job) if job.train.offload == "none" else None
-        return {"deepspeed": deepspeed.new_config(job)} if job.train.offload != "all" else None
+        if job.train.offload == "all" or uses_fsdp:  # the Trainer refuses DeepSpeed beside FSDP
+            return None
+        return {"deepspeed": deepspeed.new_config(job)}
 
-    draft.spell("train.strategy", engine)
-    draft.spell("train.offload", engine)
-    if deepspeed.follow(draft, "deepspeed"):
-        if draft.value("train.strategy") == "zero3":  # the model is built already partitioned
-            draft.state("model.load", "direct", "deepspeed", "framework")
+    options = reader.word("fsdp")
+    uses_fsdp = options not in ("", "false") or (is_axolotl and reader.tree.is_section("fsdp_config"))
+    reader.spell("train.strategy", engine)
+    reader.spell("train.offload", engine)
+    if deepspeed.follow(reader, "deepspeed"):
+        if reader.value("train.strategy") == "zero3":  # the model is built already partitioned
+            reader.state("model.load", "direct", "deepspeed", "framework")
         return False
-    options = draft.word("fsdp")
-    has_config = draft.tree.is_section("fsdp_config")
-    if options in ("", "false") and not (has_config and config_is_enough):
-        return False
-    draft.state("train.strategy", "ddp" if "no_shard" in options else "fsdp", "fsdp" if options else "fsdp_config")
+    if uses_fsdp:
+        _read_fsdp(reader, options)
+    elif is_axolotl:
+        reader.assume_all(accelerate.UNSHARDED)
+    else:
+        reader.state_if_on("train.grad_scaler", True, "fp16")
+        accelerate.assume_unless_configured(reader, accelerate.UNSHARDED)
+    return uses_fsdp
+
+
+def _read_fsdp(reader: ConfigReader, options: str) -> None:
+    reader.state("train.strategy", "fsdp", "fsdp" if options else "fsdp_config")
     if "offload" in options:
-        draft.state("train.offload", "all", "fsdp")
-        draft.spell_choices(
-            "train.offload", {"none": {"fsdp": [word for word in options.split() if word != "offload"]}}
-        )
-    fsdp.read_section(_fsdp_config(draft), options)
-    return True
+        reader.state("train.offload", "all", "fsdp")
+        without = " ".join(word for word in options.split() if word != "offload")
+        is_list = isinstance(reader.tree.get("fsdp"), list)
+        reader.spell_choices("train.offload", {"none": {"fsdp": without.split() if is_list else without}})
+    fsdp.read_section(_fsdp_config(reader), options)
+    reader.assume_all({"train.offload": "none", "train.save": "gathered"})
 
 
-def _fsdp_config(draft: Draft) -> Draft:
-    if path := draft.text("fsdp_config"):
+def _fsdp_config(reader: ConfigReader) -> ConfigReader:
+    if path := reader.text("fsdp_config"):
         try:
-            return draft.on(references.open_tree(path, draft.tree.file))
+            return reader.on(references.open_tree(path, reader.scope))
         except InputError as error:
-            draft.notes.append(Note(f"{draft.tree.source('fsdp_config')}: {error}", "check the path"))
-            draft.doubts.append("fsdp_config")
-    return draft.on(draft.tree.section("fsdp_config"))
+            reader.notes.append(Note(f"{reader.source('fsdp_config')}: {error}", "check the path", is_undecided=True))
+            reader.doubts.append("fsdp_config")
+    return reader.section("fsdp_config")
 
 
-def upcast_when(draft: Draft, adds_copies: Callable[[Job], bool] = lambda job: job.train.strategy != "ddp") -> None:
-    """FSDP and DeepSpeed give 16-bit weights an fp32 copy. Another file or a fix may be what turns them on."""
+def _is_sharded(job: Job) -> bool:
+    return job.train.strategy != "ddp"
 
-    def is_upcast(job: Job) -> bool:
-        return job.model.method == "full" and job.train.autocast and adds_copies(job)
 
-    def settle(job: Job, _: object) -> str:
-        return job.train.precision.replace("-true", "-mixed") if is_upcast(job) else job.train.precision
+def upcast_when(reader: ConfigReader, adds_copies: Callable[[Job], bool] = _is_sharded) -> None:
+    """Give 16-bit weights the fp32 copy that FSDP and DeepSpeed add. Another file or a fix may turn them on."""
+    own = reader.settings.get("train.precision")
 
-    draft.revise("train.precision", settle)
-    if spelling := draft.spellings.get("train.precision"):
-        draft.spellings["train.precision"] = lambda value, job: (
+    def upcast(job: Job, machine: Machine) -> dict[str, Setting]:
+        current = job.settings["train.precision"]
+        is_upcast = job.model.method == "full" and job.train.autocast and adds_copies(job)
+        if not own or current.source != own.source or not is_upcast:
+            return {}
+        # The type that the weights were loaded in no longer matters, so a doubt about it ends here.
+        is_sure = all(map(job.is_certain, ("train.strategy", "train.autocast")))
+        origin = "stated" if is_sure and current.origin == "guessed" else current.origin
+        return {"train.precision": Setting(current.value.replace("-true", "-mixed"), origin, current.source)}
+
+    reader.rules.append(upcast)
+    if spelling := reader.spellings.get("train.precision"):
+        reader.spellings["train.precision"] = lambda value, job: (
             None if value.endswith("-true") and adds_copies(job) else spelling(value, job)
         )

@@ -3,107 +3,212 @@
 import re
 
 from preflight.job.dialects import guessing, trainer
-from preflight.job.dialects.toolkit import unmodelled, words
-from preflight.job.dialects.toolkit.draft import Draft, Table
+from preflight.job.dialects.recognise import imports
+from preflight.job.dialects.toolkit import objectives, unmodelled, words
+from preflight.job.dialects.toolkit.reader import Changes, ConfigReader, Table
+from preflight.records.spec import Origin
 
-TRL_MAX_LENGTH = 1024
+MAX_LENGTH = 1024
+PROMPT_LENGTH = 512  # what older releases cut a prompt to; newer ones leave it to the data
+COMPLETION_LENGTH = 512
 
-_KEYS: Table = {
-    "model.path": ("model_name_or_path", None),
-    "train.activation_checkpointing": ("gradient_checkpointing", None),  # on in TRL, off in transformers
-}
 _LORA: Table = {
     "model.lora_rank": ("lora_r", 16),
     "model.lora_dropout": ("lora_dropout", 0.05),
     "model.lora_targets": ("lora_target_modules", None),
+    "model.saved_modules": ("lora_modules_to_save", None),
     "model.double_quant": ("use_bnb_nested_quant", False),
 }
 _SCRIPT_KEYS = (
-    *("model.path", "model.method", "model.lora_rank", "train.attention", "train.precision"),
-    *("dataset.path", "dataset.cache", "loader.num_workers"),
+    *("model.path", "model.method", "model.lora_rank", "model.lora_targets", "model.device_map"),
+    *("train.attention", "train.precision", "dataset.path", "dataset.cache", "loader.num_workers"),
 )
-_ADAPTER_WORDS = r"lora|peft|adapter|quant|bit|freeze|frozen|tune_|trainable"
+_ADAPTER_WORDS = r"lora|peft|adapter|quant|bit|freeze|frozen|trainable"
+_TRL_KEYS = ("use_peft", "dataset_mixer", "dataset_mixture", "packing", "num_generations", "dataset_num_proc", "beta")
+_OBJECTIVE_KEYS = {  # only these trainers have them
+    "distill": ("teacher_model_name_or_path",),
+    "ppo": ("num_ppo_epochs", "sft_model_path"),
+    "grpo": ("num_generations", "reward_funcs", "use_vllm", "reward_model_path"),
+    "kto": ("desirable_weight", "undesirable_weight"),
+    "orpo": ("cpo_alpha", "simpo_gamma"),
+    "dpo": ("beta", "max_prompt_length", "precompute_ref_log_probs"),
+}
+_TUNED_PARTS = {
+    "vision": ("tune_mm_vision", True),
+    "projector": ("tune_mm_mlp", True),
+    "language": ("tune_mm_llm", True),
+}
 
 
-def read(draft: Draft) -> None:
-    draft.read_table(_KEYS)
-    trainer.read_arguments(draft)
-    _read_method(draft)
-    _read_length(draft)
-    _read_precision(draft)
-    draft.read("train.attention", "attn_implementation", convert=trainer.attention)
-    draft.spell_as("train.attention", "attn_implementation", trainer.ATTENTION)
-    if draft.word("loss_type") == "chunked_nll":
-        draft.state("train.loss", "chunked", "loss_type")
-    draft.state_if_on("train.loss", "fused", "use_liger_kernel", "use_liger")
-    draft.spell_choices("train.loss", {"fused": {"use_liger_kernel": True}})
-    if not draft.tree.has("dataloader_num_workers"):
-        del draft.settings["loader.num_workers"]  # the script may pass on a key of its own
-    guessing.guess(draft, _SCRIPT_KEYS)
-    draft.assume("loader.num_workers", 0)
-    trainer.read_sharding(draft)
-    trainer.upcast_when(draft)
-    _read_second_models(draft)
+def read(reader: ConfigReader) -> None:
+    """Read the arguments of a Trainer, with TRL's defaults where TRL takes them."""
+    tree = reader.tree
+    is_command = re.fullmatch(r"trl(\.scripts\.\w+)?|(.*/)?trl/scripts/\w+\.py", tree.call.program) is not None
+    is_trl = is_command or imports(tree, "trl")
+    if is_trl or tree.has(*_TRL_KEYS):
+        reader.assume("train.framework", "trl", "these are TRL's keys", "framework" if is_trl else "guessed")
+    # A script may be written for a release of TRL with other defaults, and may pass on values of its own.
+    trl_origin: Origin = "framework" if is_command else "default"
+    reader.read_table({"model.path": ("model_name_or_path", None)})
+    trainer.read_arguments(reader)
+    _read_checkpointing(reader, is_trl, trl_origin)
+    _read_method(reader, is_command, is_trl)
+    _read_objective(reader, is_trl)
+    _read_length(reader, trl_origin)
+    _read_precision(reader, is_trl, trl_origin)
+    _read_step(reader)
+    if not tree.first("dataloader_num_workers"):
+        del reader.settings["loader.num_workers"]  # the script may pass on a key of its own
+    guessing.guess(reader, _SCRIPT_KEYS)
+    reader.assume("loader.num_workers", 0)
+    if is_command:
+        reader.assume_all({"train.attention": "sdpa", "dataset.cache": "none"})
+    trainer.read_sharding(reader)
+    trainer.upcast_when(reader)
 
 
-def _read_method(draft: Draft) -> None:
-    tree = draft.tree
-    if draft.state_if_on("model.method", "lora", "use_peft"):
-        draft.state_if_on("model.method", "qlora", "load_in_4bit")
-        draft.leave_out(unmodelled.EIGHT_BIT_BASE, draft.switch("load_in_8bit"))
-        draft.read_table(_LORA)
-    elif draft.switch("use_peft") is False:
-        draft.state("model.method", "full", "use_peft")
+def _read_checkpointing(reader: ConfigReader, is_trl: bool, origin: Origin) -> None:
+    trainer.read_checkpointing(reader, default=None)
+    if is_trl:
+        reader.assume("train.activation_checkpointing", True, "TRL's default", origin)
+
+
+def _read_method(reader: ConfigReader, is_command: bool, is_trl: bool) -> None:
+    tree = reader.tree
+    if reader.state_if_on("model.method", "lora", "use_peft"):
+        trainer.read_bitsandbytes(reader)
+        reader.read_table(_LORA)
+    elif reader.switch("use_peft") is False:
+        reader.state("model.method", "full", "use_peft")
+    elif is_command:
+        reader.assume("model.method", "full")
     elif not any(re.search(_ADAPTER_WORDS, name) for name in tree.names()):
         # Any script can take these arguments, and add adapters in its code. Those of TRL and transformers do not.
-        is_stock = tree.has("model_name_or_path") and tree.has(
-            "dataset_name", "dataset_mixer", "dataset_mixture", "datasets"
-        )
-        draft.assume("model.method", "full", origin="framework" if is_stock else "default")
-    if tree.syntax != "flag" or tree.has("use_peft", "dataset_name"):  # any other script would refuse TRL's flags
-        choices = {"lora": {"use_peft": True}, "qlora": {"use_peft": True, "load_in_4bit": True}}
-        draft.spell_choices("model.method", choices)
+        names_data = tree.has("dataset_name", "dataset_mixer", "dataset_mixture", "datasets")
+        is_stock = tree.has("model_name_or_path") and names_data and not imports(tree, "peft")
+        reader.assume("model.method", "full", origin="framework" if is_stock else "default")
+    if tree.is_file or is_trl or tree.has("use_peft"):  # any other script would refuse TRL's flags
+        quantized = {"use_peft": True, "load_in_4bit": True, **reader.turning_off("load_in_8bit")}
+        reader.spell_choices("model.method", {"lora": {"use_peft": True}, "qlora": quantized})
+    objectives.read_frozen(reader, _TUNED_PARTS, freezes=False)
+    reader.state_if_on("model.frozen", ("vision", "language"), "tune_mm_mlp_adapter")
+    reader.leave_out(unmodelled.SEPARATE_TOWER, tree.has("vision_tower"))
 
 
-def _read_length(draft: Draft) -> None:
-    prompt, completion = draft.number("max_prompt_length") or 0, draft.number("max_completion_length") or 0
-    if draft.tree.first("max_length", "max_seq_length"):
-        draft.read_table({"train.seq_len": ("max_length max_seq_length", None)})
-    elif completion > 0:
-        draft.state("train.seq_len", max(prompt, 0) + completion, "max_completion_length")
-        draft.cannot_change("train.seq_len")
+def _read_objective(reader: ConfigReader, is_trl: bool) -> None:
+    tree = reader.tree
+    objectives.state_from_command(reader, is_sure=is_trl)
+    is_supervised = re.search(r"(\b|_)sft(\b|_)", f"{tree.call.subcommand} {tree.call.program.rpartition('/')[2]}")
+    if "train.objective" not in reader.settings and not is_supervised:
+        for objective, names in _OBJECTIVE_KEYS.items():
+            if name := next(filter(tree.has, names), None):
+                reader.state("train.objective", objective, name, "guessed" if objective == "dpo" else "stated")
+                break
+    objective = reader.value("train.objective")
+    reader.read("models.teacher", "teacher_model_name_or_path")
+    if objective in objectives.GENERATING:
+        reader.read("models.reward", "reward_model_path", "reward_model_name_or_path")
+        _read_generation(reader)
+    if objective == "ppo":
+        reader.read("models.critic", "reward_model_path")
+    if objective == "grpo" and not tree.has("reward_model_path") and not reader.word("beta").strip("0."):
+        reader.state("models.reference", "none", "beta", "stated" if tree.first("beta") else "guessed")
+    if reader.switch("precompute_ref_log_probs"):  # unless the script hands the trainer a reference model
+        reader.state("models.reference", "none", "precompute_ref_log_probs", "guessed")
+
+
+def _read_generation(reader: ConfigReader) -> None:
+    reader.read_table({"generation.group_size": ("num_generations", None)})
+    read_vllm(reader, 0.3)
+    reader.state_if_on("generation.sleeps", True, "vllm_enable_sleep_mode")
+    reader.spell_as("generation.sleeps", "vllm_enable_sleep_mode")
+    read_generation_batch(reader)
+
+
+def read_vllm(reader: ConfigReader, fraction: float, is_default: bool = False) -> None:
+    """Read where completions are generated. `fraction` is the framework's default share of the GPU."""
+    uses_vllm = reader.switch("use_vllm")
+    if uses_vllm is False or not (uses_vllm or is_default or reader.tree.first("vllm_mode")):
+        reader.assume("generation.engine", "transformers")
+        return
+    reader.require("vllm", "use_vllm")
+    reader.read_choice("generation.engine", "vllm_mode", {"colocate": "vllm", "server": "server"})
+    if host := reader.tree.first("vllm_server_host", "vllm_server_base_url", "vllm_device"):
+        reader.assume("generation.engine", "server", f"{host} is given")
+    reader.assume("generation.engine", "vllm", "the default of newer releases", "guessed")
+    reader.read_table({"generation.memory_fraction": ("vllm_gpu_memory_utilization", fraction)})
+
+
+def read_generation_batch(reader: ConfigReader) -> None:
+    """Read how many sequences a rank generates at once: those of an optimizer step, unless a key says otherwise."""
+    whole, steps = reader.count("generation_batch_size"), reader.count("steps_per_generation")
+    if whole:
+        reader.state("generation.batch_size", whole, "generation_batch_size")
+        reader.revise("generation.batch_size", lambda job, _: max(1, whole // job.world_size))
+        return
+    if steps:
+        reader.state("generation.batch_size", steps, "steps_per_generation")
+    reader.assume("generation.batch_size", 1)
+    reader.revise("generation.batch_size", lambda job, _: (job.train.batch_size or 1) * (steps or job.train.grad_accum))
+
+
+def _read_length(reader: ConfigReader, origin: Origin) -> None:
+    tree = reader.tree
+    completion = "max_completion_length max_new_tokens response_length"
+    generates = reader.value("train.objective") in objectives.GENERATING
+    if tree.first("max_length", "max_seq_length"):
+        reader.read_table({"train.seq_len": ("max_length max_seq_length", None)})
+    elif generates or tree.has("max_completion_length"):
+        prompt = reader.count("max_prompt_length") or PROMPT_LENGTH
+        objectives.read_lengths(reader, prompt, completion, COMPLETION_LENGTH)
     else:
-        guessing.guess(draft, ("train.seq_len",))
-        if "train.seq_len" not in draft.settings and not draft.tree.has("max_length"):
-            draft.assume("train.seq_len", TRL_MAX_LENGTH, "TRL's default", "default")
-            draft.spell_as("train.seq_len", "max_length")
-    draft.state_if_on("train.padded", True, "packing")
+        guessing.guess(reader, ("train.seq_len",))
+        if "train.seq_len" not in reader.settings and not tree.has("max_length"):
+            reader.assume("train.seq_len", MAX_LENGTH, "TRL's default", origin)
+        if "train.seq_len" not in reader.spellings:
+            reader.spell_as("train.seq_len", "max_length")
+    reader.state_if_on("train.padded", True, "packing")
+    if origin == "framework":
+        reader.assume("train.padded", False)
 
 
-def _read_precision(draft: Draft) -> None:
+def _read_precision(reader: ConfigReader, is_trl: bool, origin: Origin) -> None:
     """`bf16` turns autocast on. The weights' type is `dtype`; without it, it depends on the script."""
-    autocast = draft.first_on("bf16", "fp16")
-    name = draft.tree.first("dtype", "torch_dtype")
-    written = draft.word(name) if name else ""
+    autocast = reader.first_on("bf16", "fp16")
+    name = reader.tree.first("dtype", "torch_dtype", "model_init_kwargs.dtype", "model_init_kwargs.torch_dtype")
+    written = reader.word(name) if name else ""
     if autocast:
-        draft.state("train.autocast", True, autocast)
+        reader.state("train.autocast", True, autocast)
+    elif is_trl and reader.switch("bf16") is None:
+        reader.assume("train.autocast", True, "TRL's default", origin)
+    if name:
+        words.read_dtype(reader, name)
     if name and written == "auto":  # the checkpoint's own type
-        draft.state("train.precision", "bf16-true", name, "guessed")
+        reader.state("train.precision", "bf16-true", name, "guessed")
     elif name and written not in ("", "float32"):
-        draft.read("train.precision", name, convert=lambda dtype: words.pure(words.number_type(dtype)))
+        reader.read("train.precision", name, convert=words.pure_type)
     elif autocast:
-        draft.state("train.precision", words.mixed(autocast), autocast, "stated" if written else "guessed")
-    choices = {f"{kind}-mixed": {kind: True} for kind in ("bf16", "fp16")}
-    draft.spell_choices("train.precision", {**choices, "bf16-true": {"bf16": True, name or "dtype": "bfloat16"}})
+        is_sure = written or origin == "framework"
+        reader.state("train.precision", words.mixed(autocast), autocast, "stated" if is_sure else "guessed")
+    elif reader.value("train.autocast"):
+        reader.assume("train.precision", "bf16-mixed", "TRL's default", origin)
+    _spell_precision(reader, name or ("dtype" if is_trl or reader.tree.is_file else None))
 
 
-def _read_second_models(draft: Draft) -> None:
-    tree = draft.tree
-    if tree.has("teacher_model_name_or_path"):
-        draft.unmodelled.append(unmodelled.TEACHER)
-    elif tree.has("num_generations", "reward_funcs", "use_vllm", "reward_model_path"):
-        draft.unmodelled.append(unmodelled.GENERATION)
-    elif tree.has("beta", "max_prompt_length", "precompute_ref_log_probs"):
-        draft.unmodelled.append(unmodelled.PREFERENCE_PAIRS)
-    draft.leave_out(unmodelled.VISION, tree.has("vision_tower", "image_folder", "max_pixels"))
-    draft.leave_out(unmodelled.ACTIVATION_OFFLOAD, draft.switch("activation_offloading"))
+def _spell_precision(reader: ConfigReader, dtype: str | None) -> None:
+    """`dtype` is the key for the weights' type, where the script has one."""
+    in_fp32 = {dtype: "float32"} if dtype and reader.value("model.dtype") not in (None, "float32") else {}
+    choices: dict[str, Changes] = {
+        f"{kind}-mixed": {**trainer.autocast_changes(reader, kind), **in_fp32} for kind in ("bf16", "fp16")
+    }
+    if dtype:
+        choices["bf16-true"] = {**trainer.autocast_changes(reader, "bf16"), dtype: "bfloat16"}
+    reader.spell_choices("train.precision", choices)
+
+
+def _read_step(reader: ConfigReader) -> None:
+    trainer.read_attention(reader, "attn_implementation")
+    if reader.word("loss_type") == "chunked_nll":
+        reader.state("train.loss", "chunked", "loss_type")
+    trainer.read_liger(reader, "use_liger_kernel", "use_liger")
+    reader.state_if_on("train.activation_offload", True, "activation_offloading")

@@ -4,8 +4,9 @@ import pytest
 
 from preflight.fixes.writing import spell
 from preflight.inputs.documents import load_document
+from preflight.job.dialects.toolkit.arguments import overrides_of
 from preflight.job.dialects.toolkit.composition import compose
-from preflight.job.dialects.toolkit.tree import Tree, entries_of, laid_over, overrides_of
+from preflight.job.dialects.toolkit.tree import Tree, entries_of, laid_over
 from preflight.records.errors import InputError
 from tests.job.dialects.support import check, context, said, shown, write
 

@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from preflight.inputs import scalars
-from preflight.inputs.files import read_text
 from preflight.job.dialects.toolkit import references
-from preflight.job.dialects.toolkit.tree import COMMAND, Entry, Tree, laid_over, normal
+from preflight.job.dialects.toolkit.tree import Entry, Tree, laid_over, normal
+from preflight.job.scope import Scope
 from preflight.records.errors import InputError
 from preflight.records.spec import Note
 
@@ -40,21 +40,24 @@ class _Default(NamedTuple):
 
 
 def compose(tree: Tree) -> Composed:
-    """`tree` is the file that the user named, with the command's overrides laid over it."""
-    command = {name: entry for name, entry in tree.entries.items() if entry.file == COMMAND}
-    text = read_text(tree.file) if references.first_that(os.path.isfile, [tree.file]) else ""  # a pipe is spent
+    """Compose the file that the user named, which has the command's overrides laid over it."""
+    command = {name: entry for name, entry in tree.entries.items() if entry.is_from_command}
+    scope = references.within(tree.scope, "")
+    text = scope.read(tree.file)[1] if scope.find(tree.file) else ""  # a pipe is spent
     top = _Config(tree, _header(text), len(text))
-    roots = references.folders_above(tree.file)[: ROOT_LEVELS + 1]
+    roots = references.within(scope).beside(tree.file).folders[: ROOT_LEVELS + 1]
     choices: dict[str, Any] = {}
-    if top.header == "_global_" and (primary := _primary_above(roots)):  # an experiment: it only changes a primary
-        roots, top = [os.path.dirname(primary) or "."], _load(primary)
+    if top.header == "_global_" and (
+        primary := _primary_above(roots, scope)
+    ):  # an experiment: it only changes a primary
+        roots, top = (references.folder_of(primary),), _load(primary, scope)
         group, option = posixpath.split(os.path.relpath(tree.file, roots[0]).replace(os.sep, "/"))
         choices[group] = option
     for name, entry in list(command.items()):
         group = ".".join(entry.parts)
-        if references.first_that(os.path.isdir, [os.path.join(roots[0], group.partition("@")[0])]):
+        if entry.form == "word" and references.within(scope, roots[0]).find_folder(group.partition("@")[0]):
             choices[group] = command.pop(name).value
-    composer = _Composer(roots, top)
+    composer = _Composer(references.within(scope, *roots), top)
     entries = composer.entries(choices, [])
     if unused := [key for key in composer.choices if key not in composer.used]:  # as in `+experiment=fast`
         entries = composer.entries(choices, [_parse({key: composer.choices[key]}) for key in unused])
@@ -70,17 +73,17 @@ def _header(text: str) -> str | None:
     return None
 
 
-def _load(path: str) -> _Config:
-    text = read_text(path)
-    return _Config(references.tree_of(text, path), _header(text), len(text))
+def _load(path: str, scope: Scope) -> _Config:
+    text = references.within(scope, "").read(path)[1]
+    return _Config(references.tree_of(text, path, scope), _header(text), len(text))
 
 
-def _primary_above(folders: list[str]) -> str | None:
+def _primary_above(folders: tuple[str, ...], scope: Scope) -> str | None:
     for folder in folders[1:]:
         for name in _PRIMARY_NAMES:
-            if path := references.first_that(os.path.isfile, [os.path.join(folder, f"{name}.yaml")]):
+            if path := references.within(scope, folder).find(f"{name}.yaml"):
                 with suppress(InputError):
-                    if isinstance(_load(path).tree.get("defaults"), list):
+                    if isinstance(_load(path, scope).tree.get("defaults"), list):
                         return os.path.normpath(path)
     return None
 
@@ -104,23 +107,23 @@ def _package(written: str, parent: str, group: str) -> str:
 
 
 class _Composer:
-    def __init__(self, roots: list[str], top: _Config) -> None:
+    def __init__(self, roots: Scope, top: _Config) -> None:
         self._roots, self._top = roots, top
         self._loaded: dict[str, _Config] = {}
-        self._budget = references.Budget(top.tree.file)
+        self._budget = references.IncludeBudget(top.tree.file)
         self.choices: dict[str, Any] = {}  # by `_key`
         self.used: set[str] = set()
         self.notes: list[Note] = []
 
     def entries(self, choices: dict[str, Any], appended: list[_Default]) -> dict[str, Entry]:
-        self.choices, self._budget, self.notes = dict(choices), references.Budget(self._top.tree.file), []
+        self.choices, self._budget, self.notes = dict(choices), references.IncludeBudget(self._top.tree.file), []
         merged: dict[str, Entry] = {}
         for package, tree in reversed(list(self._backwards(self._top, "", "", (), appended))):
             parts = tuple(filter(None, package.split(".")))
             placed = [
                 entry._replace(parts=(*parts, *entry.parts))
                 for name, entry in tree.entries.items()
-                if name != "defaults" and entry.file != COMMAND
+                if name.partition(".")[0] != "defaults" and not entry.is_from_command
             ]
             named = {normal(".".join(entry.parts)): entry for entry in placed}
             merged = laid_over(merged, {n: e for n, e in named.items() if e.value != "???" or n not in merged})
@@ -164,24 +167,21 @@ class _Composer:
                 continue
             self._budget.spend(files=1)
             name = posixpath.join(group, re.sub(r"\.ya?ml$", "", scalars.text(option)))
-            places = [
-                os.path.normpath(os.path.join(root, name + end)) for root in self._roots for end in (".yaml", ".yml")
-            ]
-            if found := references.first_that(os.path.isfile, places):
+            if found := self._roots.find(f"{name}.yaml") or self._roots.find(f"{name}.yml"):
                 if found not in self._loaded:
-                    self._loaded[found] = _load(found)
+                    self._loaded[found] = _load(found, self._roots)
                 yield scalars.text(option), self._loaded[found]
             elif "optional" not in item.keywords:
                 self.notes.append(self._missing(group, scalars.text(option), beside))
 
     def _missing(self, group: str, option: str, beside: str) -> Note:
         if option == "???":
-            return Note(f"{beside}: {group} must be chosen", f"give your command after --, with its {group}=NAME")
+            fix = f"give your command after --, with its {group}=NAME"
+            return Note(f"{beside}: {group} must be chosen", fix, is_undecided=True)
         text = f"{beside}: the default {scalars.shown(posixpath.join(group, option))} is no file, so it was not read"
         # Without such a folder it is probably a schema that the script registers, or in an installed package.
-        is_typo = (
-            group and "$" not in option and references.first_that(os.path.isdir, [os.path.join(self._roots[0], group)])
-        )
+        root = references.within(self._roots, self._roots.folders[0])
+        is_typo = group and "$" not in option and root.find_folder(group)
         return Note(text, "check its name" if is_typo else "")
 
 

@@ -1,9 +1,13 @@
-"""OmegaConf's `${...}` references. No resolver of the user's is run, and a failed lookup loses one value."""
+"""OmegaConf's `${...}` references, and HyperPyYAML's.
 
-import os
+No resolver of the user's is run, and a failed lookup loses one value.
+"""
+
 import re
 from collections.abc import Callable
 from typing import Any
+
+from preflight.inputs.yaml_reader import ARITHMETIC
 
 MAX_LOOKUPS = 200  # for one value; this also ends cycles
 MAX_LENGTH = 4096
@@ -15,21 +19,22 @@ class _Unresolved(Exception):
     """Only the run can tell the value."""
 
 
-def interpolate(value: Any, name: str, written: Callable[[str], Any]) -> Any:
-    """`value` stands at the dotted `name`. `written` gives any other name's value, or raises KeyError."""
+def interpolate(value: Any, name: str, written: Callable[[str], Any], variable: Callable[[str], str | None]) -> Any:
+    """Follow the references in the value of `name`. `written` gives any other name's value, or raises KeyError."""
     if not isinstance(value, str):
         return value
     try:
-        value = _Resolver(written).value(value, name) if "${" in value else value
+        value = _Resolver(written, variable).value(value, name) if "${" in value else value
     except _Unresolved:
         return UNKNOWN
-    is_placeholder = isinstance(value, str) and re.search(r"^\?\?\?$|\$[A-Za-z_{(]|<[\w .-]{1,80}>|\{\{", value)
+    is_placeholder = isinstance(value, str) and re.search(r"^\?\?\?$|\$[\w{(@]|<[\w .-]{1,80}>|\{\{", value)
     return UNKNOWN if is_placeholder else value
 
 
 class _Resolver:
-    def __init__(self, written: Callable[[str], Any]) -> None:
+    def __init__(self, written: Callable[[str], Any], variable: Callable[[str], str | None]) -> None:
         self._written = written
+        self._variable = variable
         self._lookups = 0
 
     def value(self, text: Any, name: str) -> Any:
@@ -53,17 +58,19 @@ class _Resolver:
             if not colon:
                 return self._follow(reference, name)
             if resolver in ("oc.env", "env"):
-                return os.environ[first]
+                return self._of_environment(first)
             if resolver == "oc.select":
                 return self._follow(first, name)
-        except (KeyError, UnicodeError):
+        except KeyError:
             if fallback:
                 return fallback[0]
-        if resolver == "oc.decode":
-            return first
-        if reference == "hydra:runtime.cwd":
-            return "."
-        raise _Unresolved
+        return _computed(resolver, arguments.strip().strip("'\""))
+
+    def _of_environment(self, name: str) -> str:
+        value = self._variable(name)
+        if value is None:
+            raise KeyError(name)
+        return value
 
     def _follow(self, reference: str, name: str) -> Any:
         """Each leading dot goes up one level from `name`."""
@@ -71,3 +78,19 @@ class _Resolver:
         if levels := len(reference) - len(target):
             target = ".".join([*name.split(".")[:-levels], target])
         return self.value(self._written(target), target)
+
+
+def _computed(resolver: str, argument: str) -> Any:
+    """Resolvers that look nothing up. `eval` is no part of OmegaConf, but its manual shows how to register it."""
+    if resolver == "oc.decode":
+        return argument
+    if (resolver, argument) == ("hydra", "runtime.cwd"):
+        return "."
+    if resolver in (ARITHMETIC, "eval"):
+        from preflight.inputs.python_reader import calculate
+
+        if (number := calculate(argument)) is not None:
+            return number
+    if resolver == ARITHMETIC:  # `!ref <folder>/<name>` is a path
+        return argument
+    raise _Unresolved

@@ -2,78 +2,86 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from preflight.inputs.scalars import is_empty
-from preflight.inputs.yaml_reader import read_yaml
 from preflight.job.dialects.toolkit.interpolation import interpolate
+from preflight.job.invocation import Invocation
+from preflight.job.scope import Scope
 from preflight.records.errors import InputError
 from preflight.records.source import Source
 
 MAX_KEYS = 20_000
+MAX_LIST_SECTIONS = 16  # items of one list whose keys are read
 MAX_NAME_PARTS = 24
 MAX_NAME_LENGTH = 300  # a longer or deeper dotted name is data, not a setting
-COMMAND = "the command"  # the `file` of an override
+
+# In a file; as `--name value`, `--name` or `name=value` in the command; or as the default in the script's parser.
+Form = Literal["file", "flag", "switch", "word", "script"]
+COMMAND_FORMS = ("flag", "switch", "word")
 
 
 class Entry(NamedTuple):
+    """One value, as it was written."""
+
     value: Any
-    parts: tuple[str, ...]  # the keys that lead to it, as they were written
+    parts: tuple[str, ...]  # the keys that lead to it
     file: str
+    form: Form = "file"
+
+    @property
+    def is_from_command(self) -> bool:
+        return self.form in COMMAND_FORMS
+
+    @property
+    def precedence(self) -> int:
+        """Lowest for the layer that wins: the command, then a file, then the script's default."""
+        if self.is_from_command:
+            return 0
+        return 2 if self.form == "script" else 1
 
 
 def normal(name: str) -> str:
-    """Letter case and dashes do not count, nor does jsonargparse's `init_args`, which its flags may leave out."""
+    """Return a name without letter case, dashes or jsonargparse's `init_args`, which its flags may leave out."""
     return name.strip().lower().replace("-", "_").replace("init_args.", "")
 
 
-def entries_of(data: Mapping[str, Any], file: str, parts: tuple[str, ...] = ()) -> dict[str, Entry]:
+def entries_of(
+    data: Mapping[str, Any], file: str, parts: tuple[str, ...] = (), form: Form = "file"
+) -> dict[str, Entry]:
+    """Flatten nested sections. A list is one entry, and the sections in it are also named by their index."""
     entries: dict[str, Entry] = {}
-    for count, entry in enumerate(_leaves(data, file, parts, 0)):
+    for count, (keys, value) in enumerate(_leaves(data, parts, 0)):
         if count == MAX_KEYS:
             raise InputError(f"{file}: this is not a training config: it holds over {MAX_KEYS:,} keys")
-        if (name := normal(".".join(entry.parts))).count(".") < MAX_NAME_PARTS:
-            entries[name] = entry
+        name = normal(".".join(keys))
+        if name.count(".") < MAX_NAME_PARTS:
+            entries[name] = Entry(value, keys, file, form)
     return entries
 
 
-def _leaves(data: Mapping[str, Any], file: str, parts: tuple[str, ...], length: int) -> Iterator[Entry]:
+def _leaves(data: Mapping[str, Any], parts: tuple[str, ...], length: int) -> Iterator[tuple[tuple[str, ...], Any]]:
     for key, value in data.items():
-        if length + len(key) > MAX_NAME_LENGTH:
+        inner_length = length + len(key) + 1
+        if inner_length > MAX_NAME_LENGTH:
             continue
         if isinstance(value, Mapping) and value:
-            yield from _leaves(value, file, (*parts, key), length + len(key) + 1)
-        else:
-            yield Entry(value, (*parts, key), file)
-
-
-def overrides_of(words: Iterable[str]) -> dict[str, Entry]:
-    """`key=value` words, with Hydra's `+key=value` and `~key`."""
-    entries: dict[str, Entry] = {}
-    for word in words:
-        name, equals, text = word.partition("=")
-        if word.startswith("~") or equals:
-            value = None if word.startswith("~") else typed(text)
-            *parents, last = name.lstrip("+~-").split(".")
-            entries |= entries_of({last: value}, COMMAND, tuple(parents))
-    return entries
-
-
-def typed(text: str) -> Any:
-    """A word of a command as the value that it spells."""
-    try:
-        return next(iter(read_yaml(text)[0]), None)
-    except ValueError:
-        return text
+            yield from _leaves(value, (*parts, key), inner_length)
+            continue
+        yield (*parts, key), value
+        if isinstance(value, list):
+            sections = {str(at): item for at, item in enumerate(value[:MAX_LIST_SECTIONS]) if isinstance(item, Mapping)}
+            yield from _leaves(sections, (*parts, key), inner_length)
 
 
 def laid_over(earlier: Mapping[str, Entry], later: Mapping[str, Entry]) -> dict[str, Entry]:
-    """Later values win, and a null removes the whole section of that name."""
-    emptied = {name for name, entry in later.items() if entry.value is None}
-    kept = {name: entry for name, entry in earlier.items() if not emptied or emptied.isdisjoint(_parents(name))}
+    """Merge two layers. Later values win; a null, a list or mmengine's `_delete_` replaces a whole section."""
+    replaced = {name for name, entry in later.items() if entry.value is None or isinstance(entry.value, list)}
+    replaced |= {name.removesuffix("._delete_") for name in later if name.endswith("._delete_")}
+    kept = {name: entry for name, entry in earlier.items() if not replaced or replaced.isdisjoint(_parents(name))}
     return kept | dict(later)
 
 
@@ -84,10 +92,14 @@ def _parents(name: str) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Tree:
+    """The keys of a config with the command's laid over them, and the script's defaults under them."""
+
     entries: Mapping[str, Entry]
-    file: str
-    syntax: str  # how a fix is written: yaml, json, toml, flag (`--key value`) or word (`key=value`)
-    command_syntax: str = "flag"  # the same for a key that the command overrides
+    file: str  # or the program, where the command holds the whole config
+    syntax: str  # how a new key is written: a file's format, or one of `lines.COMMAND_SYNTAXES`
+    scope: Scope = field(default_factory=Scope)
+    call: Invocation = field(default_factory=lambda: Invocation(program=""))
+    defaults: Mapping[str, Entry] = field(default_factory=dict)
     is_referenced: bool = False  # another file names it, so a fix must say where it goes
     prefix: str = ""
 
@@ -95,32 +107,43 @@ class Tree:
     def _sections(self) -> set[str]:
         return {parent for name in self.entries for parent in _parents(name)}
 
+    @property
+    def is_file(self) -> bool:
+        return any(entry.form == "file" for entry in self.entries.values())
+
     def section(self, name: str) -> Tree:
+        """Return the same tree with names that start inside a section."""
         return replace(self, prefix=f"{self.prefix}{name}.") if name else self
 
     def names(self) -> list[str]:
+        """Return the names in this section, the script's defaults last."""
         prefix = normal(self.prefix)
-        return [name[len(prefix) :] for name in self.entries if name.startswith(prefix)]
+        return [name[len(prefix) :] for name in {**self.entries, **self.defaults} if name.startswith(prefix)]
 
     def entry(self, name: str) -> Entry | None:
-        return self.entries.get(normal(self.prefix + name))
+        """Return what is written under a name, or else the script's default."""
+        whole = normal(self.prefix + name)
+        return self.entries.get(whole) or self.defaults.get(whole)
 
     def is_section(self, name: str) -> bool:
+        """Say whether keys stand under this name."""
         return normal(self.prefix + name) in self._sections
 
     def has(self, *names: str) -> bool:
-        """Whether any of them is a key, even an empty one."""
-        return any(self.entry(name) or self.is_section(name) for name in names)
+        """Say whether the user wrote any of these keys, even an empty one."""
+        return any(normal(self.prefix + name) in self.entries or self.is_section(name) for name in names)
 
     def first(self, *names: str) -> str | None:
-        """The first that holds a value, though one that the command overrides goes before all."""
+        """Return the first name that holds a value, in the layer that wins."""
         given = {name: entry for name in names if (entry := self.entry(name)) and self.get(name) is not None}
-        return min(given, key=lambda name: given[name].file != COMMAND, default=None)
+        return min(given, key=lambda name: given[name].precedence, default=None)
 
     def get(self, name: str) -> Any:
-        """The value with its references followed: None if there is none, UNKNOWN if only the run can tell."""
+        """Return a value with its references followed: None if there is none, UNKNOWN if only the run can tell."""
         entry = self.entry(name)
-        value = entry and interpolate(entry.value, normal(self.prefix + name), self._written)
+        if entry is None:
+            return None
+        value = interpolate(entry.value, normal(self.prefix + name), self._written, self.scope.variable)
         is_null = is_empty(value) or value in ({}, [], "None", "null")
         return None if is_null else value
 
@@ -128,9 +151,13 @@ class Tree:
         return self.entries[normal(name)].value
 
     def source(self, name: str) -> Source:
-        """`train.yaml: data.batch_size`"""
-        entry = self.entry(name) or Entry(None, (self.prefix + name,), self.file)
+        """Return where a key is written, or would be."""
+        entry = self.entry(name)
+        if entry is None:
+            return Source("config" if self.is_file else "command", self.prefix + name, self.file)
         written = ".".join(entry.parts)
-        if self.syntax == "flag":
-            return Source("command", f"--{written}", entry.file)
-        return Source("command" if entry.file == COMMAND else "config", written, entry.file)
+        if entry.form == "file":
+            return Source("config", written, entry.file)
+        if entry.form == "script":
+            return Source("script", written, entry.file, remark="its default")
+        return Source("command", written if entry.form == "word" else f"--{written}", entry.file)
