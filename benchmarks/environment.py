@@ -1,4 +1,7 @@
-"""What reading a Python environment costs: `python -m benchmarks.environment [PYTHON]`. Linux only."""
+"""What reading a Python environment costs: `python -m benchmarks.environment [PYTHON [PACKAGE...]]`. Linux only.
+
+The packages are those that the job's script would import.
+"""
 
 import os
 import statistics
@@ -9,6 +12,7 @@ from collections import Counter
 from preflight.machine.software import probe_software
 from preflight.machine.system_files import read_table
 from preflight.machine.target import Target
+from preflight.records.script import ScriptFacts
 from preflight.records.spec import JobSpec
 from preflight.records.units import size_text
 
@@ -16,11 +20,13 @@ RUNS = 9
 
 
 def main() -> None:
-    target = Target(JobSpec(), dict(os.environ), sys.argv[1] if sys.argv[1:] else sys.executable)
+    python, *imported = sys.argv[1:] or [sys.executable]
+    spec = JobSpec(script=ScriptFacts(tuple(imported))) if imported else JobSpec()
+    target = Target(spec, dict(os.environ), python)
     seconds = []
     for _ in range(RUNS):
         start = time.process_time()
-        python, torch, extensions, _ = probe_software(target)
+        machine = probe_software(target)
         seconds.append(time.process_time() - start)
     before, events = read_table("/proc/self/io"), Counter()
     sys.addaudithook(
@@ -29,7 +35,7 @@ def main() -> None:
     probe_software(target)
     files, folders = events["open"], events["os.scandir"]
     read = read_table("/proc/self/io")["rchar"] - before["rchar"]
-    print(f"Python {python.version}, torch {torch.version}, extensions {[one.name for one in extensions or ()]}")
+    print(f"Python {machine.python.version}, torch {machine.torch.version}, {len(machine.packages or ())} packages")
     print(f"CPU: {seconds[0] * 1000:.0f} ms at first, a median of {statistics.median(seconds) * 1000:.0f} ms")
     print(f"{files} files opened, {folders} folders listed, {size_text(read)} read")
 

@@ -1,12 +1,9 @@
-"""What the operating system allows the job, apart from memory: files, processes, CPUs and disk."""
+"""What the operating system allows the job, apart from memory: files, processes and CPUs."""
 
 import math
-import posixpath
-import shlex
 from collections.abc import Iterator
 
 from preflight import Context, Fix, Result, check
-from preflight.records.host import Disk
 from preflight.records.units import UNLIMITED, GiB, plural, size_text
 
 # Descriptors in one rank. Those of a worker and of a tensor are measured (torch 2.13); the rest are allowances.
@@ -22,7 +19,6 @@ TASKS_PER_WORKER = 4
 LEAST_TASKS_PER_WORKER = 3  # itself, its queue's feeder, and the rank's feeder of the queue to it
 
 RDMA_LOCKED_MEMORY = GiB  # NVIDIA asks for no limit at all; below this, registering buffers is known to fail
-NEARLY_FULL = GiB
 
 _LIMIT_LINES = {
     "open files": {"docker": "docker run --ulimit nofile={value} ...", "shell": "ulimit -n {value}"},
@@ -36,19 +32,19 @@ def limits_are_high_enough(ctx: Context) -> Iterator[Result]:
     """The limits on open files, locked memory and processes are high enough."""
     limits = ctx.machine.limits
     problems = [*_open_files(ctx), *_locked_memory(ctx), *_processes(ctx), *_address_space(ctx)]
-    known = [
-        limits.open_files is not None and f"{_count(limits.open_files)} open files",
-        limits.locked_memory is not None and f"{size_text(limits.locked_memory)} locked memory",
-        limits.processes not in (None, UNLIMITED) and f"{limits.processes:,} processes",
-    ]
+    known = []
+    if limits.open_files is not None:
+        known.append(f"{_count(limits.open_files)} open files")
+    if limits.locked_memory is not None:
+        known.append(f"{size_text(limits.locked_memory)} locked memory")
+    if limits.processes not in (None, UNLIMITED):
+        known.append(f"{limits.processes:,} processes")
     if problems:
         yield from problems
+    elif known:
+        yield Result.ok(", ".join(known))
     else:
-        yield (
-            Result.ok(", ".join(text for text in known if text))
-            if any(known)
-            else Result.skip("the limits are unknown")
-        )
+        yield Result.skip("the limits are unknown")
 
 
 def _count(limit: int) -> str:
@@ -65,23 +61,25 @@ def _open_files(ctx: Context) -> Iterator[Result]:
     job, loader = ctx.job, ctx.job.loader
     limit, hard = ctx.machine.limits.open_files, ctx.machine.limits.open_files_hard
     need = FILES_PER_RANK + loader.num_workers * (FILES_PER_WORKER + loader.prefetch_factor * TENSORS_PER_BATCH)
-    need += FILES_PER_NCCL_PEER * job.launch.nproc * job.uses_nccl
+    if job.uses_nccl:
+        need += FILES_PER_NCCL_PEER * job.launch.nproc
     if limit is None or need <= limit:
         return
-    # A script may lift its own limit up to the hard one, and NCCL does.
-    dies = hard is not None and FILES_PER_WORKER * loader.num_workers > hard and job.is_certain("loader.num_workers")
     wanted = max(ROOMY_OPEN_FILES, 2 * need)
     if hard is None or hard >= need:
         fix = _raise(ctx, "open files", min(wanted, hard or wanted))
     else:
         fix = _raise(ctx, "open files", wanted, f"the hard one is {hard:,}, so set nofile in /etc/security/limits.conf")
-    batches = f"{plural(loader.num_workers, 'worker')} × {loader.prefetch_factor} queued batches"
-    yield (Result.fail if dies else Result.warn)(
-        f"a rank may need {need:,} open files; the limit is {limit:,}",
-        fix,
-        details=[f"{batches}, and each tensor in them holds one"] if loader.num_workers else [],
-        subject="open_files",
-    )
+    summary = f"a rank may need {need:,} open files; the limit is {limit:,}"
+    details = []
+    if loader.num_workers:
+        batches = f"{plural(loader.num_workers, 'worker')} × {loader.prefetch_factor} queued batches"
+        details.append(f"{batches}, and each tensor in them holds one")
+    # A script may lift its own limit up to the hard one, and NCCL does.
+    if hard is not None and FILES_PER_WORKER * loader.num_workers > hard:
+        yield Result.fail(summary, fix, details=details, subject="open_files", rests_on=["loader.num_workers"])
+    else:
+        yield Result.warn(summary, fix, details=details, subject="open_files")
 
 
 def _locked_memory(ctx: Context) -> Iterator[Result]:
@@ -104,14 +102,15 @@ def _processes(ctx: Context) -> Iterator[Result]:
     need = ranks * (TASKS_PER_RANK + workers * TASKS_PER_WORKER)
     if limit is None or need <= limit or job.inside_rank:  # there, the job's own are already subtracted
         return
-    certain = all(map(job.is_certain, ("launch.nproc", "loader.num_workers"))) and not ctx.machine.is_snapshot
-    dies = job.is_described and certain and ranks * (1 + workers * LEAST_TASKS_PER_WORKER) > limit
-    yield (Result.fail if dies else Result.warn)(
-        f"may need {need:,} processes and threads; {limit:,} are allowed",
-        _raise(ctx, "processes", max(4096, 2 * need), "a cgroup's is pids.max, or systemd's TasksMax"),
-        details=[f"{plural(ranks, 'rank')} × ({TASKS_PER_RANK} + {plural(workers, 'worker')} × {TASKS_PER_WORKER})"],
-        subject="processes",
-    )
+    summary = f"may need {need:,} processes and threads; {limit:,} are allowed"
+    fix = _raise(ctx, "processes", max(4096, 2 * need), "a cgroup's is pids.max, or systemd's TasksMax")
+    details = [f"{plural(ranks, 'rank')} × ({TASKS_PER_RANK} + {plural(workers, 'worker')} × {TASKS_PER_WORKER})"]
+    least = ranks * (1 + workers * LEAST_TASKS_PER_WORKER)
+    if least > limit and job.is_described and not ctx.machine.is_snapshot:
+        rests_on = ["launch.nproc", "loader.num_workers"]
+        yield Result.fail(summary, fix, details=details, subject="processes", rests_on=rests_on)
+    else:
+        yield Result.warn(summary, fix, details=details, subject="processes")
 
 
 def _address_space(ctx: Context) -> Iterator[Result]:
@@ -136,7 +135,8 @@ def enough_cpus(ctx: Context) -> Result:
         return Result.skip("the CPUs are unknown" if job.is_described else "no job was given")
     ranks = 1 if job.inside_rank else job.launch.nproc  # a running rank may be bound to its own share
     workers, whole = job.loader.num_workers, math.ceil(cpus)
-    share, there = max(whole // ranks, 1), f"{cpus:.4g} CPU{'s' * (cpus != 1)}"
+    share = max(whole // ranks, 1)
+    there = "1 CPU" if cpus == 1 else f"{cpus:.4g} CPUs"
     used = plural(ranks, "rank") + (f" × {plural(workers, 'worker')}" if workers else "")
     if ranks * max(workers, 1) > whole:
         fewer = Fix(f"use {plural(share, 'worker')} per rank", set={"loader.num_workers": share})
@@ -173,55 +173,3 @@ def _more_cpus(ctx: Context, count: int) -> Fix:
         "slurm": f"#SBATCH --cpus-per-task={per_task}",
     }
     return Fix(f"give the job {count} CPUs, or launch fewer ranks", paste=lines.get(ctx.machine.runtime or "", ""))
-
-
-@check("system.disk")
-def room_for_checkpoints(ctx: Context) -> Result:
-    """There is room for checkpoints where they will be written."""
-    job, checkpoint = ctx.job, ctx.estimates.checkpoint
-    folder = job.train.output_dir or "."
-    where = folder if job.train.output_dir else "the working directory"
-    disk = None if "://" in folder else _disk_of(folder, ctx.machine.disks or ())
-    if disk and disk.path is None and disk.free is None and job.train.output_dir:
-        return Result.warn(f"{where} does not answer", "mend its mount, or write checkpoints to another disk")
-    if disk is None or disk.free is None:
-        size = f"; a checkpoint takes {size_text(checkpoint.expected)}" if checkpoint else ""
-        return Result.skip(f"the room in {where} is unknown{size}")
-    elsewhere = Fix("write checkpoints to another disk")
-    if disk.writable is False and job.train.output_dir:
-        fix = Fix("look at its owner and mount", paste=f"namei -l -- {shlex.quote(folder)}")
-        return Result.warn(f"{where} cannot be written", [elsewhere, fix])
-    free = f"{size_text(disk.free)} free in {where}"
-    if checkpoint is None and disk.free < NEARLY_FULL:
-        return Result.warn(f"only {free}", "free some room, or write checkpoints to another disk")
-    if checkpoint is None and job.is_described:
-        return Result.skip(f"{free}; a checkpoint's size is unknown")
-    if checkpoint is None:
-        return Result.ok(free)
-
-    kept = job.train.keep_checkpoints
-    count = kept + 1 if kept else 1  # the oldest goes only when the new one is whole
-    need = count * checkpoint.expected
-    summary = f"{plural(count, 'checkpoint')} of {size_text(checkpoint.expected)}; {free}"
-    details = [term.arithmetic for term in checkpoint.terms]
-    details += [f"{kept} kept, and one more while it is written"] if kept else []
-    if need <= disk.free:
-        return Result.ok(summary, details=details)
-    fixes = [Fix(f"free {size_text(need - disk.free)} on {disk.path or 'that disk'}"), elsewhere]
-    if kept and (fewer := disk.free // max(checkpoint.expected, 1) - 1) > 0:
-        fixes.insert(0, Fix(f"keep {plural(fewer, 'checkpoint')}", set={"train.keep_checkpoints": fewer}))
-    sure = job.train.output_dir and job.is_certain("train.output_dir") and not ctx.machine.is_snapshot
-    dies = sure and checkpoint.low // job.launch.nnodes > disk.free  # each node may write only its own shards
-    return (Result.fail if dies else Result.warn)(summary, fixes, details=details)
-
-
-def _disk_of(folder: str, disks: tuple[Disk, ...]) -> Disk | None:
-    """The disk that was probed for this folder, or else the deepest mount above it."""
-    if probed := next((disk for disk in disks if disk.folder == folder), None):
-        return probed
-    path = posixpath.normpath(folder)
-    above = [disk for disk in disks if disk.path and f"{path}/".startswith(disk.path.rstrip("/") + "/")]
-    if not above and not path.startswith(("/", "~")):
-        above = [disk for disk in disks if "." in (disk.folder, disk.path)]
-    deepest = max(above, key=lambda disk: len(disk.path or ""), default=None)
-    return deepest and deepest._replace(writable=None)

@@ -21,7 +21,7 @@ def torch_has_code(ctx: Context) -> Result:
         return Result.skip("the GPUs' compute capability is unknown" if targets else "torch's targets are unknown")
     code = Code("torch", targets, torch.cuda)
     return (
-        code.cannot_run(ctx, install_torch(ctx), is_needed=True)
+        code.cannot_run(ctx, install_torch(ctx), reasons=())
         or code.needs_compiling(ctx, install_torch(ctx))
         or Result.ok(f"torch has code for compute capability {', '.join(present)}", details=[code.built_for])
     )

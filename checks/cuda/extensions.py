@@ -3,93 +3,129 @@
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from preflight import Context, Fix, Result, check
+from preflight.records.needs import needs_of
 from preflight.records.software import Extension
-from preflight.records.versions import release
+from preflight.records.versions import release, satisfies
 
 from . import tinycudann
-from .code import Code
-from .installs import COMPANIONS, install_companion, name_the_interpreter, pip
-from .stakes import capabilities, in_use, knows_software, listed, model, verdict, why_no_gpus
+from .code import Code, Reasons, fatal_if
+from .installs import COMPANIONS, install_companion, name_the_interpreter, pip, update_driver
+from .stakes import capabilities, in_use, listed, model, why_no_gpus
+from .support import FLOORS, package_of, required_extensions, unsupported_gpus
 from .targets import Support, shown, targets_of
+
+TORCHVISION_NEEDS_ITS_BINARY = ">=0.17"  # older ones only warn at import
 
 # Importing these loads no binary, or survives a broken one.
 _LOAD_LATER = ("apex", "bitsandbytes", "deepspeed", "detectron2", "mmcv", "pytorch3d", "torchao", "xformers")
-TORCHVISION_NEEDS_ITS_BINARY = (0, 17)  # older ones only warn at import
+# These can do nothing on a GPU without their kernels. Others have a slower way, or kernels that few jobs call.
+_ONLY_KERNELS = ("bitsandbytes", "flash_attn", "flash_attn_interface", "vllm")
+_OPTIONAL_KERNELS = ("torchao",)  # it looks at torch and the GPU before it loads or calls any
+
+
+class Use(NamedTuple):
+    """What a job does with an extension."""
+
+    is_named: bool  # it imports, implies or requires it
+    loads: Reasons = None  # it cannot start without the binary
+    calls: Reasons = None  # it runs the kernels
 
 
 @check("cuda.extensions")
 def extensions_run(ctx: Context) -> Iterator[Result]:
     """Built extensions hold code for these GPUs, and link against this torch."""
+    unsupported = {finding.subject: finding for finding in _unsupported(ctx)}
+    yield from unsupported.values()
     extensions = ctx.machine.extensions
     if extensions is None or ctx.machine.torch.installed is False:
         yield Result.skip("the installed extensions are unknown")
         return
-    names = {extension.name for extension in extensions}
-    findings = [_absent(ctx, name) for name in required(ctx) if name not in names]
-    findings += [_judge(ctx, extension) for extension in extensions]
+    names = {name for extension in extensions for name in (extension.name, package_of(extension))}
+    findings = [_absent(ctx, name) for name in required_extensions(ctx) if name not in names]
+    findings += [_judge(ctx, extension) for extension in extensions if package_of(extension) not in unsupported]
     if fine := [finding.subject or "" for finding in findings if finding.status == "pass"]:
         verb = "suits" if len(set(fine)) == 1 else "suit"
-        yield Result.ok(
-            f"{listed(fine, 2)} {verb} this torch" + " and GPU" * bool(ctx.machine.torch.cuda and in_use(ctx))
-        )
+        what = "this torch and GPU" if ctx.machine.torch.cuda and in_use(ctx) else "this torch"
+        yield Result.ok(f"{listed(fine, 2)} {verb} {what}")
     yield from findings or [Result.skip("no CUDA extension is installed")]
 
 
-def required(ctx: Context) -> list[str]:
-    return list(dict.fromkeys(name.partition(".")[0] for name in ctx.job.requires.extensions))
+def _use_of(ctx: Context, extension: Extension) -> Use:
+    package = package_of(extension)
+    if {extension.name, package} & {*required_extensions(ctx)}:
+        return Use(True, ("requires.extensions",), ("requires.extensions",))
+    needs = [need for need in needs_of(ctx.job.spec, ctx.job.value) if need.name in (extension.name, package)]
+    for need in needs:
+        if need.is_implied and need.is_sure and package in _ONLY_KERNELS:
+            return Use(True, need.rests_on, need.rests_on)
+    if package in _LOAD_LATER or all(need.is_implied for need in needs):
+        return Use(is_named=bool(needs))
+    if package == "torchvision" and satisfies(extension.version, TORCHVISION_NEEDS_ITS_BINARY) is False:
+        return Use(is_named=True)
+    return Use(True, loads=(), calls=None if package in COMPANIONS else ())  # most of their users call no kernel
 
 
-def _is_required(ctx: Context, name: str) -> bool:
-    return name in required(ctx) and ctx.job.is_certain("requires.extensions")
-
-
-def _is_imported(ctx: Context, name: str) -> bool:
-    script = ctx.job.spec.script
-    return script is not None and name in script.imports
-
-
-def _is_loaded(ctx: Context, extension: Extension) -> bool:
-    """Whether the job cannot start without its binary."""
-    name = extension.name or ""
-    survives = name == "torchvision" and () < release(extension.version) < TORCHVISION_NEEDS_ITS_BINARY
-    return _is_required(ctx, name) or (_is_imported(ctx, name) and name not in _LOAD_LATER and not survives)
-
-
-def _is_called(ctx: Context, name: str) -> bool:
-    """Whether the job runs its kernels. Most scripts that import torchvision call none."""
-    return _is_required(ctx, name) or (_is_imported(ctx, name) and name not in _LOAD_LATER + COMPANIONS)
+def _unsupported(ctx: Context) -> Iterator[Result]:
+    """A package that leaves a GPU out by design. The surest reason to need it comes last."""
+    needs = [need for need in needs_of(ctx.job.spec, ctx.job.value) if need.is_sure and not why_no_gpus(ctx)]
+    for need in sorted(needs, key=lambda need: need.is_implied):
+        hit = unsupported_gpus(ctx, need.name)
+        if not hit.gpus:
+            continue
+        least, gpu = FLOORS[need.name].capability, hit.gpus[0][1]
+        fixes = [Fix(f"do without {need.name}, or use a GPU of capability {least} or later")]
+        if need.is_implied and need.name.startswith("flash_attn"):
+            fixes = [Fix("use torch's own attention", set={"train.attention": "sdpa"})]
+        summary = f"{need.name} does not support the {model(gpu)}"
+        details = [need.reason, f"it needs compute capability {least}, however it is built; this is {gpu.capability}"]
+        if need.is_implied and hit.is_certain:
+            yield Result.fail(summary, fixes, details=details, subject=need.name, rests_on=need.rests_on)
+        else:
+            yield Result.warn(summary, fixes, details=details, subject=need.name)
 
 
 def _absent(ctx: Context, name: str) -> Result:
     fixes = [Fix(f"install {name} in the job's environment"), *name_the_interpreter(ctx)]
     if ctx.machine.is_snapshot:  # taken without this job, it lists nothing that is built at launch or beside a script
-        return Result.warn(f"{name} is not in the snapshot", fixes, subject=name)
-    is_fatal = _is_required(ctx, name) and knows_software(ctx)
-    return verdict(is_fatal)(f"the job needs {name}, which is not installed", fixes, subject=name)
+        return Result.undecided(f"{name} is not in the snapshot", fixes, subject=name)
+    summary = f"the job needs {name}, which is not installed"
+    return Result.fail(summary, fixes, subject=name, rests_on=["requires.extensions", "machine.python"])
 
 
 def _judge(ctx: Context, extension: Extension) -> Result:
-    name = extension.name or "an extension"
-    finding = _unlinked(ctx, extension, name) or _on_the_gpus(ctx, extension, name)
+    name, use = extension.name or "an extension", _use_of(ctx, extension)
+    finding = _unlinked(ctx, extension, name, use) or _on_the_gpus(ctx, extension, name, use)
     if finding.status in ("pass", "skip"):
         finding = _other_runtime(ctx, extension, name) or finding
-    if finding.status == "warn" and ctx.job.is_described and name not in required(ctx) and not _is_imported(ctx, name):
+    if finding.status == "warn" and use.calls is None and _is_optional(extension):
+        finding = Result.skip(f"{name}'s kernels are optional", details=[finding.summary])
+    if finding.status == "warn" and ctx.job.is_described and not use.is_named:
         ignore = Fix("if the job does not use it, say so", paste=f"--ignore {shlex.quote(f'cuda.extensions:{name}')}")
         finding = replace(finding, fixes=(*finding.fixes, ignore))
     return replace(finding, subject=name)
 
 
-def _unlinked(ctx: Context, extension: Extension, name: str) -> Result | None:
+def _is_optional(extension: Extension) -> bool:
+    """Code that is only for single GPUs, such as `sm_90a`, is a fast path that its package picks at run time."""
+    if extension.name in _OPTIONAL_KERNELS:
+        return True
+    targets = targets_of(extension.archs or ())
+    return bool(targets and all(target.suffix for target in targets) and not extension.missing_symbols)
+
+
+def _unlinked(ctx: Context, extension: Extension, name: str, use: Use) -> Result | None:
     if not extension.missing_symbols:
         return None
-    may_escape = extension.partly_links or extension.jit  # torch builds again if it notices that its headers changed
-    return verdict(_is_loaded(ctx, extension) and knows_software(ctx) and not may_escape)(
+    finding = Result.warn(
         f"{name} was built for another torch",
         [_rebuild(ctx, extension), *name_the_interpreter(ctx)],
         details=[f"loading it dies with: undefined symbol: {extension.missing_symbols[0]}"],
     )
+    may_escape = extension.partly_links or extension.jit  # torch builds again if it notices that its headers changed
+    return finding if may_escape else fatal_if(use.loads, finding)
 
 
 def _other_runtime(ctx: Context, extension: Extension, name: str) -> Result | None:
@@ -103,40 +139,57 @@ def _other_runtime(ctx: Context, extension: Extension, name: str) -> Result | No
     )
 
 
-def _on_the_gpus(ctx: Context, extension: Extension, name: str) -> Result:
+def _on_the_gpus(ctx: Context, extension: Extension, name: str, use: Use) -> Result:
     targets = None if extension.archs is None else targets_of(extension.archs)
-    reason = why_no_gpus(ctx) or (None if capabilities(in_use(ctx)) else "the GPUs' compute capability is unknown")
     if targets is None:
         return Result.skip(f"{name} is built at launch" if extension.source_only else f"{name}'s targets are unknown")
-    if not targets and not reason and name in required(ctx):
-        effect = "its build found no GPU or no nvcc, and compiled only the CPU code"
-        return Result.warn(f"{name} was built without CUDA", _rebuild(ctx, extension), details=[effect])
-    if not targets or reason:
-        if extension.missing_symbols == ():
-            return Result.ok(f"{name} links against this torch")
-        return Result.skip(reason or f"{name} has no GPU code")
-    code = Code(name, targets, extension.ptx_needs)
+    reason = why_no_gpus(ctx)
+    if not reason and not capabilities(in_use(ctx)):
+        reason = "the GPUs' compute capability is unknown"
+    if not targets and not reason and use.calls:
+        return _without_cuda(ctx, extension, name, use)
+    if targets and not reason:
+        return _judge_code(ctx, extension, Code(name, targets, extension.ptx_needs), use)
+    if extension.missing_symbols == ():
+        return Result.ok(f"{name} links against this torch")
+    return Result.skip(reason or f"{name} has no GPU code")
+
+
+def _without_cuda(ctx: Context, extension: Extension, name: str, use: Use) -> Result:
+    effect = "its build found no GPU or no nvcc, and compiled only the CPU code"
+    finding = Result.warn(f"{name} was built without CUDA", _rebuild(ctx, extension), details=[effect])
+    return fatal_if(use.calls, finding) if package_of(extension) in _ONLY_KERNELS else finding
+
+
+def _judge_code(ctx: Context, extension: Extension, code: Code, use: Use) -> Result:
     # A build in torch's cache is compiled again when its flags change, as they do on another GPU.
-    is_needed = _is_called(ctx, name) and not extension.jit
-    if builds := tinycudann.builds(extension, targets):
-        finding = tinycudann.judge(ctx, code, builds, is_needed)
+    reasons = None if extension.jit else use.calls
+    if builds := tinycudann.builds(extension, code.targets):
+        finding = tinycudann.judge(ctx, code, builds, reasons)
     else:
         fixes = [_rebuild(ctx, extension)]
-        finding = code.cannot_run(ctx, fixes, is_needed)
-        if not finding and (name in required(ctx) or _is_called(ctx, name)):
+        finding = code.cannot_run(ctx, fixes, reasons)
+        if not finding and use.calls is not None:
             finding = _partly_built(ctx, extension, code, fixes) or code.needs_compiling(ctx, fixes)
-    return finding or Result.ok(f"{name} runs on these GPUs", details=[code.built_for])
+    return finding or Result.ok(f"{code.name} runs on these GPUs", details=[code.built_for])
 
 
 def _partly_built(ctx: Context, extension: Extension, code: Code, fixes: list[Fix]) -> Result | None:
-    """Judges the targets of most of its files. Files for one GPU alone, such as `9.0a`, are chosen at run time."""
+    """Judge the targets of most of its files. Files for one GPU alone, such as `9.0a`, are chosen at run time."""
     groups = sorted(extension.groups or (), key=lambda group: -(group.files or 0))
     each = (targets_of(group.archs or ()) or [] for group in groups)
-    usual = next((targets for targets in each if not all(target.suffix for target in targets)), None)
-    if not usual or not (gpus := code._replace(targets=usual).hit(ctx, Support.NONE, Support.PTX_TOO_NEW).gpus):
+    usual = code._replace(targets=next((one for one in each if not all(target.suffix for target in one)), []))
+    if not usual.targets:
         return None
-    effect = f"most of its files are built only for {shown(usual)}; a kernel from one of those ends the job"
-    return Result.warn(f"parts of {code.name} have no code for the {model(gpus[0][1])}", fixes, details=[effect])
+    built_for = f"many of its files are built only for {shown(usual.targets)}"
+    if gpus := usual.hit(ctx, Support.NONE).gpus:
+        details = [f"{built_for}; a kernel from one of those ends the job"]
+        return Result.warn(f"parts of {code.name} have no code for the {model(gpus[0][1])}", fixes, details=details)
+    if usual.hit(ctx, Support.PTX_TOO_NEW).gpus:
+        details = [f"{built_for}, and only a driver for CUDA {code.ptx_from} can compile that PTX"]
+        fixes = [update_driver(ctx, code.ptx_from), *fixes]
+        return Result.warn(f"parts of {code.name} need a newer driver", fixes, details=details)
+    return None
 
 
 def _rebuild(ctx: Context, extension: Extension) -> Fix:
@@ -153,5 +206,8 @@ def _rebuild(ctx: Context, extension: Extension) -> Fix:
         return Fix("upgrade it", paste=f"{pip(ctx)} install --upgrade --no-deps bitsandbytes")
     present = ";".join(capabilities(in_use(ctx)))
     setting = f'export TORCH_CUDA_ARCH_LIST="{present}"\n' if present else ""
-    install = f"{pip(ctx)} install --force-reinstall --no-deps --no-cache-dir --no-build-isolation PATH/TO/SOURCE"
-    return Fix("rebuild it from its source, without any old `build` folder", paste=f"{setting}{install}")
+    install = f"{pip(ctx)} install --force-reinstall --no-deps --no-cache-dir --no-build-isolation"
+    if package_of(extension) == "flash_attn":  # left alone, it downloads the wheel that it takes to be right
+        paste = f"FLASH_ATTENTION_FORCE_BUILD=TRUE {install} flash-attn"
+        return Fix("build it for this torch, or install a release that has a wheel for it", paste=paste)
+    return Fix("rebuild it from its source, without any old `build` folder", paste=f"{setting}{install} PATH/TO/SOURCE")

@@ -1,5 +1,6 @@
 """Can extensions be built at launch?"""
 
+import posixpath
 import re
 import shlex
 from collections.abc import Iterator
@@ -7,16 +8,18 @@ from collections.abc import Iterator
 from preflight import Context, Fix, Result, check
 from preflight.records.software import Jit, Lock
 from preflight.records.units import plural
-from preflight.records.versions import release
+from preflight.records.versions import satisfies
 
-from .extensions import required
-from .stakes import capabilities, in_use, knows_software, listed, variable, verdict, why_no_gpus
-from .targets import Support, number_of, support, targets_of
+from .builds import Build, builds_of, missing_tools, other_major_version, unfit_nvcc, unsupported_by_nvcc
+from .code import fatal_if
+from .stakes import capabilities, in_use, listed, variable
+from .support import required_extensions
+from .targets import Support, support, targets_of
 
 ARCH_LIST = "TORCH_CUDA_ARCH_LIST"
-LOCKS_ARE_ADVISORY = (2, 14, 1)  # from this torch on, a leftover lock file blocks nothing
+LOCKS_ARE_ADVISORY = ">=2.14.1"  # in such a torch, a leftover lock file blocks nothing
 LONGEST_BUILD_SECONDS = 3600  # a younger lock may belong to a build on another node that shares the folder
-KNOWS_BLACKWELL = (2, 6)
+KNOWS_BLACKWELL = ">=2.6"
 
 # From torch.utils.cpp_extension, in its order: longer names first.
 _FAMILIES = {
@@ -25,55 +28,59 @@ _FAMILIES = {
     "Ampere+Tegra": "8.7", "Ampere": "8.0;8.6+PTX", "Ada": "8.9+PTX", "Hopper": "9.0+PTX",
     "Blackwell+Tegra": "11.0", "Blackwell": "10.0;10.3;12.0;12.1+PTX", "Rubin": "10.7+PTX",
 }  # fmt: skip
-_FIRST_TOOLKIT = {80: "11.0", 86: "11.1", 89: "11.8", 90: "11.8", 100: "12.8", 103: "12.9", 120: "12.8", 121: "12.9"}
-_OLDEST_GPU = {12: 50, 13: 75}  # that each major version of nvcc compiles for
-_PACKAGES = {"cc": "gcc", "c++": "g++", "ninja": "ninja-build"}
 
 
 @check("cuda.jit")
 def builds_can_run(ctx: Context) -> Iterator[Result]:
-    """Extensions can be built at launch: no stale lock, a suitable nvcc, a valid TORCH_CUDA_ARCH_LIST."""
-    jit = ctx.machine.jit or Jit()
-    builder = _what_builds(ctx)
-    problems = [*_locks(ctx, jit.locks or ()), *_arch_list(ctx), *_missing_tools(ctx, jit, builder)]
-    unfit = _unfit_nvcc(ctx, jit.nvcc)
-    if unfit and (builder or any(extension.jit for extension in ctx.machine.extensions or ())):
-        toolkit = f"the CUDA {ctx.machine.torch.cuda} toolkit" if ctx.machine.torch.cuda else "another toolkit"
-        problems.append(Result.warn(unfit, f"install {toolkit}, and point CUDA_HOME at it", subject="nvcc"))
-    if problems:
-        yield from problems
-    elif ctx.machine.jit is None:
-        yield Result.skip("the build tools are unknown")
-    elif not ctx.machine.torch.cuda:
-        yield Result.skip("there is no CUDA build of torch")
-    elif jit.nvcc and not unfit:
-        yield Result.ok(f"nvcc {jit.nvcc} suits torch, and no build is locked")
-    else:
-        yield Result.skip("no nvcc suits this torch; we saw nothing that needs it", details=[unfit] if unfit else [])
+    """What is compiled at launch can be: the tools are there, nvcc suits torch, and no stale lock is in the way."""
+    jit, builds = ctx.machine.jit or Jit(), builds_of(ctx)
+    problems = [*_locks(ctx, jit.locks or (), builds), *_arch_list(ctx), *missing_tools(ctx, jit, builds)]
+    if unfit := unfit_nvcc(ctx, jit.nvcc, [*builds, *_built_before(ctx, builds)]):
+        problems.append(unfit)
+    yield from problems or [_without_problems(ctx, builds)]
 
 
-def _what_builds(ctx: Context) -> str | None:
-    """What in the job runs nvcc. A script's own call of `cpp_extension.load` is not seen."""
-    if ctx.job.uses_cuda:
-        sources = [one.name for one in ctx.machine.extensions or () if one.source_only and one.name in required(ctx)]
-        return next(iter(sources), None)
-    return None
+def _built_before(ctx: Context, builds: list[Build]) -> list[Build]:
+    """What lies in torch's cache was built by some job, and this may be the one."""
+    known = {build.folder for build in builds}
+    names = [one.name or "" for one in ctx.machine.extensions or () if one.jit and one.name not in known]
+    return [Build(name, (), wants_torchs_nvcc=True, has_kernels=True) for name in names]
 
 
-def _locks(ctx: Context, locks: tuple[Lock, ...]) -> Iterator[Result]:
-    if release(ctx.machine.torch.version) >= LOCKS_ARE_ADVISORY:
+def _without_problems(ctx: Context, builds: list[Build]) -> Result:
+    jit = ctx.machine.jit
+    if jit is None:
+        return Result.skip("the build tools are unknown")
+    unfit = other_major_version(ctx, jit.nvcc) or unsupported_by_nvcc(ctx, jit.nvcc)
+    if ctx.machine.torch.cuda and jit.nvcc and not unfit:
+        return Result.ok(f"nvcc {jit.nvcc} suits torch, and no build is locked")
+    if builds and jit.tools is not None and not any("nvcc" in build.tools for build in builds):
+        return Result.ok("the compilers that the job needs are there")
+    if not ctx.machine.torch.cuda:
+        return Result.skip("there is no CUDA build of torch")
+    if "nvcc" in (jit.tools or ()) and not jit.nvcc:
+        return Result.skip("nvcc's version is unknown")
+    return Result.skip("no nvcc suits this torch; we saw nothing that needs it", details=[unfit] if unfit else [])
+
+
+def _locks(ctx: Context, locks: tuple[Lock, ...], builds: list[Build]) -> Iterator[Result]:
+    if satisfies(ctx.machine.torch.version, LOCKS_ARE_ADVISORY):
         return
+    reasons = {build.folder: build.reasons for build in builds}
+    reasons |= dict.fromkeys(required_extensions(ctx), ("requires.extensions",))
     for path, age in locks:
-        name = (path or "").rpartition("/")[0].rpartition("/")[2] or "an extension"
-        is_needed = name in required(ctx) and ctx.job.is_certain("requires.extensions")
-        is_stale = (age or 0) > LONGEST_BUILD_SECONDS and not ctx.machine.is_snapshot
-        held = "no process here holds it" + ("" if age is None else f", and it is {_age(age)} old")
-        yield verdict(is_needed and is_stale and knows_software(ctx))(
+        name = posixpath.basename(posixpath.dirname(path or "")) or "an extension"
+        held = "no process here holds it"
+        if age is not None:
+            held += f", and it is {_age(age)} old"
+        finding = Result.warn(
             f"a stale lock blocks the build of {name}",
             Fix("delete it, unless another node is building", paste=f"rm {shlex.quote(path)}" if path else ""),
             details=[held, "torch waits for it without a word and without a time limit"],
             subject=name,
         )
+        is_stale = (age or 0) > LONGEST_BUILD_SECONDS and not ctx.machine.is_snapshot
+        yield fatal_if(reasons.get(name), finding) if is_stale else finding
 
 
 def _age(seconds: int) -> str:
@@ -93,8 +100,8 @@ def _arch_list(ctx: Context) -> Iterator[Result]:
         expanded = expanded.replace(family, archs)
     items = expanded.split(";")
     invalid = [item for item in items if not re.fullmatch(r"[1-9][0-9]?\.[0-9]a?(\+PTX)?", item)]
-    if () < release(ctx.machine.torch.version) < KNOWS_BLACKWELL:
-        invalid += [item for item in items if release(item) >= (10,)]
+    if satisfies(ctx.machine.torch.version, KNOWS_BLACKWELL) is False:
+        invalid += [item for item in items if re.match(r"\d\d\.", item)]
     if invalid:
         yield Result.warn(
             f"torch refuses {invalid[0][:20]!r} in {ARCH_LIST}",
@@ -114,31 +121,3 @@ def _arch_list(ctx: Context) -> Iterator[Result]:
             details=[f"what is built with {ARCH_LIST}={text} does not run here"],
             subject=ARCH_LIST,
         )
-
-
-def _missing_tools(ctx: Context, jit: Jit, builder: str | None) -> Iterator[Result]:
-    train = ctx.job.train
-    needs = dict.fromkeys(("nvcc", "ninja", "c++"), builder) if builder else {}
-    if train.strategy.startswith("zero") and train.offload != "none":
-        needs = dict.fromkeys(("ninja", "c++"), "DeepSpeed's CPU optimizer") | needs
-    if train.compile:
-        needs.setdefault("cc" if ctx.job.uses_cuda else "c++", "torch.compile")
-    for tool, user in needs.items():
-        if jit.tools is not None and tool not in jit.tools and not (tool == "nvcc" and jit.nvcc):
-            fix = Fix("install the CUDA toolkit of torch's version, and point CUDA_HOME at it")
-            if tool in _PACKAGES:
-                fix = Fix(f"install {_PACKAGES[tool]}", paste=f"sudo apt-get install {_PACKAGES[tool]}")
-            yield Result.warn(f"{user} needs {tool}, which is not there", fix, subject=tool)
-
-
-def _unfit_nvcc(ctx: Context, nvcc: str | None) -> str | None:
-    version, torch = release(nvcc)[:2], ctx.machine.torch.cuda
-    if not version:
-        return None
-    if release(torch) and release(torch)[0] != version[0]:
-        return f"nvcc is {nvcc}, and torch is built with {torch}"
-    for capability in [] if why_no_gpus(ctx) else capabilities(in_use(ctx)):
-        number = number_of(capability)
-        if version < release(_FIRST_TOOLKIT.get(number)) or number < _OLDEST_GPU.get(version[0], 0):
-            return f"nvcc {nvcc} cannot build for capability {capability}"
-    return None

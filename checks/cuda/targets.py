@@ -21,6 +21,8 @@ _BRANCHES = {
 
 
 class Support(IntEnum):
+    """How well some code runs on a GPU."""
+
     NONE = 0
     PTX_TOO_NEW = 1  # there is only PTX, and the driver is too old to compile it
     PTX = 2  # the driver compiles it at the first start
@@ -28,43 +30,48 @@ class Support(IntEnum):
     UNKNOWN = 4  # last, so that it is never taken for a fault
 
 
-class Target(NamedTuple):
+class Arch(NamedTuple):
+    """One target of a compiler: machine code or PTX for a compute capability."""
+
     is_ptx: bool
     number: int  # 86 for 8.6
     suffix: str  # `a`: this capability alone. `f`: this family alone
 
 
-def targets_of(archs: Iterable[str]) -> list[Target] | None:
-    """From `sm_86` and `compute_90`, or `8.6` and `9.0+PTX`. None when one is spelt in any other way."""
+def targets_of(archs: Iterable[str]) -> list[Arch] | None:
+    """Parse `sm_86` and `compute_90`, or `8.6` and `9.0+PTX`. None when one is spelt in any other way."""
     targets = []
     for arch in archs:
         match = re.fullmatch(r"(sm_|compute_)?(\d{1,2})\.?(\d)([af]?)(\+ptx)?", arch.strip().lower())
         if not match:
             return None
-        target = Target(match[1] == "compute_", int(match[2] + match[3]), match[4])
-        targets += [target, target._replace(is_ptx=True)] if match[5] else [target]
+        target = Arch(match[1] == "compute_", int(match[2] + match[3]), match[4])
+        targets.append(target)
+        if match[5]:
+            targets.append(target._replace(is_ptx=True))
     return targets
 
 
 def number_of(capability: str) -> int:
+    """Return 86 for `8.6`."""
     return int(capability.replace(".", ""))
 
 
 def driver_cuda(driver: Driver) -> str | None:
-    """The newest CUDA that the driver supports. A machine file may state only the driver's own version."""
+    """Return the newest CUDA that the driver supports. A machine file may state only the driver's own version."""
     if driver.cuda or not release(driver.version):
         return driver.cuda
     return next((cuda for branch, cuda in _BRANCHES.items() if release(driver.version)[0] >= branch), None)
 
 
 def first_branch(cuda: str | None) -> str:
-    """`570 or later`: the drivers that support this CUDA version in full."""
+    """Name the drivers that support this CUDA version in full: `570 or later`."""
     branches = [branch for branch, version in _BRANCHES.items() if release(version) >= release(cuda)[:2]]
     return f"{min(branches)} or later" if branches else f"one for CUDA {cuda}"
 
 
-def support(targets: Iterable[Target], capability: str | None, built_with: str | None, driver: Driver) -> Support:
-    """`built_with` is the CUDA version that the code's PTX comes from."""
+def support(targets: Iterable[Arch], capability: str | None, built_with: str | None, driver: Driver) -> Support:
+    """Say how code runs on a GPU. `built_with` is the CUDA version that the code's PTX comes from."""
     if not capability:
         return Support.UNKNOWN
     toolkit, present = release(built_with)[:2], release(driver_cuda(driver))[:2]
@@ -77,7 +84,7 @@ def support(targets: Iterable[Target], capability: str | None, built_with: str |
     return Support.PTX_TOO_NEW if too_new else Support.PTX
 
 
-def _runs(target: Target, device: int, toolkit: tuple[int, ...]) -> bool:
+def _runs(target: Arch, device: int, toolkit: tuple[int, ...]) -> bool:
     code, device = _RENAMED.get(target.number, target.number), _RENAMED.get(device, device)
     if code == device:
         return True
@@ -90,10 +97,10 @@ def _runs(target: Target, device: int, toolkit: tuple[int, ...]) -> bool:
     return code // 10 == device // 10
 
 
-def shown(targets: Iterable[Target]) -> str:
-    """As TORCH_CUDA_ARCH_LIST spells them: `7.5 8.0 9.0+PTX`."""
+def shown(targets: Iterable[Arch]) -> str:
+    """Spell targets as TORCH_CUDA_ARCH_LIST does: `7.5 8.0 9.0+PTX`."""
     has_ptx: dict[str, bool] = {}
     for target in sorted(targets, key=lambda target: target.number):
         name = f"{target.number // 10}.{target.number % 10}{target.suffix}"
         has_ptx[name] = has_ptx.get(name, False) or target.is_ptx
-    return " ".join(name + "+PTX" * ptx for name, ptx in has_ptx.items())
+    return " ".join(f"{name}+PTX" if ptx else name for name, ptx in has_ptx.items())

@@ -4,10 +4,10 @@ from preflight import Context, Fix, Result
 from preflight.records.gpu import order_is_certain
 from preflight.records.software import Extension
 
-from .code import Code
+from .code import Code, Reasons, fatal_if
 from .installs import pip
-from .stakes import capabilities, knows_software, listed, verdict, visible
-from .targets import Target, number_of
+from .stakes import capabilities, listed, visible
+from .targets import Arch, number_of
 
 NAME = "tinycudann"
 LAST_WITHOUT_FUSED_MLP = 70
@@ -17,8 +17,8 @@ _SOURCE = "git+https://github.com/NVlabs/tiny-cuda-nn/#subdirectory=bindings/tor
 _TRIED = (120, 101, 100, 90, 89, 87, 86, 80, 75, 72, 70, 62, 61, 60, 53, 52, 50, 37, 35, 30, 21, 20)
 
 
-def builds(extension: Extension, targets: list[Target]) -> list[int]:
-    """Empty up to version 1.5, which has one binary and no choice. A hand-written machine file gives only targets."""
+def builds(extension: Extension, targets: list[Arch]) -> list[int]:
+    """List its builds. None up to version 1.5, which has no choice; a hand-written machine file gives only targets."""
     if extension.name != NAME:
         return []
     if extension.builds or extension.path:
@@ -26,19 +26,21 @@ def builds(extension: Extension, targets: list[Target]) -> list[int]:
     return [target.number for target in targets]
 
 
-def judge(ctx: Context, code: Code, available: list[int], is_needed: bool) -> Result | None:
+def judge(ctx: Context, code: Code, available: list[int], reasons: Reasons) -> Result | None:
+    """Judge the one build that it would import."""
     wanted = number_of(capabilities(visible(ctx))[0])  # the oldest visible GPU, whether or not a rank runs there
     chosen = max((one for one in available if one == wanted or (one < wanted and one in _TRIED)), default=None)
     if chosen is None:
-        gpus, env = ctx.machine.gpus or (), ctx.machine.env or {}
-        sees_it = len(visible(ctx)) == len(gpus) or order_is_certain(gpus, env)
-        return verdict(is_needed and sees_it and knows_software(ctx))(
+        finding = Result.warn(
             f"{NAME} is built for {listed(map(str, sorted(available)))}; the GPU is {wanted}",
             rebuild(ctx),
             details=['importing it dies with "Could not find compatible tinycudann extension"'],
         )
+        gpus, env = ctx.machine.gpus or (), ctx.machine.env or {}
+        sees_that_gpu = len(visible(ctx)) == len(gpus) or order_is_certain(gpus, env)
+        return fatal_if(reasons, finding) if sees_that_gpu else finding
     code = code._replace(targets=[target for target in code.targets if target.number == chosen] or code.targets)
-    if (broken := code.cannot_run(ctx, [rebuild(ctx)], is_needed)) or chosen == wanted:
+    if (broken := code.cannot_run(ctx, [rebuild(ctx)], reasons)) or chosen == wanted:
         return broken
     details = ["it warns about this at import, but runs: this is no reason for a crash"]
     if chosen <= LAST_WITHOUT_FUSED_MLP < wanted:
@@ -47,7 +49,7 @@ def judge(ctx: Context, code: Code, available: list[int], is_needed: bool) -> Re
 
 
 def rebuild(ctx: Context) -> Fix:
-    """It ignores TORCH_CUDA_ARCH_LIST."""
+    """Return the command that builds it for these GPUs. It ignores TORCH_CUDA_ARCH_LIST."""
     numbers = ",".join(str(number_of(capability)) for capability in capabilities(visible(ctx)))
     setting = f"export TCNN_CUDA_ARCHITECTURES={numbers}\n" if numbers else ""
     install = f"{pip(ctx)} install --force-reinstall --no-deps --no-cache-dir --no-build-isolation \\\n  '{_SOURCE}'"

@@ -98,6 +98,7 @@ def _without_hardware(machine: Machine) -> Machine:
         python=machine.python,
         torch=machine.torch,
         packages=machine.packages,
+        imports=machine.imports,
         extensions=machine.extensions,
         env=_with_all_gpus_shown(machine),
     )
@@ -105,10 +106,10 @@ def _without_hardware(machine: Machine) -> Machine:
 
 def _in_container(machine: Machine, keeps_python: bool) -> Machine:
     """A container has its own variables, disks, network and, unless `--python` says otherwise, packages."""
-    machine = replace(machine, env={}, disks=None, network=Network())
+    machine = replace(machine, env={}, disks=None, hub=None, network=Network())
     if keeps_python:
         return machine
-    return replace(machine, python=Python(), torch=Torch(), packages=None, extensions=None, jit=None)
+    return replace(machine, python=Python(), torch=Torch(), packages=None, imports=None, extensions=None, jit=None)
 
 
 def _with_variables(machine: Machine, spec: JobSpec) -> Machine:

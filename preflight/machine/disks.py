@@ -9,9 +9,11 @@ from contextlib import suppress
 from functools import partial
 
 from preflight.inputs.deadline import Stalled, Task
+from preflight.inputs.hub_cache import cache_folders
 from preflight.machine.mounts import Mount
 from preflight.machine.target import Target
 from preflight.records.host import Disk, Shm
+from preflight.records.needs import hub_ids
 from preflight.records.units import UNLIMITED, KiB
 
 MAX_DISKS = 32
@@ -25,6 +27,7 @@ _SYSTEM_FOLDERS = ("/boot/", "/dev/", "/etc/", "/proc/", "/run/", "/snap/", "/sy
 
 
 def probe_shm(target: Target, mounts: Sequence[Mount]) -> Shm:
+    """Read the size of /dev/shm, and how much of it is free."""
     folder = target.path("/dev/shm")
     if target.sysroot and not os.path.ismount(folder):  # a copy of the folder is on our disk, and says nothing
         options = next((mount.options for mount in reversed(mounts) if mount.point == "/dev/shm"), "")
@@ -37,11 +40,14 @@ def probe_shm(target: Target, mounts: Sequence[Mount]) -> Shm:
 
 
 def probe_disks(target: Target, mounts: Sequence[Mount]) -> tuple[Disk, ...]:
-    """Those of the job's folders. With no job, every disk, so that a snapshot can judge any job later."""
+    """Read the disks of the job's folders. With no job, read them all, so that a snapshot can judge any job later."""
     output = target.spec.value("train.output_dir")
-    named = [output] if output and "://" not in output else []
-    folders = dict.fromkeys(named if target.sysroot else [".", *named])
-    tasks = [(Disk(folder=folder), Task(partial(_disk_of, folder))) for folder in folders]
+    folders = [output] if output and "://" not in output else []
+    if not target.sysroot:
+        folders.insert(0, ".")
+        if hub_ids(target.spec.value):
+            folders.append(cache_folders(target.job_environ)[0])
+    tasks = [(Disk(folder=folder), Task(partial(_disk_of, folder))) for folder in dict.fromkeys(folders)]
     if not target.spec.sources and not target.sysroot:
         tasks += [(Disk(point), Task(partial(_disk_at, point))) for point in _storage_points(mounts)]
     disks: list[Disk] = []

@@ -11,6 +11,7 @@ from preflight.machine.amd import probe_amd
 from preflight.machine.cpus import probe_cpus
 from preflight.machine.disks import probe_disks, probe_shm
 from preflight.machine.environment import job_variables, read_nccl_files
+from preflight.machine.hub import probe_hub
 from preflight.machine.limits import probe_limits
 from preflight.machine.memory import probe_memory
 from preflight.machine.mounts import read_mounts
@@ -25,7 +26,6 @@ from preflight.records.errors import InputError
 from preflight.records.gpu import Driver
 from preflight.records.host import Limits, Memory, Network, Shm, Wsl
 from preflight.records.machine import Machine
-from preflight.records.software import Python, Torch
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -64,9 +64,10 @@ def probe(target: Target, survey: Survey | None = None, say: Callable[[str], Non
     """Read this machine. `survey` is NVML, if it was started early; `say` is told what takes long."""
     probes = Probes()
     nvidia = probes.start("gpus", lambda: probe_nvidia(target, survey=survey), (None, Driver(), None), GPU_SECONDS)
-    software = probes.start("python", lambda: probe_software(target), (Python(), Torch(), None, None), SOFTWARE_SECONDS)
+    software = probes.start("python", lambda: probe_software(target), Machine(), SOFTWARE_SECONDS)
+    hub = probes.start("hub", lambda: probe_hub(target), None)
     host = _probe_host(target, probes)
-    python, torch, extensions, jit = software()
+    installed = software()
     say("waiting for the GPU driver; `sudo nvidia-smi -pm 1` keeps it awake")
     gpus, driver, accelerator = nvidia()
     if accelerator == "amd":
@@ -78,10 +79,13 @@ def probe(target: Target, survey: Survey | None = None, say: Callable[[str], Non
         gpus=gpus,
         driver=driver,
         accelerator=accelerator,
-        python=python,
-        torch=torch,
-        extensions=extensions,
-        jit=jit,
+        python=installed.python,
+        torch=installed.torch,
+        packages=installed.packages,
+        imports=installed.imports,
+        extensions=installed.extensions,
+        jit=installed.jit,
+        hub=hub(),
         login_node=login_node,
         unread=probes.unread or None,
     )

@@ -19,6 +19,17 @@ class Target(NamedTuple):
         """Whether there is a /proc to read."""
         return sys.platform == "linux" or self.sysroot is not None
 
+    @property
+    def job_environ(self) -> dict[str, str]:
+        """Our variables as the job changes them. Its `PYTHONPATH=src:$PYTHONPATH` may reach us unexpanded."""
+        removed = self.spec.value("launch.unset") or ()
+        variables = {name: text for name, text in self.environ.items() if name not in removed}
+        for name, text in (self.spec.value("launch.env") or {}).items():
+            if "\0" not in text:
+                before = variables.get(name, "")
+                variables[name] = text.replace(f"${{{name}}}", before).replace(f"${name}", before)
+        return variables
+
     def path(self, absolute: str) -> str:
         """Where a path under /proc, /sys, /etc or /mnt is read."""
         return os.path.join(self.sysroot, absolute.lstrip("/")) if self.sysroot else absolute

@@ -6,7 +6,8 @@ from functools import cached_property
 
 from preflight.records.gpu import Driver, Gpu, visible
 from preflight.records.host import Disk, Limits, Memory, Network, Shm, Wsl
-from preflight.records.software import Extension, Jit, Python, Torch
+from preflight.records.needs import normalized
+from preflight.records.software import Extension, Hub, Imports, Jit, Python, Torch
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Machine:
     packages: Mapping[str, str] | None = None  # versions by distribution name; a name that it lacks is unknown
     extensions: tuple[Extension, ...] | None = None
     jit: Jit | None = None
+    imports: Imports | None = None
+    hub: Hub | None = None
     wsl: Wsl | None = None  # None: not WSL
     network: Network = field(default_factory=Network)
     disks: tuple[Disk, ...] | None = None
@@ -45,6 +48,16 @@ class Machine:
     def is_imagined(self) -> bool:
         """Whether its GPUs come from the table of cards, and not from a driver or a machine file."""
         return bool(self.gpus) and all(gpu.from_table for gpu in self.gpus or ())
+
+    def package_version(self, distribution: str) -> str | None:
+        """Return a distribution's installed version, however its name is spelt. None is unknown, and not absent."""
+        if distribution == "torch" and self.torch.version:
+            return self.torch.version
+        return self._versions.get(normalized(distribution)) or None
+
+    @cached_property
+    def _versions(self) -> dict[str, str]:
+        return {normalized(name): version for name, version in (self.packages or {}).items()}
 
     @property
     def is_snapshot(self) -> bool:

@@ -66,3 +66,60 @@ class Jit:
     nvcc: Version | None = None
     tools: tuple[str, ...] | None = None  # those of nvcc, ninja, cc and c++ that are there
     locks: tuple[Lock, ...] | None = None
+    python_headers: bool | None = None  # Python.h is where a compiler will look
+    triton_cache: bool | None = None  # Triton has built something here before, and may need no compiler again
+    operators: tuple[str, ...] | None = None  # those that DeepSpeed was installed with, already compiled
+
+
+class Conflict(NamedTuple):
+    """A requirement that a distribution declares and the environment does not meet."""
+
+    package: str | None = None
+    requires: str | None = None
+    specifier: str | None = None
+    installed: Version | None = None  # None: it is not installed
+    is_enforced: bool | None = None  # the package refuses to be imported
+    imported_as: str | None = None  # what the job uses that leads to `package`
+
+
+class MissingLibrary(NamedTuple):
+    """A shared library that a package loads and the loader cannot find."""
+
+    package: str | None = None  # its import name
+    library: str | None = None
+    imported_as: str | None = None  # what the job uses that leads to `package`
+    needed_by: str | None = None  # the binary that links to it; None where Python code picks it
+
+
+class ShadowedLibrary(NamedTuple):
+    """An older copy of a library that torch would load in place of its own."""
+
+    library: str | None = None
+    path: str | None = None
+    version: Version | None = None
+    wheel: str | None = None  # the distribution that holds torch's own
+    wheel_version: Version | None = None
+    cause: str | None = None  # LD_LIBRARY_PATH, LD_PRELOAD, or the distribution that overwrote it
+    missing_symbol: str | None = None
+
+
+@dataclass(frozen=True)
+class Imports:
+    """What importing the job's packages would find. A name in neither of the first two fields is unknown."""
+
+    found: tuple[str, ...] | None = None
+    missing: tuple[str, ...] | None = None
+    conflicts: tuple[Conflict, ...] | None = None
+    missing_libraries: tuple[MissingLibrary, ...] | None = None
+    shadowed: tuple[ShadowedLibrary, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Hub:
+    """The Hugging Face Hub as the job would find it."""
+
+    cache: str | None = None  # the folder that downloads go to
+    has_token: bool | None = None
+    is_offline: bool | None = None
+    present: tuple[str, ...] | None = None  # the job's models that need no download
+    absent: tuple[str, ...] | None = None

@@ -4,9 +4,26 @@ import re
 
 
 def release(version: str | None) -> tuple[int, ...]:
-    """The leading numbers: `2.8.0a0+cu128` gives (2, 8, 0). Empty when there are none.
+    """Return the leading numbers of a driver's or a toolkit's version, which is not PEP 440. Empty if there are none.
 
-    Driver and vendor versions are not PEP 440, and a nightly counts as the release that it leads to.
+    `2.8.0a0+cu128` gives (2, 8, 0).
     """
     numbers = re.match(r"\s*v?(\d{1,9}(?:\.\d{1,9})*)", version or "")
     return tuple(int(part) for part in numbers[1].split(".")) if numbers else ()
+
+
+def satisfies(version: str | None, specifier: str) -> bool | None:
+    """Say whether a Python package's version is in a range such as `>=2.3,<3`. None where either cannot be read.
+
+    A nightly or a vendor's build, such as `2.6.0a0+abc`, also counts as the release that it leads to.
+    """
+    if not version:
+        return None
+    from packaging.specifiers import SpecifierSet
+    from packaging.version import Version
+
+    try:
+        wanted, installed = SpecifierSet(specifier), Version(version)
+    except ValueError:
+        return None
+    return wanted.contains(installed, prereleases=True) or wanted.contains(installed.base_version)

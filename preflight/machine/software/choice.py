@@ -11,7 +11,7 @@ from preflight.records.errors import InputError
 
 
 def choose_environment(target: Target, environ: Mapping[str, str]) -> tuple[Environment, bool]:
-    """The environment, and whether it is only a guess."""
+    """Return the job's environment, and whether it is only a guess. No program that the job names is run."""
     spec = target.spec
     if target.python:
         python = find_interpreter(target.python, target.environ, may_run=True)
@@ -22,20 +22,22 @@ def choose_environment(target: Target, environ: Mapping[str, str]) -> tuple[Envi
         return _read(python, environ), False
     if spec.local_rank is not None and "torch" in sys.modules:  # the training script itself has called us
         return _read(sys.executable, environ), False
-    if spec.python:
-        # A job file can name any program, so only what the user's own PATH leads to is ever run.
-        may_run = os.sep not in spec.python and environ.get("PATH") == target.environ.get("PATH")
-        if python := find_interpreter(spec.python, environ, may_run):
-            return _read(python, environ), bool(spec.python_wrapper)
+    if spec.python and (python := find_interpreter(spec.python, environ, may_run=False)):
+        return _read(python, environ), bool(spec.python_wrapper)
+    names_another = bool(spec.python or spec.python_wrapper)
     own = _read(sys.executable, environ)
     if own.package("torch"):
         active = environ.get("VIRTUAL_ENV") or environ.get("CONDA_PREFIX") or own.prefix
-        in_another = os.path.realpath(active) != os.path.realpath(own.prefix)
-        return own, in_another or bool(spec.python or spec.python_wrapper)
-    found = (find_interpreter(name, target.environ, may_run=True) for name in ("python", "python3"))
-    python = next(filter(None, found), sys.executable)
-    on_path = own if python == sys.executable else _read(python, environ)
-    return on_path, not on_path.package("torch") or bool(spec.python or spec.python_wrapper)
+        return own, names_another or os.path.realpath(active) != os.path.realpath(own.prefix)
+    on_path = _on_path(target.environ)
+    environment = _read(on_path, environ) if on_path else own
+    return environment, names_another or not environment.package("torch")
+
+
+def _on_path(environ: Mapping[str, str]) -> str | None:
+    """Find the user's own Python. This PATH is theirs, and not the job's, so a shim on it may be asked."""
+    python = find_interpreter("python", environ, may_run=True)
+    return python or find_interpreter("python3", environ, may_run=True)
 
 
 def _read(python: str, environ: Mapping[str, str]) -> Environment:

@@ -12,12 +12,15 @@ from preflight.records.units import MiB
 
 MAX_READ_BYTES = 64 * MiB  # libtorch_cpu.so's largest table has 7 MiB
 MAX_NAME_BYTES = 16384
+MAX_NEEDED = 1024
+MAX_PATH_BYTES = 4096
 MAX_CHAIN = 64  # symbols in one hash bucket; linkers aim for about four
 
 _MAGIC = b"\x7fELF\x02\x01"
 _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SYMBOL = struct.Struct("<IBxH16x")
-_NOBITS, _WEAK, _DT_NEEDED = 8, 2, 1
+_NOBITS, _WEAK = 8, 2
+_DT_NEEDED, _DT_RPATH, _DT_RUNPATH = 1, 15, 29
 
 
 class Unreadable(ValueError):
@@ -29,9 +32,17 @@ class Section(NamedTuple):
     size: int
 
 
+class Dynamic(NamedTuple):
+    """What a binary tells the loader."""
+
+    needed: tuple[str, ...]
+    rpath: tuple[str, ...]  # searched before LD_LIBRARY_PATH
+    runpath: tuple[str, ...]  # searched after it
+
+
 @contextmanager
 def open_elf(path: str) -> Iterator["Elf"]:
-    """Raises OSError or Unreadable."""
+    """Open a binary and read its section table. Raises OSError or Unreadable."""
     with open_regular(path) as file:
         with suppress(AttributeError, OSError):  # read-ahead would fetch ten times what is needed
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
@@ -39,12 +50,15 @@ def open_elf(path: str) -> Iterator["Elf"]:
 
 
 class Elf:
+    """An open binary."""
+
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._size = os.fstat(descriptor).st_size
         self.sections = self._read_sections()
 
     def read(self, offset: int, size: int) -> bytes:
+        """Read exactly so many bytes."""
         if size > MAX_READ_BYTES or offset + size > self._size:
             raise Unreadable("a table is too large, or lies beyond the end")
         data = os.pread(self._descriptor, size, offset)
@@ -53,6 +67,7 @@ class Elf:
         return data
 
     def unpack(self, layout: str, offset: int) -> tuple[Any, ...]:
+        """Read the fields of a `struct` layout."""
         return struct.unpack(layout, self.read(offset, struct.calcsize(layout)))
 
     def _read_sections(self) -> dict[str, Section]:
@@ -71,14 +86,24 @@ class Elf:
         offset, size = self.sections.get(name, (0, 0))
         return self.read(offset, size - size % entry_size)
 
-    def needed_libraries(self) -> list[str]:
+    def dynamic(self) -> Dynamic:
+        """Read the libraries that it needs, and the folders that it names for them."""
+        entries = list(struct.iter_unpack("<qQ", self._table(".dynamic", 16)))[:MAX_NEEDED]
         start, size = self.sections.get(".dynstr", (0, 0))
-        places = [at for tag, at in struct.iter_unpack("<qQ", self._table(".dynamic", 16)) if tag == _DT_NEEDED]
-        names = (self.read(start + at, min(256, size - at)) for at in places[:1024] if at < size)
-        return [_name_at(name, 0).decode("latin-1") for name in names]
+
+        def strings(wanted: int) -> list[str]:
+            places = (at for tag, at in entries if tag == wanted and at < size)
+            return [os.fsdecode(_name_at(self.read(start + at, min(MAX_PATH_BYTES, size - at)), 0)) for at in places]
+
+        def folders(tag: int) -> tuple[str, ...]:
+            return tuple(folder for text in strings(tag) for folder in text.split(":") if folder)
+
+        runpath = folders(_DT_RUNPATH)
+        rpath = () if runpath else folders(_DT_RPATH)  # the loader ignores one beside the other
+        return Dynamic(tuple(strings(_DT_NEEDED)), rpath, runpath)
 
     def undefined_symbols(self) -> list[bytes]:
-        """Those that the loader must find elsewhere; it does without weak ones."""
+        """List the symbols that the loader must find elsewhere. It does without weak ones."""
         return self._symbol_names(defined=False)
 
     def _symbol_names(self, defined: bool) -> list[bytes]:
@@ -91,7 +116,7 @@ class Elf:
         ]
 
     def exports(self, symbol: bytes, digest: int) -> bool:
-        """Looks in the loader's own hash table: two small reads, where libtorch's symbols are megabytes.
+        """Say whether it defines a symbol, from the loader's hash table: two small reads in place of megabytes.
 
         `digest` is `gnu_hash(symbol)`. Equal hashes count as a match, which can only hide a fault, never invent one.
         """
@@ -124,6 +149,7 @@ class Elf:
 
 
 def gnu_hash(symbol: bytes) -> int:
+    """Hash a symbol as the `.gnu.hash` section does."""
     digest = 5381
     for byte in symbol:
         digest = (digest * 33 + byte) & 0xFFFFFFFF

@@ -2,15 +2,21 @@
 
 import os
 import re
+import sys
 from ast import literal_eval
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from preflight.machine.software.files import entries, start_of
+from preflight.records.needs import normalized
 from preflight.records.versions import release
 
 MAX_PTH_FOLDERS = 512
+
+_MODULE_SUFFIXES = (".py", ".pyc", ".so", ".pyd")
 
 
 class Folder(NamedTuple):
@@ -21,32 +27,108 @@ class Folder(NamedTuple):
     is_site: bool = False  # packages are installed here, so all that it holds is code
 
 
-class Environment(NamedTuple):
+class Distribution(NamedTuple):
+    """An installed distribution, known by the name of its metadata folder."""
+
+    version: str | None  # None where an upgrade has left the metadata of two versions
+    folder: str
+
+
+@dataclass(frozen=True)
+class Environment:
+    """An interpreter and all that it imports from."""
+
     python: str
     prefix: str
+    base: str  # the installation that holds the standard library; `prefix` outside a virtual environment
     tag: str | None  # `3.11`, or `3.13t` without the GIL
     folders: tuple[Folder, ...]  # in the order of import
     editable: Mapping[str, str]  # top-level names that an import hook maps to a path
 
     @property
     def version(self) -> str | None:
+        """Python's version, such as `3.13`."""
         return self.tag and self.tag.rstrip("t")
 
+    @cached_property
+    def distributions(self) -> dict[str, Distribution]:
+        """All that are installed, by normalized name. No file is opened."""
+        found: dict[str, Distribution] = {}
+        for folder in reversed(self.folders):
+            found |= _distributions_in(folder)
+        return found
+
+    @property
+    def has_archives(self) -> bool:
+        """Whether the path holds a zip file, whose packages are not looked at."""
+        return any(folder.path.endswith((".zip", ".egg", ".whl")) and not folder.names for folder in self.folders)
+
     def release_of(self, name: str) -> str | None:
-        """The version in the metadata of the distribution with this name."""
-        start, kinds = f"{name.lower()}-", (".dist-info", ".egg-info")
-        found = (one for folder in self.folders for one in folder.names if one.endswith(kinds))
-        return next((one.rpartition(".")[0].split("-")[1] for one in found if one.lower().startswith(start)), None)
+        """Return the version of the distribution with this name."""
+        distribution = self.distributions.get(normalized(name))
+        return distribution.version if distribution else None
 
     def package(self, name: str) -> str | None:
-        """The folder of a regular package."""
+        """Find the folder of a regular package."""
         places = [os.path.join(folder.path, name) for folder in self.folders if folder.names.get(name)]
-        places += [self.editable[name]] if name in self.editable else []
+        if name in self.editable:
+            places.append(self.editable[name])
         return next((place for place in places if os.path.isfile(os.path.join(place, "__init__.py"))), None)
+
+    def locate(self, name: str) -> str | None:
+        """Find the folder or the file that a top-level name imports. A namespace package has none."""
+        return self.package(name) or self._modules.get(name)
+
+    def may_import(self, name: str) -> bool:
+        """Say whether anything here may answer to a top-level name. False means that importing it fails."""
+        if name in self._modules or any(name in folder.names for folder in self.folders):
+            return True
+        if normalized(name) in self.distributions or any(one.partition(".")[0] == name for one in self.editable):
+            return True
+        if name == "distutils" and "setuptools" in self.distributions:
+            return True
+        return name in self._standard_library or re.search(rf"""['"]{re.escape(name)}['".]""", self._hooks) is not None
+
+    @cached_property
+    def _modules(self) -> dict[str, str]:
+        return {
+            name.partition(".")[0]: os.path.join(folder.path, name)
+            for folder in reversed(self.folders)
+            for name in folder.names
+            if name.endswith(_MODULE_SUFFIXES)
+        }
+
+    @cached_property
+    def _standard_library(self) -> set[str]:
+        """An older Python has modules that ours has dropped, such as `imp`."""
+        folders = (f"lib/python{self.tag}", f"lib64/python{self.tag}", f"lib/python{self.tag}/lib-dynload", "Lib")
+        return {name.partition(".")[0] for folder in folders for name in entries(os.path.join(self.base, folder))}
+
+    @cached_property
+    def _hooks(self) -> str:
+        """The code that editable installs run at start-up. Each build backend has its own, which names its packages."""
+        return "\n".join(
+            start_of(os.path.join(folder.path, name))
+            for folder in self.folders
+            for name in folder.names
+            if folder.is_site and "editable" in name and name.endswith((".py", ".pth"))
+        )
+
+
+def _distributions_in(folder: Folder) -> dict[str, Distribution]:
+    found: dict[str, Distribution] = {}
+    for entry in folder.names:
+        stem, _, kind = entry.rpartition(".")
+        if kind in ("dist-info", "egg-info"):
+            name, version, *_ = *stem.split("-"), None
+            name = normalized(name or "")
+            is_leftover = name in found and found[name].version != version
+            found[name] = Distribution(None if is_leftover else version, os.path.join(folder.path, entry))
+    return found
 
 
 def read_environment(python: str, environ: Mapping[str, str], known: list[str]) -> Environment:
-    """`known` are folders that it is known to import from, whatever its files say."""
+    """Work out an interpreter's path. `known` are folders that it imports from, whatever its files say."""
     venv, settings = _virtual_environment(python)
     real = os.path.realpath(python)
     base = environ.get("PYTHONHOME", "").split(os.pathsep)[0] or _prefix(real)
@@ -55,7 +137,7 @@ def read_environment(python: str, environ: Mapping[str, str], known: list[str]) 
     tag = _tag(real, venv or base, settings)
     sites = _site_folders(venv, tag) if venv else []
     if not venv or settings.get("include-system-site-packages", "true").lower() == "true":
-        sites += [*_user_site(tag, environ), *_site_folders(base, tag)]
+        sites += [*_user_sites(tag, environ), *_site_folders(base, tag)]
     for prefix in filter(None, environ.get("EBPYTHONPREFIXES", "").split(os.pathsep)):  # EasyBuild's `module load`
         sites.append(os.path.join(prefix, "lib", f"python{tag}", "site-packages"))
     folders = {path: _folder(path) for path in filter(None, environ.get("PYTHONPATH", "").split(os.pathsep))}
@@ -66,7 +148,7 @@ def read_environment(python: str, environ: Mapping[str, str], known: list[str]) 
             folders.setdefault(path, _folder(path))
         editable = _editable_packages(folders[site]) | editable
     folders |= {path: _folder(path) for path in known if path not in folders and os.path.realpath(path) not in folders}
-    return Environment(python, venv or base, tag, tuple(folders.values()), editable)
+    return Environment(python, venv or base, base, tag, tuple(folders.values()), editable)
 
 
 def _folder(path: str) -> Folder:
@@ -97,25 +179,35 @@ def _tag(real: str, prefix: str, settings: Mapping[str, str]) -> str | None:
         return named
     if stated := release(settings.get("version") or settings.get("version_info"))[:2]:
         return ".".join(map(str, stated))
+    if real.endswith(".exe"):  # only its DLL has the version in its name
+        libraries = (re.fullmatch(r"python(\d)(\d{1,2})\.dll", name) for name in entries(prefix))
+        return next((f"{match[1]}.{match[2]}" for match in libraries if match), None)
     return max(filter(None, map(tag_in, entries(os.path.join(prefix, "lib")))), key=release, default=None)
 
 
 def _site_folders(prefix: str, tag: str | None) -> list[str]:
     layouts = [f"lib64/python{tag}/site-packages", f"lib/python{tag}/site-packages"]
-    if prefix == "/usr":  # Debian and Fedora send pip to /usr/local
-        layouts = [f"local/{layout}" for layout in layouts] * os.path.exists("/etc/redhat-release") + layouts
+    if prefix == "/usr" and os.path.exists("/etc/redhat-release"):  # it sends pip to /usr/local, as Debian does
+        layouts = [*(f"local/{layout}" for layout in layouts), *layouts]
     layouts += [f"local/lib/python{tag}/dist-packages", "lib/python3/dist-packages", "Lib/site-packages"]
     return [os.path.join(prefix, layout) for layout in layouts]
 
 
-def _user_site(tag: str | None, environ: Mapping[str, str]) -> list[str]:
+def _user_sites(tag: str | None, environ: Mapping[str, str]) -> list[str]:
     if environ.get("PYTHONNOUSERSITE", "0") not in ("", "0"):
         return []
+    if sys.platform == "win32":
+        base = environ.get("PYTHONUSERBASE") or os.path.join(environ.get("APPDATA", home(environ)), "Python")
+        return [os.path.join(base, f"Python{tag}".replace(".", ""), "site-packages")]
     base = environ.get("PYTHONUSERBASE") or os.path.join(home(environ), ".local")
-    return [os.path.join(base, "lib", f"python{tag}", "site-packages")]
+    sites = [os.path.join(base, "lib", f"python{tag}", "site-packages")]
+    if sys.platform == "darwin":
+        sites.append(f"{home(environ)}/Library/Python/{tag}/lib/python/site-packages")
+    return sites
 
 
 def home(environ: Mapping[str, str]) -> str:
+    """Return the job's home folder."""
     return environ.get("HOME") or os.path.expanduser("~")
 
 

@@ -2,7 +2,9 @@
 
 import os
 import re
+import sys
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -11,24 +13,27 @@ from preflight.machine.software.fatbin import Fatbin, cuda_for_ptx, in_order, re
 from preflight.machine.software.packages import Package
 from preflight.machine.software.torch_build import Exports
 from preflight.records.software import Extension, KernelGroup
-from preflight.records.versions import release
+from preflight.records.versions import release, satisfies
 
 MAX_BINARIES = 256  # of one package
 SHOWN_SYMBOLS = 3
+BITSANDBYTES_TAKES_THE_NEAREST = ">=0.50"  # of the same major version, older first; before, only torch's own
 
 _TORCH_SYMBOL = rb"_Z(?:T[VIS])?N[KRO]*(?:2at|3c10|5torch|6caffe2)|aoti_torch_|torch_"
 
 
 class Binary(NamedTuple):
+    """One shared library of a package."""
+
     path: str
     fatbins: list[Fatbin] | None  # None: unreadable
     cuda: str | None = None
     torch_symbols: tuple[bytes, ...] = ()
 
 
-def read_extension(package: Package, exports: Exports, bitsandbytes_cuda: str | None) -> Extension | None:
-    """None for a package that neither holds kernels nor links to torch."""
-    paths = _bitsandbytes_choice(package, bitsandbytes_cuda) if package.name == "bitsandbytes" else package.binaries
+def read_extension(package: Package, exports: Exports) -> Extension | None:
+    """Describe a package's binaries. None for one that neither holds kernels nor links to torch."""
+    paths = package.binaries
     binaries = [_read_binary(path) for path in paths[:MAX_BINARIES]]
     if not any(binary.fatbins or binary.torch_symbols for binary in binaries):
         return None
@@ -57,7 +62,7 @@ def _read_binary(path: str) -> Binary:
         fatbins = None
         with suppress(Unreadable):
             fatbins = read_fatbins(elf)
-        needed = elf.needed_libraries()
+        needed = elf.dynamic().needed
         runtime = next((name.split(".")[2] for name in needed if name.startswith("libcudart.so.")), None)
         uses_torch = fatbins or any(name.startswith(("libtorch", "libc10")) for name in needed)
         symbols = filter(re.compile(_TORCH_SYMBOL).match, elf.undefined_symbols()) if uses_torch else ()
@@ -81,14 +86,20 @@ def _missing_symbols(binaries: list[Binary], exports: Exports) -> list[list[byte
     return missing
 
 
-def _bitsandbytes_choice(package: Package, cuda: str | None) -> list[str]:
-    """It ships a library per CUDA version and loads torch's, or else the nearest of the same major, older first."""
-    wanted = release(cuda)[:2]
-    matches = ((re.search(r"_cuda(\d\d)(\d)\.so$", path), path) for path in package.binaries)
-    shipped = {(int(match[1]), int(match[2])): path for match, path in matches if match}
-    usable = sorted(version for version in shipped if version[:1] == wanted[:1])
-    older = [version for version in usable if version <= wanted]
-    return [shipped[version] for version in older[-1:] or usable[:1]]
+def bitsandbytes_library(shipped: Iterable[str], version: str | None, cuda: str, environ: Mapping[str, str]) -> str:
+    """Name the file that bitsandbytes would load, among the `shipped` ones or not. It has one for each CUDA version."""
+    suffix = ".dll" if sys.platform == "win32" else ".so"
+    if override := environ.get("BNB_CUDA_VERSION"):
+        return f"libbitsandbytes_cuda{override}{suffix}"
+    chosen = release(cuda)[:2]
+    if satisfies(version, BITSANDBYTES_TAKES_THE_NEAREST) is not False:
+        matches = (re.fullmatch(rf"libbitsandbytes_cuda(\d\d)(\d)\{suffix}", name) for name in shipped)
+        versions = sorted((int(match[1]), int(match[2])) for match in matches if match)
+        same_major = [one for one in versions if one[:1] == chosen[:1]]
+        older = [one for one in same_major if one <= chosen]
+        if same_major:
+            chosen = older[-1] if older else same_major[0]
+    return f"libbitsandbytes_cuda{''.join(map(str, chosen))}{suffix}"
 
 
 def _tinycudann_builds(paths: list[str]) -> tuple[str, ...] | None:

@@ -12,7 +12,7 @@ MAX_SMALL_FILE = 256 * KiB
 
 
 def entries(folder: str, limit: int = MAX_ENTRIES) -> dict[str, bool]:
-    """The names in a folder, in order, and whether each is a folder itself."""
+    """List the names in a folder, in order, with whether each is a folder itself."""
     with suppress(OSError, ValueError), os.scandir(folder) as listing:
         return dict(sorted((entry.name, _is_folder(entry)) for entry in islice(listing, limit)))
     return {}
@@ -26,17 +26,7 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def start_of(path: str, limit: int = MAX_SMALL_FILE) -> str:
-    """The first bytes of a file as text; empty when it cannot be read."""
+    """Read the first bytes of a file as text. Empty when it cannot be read."""
     with suppress(OSError, ValueError), open_regular(path) as file:
         return file.read(limit).decode("utf-8", "surrogateescape").removeprefix("\ufeff")
-    return ""
-
-
-def output_of(command: list[str], seconds: float) -> str:
-    """What a program prints; empty when it fails. The last resort, where no file tells."""
-    import subprocess
-
-    with suppress(OSError, ValueError, subprocess.SubprocessError):
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds, check=True)
-        return os.fsdecode(done.stdout)
     return ""

@@ -4,8 +4,10 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 
-from preflight.machine.software.files import output_of, start_of
+from preflight.machine.software.files import entries, start_of
+from preflight.records.versions import release
 
 ASK_SECONDS = 4.0
 MAX_HOPS = 5
@@ -13,7 +15,7 @@ _IN_AN_ENVIRONMENT = ("bin/python", "bin/python3", "Scripts/python.exe", "python
 
 
 def find_interpreter(command: str, environ: Mapping[str, str], may_run: bool) -> str | None:
-    """`command` is a name on PATH, an interpreter, a launcher such as `torchrun`, or an environment's folder.
+    """Find the interpreter behind a name on PATH, a launcher such as `torchrun`, or an environment's folder.
 
     A wrapper that cannot be seen through is asked where its interpreter is, but only if `may_run`.
     """
@@ -75,12 +77,21 @@ def _pyenv_choice(root: str, name: str, environ: Mapping[str, str]) -> str | Non
             folders = environ.get("PATH", "").split(os.pathsep)
             others = os.pathsep.join(one for one in folders if one.rstrip("/") != os.path.join(root, "shims"))
             return _locate(name, {"PATH": others})
-        if os.path.isfile(path := os.path.join(root, "versions", version, "bin", name)):
+        installed = entries(os.path.join(root, "versions"))
+        matching = [one for one in installed if one.startswith(f"{version}.")]  # `3.11` means the latest of those
+        chosen = version if version in installed else max(matching, key=release, default=version)
+        if os.path.isfile(path := os.path.join(root, "versions", chosen, "bin", name)):
             return path
-    python = _asked(os.path.join(root, "shims", "python"))  # a prefix such as `3.11`
-    return python and _locate(os.path.join(os.path.dirname(python), name), environ)
+    return None
 
 
 def _asked(python: str) -> str | None:
-    lines = output_of([python, "-I", "-S", "-c", "import sys; print(sys.executable)"], ASK_SECONDS).splitlines()
-    return lines[-1] if lines and os.path.isfile(lines[-1]) else None
+    """Run a wrapper to learn its interpreter: the last resort, where no file tells."""
+    import subprocess
+
+    command = [python, "-I", "-S", "-c", "import sys; print(sys.executable)"]
+    with suppress(OSError, ValueError, IndexError, subprocess.SubprocessError):
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=ASK_SECONDS, check=True)
+        path = os.fsdecode(done.stdout).splitlines()[-1]
+        return path if os.path.isfile(path) else None
+    return None

@@ -31,6 +31,8 @@ _NO_BINARIES = frozenset(("__pycache__", "data", "docs", "examples", "include", 
 
 
 class Package(NamedTuple):
+    """A top-level package and its shared libraries."""
+
     name: str
     path: str
     binaries: list[str]
@@ -39,17 +41,18 @@ class Package(NamedTuple):
 def find_packages(
     environment: Environment, required: Set[str], imported: Set[str], beside_job: list[str]
 ) -> list[Package]:
-    """Those that may hold binaries, and every required one. Only what the job uses is looked for `beside_job`."""
+    """Find those that may hold binaries, and every required one. `beside_job`, only what the job uses counts."""
     beside = (Folder(path, entries(path, MAX_FOLDER_ENTRIES)) for path in beside_job)
     places = [place for folder in beside for place in _in_folder(folder, required, imported)]
     places += [place for folder in environment.folders for place in _in_folder(folder, required)]
     places += _editable(environment)
     found: dict[str, Package] = {}
-    for stem, path in places:
-        if stem not in found or not found[stem].binaries:  # the first on the path hides the others
-            binaries = [] if stem in NOT_EXTENSIONS else _files_at(path, ".so")
-            if binaries or stem not in found:
-                found[stem] = Package(stem, path, [one for one in binaries if _is_for(one, environment.tag)])
+    for name, path in places:
+        if name in found and found[name].binaries:  # the first on the path hides the others
+            continue
+        binaries = [] if name in NOT_EXTENSIONS else _files_at(path, ".so")
+        if binaries or name not in found:
+            found[name] = Package(name, path, [one for one in binaries if is_for_python(one, environment.tag)])
     if bindings := [found.pop(stem) for stem in list(found) if stem.startswith(_TCNN_BINDINGS)]:
         binaries = [binary for package in bindings for binary in package.binaries]
         found["tinycudann"] = Package("tinycudann", bindings[0].path, binaries)
@@ -72,16 +75,19 @@ def _in_folder(folder: Folder, required: Set[str], only: Set[str] | None = None)
         if not name.isidentifier() or not (is_folder or entry.endswith((".so", ".py"))):
             continue
         path = os.path.join(folder.path, entry)
-        is_dull = name in NOT_EXTENSIONS or name in _NO_BINARIES or entry.endswith(".py") or name.endswith("__mypyc")
-        if name in required or name.startswith(_TCNN_BINDINGS):
+        is_wanted = name in required or name.startswith(_TCNN_BINDINGS)
+        if is_wanted or ((only is None or name in only) and _may_hold_kernels(name, entry, folder, distributions)):
             yield name, path
-        elif is_dull or (only is not None and name not in only):
-            continue
-        elif is_folder and folder.is_site:
-            if not _is_pure(name, folder, distributions):
-                yield name, path
-        elif not is_folder or os.path.exists(os.path.join(path, "__init__.py")):  # other folders may be datasets
-            yield name, path
+
+
+def _may_hold_kernels(name: str, entry: str, folder: Folder, distributions: Mapping[str, str]) -> bool:
+    if name in NOT_EXTENSIONS or name in _NO_BINARIES or entry.endswith(".py") or name.endswith("__mypyc"):
+        return False
+    if not folder.names[entry]:
+        return True
+    if folder.is_site:
+        return not _is_pure(name, folder, distributions)
+    return os.path.exists(os.path.join(folder.path, entry, "__init__.py"))  # other folders may be datasets
 
 
 def _is_pure(package: str, site: Folder, distributions: Mapping[str, str]) -> bool:
@@ -93,7 +99,7 @@ def _is_pure(package: str, site: Folder, distributions: Mapping[str, str]) -> bo
 
 
 def has_cuda_source(package: Package) -> bool:
-    """Without a binary beside it, such a package is built at launch."""
+    """Say whether a package holds CUDA source and no binary, and so is built at launch."""
     return not package.binaries and package.name not in NOT_EXTENSIONS and bool(_files_at(package.path, ".cu"))
 
 
@@ -113,7 +119,7 @@ def _files_at(top: str, suffix: str) -> list[str]:
     return files
 
 
-def _is_for(binary: str, tag: str | None) -> bool:
-    """A source tree may hold builds for several versions of Python."""
+def is_for_python(binary: str, tag: str | None) -> bool:
+    """Say whether this version of Python would import a binary. A source tree may hold builds for several."""
     built_for = re.search(r"\.cpython-(\d+t?)", os.path.basename(binary))
     return not built_for or not tag or built_for[1] == tag.replace(".", "")

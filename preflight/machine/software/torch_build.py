@@ -19,6 +19,7 @@ _TARGET = rb"(?:sm|compute)_[1-9]\d\d?[af]?"
 
 
 def read_torch(folder: str | None, environment: Environment) -> Torch:
+    """Describe the torch in this folder."""
     if folder is None:
         return Torch(installed=False)
     source = start_of(os.path.join(folder, "version.py"))
@@ -26,9 +27,18 @@ def read_torch(folder: str | None, environment: Environment) -> Torch:
     stated = dict(lines)
     version, cuda = stated.get("__version__") or None, stated.get("cuda")
     if not cuda:
-        flavour = "rocm" if stated.get("hip") else "xpu" if stated.get("xpu") or "+xpu" in (version or "") else "cpu"
-        return Torch(True, version, flavour if "cuda" in stated else None)
+        return Torch(True, version, _other_flavour(stated))
     return Torch(True, version, "cuda", cuda, _archs(_libraries(folder, environment)), _nccl(environment, cuda))
+
+
+def _other_flavour(stated: dict[str, str]) -> str | None:
+    if "cuda" not in stated:  # the file could not be read
+        return None
+    if stated.get("hip"):
+        return "rocm"
+    if stated.get("xpu") or "+xpu" in stated.get("__version__", ""):
+        return "xpu"
+    return "cpu"
 
 
 def _libraries(folder: str, environment: Environment) -> dict[str, str]:
@@ -59,10 +69,11 @@ def _arch_flags(constants: bytes) -> tuple[str, ...]:
 
 
 def _nccl(environment: Environment, cuda: str) -> str | None:
-    start = f"nvidia_nccl_cu{cuda.partition('.')[0]}-"
-    names = [name for folder in environment.folders for name in folder.names if name.startswith(start)]
-    names = names or [name for name in entries(f"{environment.prefix}/conda-meta") if name.startswith("nccl-")]
-    return ".".join(map(str, release(names[0].split("-")[1])[:3])) or None if names else None
+    version = environment.release_of(f"nvidia-nccl-cu{cuda.partition('.')[0]}")
+    if not version:
+        from_conda = [name for name in entries(f"{environment.prefix}/conda-meta") if name.startswith("nccl-")]
+        version = from_conda[0].split("-")[1] if from_conda else None
+    return ".".join(map(str, release(version)[:3])) or None
 
 
 class Exports:
@@ -75,7 +86,7 @@ class Exports:
         self._known: dict[bytes, bool] = {}
 
     def lacks(self, symbols: Iterable[bytes]) -> list[bytes] | None:
-        """None when torch's libraries cannot be read."""
+        """List those of the symbols that torch does not offer. None when its libraries cannot be read."""
         if not {"libc10.so", "libtorch_cpu.so"} <= self._paths.keys():
             return None
         try:

@@ -109,7 +109,7 @@ def locked(age, torch="2.8.0"):
         (NEEDS, having(source_only=True) | {"jit": {"nvcc": "11.8", "tools": TOOLS}}, "warn", "CUDA 12.8 toolkit"),
         (NEEDS, having(source_only=True) | {"jit": {"tools": TOOLS[1:]}}, "warn", "ops needs nvcc"),
         (JOB, having(jit=True) | {"jit": {"nvcc": "12.4"}, "gpus": [cards("B", "12.0")]}, "warn", "cannot build"),
-        ({"train.compile": True}, {"jit": {"tools": []}}, "warn", "torch.compile needs cc"),
+        ({"train.compile": True}, {"jit": {"tools": []}}, "warn", "torch.compile needs a C compiler"),
         ({"train.strategy": "zero2", "train.offload": "optimizer"}, {"jit": {"tools": ["c++"]}}, "warn", "ninja"),
         (JOB, {"env": {"TORCH_CUDA_ARCH_LIST": "7.5;9.0"}}, "warn", "leaves out this GPU's 8.0"),
         (JOB, {"env": {"TORCH_CUDA_ARCH_LIST": "8.0 12.0"}, "torch": {"version": "2.4.0"}}, "warn", "'12.0'"),

@@ -6,7 +6,6 @@ import pytest
 from preflight.job.native import read_settings
 from preflight.machine.software import probe_software
 from preflight.machine.target import Target
-from preflight.records.machine import Machine
 from preflight.records.spec import JobSpec
 from tests.stubs import binaries
 from tests.support import JOB_FILE
@@ -39,8 +38,8 @@ def env(tmp_path, torch_package, monkeypatch):
 
     def probe(job=None, **variables):
         environ = {"HOME": str(tmp_path), "PATH": "", "CUDA_HOME": str(tmp_path / "cuda")} | variables
-        found = probe_software(Target(JobSpec(read_settings(job or {}, JOB_FILE)), environ, str(python)))
-        return Machine(**dict(zip(("python", "torch", "extensions", "jit"), found, strict=True)))
+        spec = job if isinstance(job, JobSpec) else JobSpec(read_settings(job or {}, JOB_FILE))
+        return probe_software(Target(spec, environ, str(python)))
 
     def extensions(job=None, **variables):
         return {extension.name: extension for extension in probe(job, **variables).extensions}

@@ -67,7 +67,7 @@ def test_the_same_symbols_and_libraries_as_pyelftools(library):
         undefined = [one for one in symbols if one["st_shndx"] == "SHN_UNDEF"]
         strong = [one.name.encode() for one in undefined if one["st_info"]["bind"] != "STB_WEAK"]
         assert elf.undefined_symbols() == strong
-        assert elf.needed_libraries() == [
+        assert list(elf.dynamic().needed) == [
             tag.needed for tag in oracle.get_section_by_name(".dynamic").iter_tags("DT_NEEDED")
         ]
         for one in symbols:
@@ -83,7 +83,7 @@ def test_exports_with_either_hash_table(tmp_path, style):
 
 def read_everything(path):
     with suppress(Unreadable), open_elf(str(path)) as elf:
-        for read in (elf.needed_libraries, elf.undefined_symbols, lambda: elf.exports(b"use", gnu_hash(b"use"))):
+        for read in (elf.dynamic, elf.undefined_symbols, lambda: elf.exports(b"use", gnu_hash(b"use"))):
             with suppress(Unreadable):
                 read()
         return read_fatbins(elf)

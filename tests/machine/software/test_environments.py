@@ -43,7 +43,8 @@ def test_the_same_folders_as_the_interpreter_itself(tmp_path, base, options):
 
 def test_the_installed_torch_is_read_as_it_describes_itself():
     torch = pytest.importorskip("torch")
-    python, found, _, _ = probe_software(Target(JobSpec(), dict(os.environ)))
+    machine = probe_software(Target(JobSpec(), dict(os.environ)))
+    python, found = machine.python, machine.torch
     assert (python.path, found.version, found.cuda) == (sys.executable, torch.__version__, torch.version.cuda)
 
 
@@ -77,7 +78,7 @@ def test_a_program_that_a_job_names_is_never_run(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("reading", "has_torch", "guessed"),
+    ("spec", "has_torch", "guessed"),
     [
         (JobSpec(python="python"), False, False),
         (JobSpec(python="python", python_wrapper="uv run"), True, True),
@@ -97,6 +98,6 @@ def test_when_the_interpreter_is_a_guess(env, monkeypatch, spec, has_torch, gues
 
 
 def test_the_flag_takes_a_folder_and_refuses_what_is_no_interpreter(env, tmp_path):
-    assert probe_software(Target(JobSpec(), {}, str(tmp_path / "venv")))[0].version == "3.8"
+    assert probe_software(Target(JobSpec(), {}, str(tmp_path / "venv"))).python.version == "3.8"
     with pytest.raises(InputError, match="no Python interpreter there"):
         probe_software(Target(JobSpec(), {}, str(tmp_path / "job")))

@@ -3,13 +3,14 @@
 import json
 import os
 import shutil
+import subprocess
 
 import pytest
 
 from preflight.machine.file import machine_data, machine_from
 from preflight.records.software import KernelGroup, Torch
 from tests.stubs import nvml
-from tests.stubs.binaries import REMOVED_SYMBOL, TORCH_SYMBOLS, calling, shared_library, write
+from tests.stubs.binaries import REMOVED_SYMBOL, TORCH_SYMBOLS, calling, shared_library, tool, write
 from tests.support import run_preflight
 
 LINKED = calling(*TORCH_SYMBOLS.values())
@@ -123,12 +124,33 @@ def test_builds_in_torchs_cache_and_their_locks(env, kernels, tmp_path):
     assert len(env.probe(TORCH_EXTENSIONS_DIR=str(cache / "py311_cu128")).jit.locks) == 1
 
 
-def test_nvcc_is_run_only_when_no_header_tells_its_version(env, tmp_path):
+def test_nvcc_is_read_and_never_run(env, tmp_path):
     assert env.probe().jit.tools == ()
-    write(tmp_path / "cuda/bin/nvcc", "#!/bin/sh\necho 'Cuda compilation tools, release 12.1, V12.1.105'").chmod(0o755)
-    assert (env.probe().jit.nvcc, env.probe().jit.tools) == ("12.1", ("nvcc",))
+    write(tmp_path / "cuda/bin/nvcc", f"#!/bin/sh\n: > {tmp_path}/ran").chmod(0o755)
+    assert (env.probe().jit.nvcc, env.probe().jit.tools) == (None, ("nvcc",))
     write(tmp_path / "cuda/include/cuda_runtime_api.h", "#define CUDART_VERSION  12040\n")
     assert env.probe().jit.nvcc == "12.4"
+    assert not (tmp_path / "ran").exists()
+
+
+def test_nvccs_own_version_beats_the_headers_beside_it(env, tmp_path):
+    nvcc = tool("nvcc")
+    printed = subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout
+    write(tmp_path / "cuda/include/cuda_runtime_api.h", "#define CUDART_VERSION  9000\n")
+    (tmp_path / "cuda/bin").mkdir()
+    (tmp_path / "cuda/bin/nvcc").symlink_to(nvcc)
+    assert f"release {env.probe().jit.nvcc}," in printed
+
+
+def test_what_else_a_build_needs(env, tmp_path):
+    jit = env.probe().jit
+    assert (jit.python_headers, jit.triton_cache, jit.operators) == (False, False, None)
+    write(tmp_path / "venv/include/python3.8/Python.h")
+    write(tmp_path / ".triton/cache/ABC/cuda_utils.so")
+    write(env.site / "deepspeed/__init__.py")
+    write(env.site / "deepspeed/git_version_info_installed.py", "installed_ops={'cpu_adam': True, 'fused_adam': False}")
+    jit = env.probe().jit
+    assert (jit.python_headers, jit.triton_cache, jit.operators) == (True, True, ("cpu_adam",))
 
 
 def test_the_command_and_its_snapshot_agree(env, kernels, tmp_path):

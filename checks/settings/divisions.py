@@ -1,0 +1,116 @@
+"""Sizes that a framework wants to divide evenly."""
+
+import math
+from collections.abc import Iterator
+
+from preflight import Context, Fix, Result
+from preflight.records.needs import TRAINERS, needs_of
+from preflight.records.units import plural
+from preflight.records.versions import satisfies
+
+GRPO_COUNTS_ACCUMULATION = ">=0.17"  # TRL 0.15 and 0.16 divide one step's batch; 0.14 divides nothing
+GRPO_DIVIDES = ">=0.15"
+MAX_GROUP = 1024
+
+_RANKS = ("launch.nproc", "launch.nnodes")
+_EXACT_BATCH = ("megatron", "nemo", "torchtitan")  # as DeepSpeed does; other frameworks round
+_DEGREES = ("train.tensor_parallel", "train.pipeline_parallel", "train.context_parallel")
+
+
+def uneven_divisions(ctx: Context) -> Iterator[Result]:
+    """Yield a finding for each size that does not divide."""
+    for rule in (_ranks, _heads, _global_batch, _groups):
+        if finding := rule(ctx):
+            yield finding
+
+
+def _knows_ranks(ctx: Context) -> bool:
+    """A config without its launch command says nothing of the ranks, and so cannot contradict them."""
+    job = ctx.job
+    is_given = job.origin("launch.nproc") != "default" or job.launch.launcher == "none"
+    return is_given and (job.origin("launch.nnodes") != "guessed" or job.launch.nnodes > 1)
+
+
+def _ranks(ctx: Context) -> Result | None:
+    job, train = ctx.job, ctx.job.train
+    per_copy = train.tensor_parallel * train.pipeline_parallel * train.context_parallel
+    if job.world_size % per_copy == 0 or not _knows_ranks(ctx):
+        return None
+    keys = [key for key in _DEGREES if job.value(key) > 1]
+    return Result.fail(
+        f"{plural(job.world_size, 'rank')} cannot be split into groups of {per_copy}",
+        f"launch a multiple of {per_copy} ranks, or lower the parallelism",
+        details=[" × ".join(f"{key} {job.value(key)}" for key in keys)],
+        subject="parallelism",
+        rests_on=[*_RANKS, *keys],
+    )
+
+
+def _heads(ctx: Context) -> Result | None:
+    size, degree = ctx.sizes.model, ctx.job.train.tensor_parallel
+    if size is None or size.architecture is None or size.guessed or size.approximate:
+        return None
+    heads = next((layers.heads for layers in size.architecture.stacks if layers.heads % degree), None)
+    if heads is None:
+        return None
+    fewer = max(number for number in range(1, min(degree, heads + 1)) if heads % number == 0)
+    return Result.warn(  # DeepSpeed's own tensor parallelism takes uneven shares
+        f"{heads} attention heads cannot be split over {degree} ranks",
+        Fix(f"split each layer over {plural(fewer, 'rank')}", set={"train.tensor_parallel": fewer}),
+        subject="heads",
+    )
+
+
+def _global_batch(ctx: Context) -> Result | None:
+    job, train = ctx.job, ctx.job.train
+    deepspeed = next((need for need in needs_of(job.spec, job.value) if need.name == "deepspeed"), None)
+    if not train.global_batch_size or not train.batch_size or not _knows_ranks(ctx):
+        return None
+    if train.framework in _EXACT_BATCH:
+        reasons: tuple[str, ...] = ("train.framework",)
+    elif deepspeed and deepspeed.is_implied:
+        reasons = deepspeed.rests_on
+    else:
+        return None
+    ranks = job.parallelism.data
+    product = train.batch_size * train.grad_accum * ranks
+    if product == train.global_batch_size:
+        return None
+    factors = [key for key in ("train.batch_size", "train.grad_accum") if job.origin(key) != "default"]
+    return Result.fail(
+        f"the global batch is {train.global_batch_size}, and its parts make {product}",
+        Fix(f"use a global batch of {product}", set={"train.global_batch_size": product}),
+        details=[f"batch {train.batch_size} × accumulation {train.grad_accum} × {plural(ranks, 'rank')} = {product}"],
+        subject="global-batch",
+        rests_on=[*reasons, *_RANKS, *factors, "train.global_batch_size"],
+    )
+
+
+def _groups(ctx: Context) -> Result | None:
+    """TRL deals each prompt's completions out over all ranks."""
+    job, train, group = ctx.job, ctx.job.train, ctx.job.generation.group_size
+    trl = ctx.machine.package_version("trl")
+    if not group or not train.batch_size or train.framework not in (*TRAINERS, None):
+        return None
+    if satisfies(trl, GRPO_DIVIDES) is False or not _knows_ranks(ctx):
+        return None
+    keys = ["train.batch_size", "train.grad_accum"]
+    if satisfies(trl, GRPO_COUNTS_ACCUMULATION) is False:
+        keys = ["train.batch_size"]
+    elif job.generation.batch_size:
+        keys = ["generation.batch_size"]
+    factors = [*(job.value(key) for key in keys), job.world_size]
+    batch = math.prod(factors)
+    if batch % group == 0:
+        return None
+    sizes = [size for size in range(2, 2 * min(group, MAX_GROUP)) if batch % size == 0]
+    fixes = [Fix(f"make the batch over all ranks a multiple of {group}")]
+    if nearest := min(sizes, key=lambda size: abs(size - group), default=None):
+        fixes.insert(0, Fix(f"generate {nearest} for each prompt", set={"generation.group_size": nearest}))
+    return Result.fail(
+        f"a batch of {batch} does not divide into groups of {group} generations",
+        fixes,
+        details=[" × ".join(f"{name} {factor}" for name, factor in zip([*keys, "ranks"], factors, strict=True))],
+        subject="generations",
+        rests_on=[*keys, *_RANKS, "generation.group_size", "train.framework"],
+    )

@@ -1,0 +1,93 @@
+"""Whether the packages that a job uses would import: found, in agreement, and with the libraries that they load."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+
+from preflight.machine.software.environment import Environment
+from preflight.machine.software.extensions import bitsandbytes_library
+from preflight.machine.software.files import entries, start_of
+from preflight.machine.software.loader import Link, Loader
+from preflight.machine.software.packages import is_for_python
+from preflight.machine.software.requirements import read_requirements
+from preflight.machine.software.shadowing import find_shadowed
+from preflight.records.needs import IMPLICATIONS, needs_of, packages_used
+from preflight.records.software import Imports, MissingLibrary, Torch
+from preflight.records.spec import JobSpec
+
+# Looked for whatever the job is, as a snapshot's job or a fix that is tried may imply them.
+_ALWAYS_ASKED = ("kernels", "triton", *(rule.package for rule in IMPLICATIONS))
+_DRIVER_LIBRARIES = ("libcuda.", "libnvidia-")  # `cuda.libraries` judges these
+
+
+def read_imports(
+    spec: JobSpec, environment: Environment, environ: Mapping[str, str], torch: Torch, beside_job: list[str]
+) -> Imports:
+    """Read what the job uses, and nothing of the rest of the environment."""
+    needs = needs_of(spec, spec.value)
+    local = {name.partition(".")[0] for folder in beside_job if needs for name in entries(folder)}
+    used = [name for name in packages_used(spec, spec.value) if environment.locate(name)]
+    asked = dict.fromkeys([*(need.name for need in needs), *_ALWAYS_ASKED])
+    found = [name for name in asked if name in local or environment.may_import(name)]
+    is_whole = not re.search(r"[$`]", environ.get("PYTHONPATH", "")) and not environment.has_archives
+    requirements = read_requirements(used, environment)
+
+    libraries = list(_bitsandbytes(environment, environ, torch)) if "bitsandbytes" in used else []
+    shadowed = None
+    loader = Loader(environment, environ)
+    if sys.platform == "linux" and loader.is_understood and "$" not in environ.get("LD_LIBRARY_PATH", ""):
+        users = {name: name for name in used}
+        for distribution, user in requirements.indirect.items():
+            if distribution.startswith("opencv-"):
+                users.setdefault("cv2", user)
+        links = {name: _links(name, environment, loader) for name in users}
+        for name, user in users.items():
+            libraries += _missing(name, user, links[name], environment)
+        shadowed = tuple(find_shadowed(links.get("torch", ()), loader, environment, torch))
+    return Imports(
+        found=tuple(found),
+        missing=tuple(name for name in asked if name not in found) if is_whole else None,
+        conflicts=requirements.conflicts,
+        missing_libraries=tuple(libraries),
+        shadowed=shadowed,
+    )
+
+
+def _bitsandbytes(environment: Environment, environ: Mapping[str, str], torch: Torch) -> Iterator[MissingLibrary]:
+    folder = environment.package("bitsandbytes")
+    if folder and torch.cuda:
+        shipped = entries(folder)
+        library = bitsandbytes_library(shipped, environment.release_of("bitsandbytes"), torch.cuda, environ)
+        if library not in shipped:
+            yield MissingLibrary("bitsandbytes", library, "bitsandbytes")
+
+
+def _links(name: str, environment: Environment, loader: Loader) -> list[Link]:
+    return [link for binary in _loaded_at_import(name, environment) for link in loader.load(binary)]
+
+
+def _loaded_at_import(name: str, environment: Environment) -> list[str]:
+    """List the binaries that importing a package always loads. Its others may be optional, and lack their libraries."""
+    place = environment.locate(name)
+    if not place or place.endswith(".py"):
+        return []
+    if place.endswith(".so"):
+        return [place]
+    if name == "torch":
+        return [os.path.join(place, "lib", library) for library in ("libtorch_global_deps.so", "libtorch_python.so")]
+    binaries = [one for one in entries(place) if one.endswith(".so") and is_for_python(one, environment.tag)]
+    if not binaries:
+        return []
+    source = start_of(os.path.join(place, "__init__.py"))
+    named = re.findall(rf"^(?:from (?:\.|{name}\.)(\w+) import|from (?:\.|{name}) import (\w+))", source, re.MULTILINE)
+    modules = {name, *(first or second for first, second in named)}  # OpenCV loads `cv2/cv2.so` by hand
+    return [os.path.join(place, one) for one in binaries if one.partition(".")[0] in modules]
+
+
+def _missing(name: str, user: str, links: list[Link], environment: Environment) -> Iterator[MissingLibrary]:
+    for link in links:
+        if link.path is None and not link.name.startswith(_DRIVER_LIBRARIES):
+            is_bundled = link.name in entries(environment.locate(name) or "")  # its Python code may load that first
+            if not is_bundled:
+                yield MissingLibrary(name, link.name, user, os.path.basename(link.needed_by))
