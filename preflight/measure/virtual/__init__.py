@@ -109,9 +109,8 @@ def _describe(gpu: Gpu, overhead: int) -> str:
     """One card as native/cards.c reads it."""
     card = find_card(gpu.name or "") or find_card(_USUAL_CARD)
     assert card
-    if gpu.memory is None or gpu.memory == card.memory:
-        total = card.usable
-    else:
+    total = card.usable
+    if gpu.memory and gpu.memory != card.memory:
         total = gpu.memory - (gpu.reserved or 0)
     held_by_others = 0 if gpu.free is None else max(total - gpu.free, 0)
     name = (gpu.name or card.title).replace(";", ",").encode("ascii", "replace").decode()[:95]

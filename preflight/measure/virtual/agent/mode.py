@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from . import library, values
 from .operators import Operator, describe, tensors_in
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _MASKS = (torch.bool, torch.uint8)
 _LARGE = 1e4  # in place of infinity; half precision holds it
 
@@ -82,7 +81,7 @@ class ValueMode(TorchDispatchMode):
         kwargs = kwargs or {}
         if _C._len_torch_dispatch_stack() or not isinstance(func, torch._ops.OpOverload):
             return func(*args, **kwargs)  # the compiler is tracing, or it is a higher-order operator
-        if any(kind not in _PLAIN for kind in types):
+        if any(kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl for kind in types):
             return NotImplemented  # the subclass comes back with the plain tensors that it wraps
         operator = describe(func)
         result = getattr(self, operator.handling)(Call(func, operator, args, kwargs))

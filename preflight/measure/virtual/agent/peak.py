@@ -69,13 +69,28 @@ class Phases:
         self.uses_autocast = self.has_stepped = False
         self._counters = Counters()
         self._roles: dict[int, roles.Role] = {}  # as of the last phase's end
-        self._lasting = 0  # what setup left that has no role, such as DDP's buckets
+        self._lasting = 0  # what outlives a step and has no role, such as cuBLAS's workspaces
+        self._began_between_steps = True
+        self._graph_nodes = -1  # how many autograd had made when the last step ended
         self._lock = threading.RLock()
+
+    @property
+    def is_between_steps(self) -> bool:
+        """Whether a step has ended, and autograd has recorded nothing of the next."""
+        return self._graph_nodes == _C._autograd._get_sequence_nr()
+
+    def end_step(self) -> None:
+        """End the optimizer's phase."""
+        self.has_stepped = True
+        self._graph_nodes = _C._autograd._get_sequence_nr()
+        self.switch("optimizer", "forward", frames.running_line())
 
     def switch(self, ended: str, following: str, line: str | None = None) -> None:
         """Account for all since the last switch as the phase `ended`. `line` stands in if its peak has none."""
         with self._lock:
             self.current = following
+            if ended == "forward" and self.is_between_steps:
+                ended = "optimizer"
             if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
                 return
             device, allocated, reserved = self._counters.take()
@@ -88,6 +103,7 @@ class Phases:
                 parts = self._split(ended, allocated, blocks, earlier)
                 self.peaks[ended] = {"phase": ended, "allocated": allocated, "line": peak_line or line, **parts}
             history.restart()
+            self._began_between_steps = "evaluation" not in (ended, following)
 
     def _split(
         self, phase: str, allocated: int, blocks: list[history.Block], earlier: dict[int, roles.Role]
@@ -101,8 +117,8 @@ class Phases:
                 sizes[role] += block.size
             else:
                 nameless.append(block)
-        if phase == "setup":
-            self._lasting = sum(block.size for block in nameless if block.survives and not block.is_sharding)
+        if phase == "forward" and self._began_between_steps:
+            self._lasting = sum(one.size for one in nameless if one.is_old and one.survives and not one.is_sharding)
         rest = allocated - sum(sizes.values())
         other = rest if phase in ("setup", "optimizer") else min(rest, self._unbatched(nameless))
         return {
@@ -182,11 +198,25 @@ def _watch_optimizers(phases: Phases) -> None:
 
     def after_step(*_: object) -> None:
         if not roles.is_compiling() and phases.current != "backward":
-            phases.has_stepped = True
-            phases.switch("optimizer", "forward", frames.running_line())
+            phases.end_step()
 
     register_optimizer_step_pre_hook(before_step)
     register_optimizer_step_post_hook(after_step)
+    for owner in (torch.optim.Optimizer, torch.nn.Module):
+        _watch_zero_grad(phases, owner)
+
+
+def _watch_zero_grad(phases: Phases, owner: Any) -> None:
+    """Or the last step's gradients would count as the next forward pass's peak."""
+    real_zero_grad = owner.zero_grad
+
+    @functools.wraps(real_zero_grad)
+    def zero_grad(*args: Any, **kwargs: Any) -> None:
+        real_zero_grad(*args, **kwargs)
+        if not roles.is_compiling() and phases.is_between_steps:
+            phases.switch(phases.current, phases.current)
+
+    owner.zero_grad = zero_grad
 
 
 def _watch_evaluation(phases: Phases) -> None:

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 enum { MOST_DIMENSIONS = 8 };
-enum { TYPE_INT64 = 3 };                             /* cudnnBackendAttributeType_t */
+enum { TYPE_INT64 = 3, TYPE_INT32 = 23 };            /* cudnnBackendAttributeType_t */
 enum { DATA_FLOAT = 0, DATA_DOUBLE = 1 };            /* cudnnDataType_t; the others of an RNN have two bytes */
 enum { CELL_LSTM = 2, CELL_GRU = 3, PROJECTION = 8 }; /* cudnnRNNMode_t, and the id of an LSTM's last matrix */
 
@@ -17,7 +17,9 @@ int cudnnBackendGetAttribute(void *descriptor, int name, int type, int64_t wante
     int is_list = name == 301 || name == 302 || (name >= 403 && name <= 405) || (name >= 1302 && name <= 1305);
     (void)descriptor;
     if (count) *count = !is_list;
-    if (values && wanted > 0 && !is_list && type == TYPE_INT64) *(int64_t *)values = name == ENGINE_COUNT;
+    if (!values || wanted < 1 || is_list) return SUCCESS;
+    if (type == TYPE_INT64) *(int64_t *)values = name == ENGINE_COUNT;
+    if (type == TYPE_INT32) *(int32_t *)values = 0;
     return SUCCESS;
 }
 

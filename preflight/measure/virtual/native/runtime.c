@@ -19,8 +19,21 @@ int cudaRuntimeGetVersion(int *version) {
     return SUCCESS;
 }
 
+/* In NVIDIA's words where a real card would give the same error, because scripts and `explain` look for them. */
+const char *cudaGetErrorString(int code) {
+    switch (code) {
+    case SUCCESS: return "no error";
+    case OUT_OF_MEMORY: return "out of memory";
+    case NO_DEVICE: return "no CUDA-capable device is detected";
+    case INVALID_DEVICE: return "invalid device ordinal";
+    default: return "not supported by preflight's virtual GPU";
+    }
+}
+
+const char *cudaGetErrorName(int code) { return cudaGetErrorString(code); }
+
 int cuGetErrorString(int code, const char **text) {
-    *text = code == NOT_SUPPORTED ? "not supported by preflight's virtual GPU" : "error on preflight's virtual GPU";
+    *text = cudaGetErrorString(code);
     return SUCCESS;
 }
 

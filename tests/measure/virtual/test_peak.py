@@ -1,0 +1,86 @@
+"""What is alive at the peak."""
+
+import copy
+import linecache
+
+import pytest
+import torch
+
+from preflight.measure.virtual.agent import peak
+from preflight.records.units import GiB
+from tests.measure.virtual.harness import on_virtual_gpu
+from tests.measure.virtual.steps import LAYER_BYTES, WIDTH, layers, phase, train, weight_bytes
+
+
+@on_virtual_gpu()
+def test_there_is_no_peak_before_cuda_starts():
+    assert peak.report() is None
+    assert not torch.cuda.is_initialized()
+
+
+@on_virtual_gpu()
+def test_each_part_of_the_peak_is_named():
+    model = layers()
+    average = copy.deepcopy(model).requires_grad_(False)
+    report = train(model)
+    size = len(average) * LAYER_BYTES
+    assert report["phase"] == "optimizer"
+    assert sorted((part["trainable"], part["bytes"]) for part in report["weights"]) == [(False, size), (True, size)]
+    assert (report["gradients"], report["optimizer"], report["activations"]) == (size, 2 * size, 0)
+    assert report["allocated"] == torch.cuda.max_memory_allocated()
+    for one in report["peaks"]:
+        parts = (one[part] for part in ("gradients", "optimizer", "activations", "other"))
+        assert weight_bytes(one) + sum(parts) == one["allocated"]
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@on_virtual_gpu()
+def test_activations_are_what_grows_with_the_batch(autocast):
+    model = layers(16)
+
+    def activations(rows):
+        def loss_of(model):
+            with torch.autocast("cuda", enabled=autocast):
+                return model(torch.randn(rows, WIDTH, device="cuda")).mean()
+
+        return phase(train(model, loss_of), "forward")["activations"]
+
+    small = activations(1000)
+    assert activations(8000) == pytest.approx(8 * small, rel=0.02)
+
+
+@on_virtual_gpu()
+def test_the_line_is_the_users():
+    def loss_of(model):
+        torch.ones(GiB, device="cuda")  # the peak
+        return model(torch.ones(1, WIDTH, device="cuda")).sum()
+
+    path, line = train(layers(), loss_of)["line"].split(":")
+    assert linecache.getline(path, int(line)).endswith("# the peak\n")
+
+
+@on_virtual_gpu()
+def test_the_peak_survives_a_reset_that_the_script_still_sees():
+    torch.ones(GiB, device="cuda")
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    report = train(layers())
+    assert report["allocated"] == report["reserved"] == 4 * GiB
+    assert 16 * LAYER_BYTES < torch.cuda.max_memory_allocated() < GiB
+
+
+@on_virtual_gpu()
+def test_evaluation_has_a_peak_of_its_own():
+    model = layers()
+    train(model)
+    with torch.no_grad():
+        model.eval()(torch.ones(2**17, WIDTH, device="cuda"))
+    report = train(model.train())
+    assert report["phase"] == "evaluation"
+    assert report["step_peak"] < GiB < report["activations"]
+
+
+@on_virtual_gpu("H100:2")
+def test_the_fullest_card_counts():
+    held = torch.ones(8, device="cuda:0"), torch.ones(GiB, device="cuda:1")
+    assert peak.report()["allocated"] == held[1].nbytes
