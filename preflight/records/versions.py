@@ -1,6 +1,17 @@
 """Comparing the dotted versions of drivers, toolkits and packages."""
 
+import operator
 import re
+
+_PLAIN = r"\d{1,9}(?:\.\d{1,9}){0,3}"
+_COMPARISONS = {
+    "<": operator.lt,
+    "<=": operator.le,
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">=": operator.ge,
+    ">": operator.gt,
+}
 
 
 def release(version: str | None) -> tuple[int, ...]:
@@ -19,6 +30,10 @@ def satisfies(version: str | None, specifier: str) -> bool | None:
     """
     if not version:
         return None
+    plain = re.fullmatch(rf"({_PLAIN})(?:\+[a-z0-9]+)?", version, re.ASCII)
+    clauses = [re.fullmatch(rf"([<>]=?|[=!]=)({_PLAIN})", clause, re.ASCII) for clause in specifier.split(",")]
+    if plain and all(clauses):  # as nearly all are; importing `packaging` takes a tenth of a whole check
+        return all(_COMPARISONS[one[1]](_padded(plain[1]), _padded(one[2])) for one in clauses if one)
     from packaging.specifiers import SpecifierSet
     from packaging.version import Version
 
@@ -27,3 +42,7 @@ def satisfies(version: str | None, specifier: str) -> bool | None:
     except ValueError:
         return None
     return wanted.contains(installed, prereleases=True) or wanted.contains(installed.base_version)
+
+
+def _padded(version: str) -> tuple[int, ...]:
+    return (*release(version), 0, 0, 0)[:4]

@@ -1,7 +1,6 @@
 """Which files the dynamic loader would take for a binary, by the search order of ld.so(8). Nothing is loaded."""
 
 import os
-import platform
 import re
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -57,7 +56,7 @@ class Loader:
                 self._loaded.add(name)
                 link = self._find(name, path, () if dynamic.runpath else rpath, dynamic.runpath)
                 links.append(link)
-                if link.path and not link.variable:
+                if link.path and not link.variable and name in dynamic.needed:
                     waiting.append((link.path, rpath))
         return links
 
@@ -95,7 +94,7 @@ class Loader:
     def _is_in_the_system(self, name: str) -> bool:
         if b"/" + os.fsencode(name) + b"\0" in self._cache:
             return True
-        triplet = f"{platform.machine()}-linux-gnu"
+        triplet = f"{os.uname().machine}-linux-gnu"
         folders = [f"{root}/{lib}" for root in ("", "/usr") for lib in (f"lib/{triplet}", "lib64", "lib")]
         folders.append(os.path.join(self._environment.prefix, "lib"))
         return any(os.path.exists(os.path.join(folder, name)) for folder in folders)

@@ -8,8 +8,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from packaging.requirements import Requirement
-
 from preflight.machine.software.environment import Environment
 from preflight.machine.software.files import start_of
 from preflight.records.needs import distribution_of, normalized
@@ -19,8 +17,15 @@ from preflight.records.versions import release, satisfies
 
 MAX_HEADER_BYTES = 96 * KiB  # transformers lists 400 requirements of its extras
 
+_REQUIRES_DIST = r"^Requires-Dist: *([\w.-]+) *(?:\[[^\]\n]*\])?([^;@\n]*)(?:; *(.*))?\n"  # but not one by URL
 # torch's own libraries have several names, come from conda or the system too, and are often upgraded on purpose.
 _TORCH_LIBRARIES = ("nvidia-", "cuda-", "triton", "pytorch-triton")
+
+
+class _Requirement(NamedTuple):
+    name: str  # normalized
+    specifier: str
+    marker: str
 
 
 class Requirements(NamedTuple):
@@ -43,7 +48,7 @@ def read_requirements(names: Iterable[str], environment: Environment) -> Require
     while waiting:
         name, user = waiting.popleft()
         for requirement in _declared(distribution_of(name), environment):
-            required = normalized(requirement.name)
+            required = requirement.name
             indirect.setdefault(required, user)
             if required == "transformers" and required not in seen:
                 seen.add(required)
@@ -53,41 +58,45 @@ def read_requirements(names: Iterable[str], environment: Environment) -> Require
     return Requirements(tuple(conflicts), indirect)
 
 
-def _declared(distribution: str, environment: Environment) -> Iterator[Requirement]:
+def _declared(distribution: str, environment: Environment) -> Iterator[_Requirement]:
     installed = environment.distributions.get(distribution)
     if not installed or not installed.version:
         return
     text = start_of(os.path.join(installed.folder, "METADATA"), MAX_HEADER_BYTES)
-    header = text.replace("\r\n", "\n").partition("\n\n")[0]
-    for line in re.findall(r"^Requires-Dist: *(.+)\n", header + "\n", re.MULTILINE):
-        if "extra" in line.partition(";")[2]:
-            continue
-        with suppress(ValueError, KeyError):  # a line that pip would not take either
-            requirement = Requirement(line)
-            if not requirement.marker or requirement.marker.evaluate(_marker_values(environment)):
-                yield requirement
+    header = text.replace("\r\n", "\n").partition("\n\n")[0] + "\n"
+    for name, specifier, marker in re.findall(_REQUIRES_DIST, header, re.MULTILINE):
+        if "extra" not in marker:
+            yield _Requirement(normalized(name), re.sub(r"[ ()]", "", specifier), marker)
 
 
-def _marker_values(environment: Environment) -> dict[str, str]:
-    """The job's interpreter may be another than ours; the platform is the same."""
-    if not environment.version or release(environment.version) == sys.version_info[:2]:
-        return {}
-    return {"python_version": environment.version, "python_full_version": f"{environment.version}.99"}
-
-
-def _conflict(name: str, requirement: Requirement, environment: Environment) -> Conflict | None:
-    required = normalized(requirement.name)
+def _conflict(name: str, requirement: _Requirement, environment: Environment) -> Conflict | None:
+    required, wanted = requirement.name, requirement.specifier
     if required.startswith(_TORCH_LIBRARIES):
         return None
-    wanted = str(requirement.specifier)
     installed = environment.distributions.get(required)
-    if installed is None:
-        is_provided = environment.may_import(required.replace("-", "_")) or _has_variant(required, environment)
-        return None if is_provided else Conflict(distribution_of(name), required, wanted)
-    if not wanted or not installed.version or satisfies(installed.version, wanted) is not False:
+    if installed:
+        is_met = not wanted or satisfies(installed.version, wanted) is not False
+    else:
+        is_met = environment.may_import(required.replace("-", "_")) or _has_variant(required, environment)
+    if is_met or not _holds(requirement.marker, environment):
         return None
-    is_enforced = name == "transformers" and _transformers_refuses(required, installed.version, environment)
-    return Conflict(distribution_of(name), required, wanted, installed.version, is_enforced)
+    version = installed.version if installed else None
+    is_enforced = name == "transformers" and _transformers_refuses(required, version, environment)
+    return Conflict(distribution_of(name), required, wanted, version, is_enforced)
+
+
+def _holds(marker: str, environment: Environment) -> bool:
+    """The job's interpreter may be another than ours; the platform is the same."""
+    if not marker:
+        return True
+    from packaging.markers import Marker
+
+    values = {}
+    if environment.version and release(environment.version) != sys.version_info[:2]:
+        values = {"python_version": environment.version, "python_full_version": f"{environment.version}.99"}
+    with suppress(ValueError, KeyError):  # a marker that pip would not take either
+        return Marker(marker).evaluate(values)
+    return False
 
 
 def _has_variant(distribution: str, environment: Environment) -> bool:
@@ -98,7 +107,7 @@ def _has_variant(distribution: str, environment: Environment) -> bool:
     return any(other == stem or other.startswith(f"{stem}-") for other in environment.distributions)
 
 
-def _transformers_refuses(distribution: str, version: str, environment: Environment) -> bool:
+def _transformers_refuses(distribution: str, version: str | None, environment: Environment) -> bool:
     """It goes by two of its own source files, which people edit to get past the check."""
     folder = environment.package("transformers")
     if not folder:

@@ -64,7 +64,7 @@ def _shadowed(
 
 def _overwritten_by(path: str, own: str, family: str, environment: Environment) -> str | None:
     """The wheels for two versions of CUDA install the same files, and the later one wins. Its RECORD has the size."""
-    others = [name for name in environment.distributions if re.fullmatch(rf"{family}-cu\d+", name) and name != own]
+    others = [name for name in environment.distributions if name.startswith(f"{family}-cu") and name != own]
     if not others or _installed(path, environment.distributions[own]):
         return None
     return next((name for name in others if _installed(path, environment.distributions[name])), None)
@@ -79,7 +79,7 @@ def _installed(path: str, distribution: Distribution) -> bool:
 
 
 def _missing_function(link: Link, path: str, start: bytes) -> str | None:
-    """Find a function that the binary above wants and this copy lacks. cuBLAS and cuDNN's parts share a prefix."""
+    """Find a function that its user wants and this copy lacks. Not for libraries whose parts share a prefix."""
     if not link.name.startswith(("libnccl.", "libnvJitLink.", "libcudnn.")):
         return None
     with suppress(OSError, Unreadable), open_elf(link.needed_by) as user, open_elf(path) as library:
