@@ -11,7 +11,7 @@ BAD_INPUT, OUR_BUG, INTERRUPTED = 2, 3, 130
 
 COMMANDS = {
     "run": "check, then become the launch command",
-    "measure": "run one rank for a few steps, then check with what was measured",
+    "measure": "run the script for a few steps, on a virtual GPU if need be",
     "explain": "say why a launch died, from its log",
     "snapshot": "write this machine as a machine file",
     "diff": "show what differs between machine files",

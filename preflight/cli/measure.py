@@ -1,4 +1,4 @@
-"""`preflight measure`: run one rank for a few steps, then check with what was measured."""
+"""`preflight measure`: run the launch command for a few steps, then check with what was measured."""
 
 import argparse
 import json
@@ -26,19 +26,18 @@ TIME_LIMIT_SECONDS = 600.0
 SHOWN_LINES = 30
 
 DESCRIPTION = """\
-Runs your script as rank 0 of a pretend world, stops it after a few optimizer
-steps, and checks the job with the memory that it took.
+Runs your launch command for a few optimizer steps, and checks the job with the
+GPU memory, RAM and /dev/shm that it took. No GPU is needed: a CUDA build of
+torch gets a virtual one.
 
-This really runs your code, side effects included: it downloads, logs and
-writes files as it would in the real job, and it is killed without a chance to
-clean up. Linux only.
+This really runs your code. What it writes to files is thrown away, and it is
+killed without a chance to clean up. Linux only.
 
-  preflight measure -o measured.yaml -- torchrun --nproc_per_node 6 train.py
-  preflight --config measured.yaml    # later, and instantly"""
+  preflight measure --gpu H100:8 -- torchrun --nproc_per_node 8 train.py"""
 
 STOPPED_EARLY = "preflight: stopped early, as the job cannot fit; it may need much more\n"
 MEASURE_ALL = Fix(
-    "measure the rank to its end, to learn what really fits",
+    "measure the script to its end, to learn what really fits",
     paste="preflight measure --ignore memory -o rank.yaml -- YOUR LAUNCH COMMAND\npreflight --config rank.yaml",
 )
 
@@ -46,27 +45,30 @@ HEADING = "# Written by `preflight measure`. Sizes are bytes. Check with it: pre
 
 
 def main(arguments: Sequence[str]) -> int:
+    """Measure, print the report, and return the exit code."""
     options = _options(arguments)
-    from preflight.measure import measure
     from preflight.measure.guard import free_ram_reader
-    from preflight.measure.supervisor import Limits
+    from preflight.measure.options import RunOptions
+    from preflight.measure.session import measure
 
+    run = RunOptions(
+        options.steps, options.timeout, free_ram_reader(), options.virtual, options.cycle, options.keep_writes
+    )
     signal.signal(signal.SIGTSTP, signal.SIG_IGN)  # Ctrl-Z would stop the guard and leave the script running
     with Progress() as progress, redirect_stdout(sys.stderr):
         facts = engine.gather(replace(request_from(options), fresh=True), progress.say)
         if earlier := facts.spec.measurement:
             raise InputError(f"{earlier.source} holds an earlier measurement; leave it out to measure again")
-        limits = Limits(options.steps, options.timeout, free_ram_reader())
-        measurement = measure(facts, limits, _Stages(progress, options.quiet).say)
-        report = engine.report_on(measurement.facts)
-    if lines := measurement.output.strip().splitlines()[-SHOWN_LINES:]:
+        result = measure(facts, run, _Stages(progress, options.quiet).say)
+        report = engine.report_on(result.facts)
+    if lines := result.output.strip().splitlines()[-SHOWN_LINES:]:
         say_error("".join(["preflight: the script's last output:\n", *(f"  {line}\n" for line in lines)]))
-    if measurement.reason == "fails":
+    if result.reason == "fails":
         say_error(STOPPED_EARLY)
         report = replace(report, checks=tuple(map(_without_promises, report.checks)))
     show(report, options, sys.stdout)
     if options.output:
-        write_text(options.output, _file_text(measurement_data(measurement.values), options.output))
+        write_text(options.output, _file_text(measurement_data(result.measurement), options.output))
     return report.exit_code(options.strict)
 
 
@@ -84,6 +86,9 @@ def _options(arguments: Sequence[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("--steps", type=int, default=STEPS, metavar="N", help=f"optimizer steps to run [{STEPS}]")
     add("--timeout", type=float, default=TIME_LIMIT_SECONDS, metavar="SECONDS", help="the time limit [%(default).0f]")
+    add("--virtual", action="store_true", help="use a virtual GPU although a real one is here")
+    add("--cycle", action="store_true", help="go on through an evaluation and a save")
+    add("--keep-writes", action="store_true", help="let the script write to the real files")
     add("-o", "--output", metavar="FILE", help="keep the measurement, as a job file for --config")
     add_check_options(parser)
     options = parse(parser, arguments)
@@ -124,7 +129,9 @@ class _Stages:
         self._logs = not is_quiet and not (sys.stderr and sys.stderr.isatty())
 
     def say(self, stage: str, figure: str) -> None:
-        self._progress.say(f"{stage}; {figure}")
+        """Show the stage that the script is at, and what it holds."""
+        line = f"{stage}; {figure}" if figure else stage
+        self._progress.say(line)
         if self._logs and stage != self._stage:
-            say_error(f"preflight: {stage}" + (f"; {figure}" if self._stage else ""))
+            say_error(f"preflight: {line}")
         self._stage = stage

@@ -1,4 +1,4 @@
-"""Running one of `agents/` in the target interpreter, with a time limit, and leaving no process behind."""
+"""Running a command or one of `agents/`, hearing what it reports, and leaving no process behind."""
 
 import json
 import os
@@ -8,7 +8,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import psutil
 
@@ -23,8 +23,12 @@ DYING_SECONDS = 5.0
 
 _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, name)]
 
+_Command = TypeVar("_Command", bound="RunningCommand")
+
 
 class Ending(NamedTuple):
+    """How a command ended, and what it left."""
+
     results: tuple[dict[str, Any], ...]  # all that the agent sent, even if it died later
     code: int | None  # None if a signal or the time limit ended it
     signal: str | None  # `SIGSEGV`; never one that we sent
@@ -52,25 +56,26 @@ def run_agent(
         return child.wait(seconds)
 
 
-class Child:
-    """An agent that runs while the `with` block does. Several can run side by side, as ranks do.
+class RunningCommand:
+    """A command that runs while the `with` block does. Several can run side by side, as ranks do.
 
-    `python` is the interpreter with its options. Raises InputError if it cannot be started.
+    It finds `argument` as JSON in `folder`, and appends its results to a file there. `env` is its whole environment.
+    Raises InputError if it cannot be started.
     """
 
-    def __init__(self, python: Sequence[str], agent: str, argument: Any, env: Mapping[str, str] | None = None) -> None:
-        self._command = [*python, START, agent]
+    def __init__(self, command: Sequence[str], folder: str, argument: Any, env: Mapping[str, str]) -> None:
+        self._command = command
+        self._folder = folder
         self._argument = argument
-        self._env = env or {}
+        self._env = env
         self._tail = b""
         self._results: list[dict[str, Any]] = []
         self._unfinished_line = b""
         self._seen: set[psutil.Process] = set()
         self._stopped = False
-        self.before_killing: Callable[[], None] = lambda: None  # both run once, however the block is left
-        self.after_killing: Callable[[], None] = lambda: None
+        self.before_killing: Callable[[], None] = lambda: None  # it runs once, however the block is left
 
-    def __enter__(self) -> "Child":
+    def __enter__(self: _Command) -> _Command:
         with ExitStack() as stack:
             stack.enter_context(_handling(_ENDING_SIGNALS, _exit))
             try:
@@ -84,21 +89,21 @@ class Child:
         self._cleanup.close()
 
     def _start(self, stack: ExitStack) -> None:
-        self._folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="preflight-"))
         with open(os.path.join(self._folder, "argument"), "w", encoding="utf-8") as file:
             json.dump(self._argument, file)
         self._results_file = stack.enter_context(open(os.path.join(self._folder, "results"), "x+b", buffering=0))  # noqa: SIM115
         self._process = subprocess.Popen(
-            [*self._command, self._folder],
+            self._command,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env={**os.environ, "PYTHONUNBUFFERED": "1", **self._env, MARK: self._folder},
+            env={"PYTHONUNBUFFERED": "1", **self._env, MARK: self._folder},
             start_new_session=True,
             bufsize=0,
         )
+        self.pid = self._process.pid
         self._reader = threading.Thread(target=self._keep_tail, daemon=True)
-        self._root = psutil.Process(self._process.pid)
+        self._root = psutil.Process(self.pid)
         stack.callback(self.stop)
         self._reader.start()
 
@@ -110,16 +115,17 @@ class Child:
 
     @property
     def is_running(self) -> bool:
+        """Whether the command itself has yet to end."""
         return self._process.poll() is None
 
     def results(self) -> tuple[dict[str, Any], ...]:
-        """All that the agent has sent so far."""
+        """Return all that has been sent so far."""
         *lines, self._unfinished_line = (self._unfinished_line + self._results_file.read()).split(b"\n")
         self._results += map(json.loads, lines)
         return tuple(self._results)
 
     def processes(self) -> list[psutil.Process]:
-        """The child, then its living descendants."""
+        """Return the child, then its living descendants."""
         with suppress(psutil.Error):
             self._seen.update(self._root.children(recursive=True))
         self._seen = {process for process in self._seen if process.is_running()}
@@ -135,7 +141,7 @@ class Child:
         return Ending(
             results=self.results(),
             code=None if killed else status,
-            signal=_signal_name(-status) if status and killed else None,
+            signal=signal_name(-status) if status and killed else None,
             timed_out=status is None,
             output=self._tail.decode(errors="replace"),
         )
@@ -151,12 +157,14 @@ class Child:
                 self.before_killing()
             finally:
                 self._kill()
-            self.after_killing()
 
     def freeze(self) -> None:
-        """Its process group takes no more memory and starts nothing more. Any thread may call this."""
+        """Keep its processes from taking more memory or starting others. Any thread may call this."""
         with suppress(OSError, AttributeError):  # Windows has no process groups
             os.killpg(self._process.pid, signal.SIGSTOP)
+        for process in tuple(self._seen):  # some launchers give each rank a group of its own
+            with suppress(psutil.Error):
+                process.suspend()
 
     def _kill(self) -> None:
         family = self.processes()
@@ -176,7 +184,20 @@ class Child:
                     yield process
 
 
-def _signal_name(number: int) -> str:
+class Child(RunningCommand):
+    """One of `agents/`. `python` is the interpreter with its options, and `env` is laid over our own variables."""
+
+    def __init__(self, python: Sequence[str], agent: str, argument: Any, env: Mapping[str, str] | None = None) -> None:
+        super().__init__([*python, START, agent], "", argument, {**os.environ, **(env or {})})
+
+    def _start(self, stack: ExitStack) -> None:
+        self._folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="preflight-"))
+        self._command = [*self._command, self._folder]
+        super()._start(stack)
+
+
+def signal_name(number: int) -> str:
+    """Return a name such as `SIGSEGV`."""
     return next((known.name for known in signal.Signals if known == number), f"signal {number}")
 
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from typing import Literal
 
 from preflight.machine import cgroup
 from preflight.machine.mounts import read_mounts
@@ -17,7 +18,7 @@ POLLS_AHEAD = 3  # we may be late by this many, and the script goes on at its pr
 
 
 def free_ram_reader() -> Callable[[], int]:
-    """What is free on this very machine, under its tightest cgroup and without swap, whichever machine is judged."""
+    """Return a reader of what is free on this very machine, under its tightest cgroup and without swap."""
     here = Target(JobSpec(), {})
     chain = cgroup.levels(here, read_mounts(here), "memory")
 
@@ -31,15 +32,15 @@ def free_ram_reader() -> Callable[[], int]:
 
 
 class Guard:
-    """A thread of its own, since one look at a large tree can take longer than filling the rest of the RAM."""
+    """Halts the script in time, from a thread of its own: one look at a large tree can outlast the rest of the RAM."""
 
-    def __init__(self, free_ram: Callable[[], int], halt: Callable[[], None]) -> None:
-        self._free_ram, self._halt = free_ram, halt
+    def __init__(self, free_ram: Callable[[], int], is_disk_full: Callable[[], bool], halt: Callable[[], None]) -> None:
+        self._free_ram, self._is_disk_full, self._halt = free_ram, is_disk_full, halt
         self._free = free_ram()
         self._reserve = min(max(self._free * RESERVE_SHARE, LEAST_RESERVE_BYTES), MOST_RESERVE_BYTES)
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
-        self.has_tripped = False
+        self.lacking: Literal["memory", "disk"] | None = None  # set once it has halted the script
 
     def __enter__(self) -> "Guard":
         self._thread.start()
@@ -53,6 +54,11 @@ class Guard:
         while not self._done.wait(POLL_SECONDS):
             before, self._free = self._free, self._free_ram()
             if self._free - min(POLLS_AHEAD * max(before - self._free, 0), self._reserve) < self._reserve:
-                self._halt()
-                self.has_tripped = True
-                return
+                self._trip("memory")
+            elif self._is_disk_full():
+                self._trip("disk")
+
+    def _trip(self, lacking: Literal["memory", "disk"]) -> None:
+        self._halt()
+        self.lacking = lacking
+        self._done.set()

@@ -1,91 +1,95 @@
-"""Starting one rank as its launcher would."""
+"""The user's launch command, made to start here, with the agent in every Python process."""
 
 import os
-import socket
+import shutil
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from preflight.job.commands.launchers import split_command
-from preflight.live.child import run_agent
+from preflight.job.commands.launchers.options import assignment
+from preflight.job.commands.launchers.python import is_interpreter
 from preflight.live.interpreter import local_python
+from preflight.measure import stand_ins
+from preflight.measure.agents.channel import FOLDER
 from preflight.records.context import Context
 from preflight.records.errors import InputError
 from preflight.records.job import Job
-from preflight.records.versions import release
+from preflight.records.request import Request
 
-ACCELERATE_SECONDS = 300.0
+_AGENTS = os.path.join(os.path.dirname(os.path.abspath(__file__)), "agents")
+SITE = os.path.join(_AGENTS, "site")
+PATH_KEEPER = os.path.join(_AGENTS, "libagents.so")
 
-
-class Rank(NamedTuple):
-    python: tuple[str, ...]
-    program: tuple[str, ...]  # the script and its arguments, as the user gave them
-    argv: tuple[str, ...]  # with what the launcher adds
-    variables: dict[str, str]
+# They describe this shell or this machine, and would mislead the job.
+_NOT_INHERITED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "PREFLIGHT_RANK")
 
 
-def first_rank(ctx: Context, command: Sequence[str], chosen_python: str | None) -> Rank:
-    split = split_command(command)
-    program = split.argv
-    name_words = 2 if program[0] in ("-m", "-c") else 1
-    if len(program) < name_words or (name_words == 1 and not os.path.exists(program[0])):
-        raise InputError(f"{program[0]}: no such script; check the path and the working directory")
-    if split.wrapper and not chosen_python:
-        python = (*split.wrapper, split.python or "python")
-    else:
-        python = (chosen_python or split.python or _python_beside(ctx),)
-    flag = split.local_rank_flag
-    if flag == "--local-rank" and () < release(ctx.machine.torch.version) < (2,):
-        flag = "--local_rank"
-    argv = (*program[:name_words], *([f"{flag}=0"] if flag else []), *program[name_words:])
-    variables = {**_launcher_variables(ctx.job), **ctx.job.launch.env, **split.variables}
-    if ctx.job.launch.launcher == "accelerate":
-        variables = _accelerate_variables(python, command, variables) | variables
-    return Rank(python, program, argv, variables)
+class LaunchPlan(NamedTuple):
+    """What to run, and with what."""
+
+    job: Job
+    command: tuple[str, ...]
+    python: str  # the interpreter that the job most likely uses
+    env: dict[str, str]
+
+    def variables(self, folder: str, base: dict[str, str]) -> dict[str, str]:
+        """Return `base` with the variables that bring in the agent, which reports through `folder`."""
+        added = {"PYTHONPATH": SITE, "PATH": stand_ins.write(folder, self.job)}
+        if os.path.exists(PATH_KEEPER):  # by a link, since the loader splits its variable at spaces
+            added["LD_PRELOAD"] = os.path.join(folder, os.path.basename(PATH_KEEPER))
+            os.symlink(PATH_KEEPER, added["LD_PRELOAD"])
+        lists = {name: os.pathsep.join(filter(None, [first, base.get(name)])) for name, first in added.items()}
+        return base | lists | {FOLDER: folder, "PREFLIGHT_SITE": SITE}
 
 
-def _python_beside(ctx: Context) -> str:
-    """The launcher's own interpreter. A machine file's is not ours to run, so then it is looked up here."""
-    if not ctx.is_local and ctx.job.spec.python:
-        from preflight.machine.software.interpreter import find_interpreter
-
-        if found := find_interpreter(ctx.job.spec.python, os.environ, may_run=True):
-            return found
-    return local_python(ctx, None)
-
-
-def _launcher_variables(job: Job) -> dict[str, str]:
-    launch, world = job.launch, job.world_size
-    if world == 1 and launch.launcher in ("none", "accelerate", None):
-        return {}
-    values: dict[str, object] = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": launch.nproc}
-    values |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": _free_port()}
-    if launch.launcher == "srun":
-        values |= {"SLURM_PROCID": 0, "SLURM_LOCALID": 0, "SLURM_NODEID": 0, "SLURM_NTASKS": world}
-        values |= {"SLURM_NTASKS_PER_NODE": launch.nproc, "SLURM_NNODES": launch.nnodes}
-    elif launch.launcher == "mpirun":
-        sizes = {"RANK": 0, "LOCAL_RANK": 0, "SIZE": world, "LOCAL_SIZE": launch.nproc}
-        values |= {f"OMPI_COMM_WORLD_{name}": value for name, value in sizes.items()}
-    elif launch.launcher == "deepspeed":
-        values |= {"LOCAL_SIZE": launch.nproc, "CROSS_RANK": 0, "CROSS_SIZE": launch.nnodes}
-    elif launch.launcher != "none":  # the others start their ranks through torchrun
-        values |= {"GROUP_RANK": 0, "GROUP_WORLD_SIZE": launch.nnodes, "ROLE_RANK": 0, "ROLE_WORLD_SIZE": world}
-        values |= {"TORCHELASTIC_RUN_ID": "none", "TORCHELASTIC_RESTART_COUNT": 0}
-        if launch.nproc > 1:
-            values["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", 1)
-    return {name: str(value) for name, value in values.items()}
+def plan_launch(ctx: Context, request: Request, has_real_gpus: bool) -> LaunchPlan:
+    """Raises InputError for a command that cannot start."""
+    job = ctx.job
+    python = local_python(ctx, request.python)
+    hidden = (*_NOT_INHERITED, *job.launch.unset, *(() if has_real_gpus else ("CUDA_VISIBLE_DEVICES",)))
+    env = {name: value for name, value in os.environ.items() if name not in hidden}
+    env |= stand_ins.slurm_variables(job) | dict(job.launch.env)
+    folders = [env.get("PATH", os.defpath), os.path.dirname(python)]
+    env["PATH"] = os.pathsep.join(reversed(folders) if request.python else folders)
+    if job.launch.nproc > 1 and job.launch.launcher not in ("srun", "mpirun"):
+        env.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
+    _refuse_missing_script(request.command)
+    command = _runnable(request.command, python, bool(request.python), env["PATH"])
+    if _lacks_its_launcher(job):
+        command = (sys.executable, "-m", stand_ins.__name__, "ranks", *command)
+    return LaunchPlan(job, command, python, env)
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+def _lacks_its_launcher(job: Job) -> bool:
+    """`--nproc 4 -- python train.py` means four ranks of that script."""
+    is_plain = job.launch.launcher in ("none", None) and job.launch.start_method == "exec"
+    return is_plain and job.world_size > 1 and job.settings["launch.nproc"].source.kind in ("option", "job file")
 
 
-def _accelerate_variables(python: Sequence[str], command: Sequence[str], variables: dict[str, str]) -> dict[str, str]:
-    """accelerate hands precision and sharding to its ranks in dozens of variables, so it is asked for them."""
-    ends = ("launch", "accelerate-launch", "accelerate.commands.launch")
-    start = next((at + 1 for at, word in enumerate(command) if os.path.basename(word) in ends), 0)
-    ending = run_agent(python, "accelerate_launch", command[start:], ACCELERATE_SECONDS, variables)
-    if not ending.results:
-        raise InputError(f"accelerate did not accept the launch command: {ending.failure}; try it with torchrun")
-    return ending.results[0]
+def _refuse_missing_script(command: Sequence[str]) -> None:
+    try:
+        rank = split_command(command)
+    except InputError:  # a shell script or a console script, which will speak for itself
+        return
+    script = rank.argv[0]
+    changes_folder = rank.wrapper or command[0] == "env"
+    if not script.startswith("-") and not changes_folder and not os.path.exists(script):
+        raise InputError(f"{script}: no such script; check the path and the working directory")
+
+
+def _runnable(command: tuple[str, ...], python: str, is_chosen: bool, path: str) -> tuple[str, ...]:
+    """Put before the command what a shell or the user's habits would have supplied."""
+    first = command[0]
+    if assignment(first):
+        return ("env", *command)
+    is_found = shutil.which(first, path=path) is not None
+    if is_interpreter(first) and (is_chosen or (not is_found and os.sep not in first)):
+        return (python, *command[1:])
+    if first.endswith(".py") and (is_chosen or not is_found):
+        return (python, *command)
+    if not is_found and os.path.isfile(first):
+        return ("bash", *command)
+    if not is_found and first not in stand_ins.NAMES:
+        raise InputError(f"{first}: no such program; activate the job's environment, or name it with --python")
+    return command

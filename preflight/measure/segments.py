@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import stat
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -68,12 +67,6 @@ class Segments:
                 files += held.pop(entry.inode())
         segments = sum(size for inode, size in held.items() if inode not in self._old_inodes)
         return Shared(segments, files, sum(elsewhere.values()))
-
-    def remove(self) -> None:
-        """What the tree made, and nothing that was there before. Being killed, it could not do so itself."""
-        for entry in self._ours():
-            with suppress(OSError):
-                shutil.rmtree(entry.path) if entry.is_dir(follow_symlinks=False) else os.unlink(entry.path)
 
     def _ours(self) -> list[os.DirEntry[str]]:
         new = [entry for entry in _entries(self._folder) if entry.name not in self._before]

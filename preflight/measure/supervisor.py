@@ -1,124 +1,115 @@
-"""Running the rank, looking at it until there is a reason to stop, and cleaning up after it."""
+"""Running the launch command once, and looking at it until there is a reason to stop."""
 
+import os
 import time
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from preflight.live.child import Child, Ending
-from preflight.measure import tree
+from preflight.live.child import Ending, RunningCommand
+from preflight.measure import tree, virtual
+from preflight.measure.agents.channel import Settings
+from preflight.measure.agents.meeting import IDLE_SECONDS
 from preflight.measure.guard import Guard
-from preflight.measure.launch import Rank
-from preflight.measure.segments import Segments, Shared
+from preflight.measure.hardware import Hardware
+from preflight.measure.launch import LaunchPlan
+from preflight.measure.options import RunOptions
+from preflight.measure.scratch import Scratch
 from preflight.measure.tally import Tally
+from preflight.measure.watcher import Watcher
 from preflight.records.units import MiB
 
-POLL_SECONDS = 0.01
-REVIEW_SECONDS = 0.1
-BUSY_SHARE = 0.2  # of the time, at most, goes into walking the tree's page tables
+POLL_SECONDS = 0.02
+REVIEW_SECONDS = 0.25
 QUIET_SECONDS = 0.5  # without growth or work after the last step: the workers have filled their queues
 MOST_SETTLING_SECONDS = 15.0
 
-Reason = Literal["finished", "ended", "fails", "memory", "time"]
+Reason = Literal["finished", "ended", "fails", "memory", "disk", "time"]
+Review = Callable[[Tally], bool]  # called every so often; says whether the verdict is already a certain failure
 
 
-class Limits(NamedTuple):
-    steps: int
-    seconds: float
-    free_ram: Callable[[], int]
+class Attempt(NamedTuple):
+    """One run of the launch command."""
+
+    reason: Reason  # why it ended
+    ending: Ending
+    tally: Tally
+    faults: tuple[str, ...]  # what went wrong inside the virtual GPU
+    discarded: str | None  # a line on the writes that were thrown away
 
 
-def supervise(rank: Rank, limits: Limits, tally: Tally, review: Callable[[], bool]) -> tuple[Reason, Ending]:
-    """`review` is called every so often, and says whether the verdict is already a certain failure."""
-    segments = Segments()
-    argument = {"argv": rank.argv, "steps": limits.steps}
-    child = Child(rank.python, "measure", argument, rank.variables)
-    watcher = _Watcher(child, tally, segments)
-    child.before_killing, child.after_killing = watcher.look_last, watcher.clean
-    with child:
-        with Guard(limits.free_ram, child.freeze) as guard:
-            reason = _watch(watcher, guard, time.monotonic() + limits.seconds, review)
-        return reason, child.wait(0)
+def supervise(plan: LaunchPlan, hardware: Hardware, options: RunOptions, watched_ranks: int, review: Review) -> Attempt:
+    """Run the command in scratch space, and leave nothing of it behind."""
+    tally = Tally(plan.job.launch.nproc)
+    settings = Settings(options.steps, options.cycle, hardware.gpu, watched_ranks)
+    with Scratch(options.keep_writes, plan.env) as scratch:
+        folder = os.path.join(scratch.folder, "run")
+        os.mkdir(folder)
+        scratch.verify([plan.python], plan.env)
+        env = scratch.variables(plan.variables(folder, hardware.variables(folder, plan.env)))
+        with RunningCommand(plan.command, folder, settings._asdict(), env) as command:
+            scratch.adopt(command.pid)
+            watcher = Watcher(command, tally, scratch.segments)
+
+            def look_last() -> None:
+                pids = [process.pid for process in command.processes()]
+                watcher.listen()
+                scratch.segments.look(pids)
+                scratch.note_open_files(pids)
+
+            command.before_killing = look_last
+            with Guard(options.free_ram, scratch.is_full, command.freeze) as guard:
+                reason = _watch(command, watcher, guard, time.monotonic() + options.seconds, review)
+            ending = command.wait(0)
+        faults = virtual.faults(folder)
+    return Attempt(reason, ending, tally, faults, scratch.summary)
 
 
-def _watch(watcher: "_Watcher", guard: Guard, deadline: float, review: Callable[[], bool]) -> Reason:
-    next_review = 0.0
+def _watch(command: RunningCommand, watcher: Watcher, guard: Guard, deadline: float, review: Review) -> Reason:
+    tally, settling, next_review = watcher.tally, None, 0.0
     while True:
-        is_running = watcher.child.is_running
+        is_running = command.is_running or _has_living_rank(watcher)
         watcher.look()
-        now, is_finished = time.monotonic(), "finished" in watcher.tally.heard
-        if is_finished and (watcher.has_settled() or guard.has_tripped or now > deadline or not is_running):
-            return "finished"
-        if guard.has_tripped:
-            return "memory"
-        if not is_running:
+        now = time.monotonic()
+        if "finished" in tally.first.heard:
+            settling = settling or _Settling(watcher)
+            if settling.is_over() or guard.lacking or now > deadline or not is_running:
+                return "finished"
+        elif guard.lacking:
+            return guard.lacking
+        elif not is_running:
             return "ended"
-        if now > deadline:
+        elif now > deadline:
             return "time"
         if now > next_review:
-            next_review = now + REVIEW_SECONDS
-            if review() and not is_finished and "error" not in watcher.tally.heard:
+            if review(tally) and not settling and not tally.errors:
                 return "fails"
+            next_review = time.monotonic() + REVIEW_SECONDS
         time.sleep(POLL_SECONDS)
 
 
-class _Watcher:
-    def __init__(self, child: Child, tally: Tally, segments: Segments) -> None:
-        self.child, self.tally, self._segments = child, tally, segments
-        self._heard = 0
-        self._pids: list[int] = []
-        self._children = [0, 0]  # the last two looks
-        self._shared = Shared()
-        self._pinned = 0
-        self._next_walk = self._finished_at = self._busy_at = 0.0
-        self._most = self._last_walks = 0
+def _has_living_rank(watcher: Watcher) -> bool:
+    """A job script may start its ranks in the background, and end."""
+    return any(tree.own_bytes(pid) for pid in watcher.groups.get(0, ())[:1])
 
-    def look(self) -> None:
-        """Its size is read before its messages, so a branch or a move that it has announced is never missed."""
-        if time.monotonic() >= self._next_walk:
-            self._walk()
-        own = tree.own_bytes(self._rank_pid())
-        self._listen()
-        if own:
-            # Between fork and exec, or while a process ends, a page can count twice. That never lasts two looks.
-            self.tally.see(own + self._pinned, min(self._children), self._shared)
 
-    def _listen(self) -> None:
-        for message in self.child.results()[self._heard :]:
-            self._heard += 1
-            self.tally.hear(message)
-            if "shm_file" in message:
-                self._segments.note_created(message["shm_file"])
+class _Settling:
+    """The wait after rank 0's last step: for the second rank's, and for the workers to fill their queues."""
 
-    def _rank_pid(self) -> int:
-        """A wrapper such as `uv run` is the child, and the rank is below it."""
-        pid: int = self.tally.heard.get("pid", 0)
-        return pid if pid in self._pids else self._pids[0]
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._began = self._busy_at = time.monotonic()
+        self._walks = watcher.walks
+        self._most = 0
 
-    def _walk(self) -> None:
-        started = time.thread_time()
-        self._pids = [process.pid for process in self.child.processes()]
-        self._shared = self._segments.look(self._pids)
-        rank, children = self._rank_pid(), 0
-        self._pinned = min(self._shared.mapped, tree.resident_shared_bytes(rank))
-        if len(self._pids) > 1:
-            before = tree.own_bytes(rank)
-            children = max(tree.tree_bytes(self._pids) - max(before, tree.own_bytes(rank)), 0)
-        self._children = [self._children[1], children]
-        self._next_walk = time.monotonic() + (time.thread_time() - started) / BUSY_SHARE
-        self._last_walks += "finished" in self.tally.heard
-
-    def has_settled(self) -> bool:
-        now = time.monotonic()
-        self._finished_at, self._busy_at = self._finished_at or now, self._busy_at or now
-        is_working = any(b"State:\tS" not in tree.read_proc(pid, "status") for pid in self._pids[1:])
-        if self.tally.now > self._most + MiB or is_working:
-            self._most, self._busy_at = max(self._most, self.tally.now), now
-        is_quiet = self._last_walks >= 2 and (len(self._pids) == 1 or now > self._busy_at + QUIET_SECONDS)
-        return is_quiet or now > self._finished_at + MOST_SETTLING_SECONDS
-
-    def look_last(self) -> None:
-        self._segments.look([process.pid for process in self.child.processes()])
-
-    def clean(self) -> None:
-        self._listen()
-        self._segments.remove()
+    def is_over(self) -> bool:
+        tally, groups, now = self._watcher.tally, self._watcher.groups, time.monotonic()
+        pids = [*groups.get(0, ()), *groups.get(1, ())]
+        held = tally.first.now + tally.second.now
+        if held > self._most + MiB or any(map(tree.is_working, pids)):
+            self._most, self._busy_at = max(self._most, held), now
+        if 1 in groups and "finished" not in tally.second.heard:
+            self._began, self._walks = now, self._watcher.walks
+            return now > self._busy_at + IDLE_SECONDS
+        has_workers = any(len(groups.get(rank, ())) > 1 for rank in (0, 1))
+        is_quiet = not has_workers or now > self._busy_at + QUIET_SECONDS
+        return (is_quiet and self._watcher.walks >= self._walks + 2) or now > self._began + MOST_SETTLING_SECONDS

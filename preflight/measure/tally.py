@@ -1,134 +1,214 @@
-"""Turning what the agent reports and what /proc shows into the `measured.*` values. Pure."""
+"""Turning what the agents report, and what /proc shows, into the host's side of a measurement. Pure."""
 
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from preflight.measure.segments import Shared
 from preflight.records.units import MiB
 
-NOISE_BYTES = 4 * MiB  # a step or a rank-0 branch that takes less tells nothing
+NOISE_BYTES = 4 * MiB  # a step, or a difference between ranks, that takes less tells nothing
+NOISE_SHARE = 0.05  # ranks that do the same still differ by this much
 PASSING_BATCHES = 2.5  # one look at a busy queue can count both the batches that leave and those that replace them
 GROWING_STEPS = 3  # in a row, after the second, which is the first with optimizer state
 
-_LOADER_KEYS = ("num_workers", "prefetch_factor", "pin_memory", "persistent_workers", "start_method")
+
+class RankLook(NamedTuple):
+    """One rank's memory at one moment."""
+
+    own: int  # the anonymous RAM of the process that trains
+    children: int = 0  # what its other processes add
+    segments: int = 0  # in /dev/shm, without those that an earlier rank holds too
 
 
-class Peak(NamedTuple):
-    common: int = 0  # what every rank takes
-    whole: int = 0  # with what only rank 0 is known to take
+class RankTally:
+    """All that is known of one rank."""
 
-    def raised(self, common: int, whole: int) -> "Peak":
-        return Peak(max(self.common, common), max(self.whole, whole))
-
-    @property
-    def first_rank(self) -> int:
-        return self.whole - self.common if self.whole - self.common > NOISE_BYTES else 0
-
-
-class Tally:
-    def __init__(self, is_rank: bool) -> None:
-        """`is_rank`: a launcher would start this process once per rank. Otherwise the script has yet to show it."""
-        self.heard: dict[str, Any] = {}  # the agent's latest word on each subject
-        self.now = 0
-        self._is_rank = is_rank
-        self._loader: Mapping[str, Any] = {}
+    def __init__(self) -> None:
+        self.heard: dict[str, Any] = {}  # its latest word on each subject
+        self.loader: Mapping[str, Any] = {}
+        self.gpu_reports: list[Mapping[str, Any]] = []  # at each step
+        self.now = self.setup_now = self.training_peak = self.workers = 0
         self._steps: list[int] = []
-        self._setup = self._training = Peak()
-        self._workers = self._batch = 0
-        self._shared = self._last_shared = Shared()
-        self._own = self._first_rank = self._floor = 0
-        self._moved_at_start = 0
+        self._batch = self._most_segments = self._last_segments = self._moved_at_start = 0
 
     @property
     def steps(self) -> int:
+        """How many optimizer steps it has completed."""
         return len(self._steps)
 
     @property
     def is_training(self) -> bool:
-        return "training_from" in self.heard or bool(self._steps)
+        """Whether it has begun its first step."""
+        return "training_from" in self.heard
+
+    @property
+    def batch_bytes(self) -> int:
+        """The largest batch that a worker made."""
+        return self._batch
 
     def hear(self, message: Mapping[str, Any]) -> None:
-        if "step" in message:
-            self._steps.append(message["step_bytes"])
+        """Take in a message from one of its processes."""
         if "loader" in message and not self._steps:  # the last one to start before a step feeds it
-            self._loader = message["loader"]
+            self.loader = message["loader"]
         if "training_from" in message:
             self._moved_at_start = self.heard.get("moved_bytes", 0)
-        if "spawned" in message:  # all that the parent has loaded may be shared with its ranks, or copied
-            self._first_rank = max(self._own - self.heard.get("import_bytes", 0), 0)
-            self._floor = self._own - self._first_rank
         self._batch = max(self._batch, message.get("batch_bytes", 0))
         self.heard |= message
+        if "step" in message:
+            self._steps.append(self._as_real(message["step_bytes"]))
+            if "gpu" in message:
+                self.gpu_reports.append(message["gpu"])
 
-    def see(self, own: int, children: int, shared: Shared) -> None:
-        """One look at the rank's own RAM, at what its children add, and at their shared memory."""
-        self.now = own + children + shared.segments + shared.files
-        self._shared, self._last_shared = Shared(*map(max, self._shared, shared)), shared
-        self._attribute(own)
+    def _as_real(self, own: int) -> int:
+        """Correct its RAM for what the virtual GPU adds and lacks, and for what it shares with a forking parent."""
+        device = self.heard.get("device", {})
+        not_its_own = device.get("resident_bytes", 0) + self.heard.get("inherited_bytes", 0)
+        return int(max(own - not_its_own, 0) + device.get("host_bytes", 0))
+
+    def see(self, look: RankLook) -> None:
+        """Take in one look at it."""
+        own = self._as_real(look.own)
+        self.now = own + look.children + look.segments
+        self._most_segments, self._last_segments = max(self._most_segments, look.segments), look.segments
         if self.is_training:
-            self._training = self._training.raised(own - self._first_rank, own)
-            self._workers = max(self._workers, children)
-            return
-        own -= self.heard.get("moved_bytes", 0)
-        others = children + shared.segments
-        common = own - self._first_rank + (others if self._loader.get("num_workers") else 0)  # others may be ranks
-        is_rank = self._is_rank or "spawned" in self.heard or "world_size" in self.heard
-        self._setup = self._setup.raised(common if is_rank else 0, own + others)
+            self.training_peak, self.workers = max(self.training_peak, own), max(self.workers, look.children)
+        else:
+            self.setup_now = max(self.now - self.heard.get("moved_bytes", 0), 0)
 
-    def _attribute(self, own: int) -> None:
-        """Growth under `if rank == 0:` is rank 0's alone, until the process is back down to what it held without it."""
-        if self.heard.get("alone"):
-            self._first_rank = max(self._first_rank + own - self._own, 0)
-            self._floor = own - self._first_rank
-        elif own:
-            self._first_rank = max(min(self._first_rank, own - self._floor), 0)
-        self._own = own or self._own
-
-    def values(self) -> dict[str, int]:
-        heard, loader, rank = self.heard, self._loader, self._training.common
-        return {
-            "import_bytes": heard.get("import_bytes", 0),
-            "setup_bytes": self._setup.common,
-            "rank_bytes": rank - self._step_bytes(),
-            "step_bytes": self._step_bytes(),
-            "worker_bytes": self._workers,
-            "shm_bytes": self._segment_bytes(),
-            "batch_bytes": self._batch,
-            "shm_file_bytes": self._shared.files,
-            "first_rank_setup_bytes": self._setup.first_rank,
-            "first_rank_bytes": self._training.first_rank,
-            "growth_bytes": self._growth(),
-            "object_bytes": loader.get("object_bytes", 0),
-            "samples": loader.get("samples", 0),
-            "epoch_samples": loader.get("epoch_samples", 0),
-            "gpu_allocated": heard.get("gpu_allocated", 0),
-            "gpu_reserved": heard.get("gpu_reserved", 0),
-        }
-
-    def _step_bytes(self) -> int:
-        """The part of the training peak that a GPU would have held."""
-        if not self._training.common or self.heard.get("gpu_allocated"):
+    @property
+    def step_bytes(self) -> int:
+        """The part of its training peak that a GPU would have held."""
+        if not self.training_peak or "gpu" in self.heard:
             return 0
-        before = self.heard.get("training_from", 0) - self._moved_at_start
-        held = max(self.heard.get("without_tensors", before) - self._first_rank, self.heard.get("import_bytes", 0), 1)
-        return max(self._training.common - int(held), 0)
+        held = self.heard.get("without_tensors", self.heard["training_from"] - self._moved_at_start)
+        return max(self.training_peak - max(self._as_real(held), 1), 0)
 
-    def _segment_bytes(self) -> int:
-        most, at_rest = self._shared.segments, self._last_shared.segments
-        if "finished" in self.heard and most - at_rest <= PASSING_BATCHES * self._batch:
-            return at_rest
+    @property
+    def held_bytes(self) -> int:
+        """The rest of its training peak."""
+        return self.training_peak - self.step_bytes
+
+    @property
+    def segment_bytes(self) -> int:
+        """What it keeps in /dev/shm."""
+        if "finished" in self.heard and self._most_segments - self._last_segments <= PASSING_BATCHES * self._batch:
+            return self._last_segments
+        if not any(words in self.heard.get("error", "") for words in ("shared memory", "</torch_")):
+            return self._most_segments
         # A queue that /dev/shm refused is as long as the loader wanted it.
-        queue = self._loader.get("num_workers", 0) * (self._loader.get("prefetch_factor") or 0) + 1
-        was_refused = any(words in self.heard.get("error", "") for words in ("shared memory", "</torch_"))
-        return max(most, queue * self._batch if was_refused else 0)
+        queue: int = self.loader.get("num_workers", 0) * (self.loader.get("prefetch_factor") or 0) + 1
+        return max(self._most_segments, queue * self._batch)
 
-    def _growth(self) -> int:
+    @property
+    def growth_bytes(self) -> int:
+        """How much it still grew with each of the last steps."""
         gains = [after - before for before, after in pairwise(self._steps[1:])]
-        least = min(gains[len(gains) // 2 :] + gains[-GROWING_STEPS:]) if len(gains) >= GROWING_STEPS else 0
+        if len(gains) < GROWING_STEPS:
+            return 0
+        least = min(gains[len(gains) // 2 :] + gains[-GROWING_STEPS:])
         return least if least > NOISE_BYTES else 0
 
-    def loader_settings(self) -> dict[str, Any]:
-        settings = {f"loader.{name}": self._loader.get(name) for name in _LOADER_KEYS}
-        settings["train.batch_size"] = self._loader.get("batch_size")
-        return {key: value for key, value in settings.items() if value is not None}
+
+class Tally:
+    """The node: its first two ranks, and the processes outside all ranks.
+
+    What both ranks hold at the same moment is taken for every rank's, and the rest for one rank's alone.
+    """
+
+    def __init__(self, nproc: int) -> None:
+        """`nproc` is the number of ranks that is expected, until the launcher shows it."""
+        self.first, self.second = RankTally(), RankTally()
+        self.heard: dict[str, Any] = {}  # the latest word on each subject from any process
+        self.errors: list[Mapping[str, Any]] = []  # in order, apart from the second rank's
+        self.shm_files = 0
+        self._expected_nproc, self._highest_rank = nproc, 0
+        self._setup = (0, 0)  # what each rank held, and rank 0 beyond that, when the node held the most
+        self._second_setup = self._outside = 0
+        self._paired = 0  # the most that both ranks held at once
+        self._first_watched = self._first_alone = 0  # the most that rank 0 held with and without the second running
+
+    @property
+    def nproc(self) -> int:
+        """The ranks on a node."""
+        if "nproc" in self.heard:
+            return int(self.heard["nproc"])
+        return self._highest_rank + 1 if self._highest_rank else self._expected_nproc
+
+    def hear(self, message: Mapping[str, Any]) -> None:
+        """Take in a message from any process."""
+        rank = message["rank"]
+        self._highest_rank = max(self._highest_rank, rank or 0)
+        if rank in (0, 1):
+            (self.first, self.second)[rank].hear(message)
+        if not rank:
+            self.heard |= message
+            if "error" in message:
+                self.errors.append(message)
+
+    def see(self, looks: Mapping[int, RankLook], outside: int, shm_files: int = 0) -> None:
+        """Take in one look at the living ranks, and at the RAM of all other processes."""
+        self.shm_files = max(self.shm_files, shm_files)
+        for rank, look in looks.items():
+            (self.first, self.second)[rank].see(look)
+        if 0 not in looks:
+            if not looks:  # nothing shows yet that this is one rank of several
+                self._see_setup(0, outside)
+            return
+        self._outside = outside
+        first = self.first.setup_now
+        second = self.second.setup_now if 1 in looks else first
+        if 1 in looks:
+            self._second_setup = max(self._second_setup, second)
+            self._paired = max(self._paired, min(self.first.now, self.second.now))
+            self._first_watched = max(self._first_watched, self.first.now)
+        else:
+            self._first_alone = max(self._first_alone, self.first.now)
+        self._see_setup(min(first, second), max(first - second, 0))
+
+    def _see_setup(self, each: int, first: int) -> None:
+        def node(setup: tuple[int, int]) -> int:
+            return self.nproc * setup[0] + setup[1]
+
+        self._setup = max(self._setup, (each, first), key=node)
+
+    def values(self) -> dict[str, Any]:
+        """Return the fields of a `Measurement` that tell of RAM and /dev/shm."""
+        first = self.first
+        has_pair = self.second.training_peak > 0 and self.second.steps >= min(first.steps, 1)
+        second = self.second if has_pair else first
+        each_setup, first_setup = self._setup
+        if self.nproc == 1:
+            each_setup, first_setup = each_setup + first_setup, 0
+        grew_alone = _beyond_noise(self._first_alone - self._first_watched, self._first_watched) > 0
+        is_unpaired = self.nproc > 1 and not has_pair and (first.is_training or grew_alone)
+        held = min(first.held_bytes, second.held_bytes)
+        segments = (first.segment_bytes + second.segment_bytes) // 2
+        shm_once = first.segment_bytes - second.segment_bytes
+        if shm_once > PASSING_BATCHES * first.batch_bytes + NOISE_BYTES:
+            segments = second.segment_bytes
+        else:
+            shm_once = 0
+        return {
+            "import_bytes": self.heard.get("import_bytes", 0),
+            "setup_bytes": each_setup,
+            "first_rank_setup_bytes": _beyond_noise(first_setup, each_setup),
+            "other_rank_setup_bytes": _beyond_noise(self._second_setup - each_setup, each_setup),
+            "rank_bytes": held,
+            "first_rank_bytes": _beyond_noise(first.held_bytes - held, held),
+            "other_rank_bytes": _beyond_noise(second.held_bytes - held, held),
+            "paired_bytes": self._paired if is_unpaired else None,
+            "launcher_bytes": self._outside,
+            "step_bytes": (first.step_bytes + second.step_bytes) // 2,
+            "worker_bytes": (first.workers + second.workers) // 2,
+            "shm_bytes": segments,
+            "shm_file_bytes": self.shm_files + shm_once,
+            "batch_bytes": first.batch_bytes,
+            "unfilled_bytes": second.heard.get("unfilled", 0),
+            "first_rank_unfilled_bytes": max(first.heard.get("unfilled", 0) - second.heard.get("unfilled", 0), 0),
+            "growth_bytes": max(first.growth_bytes, second.growth_bytes),
+            **{name: first.loader.get(name, 0) for name in ("object_bytes", "samples", "epoch_samples")},
+        }
+
+
+def _beyond_noise(size: int, each: int) -> int:
+    return size if size > max(NOISE_BYTES, NOISE_SHARE * each) else 0

@@ -62,7 +62,7 @@ class Death:
     cause: str | None = None  # as `preflight explain` words it
     fixes: tuple[str, ...] = ()
     is_certain: bool = False  # nothing that `measure` stands in for can be to blame
-    is_ours: bool = False  # the virtual GPU lacks something
+    is_ours: bool = False  # the virtual GPU or the agent lacks something
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +92,7 @@ class Measurement:
     paired_bytes: Size | None = None  # where rank 1 was lost: the most that it was seen to hold along with rank 0
     launcher_bytes: Size = 0  # the processes outside all ranks, once for a node
     unfilled_bytes: Size = 0  # large buffers that are allocated and not yet written
+    first_rank_unfilled_bytes: Size = 0  # those that rank 0 has beyond the others
     growth_bytes: Size = 0  # how much it still grew with each step
     object_bytes: Size = 0  # the dataset's Python objects, which forked workers copy
     samples: int = 0  # the dataset's length

@@ -77,6 +77,7 @@ def _training(measured: MeasuredJob, formulas: Estimates, shift: int) -> list[Te
         each.append(measured_term(names.UNIFIED, "mixed", unified))
     return [
         *(_each_rank(term, job) for term in each),
+        measured_term(f"{UNFILLED}, on rank 0", "data", Range.exact(seen.first_rank_unfilled_bytes).uncertain()),
         *_unlike_ranks(seen.first_rank_bytes, seen.other_rank_bytes, job),
         *_copied_on_read(measured),
         *_kept(formulas.host, *unseen),

@@ -89,7 +89,7 @@ def unwrap(command: Command) -> Command:
     """Return the command that is left once its variables and the programs that only run another are read."""
     for _ in range(MAX_PREFIXES):
         command = _without_variables(command)
-        inner = _without_prefix(command)
+        inner = without_prefix(command)
         if inner is None:
             break
         command = inner
@@ -102,7 +102,8 @@ def _without_variables(command: Command) -> Command:
     return command._replace(words=command.words[count:], scope=command.scope.exporting(variables)) if count else command
 
 
-def _without_prefix(command: Command) -> Command | None:
+def without_prefix(command: Command) -> Command | None:
+    """Return the command that its first program runs, or None if that is no prefix."""
     if is_interpreter(command.name) and (program := without_options(command.words[1:]))[:2] == ("-m", "preflight"):
         return command._replace(words=program[1:])
     for length in (3, 2, 1):

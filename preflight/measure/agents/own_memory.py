@@ -18,12 +18,13 @@ ALIGNMENT_BYTES = 16  # of CPython's allocator
 
 
 def anonymous_bytes() -> int:
+    """Return the RAM that no file backs."""
     with open("/proc/self/status", "rb") as status:
         return sum(int(line.split()[1]) * 1024 for line in status if line.startswith(b"RssAnon:"))
 
 
 def trimmed_bytes() -> int:
-    """After glibc has handed back what freed tensors left behind."""
+    """Return the same after glibc has handed back what freed tensors left behind."""
     with contextlib.suppress(ImportError, OSError, AttributeError):
         import ctypes
 
@@ -32,14 +33,14 @@ def trimmed_bytes() -> int:
 
 
 def file_mappings() -> list[range]:
-    """The addresses at which files are mapped."""
+    """Return the addresses at which files are mapped."""
     with open("/proc/self/maps", "rb") as maps:
         spans = [line.split()[0].split(b"-") for line in maps if b" /" in line]
     return [range(int(start, 16), int(end, 16)) for start, end in spans]
 
 
 def object_bytes(root: object) -> int:
-    """The Python objects under `root`, by sampling: the pages that a forked worker copies when it reads them all.
+    """Size the Python objects under `root` by sampling: the pages that a forked worker copies when it reads them all.
 
     Reading an object writes its reference count. That dirties its first page, and never an array's data.
     """

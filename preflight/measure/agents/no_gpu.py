@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import glob
 import weakref
 from typing import Any, Callable
 
@@ -15,13 +14,8 @@ from .tensors import is_plain, tensor_bytes
 REPORT_EVERY_BYTES = 4 * 2**20
 
 
-def has_gpu() -> bool:
-    """`torch.cuda.is_available()` would start the driver before the script has chosen its devices or forked."""
-    has_device = any(glob.glob(pattern) for pattern in ("/dev/nvidia[0-9]*", "/dev/dxg", "/dev/kfd", "/dev/nvgpu"))
-    return has_device and bool(torch.backends.cuda.is_built())  # type: ignore[no-untyped-call]
-
-
 def install(send: Callable[[Any], None]) -> StandIn:
+    """Answer the script's requests for a GPU with the CPU from now on."""
     stand_in = StandIn(send)
     stand_in.__enter__()  # type: ignore[no-untyped-call]
     vars(torch.cuda).update(
@@ -45,6 +39,7 @@ def install(send: Callable[[Any], None]) -> StandIn:
 
 
 def is_cuda(device: object) -> bool:
+    """Say whether torch would take this value for a GPU."""
     return type(device) is int or (isinstance(device, (str, torch.device)) and str(device).startswith("cuda"))
 
 
@@ -64,6 +59,7 @@ class StandIn(TorchFunctionMode):
             self._send({"moved_bytes": self._reported})
 
     def hold(self, address: int, size: int) -> None:
+        """Count these bytes as the GPU's."""
         self._moved += size - self.held.get(address, 0)
         self.held[address] = size
         self.report()

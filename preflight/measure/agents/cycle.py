@@ -1,0 +1,80 @@
+"""`--cycle`: ends each loader early, and notices the first evaluation and the first save after a step."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+import torch
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from .channel import send, settings
+from .imports import after_import
+
+FEW_BATCHES = 3
+MOST_STEPS = 2000  # some scripts never evaluate, or never save
+
+
+class Cycle:
+    """How far the script has come through one round of training, evaluation and saving."""
+
+    def __init__(self) -> None:
+        self.steps = self.backward_passes = 0
+        self._seen: set[str] = set()
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether there is nothing more to wait for."""
+        return self._seen == {"evaluated", "saved"} or self.steps >= MOST_STEPS
+
+    def install(self) -> None:
+        """Start shortening loaders and listening."""
+        self._shorten_loaders()
+        module_class: Any = torch.nn.Module
+        real_train = module_class.train
+
+        def train(module: Any, mode: bool = True) -> Any:
+            if not mode and module.training:
+                self._note("evaluated")
+            return real_train(module, mode)
+
+        module_class.train = train
+        vars(torch)["save"] = vars(torch.serialization)["save"] = self._saving(torch.save)
+        after_import("safetensors.torch", self._follow_safetensors)
+
+    def _note(self, event: str) -> None:
+        """Before the first step there is no optimizer state, so an evaluation or a save then is not the hard one."""
+        if self.steps and event not in self._seen:
+            self._seen.add(event)
+            send({event: True})
+
+    def _saving(self, save: Callable[..., Any]) -> Callable[..., Any]:
+        def save_and_note(*args: Any, **kwargs: Any) -> Any:
+            result = save(*args, **kwargs)
+            self._note("saved")
+            return result
+
+        return save_and_note
+
+    def _follow_safetensors(self, module: Any) -> None:
+        module.save_file = self._saving(module.save_file)
+
+    def _shorten_loaders(self) -> None:
+        iterator_class: Any = _BaseDataLoaderIter
+        real_next = iterator_class.__next__
+
+        def next_batch(iterator: Any) -> Any:
+            if iterator._num_yielded == 0:
+                iterator.preflight_start = (self.steps, self.backward_passes)
+            if iterator._num_yielded >= FEW_BATCHES and self._has_had_enough(*iterator.preflight_start):
+                raise StopIteration
+            return real_next(iterator)
+
+        iterator_class.__next__ = next_batch
+
+    def _has_had_enough(self, steps_at_start: int, backward_passes_at_start: int) -> bool:
+        if self.backward_passes > backward_passes_at_start:
+            return self.steps >= max(settings().steps, steps_at_start + 1)
+        if not self.steps and torch.is_grad_enabled():  # it may be gathering a step's batches, or building a cache
+            return False
+        self._note("evaluated")
+        return True

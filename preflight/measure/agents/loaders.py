@@ -1,0 +1,66 @@
+"""Reports each DataLoader's settings, and the size of a batch."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Any, Callable
+
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data._utils import fetch
+
+from . import ranks
+from .channel import send
+from .own_memory import object_bytes
+from .tensors import tensor_bytes
+
+
+def install() -> None:
+    """Watch every loader from now on."""
+    loader_class: Any = DataLoader
+    real_iter = loader_class.__iter__
+
+    def iterate(loader: Any) -> Any:
+        ranks.join_if_alone()
+        with contextlib.suppress(Exception):  # a subclass may lack anything, and must still run
+            send({"loader": _describe(loader)})
+        return real_iter(loader)
+
+    loader_class.__iter__ = iterate
+    fetchers: list[Any] = [fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher]
+    for fetcher in fetchers:
+        fetcher.fetch = _reporting(fetcher.fetch)
+
+
+def _describe(loader: Any) -> dict[str, Any]:
+    context = loader.multiprocessing_context or torch.multiprocessing
+    start_method = context.get_start_method(allow_none=True) or torch.multiprocessing.get_all_start_methods()[0]
+    batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+    facts = {
+        "batch_size": batch_size,
+        "num_workers": loader.num_workers,
+        "prefetch_factor": loader.prefetch_factor,
+        "pin_memory": bool(loader.pin_memory),
+        "persistent_workers": bool(loader.persistent_workers),
+        "start_method": start_method,
+    }
+    if loader.num_workers and start_method == "fork":
+        facts["object_bytes"] = object_bytes(loader.dataset)
+        with contextlib.suppress(TypeError):  # it has no length
+            facts.update(samples=len(loader.dataset), epoch_samples=len(loader) * (batch_size or 1))
+    return facts
+
+
+def _reporting(real_fetch: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Each worker reports its first batch, which counts even if /dev/shm then refuses it."""
+    reporters: set[int] = set()
+
+    def fetch_batch(fetcher: Any, indices: Any) -> Any:
+        batch = real_fetch(fetcher, indices)
+        if get_worker_info() and os.getpid() not in reporters:
+            reporters.add(os.getpid())
+            send({"batch_bytes": tensor_bytes(batch)})
+        return batch
+
+    return fetch_batch

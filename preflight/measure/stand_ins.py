@@ -1,0 +1,89 @@
+"""Programs that stand in, on the job's PATH, for those that would start it on other machines.
+
+A measurement must never submit a job or reach another host, where nothing could watch it or undo its writes.
+"""
+
+import json
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+
+from preflight.measure.agents import ranks
+from preflight.measure.agents.channel import in_folder
+from preflight.records.job import Job
+
+_MPI = ("mpirun", "mpiexec")
+_REFUSED = ("ssh", "pdsh", "docker", "podman", "kubectl", "qsub", "bsub", "salloc", "scancel")
+NAMES = ("srun", "sbatch", "scontrol", *_MPI, *_REFUSED)
+_TASKS_FILE = "tasks"
+
+
+def write(folder: str, job: Job) -> str:
+    """Write the stand-ins under `folder`, and return the folder to put first on PATH."""
+    programs = os.path.join(folder, "bin")
+    os.mkdir(programs)
+    for name in NAMES:
+        with open(os.path.join(programs, name), "w", encoding="utf-8") as file:
+            file.write(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m {__name__} {name} "$@"\n')
+            os.fchmod(file.fileno(), 0o700)
+    with open(os.path.join(folder, _TASKS_FILE), "w", encoding="utf-8") as file:
+        json.dump([job.launch.launcher, job.launch.nproc, job.launch.nnodes], file)
+    return programs
+
+
+def slurm_variables(job: Job) -> dict[str, str]:
+    """Return what a job script expects of Slurm, if it is one."""
+    if job.spec.scheduler != "slurm":
+        return {}
+    gpus = job.resources.gpus or job.launch.nproc
+    values = {"JOB_ID": 0, "JOBID": 0, "JOB_NODELIST": "localhost", "NODELIST": "localhost", "SUBMIT_DIR": os.getcwd()}
+    values |= {"NNODES": job.launch.nnodes, "JOB_NUM_NODES": job.launch.nnodes, "NODEID": 0, "PROCID": 0}
+    values |= {"GPUS_ON_NODE": gpus, "GPUS_PER_NODE": gpus}
+    return {f"SLURM_{name}": str(value) for name, value in values.items()}
+
+
+def _main(name: str, words: Sequence[str]) -> int | str:
+    """Return an exit code, or the message with which to fail."""
+    if name == "scontrol" and words[:1] == ["show"]:
+        print("localhost")
+        return 0
+    if name in (*_REFUSED, "scontrol"):
+        return f"preflight measure does not run {name}; measure the command that it would start, where that runs"
+    command = _inner_command(name, words)
+    if not command:
+        return f"preflight measure found no command after {name}; give it the line that starts the script"
+    with open(in_folder(_TASKS_FILE), encoding="utf-8") as file:
+        launcher, nproc, nnodes = json.load(file)
+    kind = "mpirun" if name in _MPI else name
+    try:
+        if kind in ("ranks", launcher):
+            return ranks.run(command, kind, nproc, nnodes)
+        os.execvp(command[0], command)  # one task on each node, which runs a launcher of its own
+    except OSError as error:
+        return f"{command[0]}: {error.strerror}"
+
+
+def _inner_command(name: str, words: Sequence[str]) -> list[str]:
+    from preflight.job.commands.launchers.prefixes import Command, without_prefix
+    from preflight.job.scope import Scope
+
+    if name == "ranks":
+        return list(words)
+    if name == "sbatch":
+        script = next((at for at, word in enumerate(words) if os.path.isfile(word) and _is_script(word)), None)
+        return [] if script is None else ["bash", *words[script:]]
+    inner = without_prefix(Command((name, *words), Scope.of_this_host()))
+    if inner is None:
+        return []
+    os.environ.update(inner.scope.exported)
+    return list(inner.words)
+
+
+def _is_script(path: str) -> bool:
+    with open(path, "rb") as file:
+        return file.read(2) == b"#!"
+
+
+if __name__ == "__main__":
+    sys.exit(_main(sys.argv[1], sys.argv[2:]))
