@@ -1,8 +1,10 @@
 """What the checks say about a run of `preflight measure`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from preflight import Context, Fix, Result
+from preflight.records.capacity import gpu_capacity
 from preflight.records.measurement import Death, Measurement
 from preflight.records.units import plural, size_text
 
@@ -28,7 +30,8 @@ def _death(ctx: Context, seen: Measurement, death: Death) -> Result:
         return Result.undecided(summary, "measure on a real GPU", details=details)
     fixes = [_fix(text) for text in death.fixes] or [Fix("see its output above, then measure again")]
     # A machine file or a container describes another environment than the one in which the script ran.
-    if death.is_certain and not (ctx.machine.is_snapshot or ctx.job.spec.scheduler in ("docker", "kubernetes")):
+    runs_here = not ctx.machine.is_snapshot and ctx.job.spec.scheduler not in ("docker", "kubernetes")
+    if death.is_certain and runs_here and seen.is_fresh:  # a missing package may have been installed since
         return Result.fail(summary, fixes, details=details)
     return Result.warn(summary, fixes, details=details)
 
@@ -38,18 +41,29 @@ def _fix(full_text: str) -> Fix:
     return Fix(text, paste=paste)
 
 
-def gpu_details(ctx: Context) -> list[str]:
-    """Return the lines that go under a measured GPU estimate."""
+def with_gpu_run(result: Result, ctx: Context) -> Result:
+    """Add to the finding of `memory.gpu` what a run showed: torch's peaks, and a smaller batch that was tried."""
     seen, estimate = ctx.job.spec.measurement, ctx.estimates.gpu
     if not (seen and estimate and estimate.allocated and seen.gpu_allocated):
-        return []
-    lines = [f"torch's peaks: {size_text(estimate.allocated)} allocated, {size_text(estimate.reserved or 0)} reserved"]
+        return result
+    details = [
+        f"torch's peaks: {size_text(estimate.allocated)} allocated, {size_text(estimate.reserved or 0)} reserved"
+    ]
     unseen = [term.name for term in estimate.terms if term.kind == "overhead" and not term.measured and term.expected]
-    lines.append(f"not measured, but taken from runs on a real H100 and others: {', '.join(unseen)}")
-    for batch in dict.fromkeys(peak.batch_size for peak in seen.gpu_peaks):
-        if batch and batch != seen.gpu_peaks[0].batch_size:
-            allocated = max(peak.allocated for peak in seen.gpu_peaks if peak.batch_size == batch)
-            lines.append(f"another run, with a batch of {batch}, allocated {size_text(allocated)}")
+    details.append(f"added from runs on an H100 and other real cards: {', '.join(unseen)}")
     if seen.doubt:
-        lines.append(f"the real job may differ: {seen.doubt}")
-    return lines
+        details.append(f"the real job may differ: {seen.doubt}")
+    confirmed = [] if result.status == "pass" or ctx.is_trial else _confirmed_batch(ctx, seen)
+    return replace(result, details=(*result.details, *details), fixes=(*confirmed, *result.fixes))
+
+
+def _confirmed_batch(ctx: Context, seen: Measurement) -> list[Fix]:
+    for batch in sorted({peak.batch_size or 0 for peak in seen.gpu_peaks}, reverse=True):
+        if not 0 < batch < (ctx.job.train.batch_size or 0):
+            continue
+        change = {"train.batch_size": batch}
+        trial = ctx.what_if(change)
+        estimate, tightest = trial.estimates.gpu, gpu_capacity(trial.job, trial.machine)
+        if estimate and tightest and tightest[1].status(estimate) == "pass":
+            return [Fix(f"use batch size {batch}: a second run with it needed {estimate.need_text}", set=change)]
+    return []

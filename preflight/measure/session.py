@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from preflight import engine
+from preflight import engine, remembered
 from preflight.job.measured import with_measurement
 from preflight.measure import batch
 from preflight.measure.death import death_of, with_real_shortage
@@ -43,6 +43,8 @@ def measure(facts: engine.Facts, options: RunOptions, say: Say) -> MeasureResult
     measurement = with_ties(session.measurement_of(attempt), attempt.tally, facts.request)
     if measurement.finished and measurement.virtual:
         measurement = session.with_confirmed_batch(measurement)
+    cannot_fit = attempt.reason == "fails" or measurement.gpu_ran_out_of > 0
+    remembered.remember(facts.request, facts.spec, measurement, cannot_fit)
     notes = notes_on(attempt, measurement, session.hardware, options)
     shows_output = measurement.death or (attempt.reason in ("ended", "time") and not measurement.finished)
     output = attempt.ending.output if shows_output else ""

@@ -11,6 +11,7 @@ from preflight.records.spec import Setting
 
 MEASURED_SCHEMA = 1
 PREFIX = "measured."  # of its keys in a job file, in `--set` and in the JSON report
+THE_RUN = Source("measurement", "the run")  # of a measurement that has just been taken
 
 JobValues = Annotated[Mapping[str, Any], "job keys"]
 _NOT_STORED = {"is_stored": False}
@@ -118,8 +119,13 @@ class Measurement:
     card: str | None = None  # the GPU's name, as its driver gives it
     taken_at: str | None = None  # ISO 8601, in UTC
 
-    source: Source = field(default=Source("measurement", "the run"), metadata=_NOT_STORED)
+    source: Source = field(default=THE_RUN, metadata=_NOT_STORED)
     changes: tuple[str, ...] = field(default=(), metadata=_NOT_STORED)  # what differs since; any makes it a guess
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether this very command took it, as against a file or the cache."""
+        return self.source == THE_RUN
 
     def changed_settings(self, settings: Mapping[str, Setting]) -> dict[str, Any]:
         """Return the keys that differ from the measured job's, with the values that they had then."""

@@ -75,7 +75,8 @@ def meet() -> None:
     pids, counts = _slots()
     number = counts[local_rank() or 0] = next_number()
     for rank in range(len(pids)):
-        nap, ticks, busy_at = LONGEST_NAP_SECONDS / 100, None, time.monotonic()
+        nap, busy_at = LONGEST_NAP_SECONDS / 100, time.monotonic()
+        ticks: int | None = None
         while counts[rank] < number:
             before, ticks = ticks, cpu_ticks(pids[rank])
             if ticks is None:

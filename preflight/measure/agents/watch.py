@@ -8,6 +8,7 @@ from collections import Counter
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..virtual.agent.roles import is_compiling
@@ -50,7 +51,7 @@ class _Training:
 
         vars(torch.autograd)["backward"] = backward
 
-        @torch._disable_dynamo  # or a compiled optimizer would trace it
+        @_disable_dynamo  # or a compiled optimizer would trace it
         def after_step(optimizer: Any, args: object, kwargs: object) -> None:
             self._after_step(optimizer)
 
