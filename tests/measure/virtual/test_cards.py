@@ -58,9 +58,9 @@ def test_python_sees_the_targets_cpus_and_torch_keeps_its_threads():
 
 @on_virtual_gpu()
 def test_the_cards_memory_costs_no_ram():
-    take(1)
+    source = take(MiB).cpu()
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    held = [torch.ones(GiB, device="cuda") for _ in range(15)] + [torch.ones(2**18).cuda() for _ in range(500)]
+    held = [torch.ones(GiB, device="cuda") for _ in range(15)] + [source.cuda() for _ in range(500)]
     assert torch.cuda.memory_allocated() == sum(tensor.nbytes for tensor in held)
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before < 100 * MiB
 

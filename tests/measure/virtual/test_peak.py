@@ -45,8 +45,8 @@ def test_activations_are_what_grows_with_the_batch(autocast):
 
         return phase(train(model, loss_of), "forward")["activations"]
 
-    small = activations(1000)
-    assert activations(8000) == pytest.approx(8 * small, rel=0.02)
+    small = activations(1024)
+    assert activations(8192) == pytest.approx(8 * small, rel=0.02)
 
 
 @on_virtual_gpu()
