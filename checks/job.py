@@ -5,9 +5,6 @@ from collections.abc import Iterator
 from preflight import Context, Fix, Result, check
 from preflight.records.units import count_text, plural
 
-# Our defaults for these move an estimate the most, so the user hears of them.
-_TELLING_DEFAULTS = ("train.precision", "optimizer.name", "train.strategy", "model.load")
-
 
 @check("job.config")
 def job_is_understood(ctx: Context) -> Iterator[Result]:
@@ -19,11 +16,11 @@ def job_is_understood(ctx: Context) -> Iterator[Result]:
         yield Result.skip("no job was given")
         return
     notes = dict.fromkeys((*job.spec.notes, *ctx.sizes.notes))
-    if ctx.runs_elsewhere:
+    if ctx.runs_elsewhere and not ctx.machine.is_imagined:
         yield Result.undecided(
             "the job will run elsewhere, so this hardware is not judged",
             Fix(
-                "judge a snapshot of the node that will run it",
+                "name its cards with --gpu, or judge a snapshot of the node that will run it",
                 paste="preflight snapshot -o node.json    # there\npreflight --machine node.json ...  # here",
             ),
         )
@@ -38,29 +35,40 @@ def job_is_understood(ctx: Context) -> Iterator[Result]:
 
 
 def _summary(ctx: Context) -> str:
-    job, gpu = ctx.job, ctx.estimates.gpu
-    parameters = job.model.params or (ctx.sizes.model and ctx.sizes.model.parameters) or (gpu and gpu.parameters)
+    job = ctx.job
     ranks = plural(job.world_size, "rank")
-    parts = [
-        f"assumed {ranks}" if job.origin("launch.nproc") == "default" and job.world_size == 1 else ranks,
-        parameters and f"{count_text(parameters)} parameters",
-        job.model.method != "full" and job.model.method,
-        job.train.batch_size
-        and f"batch {job.train.batch_size}" + (f" × {job.train.seq_len}" * bool(job.train.seq_len)),
-        parameters and job.train.precision,
-        job.spec.unmodelled and f"not modelled: {'; '.join(part.what for part in job.spec.unmodelled)}",
-    ]
-    return ", ".join(str(part) for part in parts if part)
+    parts = [f"assumed {ranks}" if job.origin("launch.nproc") == "default" and job.world_size == 1 else ranks]
+    parameters = _parameters(ctx)
+    if parameters:
+        parts.append(f"{count_text(parameters)} parameters")
+    if job.train.objective != "supervised":
+        parts.append(job.train.objective)
+    if job.model.method != "full":
+        parts.append(job.model.method)
+    if job.train.batch_size and job.train.seq_len:
+        parts.append(f"batch {job.train.batch_size} × {job.train.seq_len}")
+    elif job.train.batch_size:
+        parts.append(f"batch {job.train.batch_size}")
+    if parameters:
+        parts.append(job.train.precision)
+    if job.spec.unmodelled:
+        parts.append(f"not modelled: {'; '.join(part.what for part in job.spec.unmodelled)}")
+    return ", ".join(parts)
+
+
+def _parameters(ctx: Context) -> int | None:
+    if ctx.estimates.gpu and ctx.estimates.gpu.parameters:
+        return ctx.estimates.gpu.parameters
+    return ctx.job.model.params or (ctx.sizes.model.parameters if ctx.sizes.model else None)
 
 
 def _assumptions(ctx: Context) -> list[str]:
     job = ctx.job
     lines = [
-        f"read {key} = {setting.value} from {setting.source}"
+        f"guessed {key} = {setting.value} from {setting.source}"
         for key, setting in job.settings.items()
-        if setting.origin == "guessed"
+        if setting.origin == "guessed" and key != "launch.env"
     ]
-    if job.model.path or job.model.params or job.model.checkpoint:
-        assumed = [f"{key} = {job.value(key)}" for key in _TELLING_DEFAULTS if job.origin(key) == "default"]
-        lines += [f"assumed {', '.join(assumed)}"] if assumed else []
+    if _parameters(ctx) and job.telling_defaults:
+        lines.append("assumed " + ", ".join(f"{key} = {job.value(key)}" for key in job.telling_defaults))
     return lines

@@ -7,6 +7,7 @@ from typing import Any
 
 from preflight import engine
 from preflight.job.native import read_settings
+from preflight.records.cards import parse_choice
 from preflight.records.report import Report
 from preflight.records.request import Request
 from preflight.records.source import Source
@@ -22,6 +23,7 @@ def run_checks(
     set: Mapping[str, Any] | None = None,
     command: str | Iterable[str] = (),
     machine: Path | None = None,
+    gpu: str | None = None,
     python: Path | None = None,
     sysroot: Path | None = None,
     select: str | Iterable[str] = (),
@@ -48,6 +50,7 @@ def run_checks(
         command=_several(command),
         settings=read_settings(set or {}, source) | read_settings(flags, source),
         machine=None if machine is None else os.fspath(machine),
+        gpu=None if gpu is None else parse_choice(gpu),
         python=None if python is None else os.fspath(python),
         sysroot=None if sysroot is None else os.fspath(sysroot),
         select=_several(select),

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from preflight.estimate import estimate
 from preflight.estimate.placement import place
+from preflight.fixes.largest import fits_up_to
+from preflight.fixes.writing import measure_command
 from preflight.inputs.files import look_up
 from preflight.job import read_job
 from preflight.job.merge import merge_settings
@@ -15,12 +17,14 @@ from preflight.job.resolve import resolve
 from preflight.judge import Selection, judge
 from preflight.machine.nvidia.child import Survey
 from preflight.plugins import Check, load_checks
+from preflight.records.capacity import MemoryKind
 from preflight.records.context import Context
 from preflight.records.errors import InputError
 from preflight.records.live import Outcome
 from preflight.records.machine import Machine
 from preflight.records.report import Report
 from preflight.records.request import Request
+from preflight.records.result import SEVERITY
 from preflight.records.sizes import Sizes
 from preflight.records.source import Source
 from preflight.records.spec import JobSpec
@@ -44,15 +48,22 @@ class Facts(NamedTuple):
 
 
 def run(request: Request, say: Say = lambda step: None) -> Report:
-    return report_on(gather(request, say))
+    """Check a job. Of a job script's several launches, the one that fares worst is reported."""
+    facts = gather(request, say)
+    reports = [report_on(facts)]
+    for spec in facts.spec.other_launches:
+        reports.append(report_on(facts._replace(spec=spec, sizes=size_files(spec, request.online))))
+    return max(reports, key=lambda report: (SEVERITY[report.status], len(report.findings)))
 
 
 def gather(request: Request, say: Say = lambda step: None) -> Facts:
-    if request.machine and (request.live or request.sysroot):
-        other = "--live" if request.live else "--sysroot"
-        raise InputError(f"{other} looks at this machine and --machine at another; pass only one")
+    """Read the job, the machine and the files."""
+    if not request.is_local and (request.live or request.sysroot):
+        here = "--live" if request.live else "--sysroot"
+        there = "--machine" if request.machine else "--gpu"
+        raise InputError(f"{here} looks at this machine and {there} at another; pass only one")
     # The slowest probe needs nothing from the job. A sysroot may yet be refused, which would strand it.
-    survey = None if request.machine or request.sysroot else Survey(os.environ)
+    survey = Survey(os.environ) if request.is_local and not request.sysroot else None
     try:
         checks = load_checks(request.plugins)
         Selection(request.select, request.ignore).refuse_unknown(checks)
@@ -92,32 +103,48 @@ def read_machine(
 
     if request.sysroot and not look_up(os.path.isdir, request.sysroot):
         raise InputError(f"--sysroot {request.sysroot}: no such folder")
-    return probe(Target(spec, dict(os.environ), request.python, request.sysroot), survey, say)
+    target = Target(spec, dict(os.environ), request.python, request.sysroot, reads_gpus=request.gpu is None)
+    return probe(target, survey, say)
 
 
-def context_of(facts: Facts, is_trial: bool = False) -> Context:
-    is_local = facts.request.is_local
+def context_of(facts: Facts, is_trial: bool = False, only: tuple[MemoryKind, ...] | None = None) -> Context:
+    """Resolve and estimate. `only` names the memories that a search needs, which is quicker."""
     machine, runs_elsewhere = place(facts.machine, facts.spec, facts.request)
     job = resolve(facts.spec, machine, facts.sizes)
 
-    def retry(changes: Mapping[str, Any]) -> Context:
+    def retry(changes: Mapping[str, Any], only: tuple[MemoryKind, ...] | None) -> Context:
         settings = merge_settings(facts.spec.settings, read_settings(changes, A_FIX))
         spec = replace(facts.spec, settings=settings, sources=facts.spec.sources or (A_FIX,))
-        return context_of(facts._replace(spec=spec), is_trial=True)
+        return context_of(facts._replace(spec=spec), is_trial=True, only=only)
 
-    estimates = estimate(job, facts.sizes, machine)
-    return Context(
-        job, machine, facts.machine, estimates, is_local, facts.sizes, facts.live, runs_elsewhere, is_trial, retry
+    ctx = Context(
+        job=job,
+        machine=machine,
+        node=facts.machine,
+        estimates=estimate(job, facts.sizes, machine, only),
+        sizes=facts.sizes,
+        live=facts.live,
+        is_local=facts.request.is_local,
+        runs_elsewhere=runs_elsewhere,
+        is_trial=is_trial,
+        measure_command="" if is_trial else measure_command(facts.request),
+        _retry=retry,
     )
+    if is_trial or ctx.estimates.gpu is None:
+        return ctx
+    gpu = replace(ctx.estimates.gpu, fits_up_to=fits_up_to(ctx))
+    return replace(ctx, estimates=ctx.estimates._replace(gpu=gpu))
 
 
 def selection_of(request: Request, ctx: Context) -> Selection:
+    """Return the checks that the flags, the environment and the job choose."""
     # These may name plugins that only some machines have, so an unknown id is no error.
     standing = (*os.environ.get("PREFLIGHT_IGNORE", "").replace(",", " ").split(), *ctx.job.value("ignore"))
     return Selection(request.select, request.ignore + standing)
 
 
 def report_on(facts: Facts) -> Report:
+    """Judge facts. Pure, but for PREFLIGHT_IGNORE."""
     ctx = context_of(facts)
     verdicts = judge(ctx, facts.checks, selection_of(facts.request, ctx))
     return Report(ctx.job, ctx.machine if ctx.job.is_described else facts.machine, ctx.estimates, verdicts)

@@ -1,15 +1,15 @@
 """Running the checks on a context: choosing them, surviving them, and trying the fixes that they offer. Pure."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from preflight.fixes.writing import can_apply, spell
 from preflight.inputs.scalars import nearest
 from preflight.plugins import Check
-from preflight.records.context import Context
+from preflight.records.context import PYTHON, Context
 from preflight.records.errors import InputError
-from preflight.records.report import Verdict
+from preflight.records.report import IGNORED, NOT_SELECTED, Verdict
 from preflight.records.result import SEVERITY, Fix, Result
 
 
@@ -18,10 +18,13 @@ def _covers(pattern: str, id: str) -> bool:
 
 
 class Selection(NamedTuple):
+    """The patterns of `--select` and `--ignore`."""
+
     select: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
 
     def refuse_unknown(self, checks: Sequence[Check]) -> None:
+        """Raise InputError for a pattern that names no check."""
         ids = [one.id for one in checks]
         for flag, patterns in (("--select", self.select), ("--ignore", self.ignore)):
             for name in (pattern.partition(":")[0] for pattern in patterns):
@@ -31,71 +34,95 @@ class Selection(NamedTuple):
                     raise InputError(f"{flag} {name}: there is no such check; {cure}")
 
     def reason_to_skip(self, id: str, subject: str | None = None, whole: bool = False) -> str | None:
-        """`whole` asks about a check before it has run, when any of its subjects may be wanted."""
+        """Say why a finding is left out, if it is. `whole` asks about a check that has yet to run."""
 
         def names(pattern: str, any_subject: bool) -> bool:
             name, _, wanted = pattern.partition(":")
             return _covers(name, id) and (not wanted or any_subject or wanted == subject)
 
         if any(names(pattern, False) for pattern in self.ignore):
-            return "ignored" if whole else f"{subject} is ignored"
+            return IGNORED if whole else f"{subject} is ignored"
         if self.select and not any(names(pattern, whole) for pattern in self.select):
-            return "not selected"
+            return NOT_SELECTED
         return None
 
 
-def judge(ctx: Context, checks: Sequence[Check], selection: Selection) -> tuple[Verdict, ...]:
-    verdicts = [_verdict(one, ctx, selection) for one in checks]
-    failing = {verdict.id for verdict in verdicts if verdict.status == "fail"}
+def judge(ctx: Context, checks: Sequence[Check], selection: Selection, survives: bool = True) -> tuple[Verdict, ...]:
+    """Run the checks, and try each fix that changes job keys before it is offered.
 
-    def tried(fix: Fix, id: str, finding: Result) -> Fix | None:
-        """The fix with its lines to paste; without `set` if it cures only a part; None if it breaks something."""
+    A check's error becomes a warning, unless `survives` is false.
+    """
+    return _Judge(ctx, checks, selection, survives).verdicts()
+
+
+class _Judge:
+    def __init__(self, ctx: Context, checks: Sequence[Check], selection: Selection, survives: bool) -> None:
+        self._ctx, self._checks, self._selection, self._survives = ctx, checks, selection, survives
+        self._failing: set[str] = set()
+
+    def verdicts(self) -> tuple[Verdict, ...]:
+        untried = [self._verdict(one, self._ctx) for one in self._checks]
+        self._failing = {verdict.id for verdict in untried if verdict.status == "fail"}
+        verdicts = []
+        for verdict in untried:
+            findings = [one for finding in verdict.findings for one in self._with_tried_fixes(finding, verdict.id)]
+            verdicts.append(verdict._replace(findings=_worst_first(findings)))
+        return tuple(verdicts)
+
+    def _verdict(self, one: Check, ctx: Context) -> Verdict:
+        if reason := self._selection.reason_to_skip(one.id, whole=True):
+            return Verdict(one.id, (Result.skip(reason),), left_out=reason)
+        findings, left_out = [], None
+        for finding in self._findings(one, ctx):
+            reason = self._selection.reason_to_skip(one.id, finding.subject)
+            findings.append(Result.skip(reason) if reason else finding)
+            if reason and reason != NOT_SELECTED:
+                left_out = IGNORED
+        return Verdict(one.id, _worst_first(findings) or (Result.skip("nothing to check"),), left_out)
+
+    def _findings(self, one: Check, ctx: Context) -> Iterator[Result]:
+        try:
+            returned = one.function(ctx)
+            is_several = isinstance(returned, Iterable) and not isinstance(returned, str)
+            for finding in cast("Iterable[object]", returned) if is_several else [returned]:
+                if not isinstance(finding, Result):
+                    raise TypeError(f"a check must give a Result, not {type(finding).__name__}")
+                yield _on_evidence(replace(finding, summary=str(finding.summary)), ctx)
+        except (Exception, SystemExit) as error:
+            if not self._survives:
+                raise
+            yield _crash(one.id, error)
+
+    def _with_tried_fixes(self, finding: Result, id: str) -> list[Result]:
+        if not finding.fixes:
+            return [finding]
+        as_advice = replace(finding, fixes=tuple(replace(fix, set=None) for fix in finding.fixes))
+        try:
+            fixes = [self._tried(fix, id, is_only=len(finding.fixes) == 1) for fix in finding.fixes]
+        except InputError as error:  # the check misspelt a key or a value
+            if not self._survives:
+                raise
+            return [as_advice, _crash(id, error)]
+        kept = tuple(fix for fix in fixes if fix)
+        return [replace(finding, fixes=kept) if kept else as_advice]
+
+    def _tried(self, fix: Fix, id: str, is_only: bool) -> Fix | None:
+        """Return the fix with its lines to paste; without `set` if it cures only a part; None if it does harm."""
         if not fix.set:
             return fix
-        try:
-            trial = ctx.what_if(fix.set)
-        except InputError:
-            return replace(fix, set=None)
-        still = {one.id for one in checks if _verdict(one, trial, selection).status == "fail"}
+        trial = self._ctx.what_if(fix.set)
         if not can_apply(fix.set, trial.job):
             return None
-        fix = replace(fix, paste=fix.paste or spell(fix.set, ctx.job, trial.job))
-        if still - failing:
-            return None if len(finding.fixes) > 1 else replace(fix, set=None)
-        return replace(fix, set=None) if id in still else fix
-
-    def with_tried_fixes(finding: Result, id: str) -> Result:
-        fixes = tuple(filter(None, (tried(fix, id, finding) for fix in finding.fixes)))
-        return replace(finding, fixes=fixes or tuple(replace(fix, set=None) for fix in finding.fixes))
-
-    return tuple(
-        Verdict(verdict.id, tuple(with_tried_fixes(finding, verdict.id) for finding in verdict.findings))
-        for verdict in verdicts
-    )
+        fix = replace(fix, paste=fix.paste or spell(fix.set, self._ctx.job, trial.job))
+        still = {one.id for one in self._checks if self._verdict(one, trial).status == "fail"}
+        does_harm = bool(still - self._failing)
+        if does_harm and not is_only:
+            return None
+        return replace(fix, set=None) if does_harm or id in still else fix
 
 
-def _verdict(one: Check, ctx: Context, selection: Selection) -> Verdict:
-    if reason := selection.reason_to_skip(one.id, whole=True):
-        return Verdict(one.id, (Result.skip(reason),))
-    findings = [
-        Result.skip(reason) if (reason := selection.reason_to_skip(one.id, finding.subject)) else finding
-        for finding in _findings(one, ctx)
-    ]
-    findings.sort(key=lambda finding: (-SEVERITY[finding.status], finding.is_undecided))
-    return Verdict(one.id, tuple(findings) or (Result.skip("nothing to check"),))
-
-
-def _findings(one: Check, ctx: Context) -> list[Result]:
-    findings: list[Result] = []
-    try:
-        returned = one.function(ctx)
-        for finding in returned if hasattr(returned, "__iter__") and not isinstance(returned, str) else [returned]:
-            if not isinstance(finding, Result):
-                raise TypeError(f"a check must give a Result, not {type(finding).__name__}")
-            findings.append(_on_evidence(replace(finding, summary=str(finding.summary)), ctx))
-    except (Exception, SystemExit) as error:
-        findings.append(_crash(one.id, error))
-    return findings
+def _worst_first(findings: Iterable[Result]) -> tuple[Result, ...]:
+    return tuple(sorted(findings, key=lambda finding: (-SEVERITY[finding.status], finding.is_undecided)))
 
 
 def _on_evidence(finding: Result, ctx: Context) -> Result:
@@ -103,8 +130,15 @@ def _on_evidence(finding: Result, ctx: Context) -> Result:
     guesses = [name for name in finding.rests_on if not ctx.is_certain(name)]
     if finding.status != "fail" or not guesses:
         return finding
-    reason = f"a warning only, as this is not certain: {', '.join(guesses)}"
+    doubts = [_doubt(name, ctx) for name in guesses]
+    reason = f"only a warning, as {' and '.join(doubts)}"
     return replace(finding, status="warn", details=(*finding.details, reason))
+
+
+def _doubt(name: str, ctx: Context) -> str:
+    if name == PYTHON:
+        return "the job may run in another Python environment"
+    return f"{name} is {'a guess' if ctx.job.origin(name) == 'guessed' else 'assumed'}"
 
 
 def _crash(id: str, error: BaseException) -> Result:

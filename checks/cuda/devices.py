@@ -4,12 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 from preflight import Context, Fix, Result, check
-from preflight.records.gpu import order_is_certain
 from preflight.records.units import plural
 from preflight.records.versions import release
 
 from .installs import reach_the_gpus
-from .stakes import Hit, hit_by, in_use, insists_on_cuda, model, other_maker, variable, verdict, visible, why_no_gpus
+from .stakes import Hit, hit_by, in_use, model, other_maker, variable, visible, why_no_gpus
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 AMPERE, VOLTA = 8.0, 7.0
@@ -22,10 +21,10 @@ def one_gpu_per_rank(ctx: Context) -> Iterator[Result]:
     machine, maker = ctx.machine, other_maker(ctx.machine)
     if ctx.job.launch.device == "cpu" or (machine.gpus is None and not maker):
         yield Result.skip(why_no_gpus(ctx) or "")
-    elif maker:
-        yield _of_another_maker(ctx, maker)
     elif "$" in (variable(ctx, VISIBLE) or "") and VISIBLE in ctx.job.launch.env:
         yield Result.skip(f"{VISIBLE} is only known at launch")
+    elif maker:
+        yield _of_another_maker(ctx, maker)
     elif not machine.visible_gpus:
         yield _none_visible(ctx)
     elif reason := why_no_gpus(ctx):
@@ -38,6 +37,8 @@ def one_gpu_per_rank(ctx: Context) -> Iterator[Result]:
 def _of_another_maker(ctx: Context, maker: str) -> Result:
     torch = ctx.machine.torch
     may_be_rocm = not torch.cuda and torch.flavour in ("rocm", None)  # ROCm answers to the name `cuda`
+    if maker == "AMD" and may_be_rocm and ctx.machine.visible_gpus:
+        return _count(ctx)
     if ctx.job.launch.device != "cuda" or (maker == "AMD" and may_be_rocm):
         return Result.skip(why_no_gpus(ctx) or "")
     if maker == "AMD":
@@ -63,27 +64,33 @@ def _none_visible(ctx: Context) -> Result:
     on_purpose = not gpus or (wanted is not None and wanted.strip() in ("", "-1"))
     if job.launch.device == "auto" and on_purpose:
         return Result.skip("no GPU is visible" + (", so the job runs on the CPU" if job.is_described else ""))
-    details = [] if insists_on_cuda(ctx) or job.launch.device == "auto" else ["we assumed that the job needs one"]
+    details = []
     if not gpus:
         summary = "the job asks its scheduler for no GPU" if job.resources.gpus == 0 else "no GPU is visible"
         fixes = reach_the_gpus(ctx)
     elif wanted is not None and not all(gpu.mig == () for gpu in gpus):
         summary = f"{VISIBLE}={wanted[:20]!r} hides every GPU"
-        details += [] if on_purpose else [_numbering(len(gpus))]
+        if not on_purpose:
+            details.append(_numbering(len(gpus)))
         fixes = [_show_all(ctx)]
     else:
         summary = "MIG is on, and there is no instance to run on"
         fixes = [Fix("create an instance, or turn MIG off", paste="sudo nvidia-smi -mig 0")]
-    return verdict(insists_on_cuda(ctx) and _count_is_certain(ctx))(
-        summary, [*fixes, *_on_the_cpu(ctx)], details=details
-    )
+    if job.launch.device == "auto":
+        return Result.warn(summary, fixes, details=details)
+    rests_on = ("launch.device", *_narrowing_keys(ctx))
+    return Result.fail(summary, [*fixes, *_on_the_cpu(ctx)], details=details, rests_on=rests_on)
 
 
-def _count_is_certain(ctx: Context) -> bool:
-    """The job itself may narrow the GPUs, by a value that we only guessed."""
+def _narrowing_keys(ctx: Context) -> list[str]:
+    """Return the keys by which the job itself narrows its GPUs."""
     job = ctx.job
-    narrowing = {"launch.env": VISIBLE in job.launch.env, "resources.gpus": job.resources.gpus is not None}
-    return all(job.is_certain(key) for key, applies in narrowing.items() if applies)
+    narrows = {
+        "launch.env": VISIBLE in job.launch.env,
+        "launch.unset": VISIBLE in job.launch.unset,
+        "resources.gpus": job.resources.gpus is not None,
+    }
+    return [key for key, applies in narrows.items() if applies]
 
 
 def _numbering(count: int) -> str:
@@ -106,7 +113,7 @@ def _count(ctx: Context) -> Result:
     if not job.is_described:
         return Result.ok(cards)
     if job.launch.nproc <= len(gpus):
-        if order_is_certain(ctx.machine.gpus or (), ctx.machine.env or {}):
+        if ctx.machine.gpu_order_is_certain:
             return Result.ok(f"{plural(job.launch.nproc, 'rank')} on {cards}")
         order = "CUDA puts the fastest GPU first; CUDA_DEVICE_ORDER=PCI_BUS_ID numbers them as nvidia-smi does"
         return Result.ok(f"{plural(job.launch.nproc, 'rank')} among {cards}", details=[order])
@@ -128,12 +135,12 @@ def _too_few(ctx: Context) -> Result:
     ranks, count = job.launch.nproc, len(visible(ctx))
     fixes = [Fix(f"launch {plural(count, 'rank')}", set={"launch.nproc": count})]
     details = ['a rank without one dies with "invalid device ordinal", or NCCL\'s "Duplicate GPU detected"']
-    is_fatal = job.is_certain("launch.nproc") and _count_is_certain(ctx)
+    is_fatal = True
     if job.resources.gpus == count and (ctx.runs_elsewhere or job.spec.scheduler != "docker"):
         fixes.append(Fix(f"ask for {ranks} GPUs", set={"resources.gpus": ranks}))
     elif any(gpu.mig for _, gpu in visible(ctx)):
         details = ["a process that sees a MIG instance gets no other GPU, and NCCL does not work between instances"]
-        is_fatal = is_fatal and job.uses_nccl and sum(gpu.mig is None for gpu in present) < ranks
+        is_fatal = job.uses_nccl and sum(gpu.mig is None for gpu in present) < ranks
     elif len(present) > count and (wanted := variable(ctx, VISIBLE)) is not None:
         details.append(f"{VISIBLE}={wanted} shows {count} of this machine's {len(present)}")
         fixes += [_show_all(ctx)] if len(present) >= ranks else []
@@ -141,7 +148,10 @@ def _too_few(ctx: Context) -> Result:
         details.append("with gloo, ranks can share a GPU if the script arranges it")
         is_fatal = False
     there = "1 GPU is" if count == 1 else f"{count} GPUs are"
-    return verdict(is_fatal)(f"{ranks} ranks, but only {there} visible", fixes, details=details)
+    summary = f"{ranks} ranks, but only {there} visible"
+    if not is_fatal:
+        return Result.warn(summary, fixes, details=details)
+    return Result.fail(summary, fixes, details=details, rests_on=("launch.nproc", *_narrowing_keys(ctx)))
 
 
 def _features(ctx: Context) -> Iterator[Result]:
@@ -151,9 +161,10 @@ def _features(ctx: Context) -> Iterator[Result]:
         return hit_by(ctx, lambda gpu: gpu.capability and float(gpu.capability) < capability)
 
     def lacks(hit: Hit, what: str, key: str, ends_it: bool, fix: Fix, detail: str) -> Result:
-        is_fatal = ends_it and hit.is_certain and ctx.job.is_certain(key)
-        summary = f"the {model(hit.gpus[0][1])} is too old for {what}"
-        return verdict(is_fatal)(summary, fix, details=[detail], subject=key.partition(".")[2])
+        summary, subject = f"the {model(hit.gpus[0][1])} is too old for {what}", key.partition(".")[2]
+        if ends_it and hit.is_certain:
+            return Result.fail(summary, fix, details=[detail], subject=subject, rests_on=[key])
+        return Result.warn(summary, fix, details=[detail], subject=subject)
 
     if train.precision.startswith("bf16") and (hit := older_than(AMPERE)).gpus:
         refuses = train.autocast and () < torch < EMULATES_BF16

@@ -7,12 +7,13 @@ from preflight.records.units import plural
 from preflight.records.versions import release
 
 from .installs import install_torch, name_the_interpreter, pip, reach_the_gpus, update_driver
-from .stakes import insists_on_cuda, knows_software, other_maker, stops_cuda, verdict, why_no_gpus
+from .stakes import other_maker, why_no_gpus, without_cuda
 from .targets import driver_cuda
 
 MINORS_ARE_COMPATIBLE = (11,)  # from this CUDA on, a driver runs every toolkit of its own major version
 
 _SEE = Fix("see what the driver says; --live tries the GPUs themselves", paste="nvidia-smi")
+_KEEP_AWAKE = Fix("turn on persistence mode, so that the GPUs need no waking", paste="sudo nvidia-smi -pm 1")
 _RESTART_CONTAINER = Fix("restart the container: it loses its GPUs when the host reloads systemd")
 _UNANSWERED = {
     "blocked": "the driver refuses this user",
@@ -35,22 +36,35 @@ def driver_suits_torch(ctx: Context) -> Iterator[Result]:
 
 
 def _broken_driver(ctx: Context) -> Result | None:
-    driver = ctx.machine.driver
+    driver, in_container = ctx.machine.driver, ctx.machine.runtime in ("docker", "kubernetes")
     details = [driver.problem_detail] if driver.problem_detail else []
     if driver.problem == "mismatch":
+        summary = "the driver's library and kernel module differ"
         details.append("the driver was updated, and the kernel still runs the old one")
-        fix = Fix("reboot" + (" the host" if ctx.machine.runtime in ("docker", "kubernetes") else ""))
-        is_fatal = stops_cuda(ctx) and not driver.compat
-        return verdict(is_fatal)("the driver's library and kernel module differ", fix, details=details)
+        fixes = [Fix("reboot the host" if in_container else "reboot")]
+        if driver.compat:
+            return Result.warn(summary, fixes, details=details)
+        return without_cuda(ctx, summary, fixes, details=details)
     if driver.problem in _UNANSWERED:
-        in_container = ctx.machine.runtime in ("docker", "kubernetes") and driver.problem != "hung"
-        fixes = [_SEE, *[_RESTART_CONTAINER] * in_container]
+        fixes = [_SEE]
+        if driver.problem == "hung":
+            fixes.append(_KEEP_AWAKE)
+        elif in_container:
+            fixes.append(_RESTART_CONTAINER)
         return Result.warn(_UNANSWERED[driver.problem], fixes, details=details)
     if driver.problem in ("missing", "unloaded") and driver.cards and ctx.job.resources.gpus is None:
         state = "loaded" if driver.problem == "unloaded" else "installed"
         summary = f"{plural(driver.cards, 'NVIDIA card')}, but no driver is {state}"
-        return verdict(insists_on_cuda(ctx))(summary, reach_the_gpus(ctx), details=details)
+        return _if_it_needs_cuda(ctx, summary, reach_the_gpus(ctx), details)
     return None
+
+
+def _if_it_needs_cuda(ctx: Context, summary: str, fixes: list[Fix], details: list[str], *rests_on: str) -> Result:
+    """Fail a job that asks for CUDA. A machine that is checked alone may well be meant for its CPUs."""
+    subject = "torch" if rests_on else None
+    if ctx.job.launch.device != "cuda":
+        return Result.warn(summary, fixes, details=details, subject=subject)
+    return Result.fail(summary, fixes, details=details, subject=subject, rests_on=("launch.device", *rests_on))
 
 
 def _unfit_torch(ctx: Context, on_gpu: bool) -> Result | None:
@@ -58,24 +72,31 @@ def _unfit_torch(ctx: Context, on_gpu: bool) -> Result | None:
     where = [f"looked at {machine.python.path}"] if machine.python.path else []
     has_gpus = on_gpu and bool(machine.gpus)
     if machine.torch.installed is False:
-        imports_it = job.spec.script is not None and "torch" in job.spec.script.imports
-        is_fatal = knows_software(ctx) and (imports_it or (on_gpu and insists_on_cuda(ctx)))
-        install = install_torch(ctx) if has_gpus else [Fix("install it", paste=f"{pip(ctx)} install torch")]
-        summary = "no torch found; name the job's Python with --python"
-        if not machine.python.guessed:
-            summary = "torch is not installed in the job's environment"
-        return verdict(is_fatal)(summary, [*name_the_interpreter(ctx), *install], details=where, subject="torch")
+        return _no_torch(ctx, has_gpus, where)
     if not on_gpu or machine.torch.flavour in ("cuda", None) or not (has_gpus or job.launch.device == "cuda"):
         return None
-    if not insists_on_cuda(ctx) and machine.visible_gpus == ():
+    if machine.visible_gpus == () and not (job.launch.device == "cuda" and job.is_certain("launch.device")):
         return None  # cuda.devices has said that there is no GPU, so another torch would change nothing
     build = {"cpu": "CPU-only", "rocm": "ROCm", "xpu": "XPU"}[machine.torch.flavour]
-    return verdict(insists_on_cuda(ctx) and knows_software(ctx))(
-        f"{_torch(ctx)} is a {build} build, without CUDA",
-        [*install_torch(ctx), *name_the_interpreter(ctx)],
-        details=where,
-        subject="torch",
-    )
+    summary = f"{_torch(ctx)} is a {build} build, without CUDA"
+    fixes = [*install_torch(ctx), *name_the_interpreter(ctx)]
+    if machine.is_imagined and not ctx.runs_elsewhere:  # a laptop's torch is not the one that will meet these cards
+        return Result.skip(f"this {summary}; the machine with the GPUs needs another", details=where, subject="torch")
+    return _if_it_needs_cuda(ctx, summary, fixes, where, "machine.python")
+
+
+def _no_torch(ctx: Context, has_gpus: bool, where: list[str]) -> Result:
+    install = install_torch(ctx) if has_gpus else [Fix("install it", paste=f"{pip(ctx)} install torch")]
+    fixes = [*name_the_interpreter(ctx), *install]
+    if ctx.machine.python.guessed:
+        summary = "no torch found; name the job's Python with --python"
+        if ctx.machine.is_imagined:
+            return Result.skip(summary, details=where, subject="torch")
+        return Result.undecided(summary, fixes, details=where, subject="torch")
+    summary, script = "torch is not installed in the job's environment", ctx.job.spec.script
+    if script is not None and "torch" in script.imports:
+        return Result.fail(summary, fixes, details=where, subject="torch", rests_on=["machine.python"])
+    return _if_it_needs_cuda(ctx, summary, fixes, where, "machine.python")
 
 
 def _torch(ctx: Context) -> str:
@@ -90,13 +111,19 @@ def _compare_versions(ctx: Context) -> Result:
         return Result.skip(f"{'torch' if present else 'the driver'}'s CUDA version is unknown")
     name = f"driver {driver.version}" if driver.version else "the driver"
     if present >= wanted or (present[:1] == wanted[:1] >= MINORS_ARE_COMPATIBLE):
-        older = f"the driver is from CUDA {has}: it runs this build, but cannot compile newer PTX"
-        return Result.ok(f"{name} runs {_torch(ctx)} (CUDA {needs})", details=[older] if present < wanted else [])
+        summary, details = f"{name} runs {_torch(ctx)} (CUDA {needs})", []
+        if present < wanted:
+            details.append(f"the driver is from CUDA {has}: it runs this build, but cannot compile newer PTX")
+        if driver.is_slow:
+            summary += f"; it was slow to answer, which `{_KEEP_AWAKE.paste}` cures"
+        return Result.ok(summary, details=details)
+    summary = f"torch needs CUDA {needs}; the driver stops at {has}"
     details = [f"{name} supports CUDA up to {has}, so torch.cuda.is_available() is False"]
-    details += ["a forward-compatibility libcuda is on the library path, and may make up for it"] * bool(driver.compat)
-    has_wheel = present[:1] >= MINORS_ARE_COMPATIBLE
-    return verdict(stops_cuda(ctx) and knows_software(ctx) and not driver.compat)(
-        f"torch needs CUDA {needs}; the driver stops at {has}",
-        [update_driver(ctx, needs), *(install_torch(ctx) if has_wheel else ()), *name_the_interpreter(ctx)],
-        details=details,
-    )
+    fixes = [update_driver(ctx, needs)]
+    if present[:1] >= MINORS_ARE_COMPATIBLE:  # there are no wheels for an older one
+        fixes += install_torch(ctx)
+    fixes += name_the_interpreter(ctx)
+    if driver.compat:
+        details.append("a forward-compatibility libcuda is on the library path, and may make up for it")
+        return Result.warn(summary, fixes, details=details)
+    return without_cuda(ctx, summary, fixes, details=details, rests_on=["machine.python"])

@@ -6,11 +6,14 @@ from preflight import Context, Fix, Result, check
 from preflight.records.gpu import Gpu, Health, Link
 from preflight.records.units import GiB, MiB, plural, size_text
 
-from .stakes import Numbered, hit_by, in_use, leave_out, listed, named, stops_cuda, verdict, visible, why_no_gpus
+from .stakes import Numbered, hit_by, in_use, leave_out, listed, named, visible, why_no_gpus, without_cuda
 
+LANES_BY_DESIGN = 8  # many healthy machines, and the clouds' T4, A10G and L4, give a card 8 of its 16
 NOTABLE_PROCESSES = 512 * MiB  # about one CUDA context
 NOTABLE_UNNAMED = 2 * GiB  # more than a desktop holds; containers and WSL do not list the processes
 
+_REBOOT = Fix("reboot; if it happens again, have the card and its power checked", paste="sudo dmesg | grep Xid")
+_FALLEN = "it has fallen off the bus, or needs a reset"
 _RESET = "sudo nvidia-smi --gpu-reset -i "
 
 
@@ -18,7 +21,7 @@ _RESET = "sudo nvidia-smi --gpu-reset -i "
 def gpus_are_healthy(ctx: Context) -> Iterator[Result]:
     """No GPU is lost, failing, throttled, badly connected or held by another process."""
     if ctx.machine.driver.problem == "lost" and ctx.job.launch.device != "cpu":
-        yield _lost_gpu("a GPU", stops_cuda(ctx))
+        yield without_cuda(ctx, "the driver has lost a GPU", [_REBOOT], details=[_FALLEN], subject="lost")
         return
     if reason := why_no_gpus(ctx):
         yield Result.skip(reason)
@@ -59,22 +62,16 @@ def _ids(gpus: Numbered) -> str:
 def _lost(ctx: Context) -> Iterator[Result]:
     """One lost GPU stops CUDA from starting in any process that can see it, whichever GPU that process wants."""
     if lost := _all(ctx, lambda gpu: _health(gpu).lost):
-        yield _lost_gpu(named(lost), not ctx.job.is_described or any(_health(gpu).lost for _, gpu in visible(ctx)))
-
-
-def _lost_gpu(which: str, is_fatal: bool) -> Result:
-    return verdict(is_fatal)(
-        f"the driver has lost {which}",
-        Fix("reboot; if it happens again, have the card and its power checked", paste="sudo dmesg | grep Xid"),
-        details=["it has fallen off the bus, or needs a reset"],
-        subject="lost",
-    )
+        is_seen = not ctx.job.is_described or any(_health(gpu).lost for _, gpu in visible(ctx))
+        report = Result.fail if is_seen else Result.warn
+        yield report(f"the driver has lost {named(lost)}", _REBOOT, details=[_FALLEN], subject="lost")
 
 
 def _memory_faults(ctx: Context) -> Iterator[Result]:
     if failed := _all(ctx, lambda gpu: _health(gpu).remap_failed):
         is_fatal = not ctx.job.is_described or hit_by(ctx, lambda gpu: _health(gpu).remap_failed).is_certain
-        yield verdict(is_fatal)(
+        report = Result.fail if is_fatal else Result.warn
+        yield report(
             f"bad memory could not be remapped on {named(failed)}",
             [Fix("have the card replaced"), *leave_out(ctx, failed)],
             subject="remap",
@@ -116,7 +113,7 @@ def _slowed(ctx: Context) -> Iterator[Result]:
 def _is_narrowed(gpu: Gpu) -> bool:
     link = _link(gpu)
     saves_power = gpu.unified or any(word in (gpu.name or "") for word in ("Laptop", "Mobile", "Max-Q"))
-    return not saves_power and 0 < (link.pcie_width or 0) < (link.pcie_max_width or 0)
+    return not saves_power and 0 < (link.pcie_width or 0) < min(link.pcie_max_width or 0, LANES_BY_DESIGN)
 
 
 def _links(ctx: Context) -> Iterator[Result]:
@@ -150,7 +147,8 @@ def _unavailable(ctx: Context) -> Iterator[Result]:
     if (hit := hit_by(ctx, lambda gpu: gpu.compute_mode == "prohibited")).gpus:
         allow = Fix("allow it", paste=f"sudo nvidia-smi -c DEFAULT -i {_ids(hit.gpus)}")
         summary = f"compute is prohibited on {named(hit.gpus)}"
-        yield verdict(hit.is_certain)(summary, [allow, *leave_out(ctx, hit.gpus)], subject="compute-mode")
+        report = Result.fail if hit.is_certain else Result.warn
+        yield report(summary, [allow, *leave_out(ctx, hit.gpus)], subject="compute-mode")
     if not ctx.job.inside_rank and (busy := _those(ctx, _held)):  # a rank's siblings are no strangers
         holders = [_holders(number, gpu) for number, gpu in busy]
         when = "held" if ctx.machine.is_snapshot else "hold"

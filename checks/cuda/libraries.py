@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from preflight import Context, Fix, Result, check
 from preflight.records.gpu import DRIVER_LIBRARIES, LIBCUDA
 
-from .stakes import listed, stops_cuda, variable, verdict, why_no_gpus
+from .stakes import listed, variable, why_no_gpus, without_cuda
 
 CAPABILITIES = "NVIDIA_DRIVER_CAPABILITIES"
 
@@ -41,13 +41,16 @@ def libraries_are_present(ctx: Context) -> Iterator[Result]:
 def _missing(ctx: Context, name: str) -> Result:
     if name not in DRIVER_LIBRARIES and ctx.machine.is_snapshot:
         fix = Fix("check the job on the machine itself")
-        return Result.warn(f"the snapshot does not say whether {name} is there", fix, subject=name)
+        return Result.undecided(f"the snapshot does not say whether {name} is there", fix, subject=name)
+    summary, fixes = f"{name} is missing", _fixes(ctx, name)
     if name == LIBCUDA:
-        is_fatal = stops_cuda(ctx) and _is_surely_absent(ctx)
-    else:
-        is_fatal = ctx.job.is_certain("requires.libraries") and not name.startswith(_IN_WHEELS)
-    details = ["a program that loads it at run time often dies with a segfault and no message"] * (name != LIBCUDA)
-    return verdict(is_fatal)(f"{name} is missing", _fixes(ctx, name), details=details, subject=name)
+        if _is_surely_absent(ctx):
+            return without_cuda(ctx, summary, fixes, subject=name)
+        return Result.warn(summary, fixes, subject=name)
+    details = ["a program that loads it at run time often dies with a segfault and no message"]
+    if name.startswith(_IN_WHEELS):
+        return Result.warn(summary, fixes, details=details, subject=name)
+    return Result.fail(summary, fixes, details=details, subject=name, rests_on=["requires.libraries"])
 
 
 def _is_surely_absent(ctx: Context) -> bool:

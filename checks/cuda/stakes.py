@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from preflight import Context, Fix, Result
-from preflight.records.gpu import Gpu, numbered_visible, order_is_certain
+from preflight.records.gpu import Gpu
 from preflight.records.machine import Machine
 
 Numbered = list[tuple[int, Gpu]]  # with the numbers that nvidia-smi shows
@@ -22,11 +22,18 @@ def verdict(is_fatal: bool) -> Callable[..., Result]:
 
 
 def other_maker(machine: Machine) -> str | None:
-    if machine.gpus or machine.driver.cards:
+    """Return the maker of the machine's GPUs, unless that is NVIDIA."""
+    if machine.gpus:
+        maker = machine.gpus[0].vendor or machine.accelerator
+    elif machine.driver.cards:
+        maker = None
+    elif machine.platform == "darwin":
+        maker = machine.accelerator or "apple"
+    else:
+        maker = machine.accelerator or {"rocm": "amd", "xpu": "intel"}.get(machine.torch.flavour or "")
+    if not maker or maker.lower() == "nvidia":
         return None
-    by_torch = {"rocm": "amd", "xpu": "intel"}.get(machine.torch.flavour or "")
-    maker = machine.accelerator or by_torch or ("apple" if machine.platform == "darwin" else None)
-    return MAKERS.get(maker.lower(), maker) if maker else None
+    return MAKERS.get(maker.lower(), maker)
 
 
 def why_no_gpus(ctx: Context) -> str | None:
@@ -35,20 +42,25 @@ def why_no_gpus(ctx: Context) -> str | None:
     if job.launch.device == "cpu" or (job.is_described and not job.uses_cuda and ctx.machine.visible_gpus):
         return "the job runs on the CPU"
     if maker := other_maker(ctx.machine):
-        return f"{maker} GPUs are not inspected; --live tries them"
+        return f"this is for NVIDIA's GPUs, not {maker}'s; --live tries them"
     if ctx.machine.visible_gpus is None:
         return "the job will run elsewhere" if ctx.runs_elsewhere else "the GPUs are unknown"
     return None if ctx.machine.visible_gpus else "no GPU is visible"
 
 
-def insists_on_cuda(ctx: Context) -> bool:
-    """Whether the job dies where CUDA cannot start. One with an `auto` or an assumed device may use the CPU."""
-    return ctx.job.launch.device == "cuda" and ctx.job.is_certain("launch.device")
-
-
-def stops_cuda(ctx: Context) -> bool:
-    """Whether GPUs on which CUDA cannot start are a failure: of such a job, or of a machine that is checked alone."""
-    return insists_on_cuda(ctx) or not ctx.job.is_described
+def without_cuda(
+    ctx: Context,
+    summary: str,
+    fixes: Iterable[Fix],
+    *,
+    details: Iterable[str] = (),
+    subject: str | None = None,
+    rests_on: Iterable[str] = (),
+) -> Result:
+    """Report that CUDA cannot start. That fails a job that needs it, and a machine that is checked alone."""
+    if ctx.job.is_described and ctx.job.launch.device == "auto":
+        return Result.warn(summary, fixes, details=details, subject=subject)
+    return Result.fail(summary, fixes, details=details, subject=subject, rests_on=("launch.device", *rests_on))
 
 
 def knows_software(ctx: Context) -> bool:
@@ -57,7 +69,7 @@ def knows_software(ctx: Context) -> bool:
 
 
 def visible(ctx: Context) -> Numbered:
-    return numbered_visible(ctx.machine.gpus or (), ctx.machine.env or {})
+    return ctx.machine.numbered_gpus
 
 
 def in_use(ctx: Context) -> Numbered:
@@ -66,7 +78,7 @@ def in_use(ctx: Context) -> Numbered:
 
 
 def _ranks_are_placed(ctx: Context) -> bool:
-    return ctx.job.is_described and order_is_certain(ctx.machine.gpus or (), ctx.machine.env or {})
+    return ctx.job.is_described and ctx.machine.gpu_order_is_certain
 
 
 def hit_by(ctx: Context, is_faulty: Callable[[Gpu], object]) -> Hit:

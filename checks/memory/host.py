@@ -3,61 +3,77 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from preflight import Context, Fix, Result, check
-from preflight.records.capacity import Capacity, host_capacity
-from preflight.records.estimate import Estimate
-from preflight.records.units import MiB, size_text
+import preflight
+from preflight import Capacity, Context, Estimate, Fix, MiB, Result, check, size_text
 
+from .comparison import compare, is_tight, measure_it, not_compared, others_to_end, overflows, with_fixes
 from .limits import enough_gib, more_ram
-from .verdict import MEASURE, compare, is_tight, not_compared, others_to_end, with_fixes
-
-_DESCRIBING_KEYS = (
-    *("model.path", "model.params", "model.checkpoint", "model.factory"),
-    *("dataset.path", "dataset.samples", "dataset.sample_bytes"),
-)
 
 
 @check("memory.host")
 def fits_in_ram(ctx: Context) -> Iterator[Result]:
     """The peak of all ranks, workers and shm fits under the tightest of RAM, cgroup, scheduler and VM."""
-    estimate, room = ctx.estimates.host, host_capacity(ctx.job, ctx.machine)
+    estimate, capacity = ctx.estimates.host, ctx.capacity("host")
     if estimate is None:
         yield Result.skip("no job was given")
         return
-    if room is None:
+    if capacity is None:
         yield not_compared(estimate, f"needs {estimate.need_text} per node; its RAM is unknown")
     else:
-        yield _against_room(ctx, estimate, room)
-    if room is None or not is_tight(estimate, room):
+        yield _against(ctx, estimate, capacity)
+    if capacity is None or not is_tight(estimate, capacity):
         yield from _soft_limits(ctx, estimate)
 
 
-def _against_room(ctx: Context, estimate: Estimate, room: Capacity) -> Result:
-    memory = ctx.machine.memory
-    result = compare(estimate, room, "under the limit" if room.limited else "available")
-    if room.limited and memory.limit is not None:
-        source = f" ({memory.limit_source})" if memory.limit_source else ""
-        ram = f", on a machine with {size_text(memory.total)}" if memory.total else ""
-        result = with_fixes(result, [], [f"the limit is {size_text(memory.limit)}{source}{ram}"])
-    if is_tight(estimate, room):
-        from preflight.fixes.search import fixes_that_fit
-
-        fixes = others_to_end(ctx, estimate, room, memory.processes) + fixes_that_fit(ctx, "host")
-        limit = more_ram(ctx, estimate, room.limited)
-        fixes = limit + fixes if ctx.machine.wsl else fixes + limit
-        return with_fixes(result, fixes or [MEASURE])
+def _against(ctx: Context, estimate: Estimate, capacity: Capacity) -> Result:
+    result = compare(estimate, capacity, "under the limit" if capacity.limited else "available")
+    result = _with_swap(with_fixes(result, [], _limit_details(ctx, capacity)), estimate, capacity)
+    if result.is_undecided:
+        return with_fixes(result, [measure_it(ctx)])
+    if is_tight(estimate, capacity):
+        smaller = others_to_end(ctx, estimate, capacity, ctx.machine.memory.processes)
+        smaller += preflight.fixes_that_fit(ctx, "host")
+        larger = more_ram(ctx, estimate, capacity.limited)
+        fixes = larger + smaller if ctx.machine.wsl else smaller + larger
+        return with_fixes(result, fixes or [measure_it(ctx)])
     if not _is_sized(ctx):
-        spare = size_text((room.free - estimate.expected) // ctx.job.launch.nproc)
+        spare = size_text((capacity.free - estimate.expected) // ctx.job.launch.nproc)
         describe = Fix("describe them with model.path or model.params, and dataset.path")
-        return Result.warn(f"model and dataset unknown; each rank has {spare} for them", [MEASURE, describe])
+        return Result.undecided(
+            f"model and dataset unknown; each rank has {spare} for them", [measure_it(ctx), describe]
+        )
+    return result
+
+
+def _limit_details(ctx: Context, capacity: Capacity) -> list[str]:
+    memory = ctx.machine.memory
+    if not capacity.limited or memory.limit is None:
+        return []
+    line = f"the limit is {size_text(memory.limit)}"
+    if memory.limit_source:
+        line += f" ({memory.limit_source})"
+    if memory.total:
+        line += f", on a machine with {size_text(memory.total)}"
+    return [line]
+
+
+def _with_swap(result: Result, estimate: Estimate, capacity: Capacity) -> Result:
+    swap = size_text(capacity.overflow)
+    if result.status == "fail" and capacity.overflow:
+        return with_fixes(result, [], [f"even with {swap} of swap it does not fit"])
+    if overflows(estimate, capacity):
+        detail = f"it would use some of the {swap} of swap, and run very slowly while it does"
+        return with_fixes(replace(result, summary=f"{result.summary}; fits only with swap"), [], [detail])
     return result
 
 
 def _is_sized(ctx: Context) -> bool:
+    """Say whether anything is known of what the job holds."""
+    keys = ctx.job.describing_keys
     # A dataset that is not here, and not cached either, leaves no gap but has told us nothing.
-    has_dataset = ctx.sizes.dataset is not None or bool(ctx.estimates.host and ctx.estimates.host.gaps)
-    keys = (key for key in _DESCRIBING_KEYS if key != "dataset.path" or has_dataset)
-    return ctx.job.spec.measurement is not None or any(ctx.job.value(key) is not None for key in keys)
+    if ctx.sizes.dataset is None and not (ctx.estimates.host and ctx.estimates.host.gaps):
+        keys -= {"dataset.path"}
+    return bool(keys) or ctx.job.spec.measurement is not None
 
 
 def _soft_limits(ctx: Context, estimate: Estimate) -> Iterator[Result]:

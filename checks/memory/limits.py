@@ -3,7 +3,6 @@
 from math import ceil
 
 from preflight import Context, Fix
-from preflight.estimate.placement import REQUESTED
 from preflight.records.estimate import Estimate
 from preflight.records.limit_lines import MEMORY_LINES, SHM_LINES
 from preflight.records.units import GiB, size_text
@@ -13,6 +12,7 @@ LEAST_SHM = GiB  # NVIDIA's advice for NCCL, and it costs nothing until it is us
 
 
 def enough_gib(estimate: Estimate) -> int:
+    """Return a limit, in whole GiB, that holds the job."""
     return ceil(max(estimate.sized_high, estimate.expected * HEADROOM) / GiB)
 
 
@@ -24,13 +24,14 @@ def _lines(lines: dict[str, str], runtime: str | None, size: int) -> str:
 
 
 def more_ram(ctx: Context, estimate: Estimate, limited: bool) -> list[Fix]:
+    """Say how to get more RAM: a higher limit, a larger VM or another machine."""
     machine, size = ctx.machine, enough_gib(estimate)
     memory, at_least = machine.memory, "at least " if estimate.gaps else ""
     if limited and (memory.total is None or estimate.expected < memory.total):
         in_use = (memory.limit or 0) - (memory.limit_available or memory.limit or 0)
         size += in_use // GiB
         text = f"raise the memory limit to {at_least}{size} GiB"
-        if memory.limit_source == REQUESTED:
+        if memory.limit_source == "resources.memory":
             spelt = "resources.memory" in ctx.job.spec.spellings or not ctx.job.spec.scheduler
             paste = "" if spelt else _lines(MEMORY_LINES, machine.runtime, size)
             return [Fix(text, set={"resources.memory": size * GiB}, paste=paste)]
@@ -46,6 +47,7 @@ def more_ram(ctx: Context, estimate: Estimate, limited: bool) -> list[Fix]:
 
 
 def more_shm(ctx: Context, estimate: Estimate) -> Fix:
+    """Say how to get a /dev/shm that holds the job."""
     size = max(enough_gib(estimate), LEAST_SHM // GiB)
     text = f"raise /dev/shm to {size} GiB"
     runtime = {"wsl": "host", "slurm": "host"}.get(ctx.machine.runtime or "", ctx.machine.runtime)

@@ -12,6 +12,7 @@ BAD_INPUT, OUR_BUG, INTERRUPTED = 2, 3, 130
 COMMANDS = {
     "run": "check, then become the launch command",
     "measure": "run the script for a few steps, on a virtual GPU if need be",
+    "plan": "say which GPUs to rent, and how many",
     "explain": "say why a launch died, from its log",
     "snapshot": "write this machine as a machine file",
     "diff": "show what differs between machine files",
@@ -21,6 +22,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command that the arguments name, and return its exit code."""
     arguments = list(sys.argv[1:] if argv is None else argv)
     command = arguments.pop(0) if arguments and arguments[0] in COMMANDS else "check"
     try:
@@ -37,12 +39,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def say_error(message: str) -> None:
+    """Write one line to stderr."""
     from preflight.render.stream import write
 
     write(sys.stderr, message + "\n")
 
 
 def report_bug(error: Exception) -> None:
+    """Tell the user that the fault is ours, without a traceback unless they ask."""
     import traceback
 
     frame = traceback.extract_tb(error.__traceback__)[-1]

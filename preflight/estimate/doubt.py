@@ -15,7 +15,7 @@ from preflight.records.sizes import Sizes
 Formula = Callable[[Job, Sizes], Estimate | None]
 
 
-def bounded(resource: Resource, job: Job, sizes: Sizes, formula: Formula, gpus: int = 0) -> Estimate | None:
+def bounded(resource: Resource, job: Job, sizes: Sizes, formula: Formula, gpus: int) -> Estimate | None:
     """Apply a formula, with `low` taken from the cheapest reading of the job's guesses.
 
     `gpus` is how many the job could be spread over, where nothing tells its number of ranks.
@@ -39,7 +39,7 @@ def _cheap_readings(resource: Resource, job: Job, gpus: int) -> list[dict[str, A
     for name, cheapest in _cheapest_values(resource).items():
         if name in job.guesses:
             first[name], second[name] = cheapest if isinstance(cheapest, Either) else (cheapest, cheapest)
-    if "launch.nproc" in job.guesses and gpus > job.launch.nproc:
+    if resource == "gpu" and "launch.nproc" in job.guesses and gpus > job.launch.nproc:
         first["launch.nproc"] = second["launch.nproc"] = gpus
     readings = [first] if first == second else [first, second]
     changes = ({name: value for name, value in one.items() if job.value(name) != value} for one in readings)

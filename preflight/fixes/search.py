@@ -1,145 +1,225 @@
 """Searching the job's settings for the least invasive ones that fit."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from preflight.fixes.remedies import Ladder, Remedies, Remedy, gpu_remedies, host_remedies, shm_remedies
+from preflight.fixes.remedies import REMEDIES, Cost, Remedy, Steps
 from preflight.fixes.writing import can_apply
-from preflight.records.capacity import Capacity, gpu_capacity, host_capacity, shm_capacity
+from preflight.records.capacity import MEMORY_KINDS, Capacity, MemoryKind
 from preflight.records.context import Context
 from preflight.records.estimate import Estimate
 from preflight.records.result import Fix
-
-Memory = Literal["host", "shm", "gpu"]
+from preflight.records.units import plural
 
 MOST_FIXES = 3
-MARGIN = 0.96  # of the room: the formulas' median error is within the rest
-
-_MOVES: dict[Memory, Remedies] = {"host": host_remedies, "shm": shm_remedies, "gpu": gpu_remedies}
+MARGIN = 0.96  # of the capacity: the formulas' median error is within the rest
+MORE_NODES = (2, 4, 8, 16, 32, 64)  # as factors
 
 
 class Fit(NamedTuple):
+    """A need beside the memory that is to hold it."""
+
     estimate: Estimate
-    room: Capacity
+    capacity: Capacity
 
     @property
     def is_comfortable(self) -> bool:
-        return self.estimate.sized_high <= self.room.free
+        """Whether even the upper bound fits."""
+        return self.estimate.sized_high <= self.capacity.free
 
     @property
     def is_likely(self) -> bool:
-        return self.is_comfortable or self.estimate.expected <= self.room.free * MARGIN
+        """Whether the expected peak fits."""
+        return self.is_comfortable or self.estimate.expected <= self.capacity.free * MARGIN
 
 
 Goal = Callable[[Fit], bool]
 
 
-def fit_of(ctx: Context, memory: Memory) -> Fit | None:
-    estimate: Estimate | None = getattr(ctx.estimates, memory)
-    if memory == "gpu":
-        tightest = gpu_capacity(ctx.job, ctx.machine) if ctx.job.uses_cuda else None
-        room = tightest[1] if tightest else None
-    else:
-        room = (host_capacity if memory == "host" else shm_capacity)(ctx.job, ctx.machine)
-    return Fit(estimate, room) if estimate and room else None
+def _is_comfortable(fit: Fit) -> bool:
+    return fit.is_comfortable
 
 
-def fixes_that_fit(ctx: Context, memory: Memory) -> list[Fix]:
-    """A few single changes if any is enough, and otherwise a combination. Each says its new peak."""
-    now = fit_of(ctx, memory)
+def _is_likely(fit: Fit) -> bool:
+    return fit.is_likely
+
+
+def _fit_of(ctx: Context, kind: MemoryKind) -> Fit | None:
+    estimate, capacity = getattr(ctx.estimates, kind), ctx.capacity(kind)
+    return Fit(estimate, capacity) if estimate and capacity else None
+
+
+def fixes_that_fit(ctx: Context, kind: MemoryKind) -> list[Fix]:
+    """Find a few changes of job keys after which `host`, `shm` or `gpu` memory holds the job.
+
+    The ordinary ones come first, even if it takes several of them where one costly change would do.
+    """
+    now = _fit_of(ctx, kind)
     if ctx.is_trial or now is None or now.is_comfortable:
         return []
-    search = _Search(ctx, memory, now)
-    goals: list[Goal] = [lambda fit: fit.is_comfortable]
-    if not now.is_likely:
-        goals.append(lambda fit: fit.is_likely)
-    plans: list[list[Remedy]] = []
-    for ladder in search.ladders:
-        move = next(filter(None, (search.first_rung([], ladder, goal) for goal in goals)), None)
-        if move and search.harms_nothing([move]):
-            plans.append([move])
-        if len(plans) == MOST_FIXES:
+    search = _Search(ctx, kind, now)
+    goals: list[Goal] = [_is_comfortable] if now.is_likely else [_is_comfortable, _is_likely]
+    found = search.single_changes(goals)
+    cheapest = min((_cost(remedies) for remedies in found), default=max(Cost) + 1)
+    for cost in Cost:
+        if cost < cheapest and (combined := search.combination(cost, goals)):
+            found.append(combined)
             break
-    if all(plan[0].changes_results for plan in plans):
-        gentle = [ladder for ladder in search.ladders if not ladder[0].changes_results]
-        tiers = [gentle] if plans else [gentle, search.ladders]
-        combined = (search.combine(ladders, goal) for ladders in tiers for goal in goals)
-        plans = [*filter(None, [next(filter(None, combined), None)]), *plans]
-    return [search.describe(plan) for plan in plans[:MOST_FIXES]]
+    found.sort(key=_cost)
+    fixes = [search.describe(remedies) for remedies in found[:MOST_FIXES]]
+    if kind == "gpu" and not now.is_likely and not (found and _cost(found[0]) == Cost.NONE):
+        fixes += _more_gpus(ctx)
+    return fixes
+
+
+def ordinary_changes(ctx: Context, kind: MemoryKind) -> list[Remedy] | None:
+    """Find changes that cost neither speed nor results, and after which `high` fits. None if there are none."""
+    now = _fit_of(ctx, kind)
+    if now is None:
+        return None
+    if now.is_comfortable:
+        return []
+    return _Search(ctx, kind, now).combination(Cost.NONE, [_is_comfortable])
+
+
+def changes_of(remedies: Sequence[Remedy]) -> dict[str, Any]:
+    """Return all the job keys that these remedies set."""
+    return {key: value for remedy in remedies for key, value in remedy.changes.items()}
+
+
+def in_words(remedies: Sequence[Remedy]) -> str:
+    """Return them as one sentence."""
+    *firsts, last = (remedy.text for remedy in remedies)
+    return f"{', '.join(firsts)}, and {last}" if firsts else last
+
+
+def _cost(remedies: Sequence[Remedy]) -> Cost:
+    return max(remedy.cost for remedy in remedies)
+
+
+def _more_gpus(ctx: Context) -> Iterator[Fix]:
+    """Say how many GPUs of this kind would hold the job. They are not here, so the fix is advice."""
+    if not can_apply(["launch.nproc"], ctx.sketch({"launch.nproc": ctx.job.launch.nproc * 2}).job):
+        return
+
+    def changes_with(factor: int) -> list[Remedy] | None:
+        return ordinary_changes(ctx.sketch({"launch.nnodes": ctx.job.launch.nnodes * factor}, "gpu"), "gpu")
+
+    at = bisect_left(MORE_NODES, True, key=lambda factor: changes_with(factor) is not None)
+    if at < len(MORE_NODES):
+        count = plural(ctx.job.world_size * MORE_NODES[at], "such GPU")
+        yield Fix(in_words([Remedy(f"use {count}", {}), *(changes_with(MORE_NODES[at]) or [])]))
 
 
 class _Search:
-    def __init__(self, ctx: Context, memory: Memory, now: Fit) -> None:
-        self._ctx, self._memory, self._now = ctx, memory, now
-        self._trials: dict[tuple[str, ...], Context] = {}
-        self.ladders = [ladder for ladder in _MOVES[memory](ctx.job, ctx.machine) if ladder]
+    """Tries remedies on one memory, and each combination of them only once."""
 
-    def _trial(self, plan: Sequence[Remedy]) -> Context:
-        name = tuple(move.text for move in plan)
-        if name not in self._trials:
-            self._trials[name] = self._ctx.what_if(_changes(plan))
-        return self._trials[name]
+    def __init__(self, ctx: Context, kind: MemoryKind, now: Fit) -> None:
+        self._ctx, self._kind, self._now = ctx, kind, now
+        self._fits: dict[tuple[str, ...], Fit | None] = {(): now}
+        self._options = [steps for steps in REMEDIES[kind](ctx.job, ctx.machine) if steps]
 
-    def _fit(self, plan: Sequence[Remedy]) -> Fit | None:
+    def single_changes(self, goals: Sequence[Goal]) -> list[list[Remedy]]:
+        """Find the first few remedies that are enough on their own."""
+        found: list[list[Remedy]] = []
+        for steps in self._options:
+            for goal in goals:
+                if remedy := self._smallest_step([], steps, goal):
+                    if self._harms_nothing([remedy]):
+                        found.append([remedy])
+                    break
+            if len(found) == MOST_FIXES:
+                break
+        return found
+
+    def combination(self, most: Cost, goals: Sequence[Goal]) -> list[Remedy] | None:
+        """Find remedies of at most this cost that are enough together."""
+        options = [steps for steps in self._options if steps[0].cost <= most]
+        for goal in goals:
+            if remedies := self._combine(options, goal):
+                return remedies
+        return None
+
+    def describe(self, remedies: Sequence[Remedy]) -> Fix:
+        """Make a fix that says the new peak."""
+        fit = self._fit(remedies)
+        assert fit is not None
+        estimate = fit.estimate
+        if estimate.gaps:  # only then is `low` said, which a sketch does not give
+            estimate = getattr(self._ctx.what_if(changes_of(remedies)).estimates, self._kind) or estimate
+        notes = []
+        if estimate.sized_high:
+            notes.append(f"needs {estimate.need_text}")
+        if not fit.is_comfortable:
+            notes.append("still tight")
+        if _cost(remedies) == Cost.RESULTS:
+            notes.append("changes the results")
+        text = in_words(remedies)
+        return Fix(f"{text} ({'; '.join(notes)})" if notes else text, set=changes_of(remedies))
+
+    def _fit(self, remedies: Sequence[Remedy]) -> Fit | None:
+        name = tuple(remedy.text for remedy in remedies)
+        if name not in self._fits:
+            self._fits[name] = self._try(changes_of(remedies))
+        return self._fits[name]
+
+    def _try(self, changes: dict[str, Any]) -> Fit | None:
         """None where the user's framework cannot say it, or it only turns a known need into an unknown one."""
-        if not plan:
-            return self._now
-        trial = self._trial(plan)
-        fit = fit_of(trial, self._memory)
-        if getattr(trial.estimates, self._memory) is None:  # all that we knew of has left this memory
-            fit = Fit(Estimate.peak({"": []}, self._now.estimate.gaps), self._now.room)
+        trial = self._ctx.sketch(changes, self._kind)
+        fit = _fit_of(trial, self._kind)
+        if getattr(trial.estimates, self._kind) is None:  # all that we knew of has left this memory
+            fit = Fit(Estimate.peak({"": []}, self._now.estimate.gaps), self._now.capacity)
         if fit is None or len(fit.estimate.gaps) > len(self._now.estimate.gaps):
             return None
-        return fit if can_apply(_changes(plan), trial.job) else None
+        return fit if can_apply(changes, trial.job) else None
 
-    def _meets(self, plan: Sequence[Remedy], goal: Goal) -> bool:
-        fit = self._fit(plan)
+    def _meets(self, remedies: Sequence[Remedy], goal: Goal) -> bool:
+        fit = self._fit(remedies)
         return fit is not None and goal(fit)
 
-    def harms_nothing(self, plan: Sequence[Remedy]) -> bool:
+    def _harms_nothing(self, remedies: Sequence[Remedy]) -> bool:
         """No other memory that holds the job now stops holding it."""
-        for memory in _MOVES:
-            before, after = fit_of(self._ctx, memory), fit_of(self._trial(plan), memory)
-            if memory != self._memory and after and not after.is_likely and (before is None or before.is_likely):
+        others = [kind for kind in MEMORY_KINDS if kind != self._kind and self._ctx.capacity(kind)]
+        if not others:
+            return True
+        trial = self._ctx.sketch(changes_of(remedies), *others)
+        for kind in others:
+            before, after = _fit_of(self._ctx, kind), _fit_of(trial, kind)
+            if after and not after.is_likely and (before is None or before.is_likely):
                 return False
         return True
 
-    def first_rung(self, plan: list[Remedy], ladder: Ladder, goal: Goal) -> Remedy | None:
-        if not self._meets([*plan, ladder[-1]], goal):
-            return next((move for move in ladder[:-1][:1] if self._meets([*plan, move], goal)), None)
-        return ladder[bisect_left(ladder, True, hi=len(ladder) - 1, key=lambda move: self._meets([*plan, move], goal))]
+    def _smallest_step(self, taken: list[Remedy], steps: Steps, goal: Goal) -> Remedy | None:
+        def is_enough(remedy: Remedy) -> bool:
+            return self._meets([*taken, remedy], goal)
 
-    def combine(self, ladders: Sequence[Ladder], goal: Goal) -> list[Remedy] | None:
-        """Takes every move until the job fits, then gives back each one that it can do without."""
-        plan: list[Remedy] = []
-        used: list[Ladder] = []
-        for ladder in ladders:
-            before, after = self._fit(plan), self._fit(longer := [*plan, ladder[-1]])
-            if before and after and after.estimate.expected <= before.estimate.expected and self.harms_nothing(longer):
-                plan, used = longer, [*used, ladder]
+        if is_enough(steps[-1]):
+            return steps[bisect_left(steps, True, hi=len(steps) - 1, key=is_enough)]
+        # The framework may have no words for the last step.
+        return steps[0] if self._fit([*taken, steps[-1]]) is None and is_enough(steps[0]) else None
+
+    def _combine(self, options: Sequence[Steps], goal: Goal) -> list[Remedy] | None:
+        """Take the last step of each kind until the job fits, then give back all that it can do without."""
+        taken: list[Remedy] = []
+        used: list[Steps] = []
+        for steps in options:
+            longer = [*taken, steps[-1]]
+            before, after = self._fit(taken), self._fit(longer)
+            if not before or not after or after.estimate.expected > before.estimate.expected:
+                continue
+            if steps[-1].cost == Cost.NONE or self._harms_nothing(longer):
+                taken, used = longer, [*used, steps]
                 if goal(after):
-                    break
-        else:
-            return None
-        for ladder in reversed(used):
-            others = [move for move in plan if move is not ladder[-1]]
-            if others and self._meets(others, goal) and self.harms_nothing(others):
-                plan = others
-            elif gentler := self.first_rung(others, ladder, goal):
-                plan = [gentler if move is ladder[-1] else move for move in plan]
-        return plan if self._meets(plan, goal) else None
+                    taken = self._pared_down(taken, used, goal)
+                    return taken if self._meets(taken, goal) and self._harms_nothing(taken) else None
+        return None
 
-    def describe(self, plan: Sequence[Remedy]) -> Fix:
-        fit = self._fit(plan)
-        assert fit is not None
-        *firsts, last = (move.text for move in plan)
-        text = f"{', '.join(firsts)}, and {last}" if firsts else last
-        notes = [f"needs {fit.estimate.need_text}"] if fit.estimate.sized_high else []
-        notes += [] if fit.is_comfortable else ["still tight"]
-        notes += ["changes the results"] if any(move.changes_results for move in plan) else []
-        return Fix(f"{text} ({'; '.join(notes)})" if notes else text, set=_changes(plan))
-
-
-def _changes(plan: Sequence[Remedy]) -> dict[str, object]:
-    return {key: value for move in plan for key, value in move.changes.items()}
+    def _pared_down(self, taken: list[Remedy], used: Sequence[Steps], goal: Goal) -> list[Remedy]:
+        for steps in reversed(used):
+            others = [remedy for remedy in taken if remedy is not steps[-1]]
+            if others and self._meets(others, goal):
+                taken = others
+            elif gentler := self._smallest_step(others, steps, goal):
+                taken = [gentler if remedy is steps[-1] else remedy for remedy in taken]
+        return taken

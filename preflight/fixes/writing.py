@@ -7,6 +7,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from preflight.records.job import Job
+from preflight.records.request import Request
+from preflight.records.secrets import is_secret_flag
+
+LONGEST_COMMAND = 200  # a longer one is quicker to recall than to read
 
 
 def yaml_value(value: Any) -> str:
@@ -26,6 +30,36 @@ def spell(keys: Iterable[str], job: Job, changed: Job) -> str:
     """The lines that turn `job` into `changed`. A key that their own format has no known name for gets none."""
     lines = (_line(key, job, changed) for key in keys)
     return "\n".join(dict.fromkeys(line for line in lines if line))
+
+
+def own_name(job: Job, key: str) -> str:
+    """Return what the user's own files or flags call a numeric job key."""
+    spelling = job.spec.spellings.get(key)
+    line = spelling(1, job.with_values({key: 1})) if spelling else None
+    names = re.findall(r"[\w.-]*[A-Za-z][\w.-]*", line or "")
+    return names[-1] if names else key
+
+
+def measure_command(request: Request) -> str:
+    """Return the line that measures the job of this request. A command that may hold a secret is not repeated."""
+    words = ["preflight", "measure"]
+    if request.gpu:
+        words += ["--gpu", str(request.gpu)]
+    for option, value in (("--machine", request.machine), ("--python", request.python)):
+        if value:
+            words += [option, value]
+    command = shlex.join(request.command)
+    if not command or len(command) > LONGEST_COMMAND or any(map(_may_be_secret, request.command)):
+        command = "YOUR LAUNCH COMMAND"
+    return f"{shlex.join(words)} -- {command}"
+
+
+def _may_be_secret(word: str) -> bool:
+    """Any variable may, but for those that set up CUDA, NCCL and torch."""
+    return (
+        is_secret_flag(word)
+        or re.match(r"(?!CUDA_|NCCL_|(PY)?TORCH_|OMP_)[A-Z][A-Z0-9_]*=(?!\d{1,6}$)", word) is not None
+    )
 
 
 def _line(key: str, job: Job, changed: Job) -> str | None:

@@ -9,10 +9,13 @@ from preflight.records.spec import JobSpec
 
 
 class Target(NamedTuple):
+    """The job, our variables, and the options that redirect a probe."""
+
     spec: JobSpec  # names the output folder, the interpreter and the extensions that the job needs
     environ: Mapping[str, str]
     python: str | None = None  # `--python`
     sysroot: str | None = None  # `--sysroot`
+    reads_gpus: bool = True  # False under `--gpu`, which replaces them
 
     @property
     def is_linux(self) -> bool:

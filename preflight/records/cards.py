@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from preflight.records.errors import InputError
-from preflight.records.units import MiB
+from preflight.records.units import GiB, MiB
 
 
 class Card(NamedTuple):
@@ -18,6 +18,15 @@ class Card(NamedTuple):
     multiprocessors: int
     is_rented: bool  # clouds and clusters commonly offer it, so `plan` lists it
     aliases: tuple[str, ...] = ()
+
+    @property
+    def description(self) -> str:
+        """Its name and size, as in `an L40S (44 GiB)`."""
+        model = self.name.partition("-")[0]
+        if "RTX" in self.title:
+            model = f"RTX {model}"
+        article = "an" if model[0] in "AHLR" else "a"
+        return f"{article} {model} ({self.usable // GiB} GiB)"
 
 
 def _card(name: str, title: str, memory: int, usable: int, capability: str, units: int, *aliases: str) -> Card:
@@ -63,6 +72,9 @@ class CardChoice(NamedTuple):
 
     card: Card
     count_per_node: int | None  # None: one per rank
+
+    def __str__(self) -> str:
+        return f"{self.card.name}:{self.count_per_node}" if self.count_per_node else self.card.name
 
 
 def find_card(name: str) -> Card | None:

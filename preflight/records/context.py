@@ -6,14 +6,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from preflight.records.capacity import Capacity, MemoryKind, capacity_of
 from preflight.records.estimate import Estimates
 from preflight.records.job import Job
 from preflight.records.live import Outcome
 from preflight.records.machine import Machine
 from preflight.records.sizes import Sizes
 
+PYTHON = "machine.python"
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Context:
     """The one argument of a check."""
 
@@ -21,19 +24,29 @@ class Context:
     machine: Machine  # as the job will find it: with `launch.env` and `resources.*` applied
     node: Machine  # as it was probed or described, before the job asked anything of it
     estimates: Estimates
-    is_local: bool  # the machine is the one that we are on
     sizes: Sizes
     live: tuple[Outcome, ...] | None  # None without `--live`
+    is_local: bool  # the machine is the one that we are on
     runs_elsewhere: bool  # this machine only submits the job, so its hardware was set aside as unknown
     is_trial: bool  # made by `what_if`: only verdicts are wanted, so searching for fixes is wasted
-    _retry: Callable[[Mapping[str, Any]], Context] = field(repr=False, compare=False)
+    measure_command: str  # the line that would measure this job
+    # Takes the changes, and the memories whose `expected` and `high` are all that is wanted; None is everything.
+    _retry: Callable[[Mapping[str, Any], tuple[MemoryKind, ...] | None], Context] = field(repr=False, compare=False)
+
+    def capacity(self, kind: MemoryKind) -> Capacity | None:
+        """Return what `host`, `shm` or `gpu` memory offers the job, or None if that is unknown."""
+        return capacity_of(kind, self.job, self.machine)
 
     def is_certain(self, name: str) -> bool:
         """Say whether a failure may rest on this job key, or on `machine.python`: the environment that was read."""
-        if name == "machine.python":
+        if name == PYTHON:
             return not self.machine.python.guessed and not self.runs_elsewhere
         return self.job.is_certain(name)
 
     def what_if(self, changes: Mapping[str, Any]) -> Context:
-        """The same machine with these job keys changed, estimated again."""
-        return self._retry(changes)
+        """Return the same machine with these job keys changed, estimated again."""
+        return self._retry(changes, None)
+
+    def sketch(self, changes: Mapping[str, Any], *kinds: MemoryKind) -> Context:
+        """Do as `what_if`, for a search: only these memories are estimated, and their `low` is not to be trusted."""
+        return self._retry(changes, kinds)

@@ -90,6 +90,16 @@ class Job:
         """Whether several ranks talk through NCCL."""
         return self.uses_cuda and self.launch.backend == "nccl" and self.world_size > 1
 
+    @property
+    def describing_keys(self) -> frozenset[str]:
+        """Those of its keys that tell what the model or the dataset is."""
+        return frozenset(name for name, key in keys.KEYS.items() if key.describes and self.value(name) is not None)
+
+    @property
+    def telling_defaults(self) -> list[str]:
+        """The keys that were left at our default, although they move an estimate the most."""
+        return [name for name, key in keys.KEYS.items() if key.tells_default and self.origin(name) == "default"]
+
     def value(self, key: str) -> Any:
         """Return a key's value, or None if it has none."""
         setting = self._setting(key)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from preflight.records.gpu import Driver, Gpu, visible
+from preflight.records.gpu import Driver, Gpu, numbered_visible, order_is_certain, visible
 from preflight.records.host import Disk, Limits, Memory, Network, Shm, Wsl
 from preflight.records.needs import normalized
 from preflight.records.software import Extension, Hub, Imports, Jit, Python, Torch
@@ -43,6 +43,16 @@ class Machine:
     def visible_gpus(self) -> tuple[Gpu, ...] | None:
         """The GPUs as the job numbers them, after `CUDA_VISIBLE_DEVICES` and MIG."""
         return None if self.gpus is None else visible(self.gpus, self.env or {})
+
+    @property
+    def numbered_gpus(self) -> list[tuple[int, Gpu]]:
+        """The visible GPUs, each with the number that `nvidia-smi` gives its card."""
+        return numbered_visible(self.gpus or (), self.env or {})
+
+    @cached_property
+    def gpu_order_is_certain(self) -> bool:
+        """Whether CUDA surely numbers the GPUs as they are listed. Among mixed models it may not."""
+        return order_is_certain(self.gpus or (), self.env or {})
 
     @property
     def is_imagined(self) -> bool:

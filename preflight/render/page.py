@@ -16,6 +16,7 @@ from preflight.records.result import Fix, Status
 from preflight.render.stream import is_unicode, printable, write_raw
 
 DEFAULT_WIDTH, LEAST_WIDTH, MOST_WIDTH = 80, 50, 120
+LONGEST_PATH = 1024
 GAP, NARROWEST_COLUMN = 2, 12
 STATUS_STYLES: dict[Status, str] = {"pass": "green", "warn": "bold yellow", "fail": "bold red", "skip": "dim"}
 
@@ -25,6 +26,7 @@ Part = str | tuple[str, str]  # text, or text and its style
 
 
 def badge(status: Status) -> Part:
+    """Return a status in capitals, with its colour."""
     return status.upper(), STATUS_STYLES[status]
 
 
@@ -61,6 +63,7 @@ class Page:
         self._lines.append("".join(self._painted(*self._split(part)) for part in parts))
 
     def paragraph(self, text: Part, indent: int = 0) -> None:
+        """Add text that wraps."""
         self.grid([[text]], indent)
 
     def grid(self, rows: Iterable[Sequence[Part]], indent: int = 0, right: Sequence[int] = ()) -> None:
@@ -70,13 +73,24 @@ class Page:
         for row in cells:
             wrapped = (_wrapped(text, width) for (text, _), width in zip(row, widths, strict=True))
             for pieces in zip_longest(*wrapped, fillvalue=""):
-                columns = []
-                for number, piece in enumerate(pieces):
-                    text, padding = self._painted(piece, row[number][1]), " " * (widths[number] - cell_len(piece))
-                    columns.append(padding + text if number in right else text + padding)
-                self._lines.append(" " * indent + (" " * GAP).join(columns))
+                self._grid_line(pieces, [style for _, style in row], widths, indent, right)
+
+    def _grid_line(
+        self, pieces: Sequence[str], styles: Sequence[str], widths: Sequence[int], indent: int, right: Sequence[int]
+    ) -> None:
+        columns = []
+        for number, piece in enumerate(pieces):
+            text, padding = self._painted(piece, styles[number]), " " * (widths[number] - cell_len(piece))
+            columns.append(padding + text if number in right else text + padding)
+        line = " " * indent + (" " * GAP).join(columns)
+        words = [piece for piece in pieces if piece]
+        if len(words) == 1:  # a path that is wider than its column moves left, as far as it must
+            excess = len(line) - len(line.lstrip(" ")) + cell_len(words[0]) - self._width
+            line = line[max(0, min(excess, len(line) - len(line.lstrip(" ")) - indent)) :]
+        self._lines.append(line)
 
     def fixes(self, fixes: Iterable[Fix], indent: int = 2) -> None:
+        """Add fixes that are alternatives, each with its lines to paste."""
         for number, fix in enumerate(fixes):
             self.grid([[("fix" if number == 0 else " or", "bold cyan"), fix.text]], indent)
             for line in fix.paste.splitlines():
@@ -96,7 +110,7 @@ def _column_widths(rows: Sequence[Sequence[str]], room: int) -> list[int]:
 
 
 def _wrapped(text: str, width: int) -> list[str]:
-    """Breaks at spaces, but never inside `90.9 GiB`, `120 s` or `GPU 0`. A word that is too long is folded."""
+    """Breaks at spaces, but never inside `90.9 GiB`, `120 s` or `GPU 0`. A long word is folded; a path never is."""
     if cell_len(text) <= width and text.isprintable():
         return [text]
     lines = []
@@ -106,10 +120,16 @@ def _wrapped(text: str, width: int) -> list[str]:
             if line and cell_len(line + word) > width:
                 lines.append(line)
                 line, word = "", word.lstrip(" ")
-            *whole_lines, line = chop_cells(line + word, width) if cell_len(word) > width else [line + word]
-            lines += whole_lines
+            line += word
+            if cell_len(word) > width and not _is_path(word):
+                *whole_lines, line = chop_cells(line, width)
+                lines += whole_lines
         lines.append(line)
     return lines
+
+
+def _is_path(word: str) -> bool:
+    return len(word) <= LONGEST_PATH and ("/" in word or "\\" in word)
 
 
 def _wants_colour(stream: TextIO) -> bool:

@@ -2,8 +2,8 @@
 
 from typing import TextIO
 
-from preflight.records.report import Report, Verdict
-from preflight.records.result import SEVERITY, Gauge
+from preflight.records.report import NOT_SELECTED, Report, Verdict
+from preflight.records.result import Gauge
 from preflight.records.units import size_text
 from preflight.render import words
 from preflight.render.page import Page, Part, badge
@@ -13,40 +13,75 @@ SMALL_SHARE = 0.01  # terms below this share of the total fold into one row
 
 
 def print_table(report: Report, stream: TextIO, verbose: bool = False, quiet: bool = False) -> None:
-    problems = sorted((one for one in report.checks if one.problems), key=lambda one: -SEVERITY[one.status])
+    """Write the report. `verbose` shows everything, and `quiet` only problems."""
     with Page(stream) as page:
         if not quiet:
-            _overview(page, report, verbose)
-        explained = [one for one in report.checks if not one.problems and one.details]
-        explained = [one for one in explained if verbose or (_is_measured(one) and not quiet)]
-        for verdict in problems + explained:
+            _header(page, report, verbose)
+            _rows(page, report, verbose)
+        others = [
+            verdict for verdict in report.checks if verdict not in report.findings and verdict.left_out != NOT_SELECTED
+        ]
+        if verbose:
+            explained = [verdict for verdict in others if verdict.details or verdict.fixes]
+        else:
+            explained = [verdict for verdict in others if _is_measured(verdict) and not quiet]
+        for verdict in report.findings + explained:
             _findings(page, verdict, verbose)
-        if problems or not quiet:
-            page.grid([[badge(report.status), words.tally(report)]])
+        if not verbose:
+            _open_questions(page, report)
+        if report.status in ("warn", "fail") or not quiet:
+            page.grid([[badge(report.status), words.conclusion(report)]])
 
 
-def _overview(page: Page, report: Report, verbose: bool) -> None:
-    page.grid([[("preflight", "bold"), words.job_line(report.job)]])
+def _header(page: Page, report: Report, verbose: bool) -> None:
+    page.grid([[("preflight", "bold"), words.job_line(report.job, report.machine)]])
     page.line()
     if verbose or not report.job.is_described:
         from preflight.render.inventory import inventory
 
         page.grid((((label, "dim"), value) for label, value in inventory(report.machine)), indent=2)
         page.line()
-    if read := words.settings(report.job) if verbose else words.guesses(report.job):
-        page.line("  ", ("the job, and where each value came from" if verbose else "read by convention", "dim"))
-        page.grid(((key, value, (source, "dim")) for key, value, source in read), indent=2)
+    if verbose:
+        title, values = "the job, and where each value came from", words.settings(report.job)
+    else:
+        title, values = "guessed from their names", words.guesses(report.job)
+    if values:
+        page.line("  ", (title, "dim"))
+        page.grid(((key, value, (source, "dim")) for key, value, source in values), indent=2)
         page.line()
-    shown = [one for one in report.checks if verbose or one.status != "skip" or _has_figure(one)] or report.checks
-    page.grid(((badge(one.status), (one.id, "bold" if one.problems else ""), one.summary) for one in shown), indent=2)
-    if skipped := [one.id for one in report.checks if one not in shown]:
-        page.grid([[badge("skip"), (", ".join(skipped) + " (-v says why)", "dim")]], indent=2)
+
+
+def _rows(page: Page, report: Report, verbose: bool) -> None:
+    selected = [verdict for verdict in report.checks if verdict.left_out != NOT_SELECTED]
+    shown = selected if verbose else list(filter(None, map(_worth_a_row, selected)))
+    if not shown and report.status == "skip":
+        shown = selected
+    if shown:
+        page.grid(
+            ((badge(one.status), (one.id, "bold" if one.problems else ""), one.summary) for one in shown), indent=2
+        )
+        page.line()
+
+
+def _worth_a_row(verdict: Verdict) -> Verdict | None:
+    """Leave out what has a block of its own, and a skip, unless it has a figure or the user silenced it."""
+    decided = tuple(finding for finding in verdict.findings if not finding.is_undecided)
+    if not decided:
+        return None
+    if decided[0].status == "skip" and decided[0].gauge is None and not verdict.left_out:
+        return None
+    return verdict._replace(findings=decided)
+
+
+def _open_questions(page: Page, report: Report) -> None:
+    questions, fixes = words.open_questions(report)
+    if not questions:
+        return
+    page.line(("could not tell", "bold"))
+    page.grid(questions, indent=2)
+    for fix in fixes:
+        page.fixes([fix])
     page.line()
-
-
-def _has_figure(verdict: Verdict) -> bool:
-    """A need that could not be compared with anything, or a check that the user silenced, is still worth its row."""
-    return verdict.findings[0].gauge is not None or verdict.summary.endswith("ignored")
 
 
 def _is_measured(verdict: Verdict) -> bool:
@@ -55,7 +90,8 @@ def _is_measured(verdict: Verdict) -> bool:
 
 
 def _findings(page: Page, verdict: Verdict, verbose: bool) -> None:
-    for finding in verdict.findings if verbose else verdict.problems or verdict.findings[:1]:
+    found = [finding for finding in verdict.problems if not finding.is_undecided]
+    for finding in verdict.findings if verbose else found or verdict.findings[:1]:
         page.grid([[badge(finding.status), (verdict.id, "bold"), finding.summary]])
         if finding.gauge:
             _gauge(page, finding.gauge, verbose)
@@ -69,8 +105,9 @@ def _gauge(page: Page, gauge: Gauge, verbose: bool) -> None:
     total = sum(term.expected for term in gauge.terms)
     scale = max(total, gauge.room or 0, 1)
     terms = sorted((term for term in gauge.terms if term.expected), key=lambda term: -term.expected)
-    small = [] if verbose else [term for term in terms if term.expected < total * SMALL_SHARE]
-    small = small if len(small) > 1 else []
+    small = [term for term in terms if term.expected < total * SMALL_SHARE]
+    if verbose or len(small) == 1:
+        small = []
 
     def row(name: str, size: int, style: str, note: str = "") -> tuple[Part, ...]:
         return name, size_text(size), (_bar(size / scale, page.unicode), style), (note, "dim")

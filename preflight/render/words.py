@@ -6,19 +6,29 @@ from preflight.fixes.writing import yaml_value
 from preflight.machine.environment import shown_variables
 from preflight.records.job import Job
 from preflight.records.keys import KEYS
+from preflight.records.machine import Machine
 from preflight.records.report import Report
+from preflight.records.result import Fix
 from preflight.records.units import count_text, plural, size_text
 
 
-def job_line(job: Job) -> str:
-    """`6 ranks on GPU, from train.yaml`"""
+def job_line(job: Job, machine: Machine | None = None) -> str:
+    """Describe the job in a line: `6 ranks on GPU, from train.yaml`. A card that is not here is named."""
     if not job.is_described:
         return "no job given, so the machine alone is checked"
     ranks = plural(job.launch.nproc, "rank")
-    ranks = f"{job.launch.nnodes} nodes × {ranks}" if job.launch.nnodes > 1 else ranks
+    if job.launch.nnodes > 1:
+        ranks = f"{job.launch.nnodes} nodes × {ranks}"
+    device = "GPU" if job.uses_cuda else "CPU"
+    if job.uses_cuda and machine and machine.gpus and machine.is_imagined:
+        device = (machine.gpus[0].name or device).removeprefix("NVIDIA ")
+    return f"{ranks} on {device}{origin_of(job)}"
+
+
+def origin_of(job: Job) -> str:
+    """Return the end of a header that says where the job was read: `, from train.yaml`."""
     files = ", ".join(str(source) for source in job.spec.sources if source.kind != "option")
-    line = f"{ranks} on {'GPU' if job.uses_cuda else 'CPU'}" + (f", from {files}" if files else "")
-    return line + measured_words(job)
+    return (f", from {files}" if files else "") + measured_words(job)
 
 
 def measured_words(job: Job) -> str:
@@ -33,6 +43,7 @@ def measured_words(job: Job) -> str:
 
 
 def value_text(job: Job, key: str) -> str:
+    """Return a key's value as a user would write it."""
     value, kind = job.value(key), KEYS[key].kind
     if kind == "size" and value is not None:
         return size_text(value)
@@ -44,7 +55,7 @@ def value_text(job: Job, key: str) -> str:
 
 
 def guesses(job: Job) -> list[tuple[str, str, str]]:
-    """The key, value and source of all that was read by convention."""
+    """The key, value and source of all that was guessed."""
     guessed = [key for key in KEYS if job.origin(key) == "guessed"]
     files = {job.settings[key].source.file for key in guessed}
     # Beside its guesses, such a file may use a job key by its very name.
@@ -65,13 +76,34 @@ def settings(job: Job) -> list[tuple[str, str, str]]:
     return rows
 
 
-def tally(report: Report) -> str:
-    """`1 failed, 2 warnings, 9 passed, 5 skipped`"""
-    counts = Counter(verdict.status for verdict in report.checks)
-    parts = [
-        (counts["fail"], f"{counts['fail']} failed"),
-        (counts["warn"], plural(counts["warn"], "warning")),
-        (counts["pass"], f"{counts['pass']} passed"),
-        (counts["skip"], f"{counts['skip']} skipped"),
-    ]
-    return ", ".join(text for count, text in parts if count)
+def conclusion(report: Report) -> str:
+    """Return the last line, which tells a problem that was found from a question that is open."""
+    counts = Counter(verdict.status for verdict in report.findings)
+    found = []
+    if counts["fail"]:
+        found.append(f"{counts['fail']} failed")
+    if counts["warn"]:
+        found.append(plural(counts["warn"], "warning"))
+    passed = sum(verdict.status == "pass" for verdict in report.checks)
+    if found:
+        return f"found {plural(len(report.findings), 'problem')}: {', '.join(found)}, {passed} passed"
+    undecided = [verdict.id for verdict in report.checks if verdict.is_undecided]
+    if "memory.gpu" in undecided and report.estimates.gpu is None:
+        return "found no problem, but could not size the model"
+    if undecided:
+        return f"found no problem, but could not decide {', '.join(undecided)}"
+    return f"found no problem: {passed} passed" if passed else "nothing could be checked; -v says why"
+
+
+def open_questions(report: Report) -> tuple[list[tuple[str, str]], list[Fix]]:
+    """Return the id and summary of all that could not be told, and the fewest fixes that settle it."""
+    undecided = [(verdict.id, one) for verdict in report.checks for one in verdict.problems if one.is_undecided]
+    offered = Counter(fix for _, finding in undecided for fix in map(_as_advice, finding.fixes[:1]))
+    fixes = [fix for fix, _ in offered.most_common()]
+    # A measurement sees the job as it really is, so it settles the rest too.
+    measuring = [fix for fix in fixes if fix.paste.startswith("preflight measure")]
+    return [(id, finding.summary) for id, finding in undecided], measuring[:1] or fixes
+
+
+def _as_advice(fix: Fix) -> Fix:
+    return Fix(fix.text, paste=fix.paste)

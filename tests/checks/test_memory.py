@@ -7,6 +7,8 @@ from preflight.records.spec import JobSpec, Setting, Unmodelled
 from preflight.records.units import GiB
 from tests.support import CONFIG, JOB_FILE, SET, context_for, text_of, verdicts
 
+LLAMA = {"model.path": "meta-llama/Llama-3.1-8B", "train.batch_size": 1}
+
 
 def cached(gib, ranks=1):
     return {
@@ -119,10 +121,10 @@ def test_a_request_replaces_the_figure_before_submission_and_the_tighter_wins_in
     assert raised.set["resources.memory"] > 20 * GiB
 
 
-def test_a_login_node_fails_nothing_and_warns_once():
+def test_a_login_node_finds_no_problem():
     node = {"login_node": True, "gpus": [], "memory": {"total": "4GiB"}, "driver": {"version": None, "cuda": None}}
     found = verdicts(cached(100, ranks=8) | {"model.params": "1B"}, node)
-    assert [id for id, verdict in found.items() if verdict.problems] == ["job.config"]
+    assert [id for id, verdict in found.items() if verdict.problems and not verdict.is_undecided] == []
     assert "--machine" in text_of(found["job.config"])
     assert found["memory.host"].summary.startswith("needs")
 
@@ -130,14 +132,18 @@ def test_a_login_node_fails_nothing_and_warns_once():
 def test_without_a_gpu_the_need_and_the_smallest_card_are_given():
     verdict = verdicts({"launch.device": "auto", "model.params": "1.5B"}, {"gpus": []})["memory.gpu"]
     assert verdict.status == "skip"
-    assert "per GPU; at least a" in verdict.summary
+    assert "per GPU; nothing smaller than an RTX 5090" in verdict.summary
 
 
-def test_a_tight_gpu_says_that_adam_would_not_help_and_what_does():
-    job = {"launch.nproc": 2, "model.params": "8B", "train.strategy": "fsdp", "train.precision": "bf16-true"}
-    verdict = verdicts(job, {"gpus": [{"memory": "38GiB", "capability": "8.0", "count": 2}]})["memory.gpu"]
-    assert "Adam and AdamW hold the same state" in text_of(verdict)
-    assert verdict.fixes[0].set == {"optimizer.impl": "fused"}
+def test_adam_is_compared_with_adamw_only_where_someone_might_swap_them():
+    job = LLAMA | {"launch.nproc": 2, "train.strategy": "fsdp", "train.precision": "bf16-true", "train.seq_len": 128}
+    job |= {"optimizer.name": "adamw", "optimizer.impl": "fused"}
+
+    def mentions_adam(gib):
+        gpus = [{"memory": gib * GiB, "capability": "8.0", "count": 2}]
+        return "Adam and AdamW" in text_of(verdicts(job, {"gpus": gpus})["memory.gpu"])
+
+    assert [mentions_adam(gib) for gib in (16, 40, 80)] == [False, True, False]
 
 
 def test_changes_are_combined_when_no_single_one_is_enough():

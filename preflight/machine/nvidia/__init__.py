@@ -24,6 +24,8 @@ def probe_nvidia(
     target: Target, seconds: float = ANSWER_SECONDS, survey: Survey | None = None
 ) -> tuple[tuple[Gpu, ...] | None, Driver, str | None]:
     """The GPUs, the driver, and the maker of any other accelerator."""
+    if not target.reads_gpus:
+        return None, Driver(), None
     answers = (survey or Survey(target.environ)).answers(seconds)
     libraries = _libraries(target, answers)
     problem, detail = _problem(answers)

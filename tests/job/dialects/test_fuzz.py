@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from preflight.fixes.remedies import gpu_remedies, host_remedies
+from preflight.fixes.remedies import REMEDIES
 from preflight.fixes.writing import can_apply, spell
 from preflight.job.dialects import read_flags
 from preflight.job.dialects.toolkit.tree import entries_of
@@ -43,7 +43,7 @@ def names_read_by(sample):
 
 
 def spell_everything(ctx):
-    for ladder in (*gpu_remedies(ctx.job, ctx.machine), *host_remedies(ctx.job, ctx.machine)):
+    for ladder in (*REMEDIES["gpu"](ctx.job, ctx.machine), *REMEDIES["host"](ctx.job, ctx.machine)):
         for move in ladder[:1]:
             changed = ctx.job.with_values(move.changes)
             assert not can_apply(move.changes, changed) or isinstance(spell(move.changes, ctx.job, changed), str)

@@ -8,7 +8,7 @@ import sys
 import pytest
 import yaml
 
-from preflight.fixes.remedies import gpu_remedies, host_remedies
+from preflight.fixes.remedies import REMEDIES
 from preflight.fixes.writing import can_apply, spell
 from preflight.inputs.documents import parse_document
 from preflight.job.dialects.recognise import DIALECTS
@@ -171,7 +171,7 @@ def test_spelling_does_not_matter(sample, key, value):
 @each_sample
 def test_an_offered_change_reads_back_from_the_users_own_file(sample):
     ctx = context(SAMPLES[sample])
-    ladders = [*gpu_remedies(ctx.job, ctx.machine), *host_remedies(ctx.job, ctx.machine)]
+    ladders = [*REMEDIES["gpu"](ctx.job, ctx.machine), *REMEDIES["host"](ctx.job, ctx.machine)]
     derived = ("train.grad_accum",) if ctx.job.train.global_batch_size else ()
     pasted = 0
     for move in (move for ladder in ladders for move in ladder[:2]):

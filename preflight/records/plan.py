@@ -1,0 +1,36 @@
+"""What `preflight plan` finds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from preflight.records.cards import Card
+from preflight.records.estimate import Estimate, Gap
+from preflight.records.job import Job
+
+
+@dataclass(frozen=True, kw_only=True)
+class Offer:
+    """The fewest cards of one kind that hold the job."""
+
+    card: Card
+    count: int
+    batch_size: int  # the largest that fits there
+    set: Mapping[str, Any]  # the job keys that it assumes
+    changes: tuple[str, ...]  # those of them that the user has to change, in words
+    gpu: Estimate
+    host: Estimate
+    shm: Estimate | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An offer for each card that can hold the job, fewest first; or what keeps the job from being sized."""
+
+    job: Job
+    offers: tuple[Offer, ...] = ()
+    too_small: tuple[Card, ...] = ()  # no number of them holds it
+    unfit: Mapping[Card, str] = field(default_factory=dict)  # the job cannot run on these, and why
+    is_sized: bool = False
+    unknowns: tuple[Gap, ...] = ()
+    measure_command: str = ""

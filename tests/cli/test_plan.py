@@ -1,0 +1,51 @@
+import json
+
+import pytest
+
+import preflight
+from tests.support import run_preflight
+
+JOB = {"model.path": "meta-llama/Llama-3.1-8B", "train.precision": "bf16-mixed", "train.seq_len": 2048}
+
+
+def planned(job, *more):
+    flags = [word for key, value in job.items() for word in ("--set", f"{key}={value}")]
+    done = run_preflight("plan", *flags, *more, env={"COLUMNS": "80"})
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def options():
+    job = JOB | {"train.batch_size": 4, "launch.nproc": 8}
+    return json.loads(planned(job, "--format", "json"))["options"]
+
+
+def test_every_option_passes_on_its_cards_up_to_its_batch(options):
+    assert {"H100", "A100-80GB", "L40S"} <= {option["gpu"] for option in options}
+    for option in options:
+        for batch in (option["set"]["train.batch_size"], option["batch_size"]):
+            job = JOB | option["set"] | {"train.batch_size": batch}
+            report = preflight.run_checks(set=job, gpu=f"{option['gpu']}:{option['count']}", quiet=True)
+            assert report.status == "pass", option
+
+
+def test_the_global_batch_stays_where_the_cards_divide_it(options):
+    for option in (option for option in options if option["count"] <= 32):
+        assert option["count"] * option["set"]["train.batch_size"] * option["set"]["train.grad_accum"] == 32
+
+
+def test_a_larger_card_never_needs_more_and_one_without_bf16_is_ruled_out(options):
+    counts = {option["gpu"]: option["count"] for option in options}
+    assert counts["H200"] <= counts["H100"] <= counts["L40S"]
+    assert "T4" not in counts
+
+
+def test_the_table_fits_80_columns_and_one_card_can_be_asked_for():
+    table = planned(JOB, "--gpu", "h100")
+    assert max(map(len, table.splitlines())) <= 80
+    assert "H100" in table and "H200" not in table
+
+
+def test_a_job_that_cannot_be_sized_is_told_how_to_get_a_plan():
+    assert "preflight measure -- python train.py" in planned({}, "--", "python", "train.py")

@@ -1,0 +1,76 @@
+"""What a reader sees of a whole report."""
+
+import io
+import json
+
+import pytest
+
+from preflight import engine
+from preflight.records.request import Request
+from preflight.render import print_report
+from tests.support import facts_for, run_preflight
+
+HEALTHY_JOB = {"model.path": "gpt2", "train.batch_size": 8, "train.seq_len": 512}
+
+
+def shown(job, machine=None, format="table", verbose=False, **request):
+    stream = io.StringIO()
+    facts = facts_for(job, machine)._replace(request=Request(machine="machine.yaml", **request))
+    print_report(engine.report_on(facts), stream, format, verbose)
+    return stream.getvalue()
+
+
+def test_a_healthy_job_lists_no_skipped_check():
+    text = shown(HEALTHY_JOB)
+    assert "SKIP" not in text
+    assert text.splitlines()[-1].startswith("PASS  found no problem")
+
+
+@pytest.mark.parametrize("format", ["table", "markdown"])
+@pytest.mark.parametrize("verbose", [False, True])
+def test_what_select_leaves_out_is_not_mentioned(format, verbose):
+    text = shown(HEALTHY_JOB, format=format, verbose=verbose, select=("memory.gpu",))
+    assert "memory.gpu" in text
+    assert "cuda.driver" not in text
+
+
+def test_missing_facts_stand_in_one_block_with_one_command():
+    text = shown({"launch.nproc": 2}, command=("torchrun", "my train.py"))
+    block = text[text.index("could not tell") :]
+    assert "memory.host" in block and "memory.gpu" in block
+    assert text.count("preflight measure") == 1
+    assert "-- torchrun 'my train.py'" in block
+    assert text.splitlines()[-1] == "WARN  found no problem, but could not size the model"
+
+
+def test_a_finding_is_told_from_a_missing_fact():
+    job = {"launch.nproc": 16}
+    assert shown(job).splitlines()[-1].startswith("FAIL  found 1 problem")
+    checks = {check["id"]: check for check in json.loads(shown(job, format="json"))["checks"]}
+    assert (checks["memory.gpu"]["status"], checks["memory.gpu"]["undecided"]) == ("warn", True)
+    assert checks["cuda.devices"]["undecided"] is False
+
+
+def test_a_long_path_stays_whole():
+    path = "/scratch/" + "/".join(["a-long-folder-name"] * 3) + "/out"
+    text = shown(HEALTHY_JOB | {"train.output_dir": path}, verbose=True)
+    assert path in text
+
+
+@pytest.mark.parametrize("options", [["-v"], ["--format", "json"], ["--format", "markdown"]])
+def test_no_secret_is_shown(tmp_path, options):
+    (tmp_path / "machine.yaml").write_text("cpus: 8")
+    (tmp_path / "job.yaml").write_text(
+        "launch: {env: {MY_SETTING: hunter2, NCCL_DEBUG: INFO}}\n"
+        "dataset: {path: 'https://me:hunter2@example.com/set.tar?signature=hunter2'}\n"
+    )
+    command = ["--", "OTHER=hunter2", "python", "train.py", "--hub_token", "hunter2"]
+    done = run_preflight("--machine", "machine.yaml", "--config", "job.yaml", *options, *command, cwd=tmp_path)
+    assert "hunter2" not in done.stdout + done.stderr
+    assert "INFO" in done.stdout and "example.com" in done.stdout
+
+
+@pytest.mark.parametrize("option", ["--machine", "--gpu"])
+def test_a_second_machine_is_refused(option):
+    done = run_preflight(option, "H100", option, "T4")
+    assert (done.returncode, f"{option} is given twice" in done.stderr) == (2, True)
