@@ -94,7 +94,7 @@ def read_invocation(call: Invocation, scope: Scope) -> JobSpec:
         spec = merge(spec, _read_named(document, own_call, scope) if document else JobSpec(notes=notes))
     if any(source.kind == "config" for source in spec.sources):  # a config took the flags in
         return spec
-    if call.flags or call.overrides or call.defaults or call.subcommand:
+    if call.flags or call.overrides or call.defaults or call.subcommand or call.trainer:
         from preflight.job.dialects import read_arguments
 
         spec = merge(spec, read_arguments(call, scope))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from preflight.inputs import scalars
@@ -41,6 +42,9 @@ def _bare(value: Any) -> str:
 def _choice(written: Any, choices: tuple[Any, ...], aliases: Mapping[str, Any]) -> Any:
     known = {_bare(choice): choice for choice in choices} | dict(aliases)
     word = _bare(written) if isinstance(written, str | int | float) else ""
+    if word not in known and all(type(choice) is int for choice in choices):
+        with suppress(ValueError):
+            word = str(scalars.integer(written))
     if word not in known and "true" in known:
         word = {"yes": "true", "on": "true", "1": "true", "no": "false", "off": "false", "0": "false"}.get(word, word)
     if word not in known:

@@ -69,7 +69,7 @@ def _read_fsdp(reader: ConfigReader) -> None:
     reader.spell_choices("train.strategy", {"fsdp": _TO_FSDP})
     section = reader.section("fsdp_config")
     fsdp.read_section(section, prefix="fsdp_")
-    reader.assume("train.offload", "none")
+    reader.assume_all({"train.offload": "none", "train.fsdp_version": 1})
     if not section.tree.first("fsdp_cpu_ram_efficient_loading"):
         reader.assume("model.load", "rank0", "accelerate's default, for a transformers model", "default")
 

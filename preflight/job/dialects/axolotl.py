@@ -94,7 +94,7 @@ def _read_step(reader: ConfigReader) -> None:
     reader.state_if_on("train.attention", "eager", "eager_attention")
     reader.state_if_on("train.attention", "flash", "flash_attention")
     trainer.read_attention(reader, "attn_implementation", default="sdpa")
-    reader.require_if_on({"xformers_attention": "xformers"})
+    reader.require_if_on({"xformers_attention": "xformers", "flash_attention": "flash_attn"})
     if reader.word("activation_offloading") not in ("", "false"):
         reader.state("train.activation_offload", True, "activation_offloading")
     elif "offload" in reader.trial().word("gradient_checkpointing"):
@@ -149,11 +149,13 @@ def _read_sharding(reader: ConfigReader) -> None:
         reader.spell("optimizer.name", eight_bit)
     reader.assume("dataset.cache", "none")
     degrees = {"context": "context_parallel_size sequence_parallel_degree", "expert": "expert_parallel_size"}
+    reader.assume("train.sequence_parallel", False)
     parallelism.read_degrees(reader, tensor="tensor_parallel_size", **degrees)
     parallelism.read_replicas(reader, "dp_replicate_size")
     uses_fsdp = trainer.read_sharding(reader, _to_fsdp2, is_axolotl=True)
-    versions = map(reader.number, ("fsdp_version", "fsdp_config.fsdp_version", "fsdp_config.version"))
-    is_fsdp1 = uses_fsdp and 2 not in versions  # its own FSDP2 set-up adds no fp32 copy
+    if uses_fsdp:
+        reader.read("train.fsdp_version", "fsdp_version", default=1)
+    is_fsdp1 = reader.value("train.fsdp_version") == 1  # its own FSDP2 set-up adds no fp32 copy
     trainer.upcast_when(reader, lambda job: is_fsdp1 or job.train.strategy.startswith("zero"))
     if "model.load" not in reader.settings:
         reader.assume("model.load", "direct")

@@ -75,6 +75,26 @@ def read_config(reader: ConfigReader) -> None:
     _read_precision(reader)
     _read_optimizer(reader)
     parallelism.read_degrees(reader, tensor="tensor_parallel.autotp_size", context="sequence_parallel_size")
+    if "train.tensor_parallel" in reader.settings:
+        reader.assume("train.sequence_parallel", False)
+    _read_operators(reader)
+
+
+def _read_operators(reader: ConfigReader) -> None:
+    """The kernels that DeepSpeed compiles when the job starts."""
+    kind = {"adam": "adam", "adamw": "adam", "lamb": "lamb", "lion": "lion"}.get(reader.word("optimizer.type"))
+    uses_torch = reader.switch("optimizer.params.torch_adam")
+    operators = []
+    if reader.value("train.offload") != "none":
+        keeps_theirs = not kind and reader.switch("zero_force_ds_cpu_optimizer") is False
+        if not (uses_torch or keeps_theirs):
+            operators.append("cpu_lion" if kind == "lion" else "cpu_adam")
+    elif kind and not uses_torch:
+        operators.append(f"fused_{kind}")
+    if "nvme" in (reader.word(_OPTIMIZER), reader.word(_WEIGHTS)):
+        operators.append("async_io")
+    if operators or reader.value("train.offload") != "none":
+        reader.state("requires.operators", tuple(operators), reader.tree.first("optimizer.type") or _OPTIMIZER)
 
 
 def strategy_of(stage: Any) -> str:

@@ -20,6 +20,7 @@ _KEYS: Table = {
 }
 _ATTENTION_LAYERS = ("to_q", "to_k", "to_v", "to_out.0")
 _WHOLE_DENOISER = r"train_(text_to_image|dreambooth|instruct_pix2pix)(_(sdxl|sd3|flux))?\.py"
+_FREES_TEXT_ENCODERS = r"dreambooth_(lora_)?(flux|sd3|qwen|hidream|sana|lumina)"
 _BY_SCRIPT = {
     "controlnet|t2i_adapter|ip_adapter": unmodelled.SIDE_NETWORK,
     "textual_inversion|custom_diffusion": unmodelled.PARTLY_FROZEN,
@@ -41,18 +42,7 @@ def read(reader: ConfigReader) -> None:
     reader.spell_choices("optimizer.name", {"adamw_8bit": {"use_8bit_adam": True}})
     if not reader.switch("offload_ema"):
         reader.state_if_on("train.ema", True, "use_ema")
-    reader.state_if_on("models.vae", "none", "cache_latents")
-    reader.state_if_on("models.text_encoder", "none", "pre_compute_text_embeddings")
-    if script == "train_text_to_image_sdxl.py":
-        reader.assume("models.vae", "none", "the script encodes all images first")
-        reader.assume("models.text_encoder", "none", "the script encodes all prompts first")
-    frees_encoders = re.search(
-        "dreambooth_(lora_)?(?!lora)(flux|sd3|qwen|hidream|sana|lumina)", script
-    ) and not reader.tree.has("caption_column")
-    if frees_encoders and not reader.switch("train_text_encoder"):
-        reader.assume("models.text_encoder", "none", "the script encodes its one prompt first")
-    reader.state_if_on("models.offload", True, "offload")
-    reader.leave_out(unmodelled.TRAINED_TEXT_ENCODER, reader.switch("train_text_encoder"))
+    _read_encoders(reader, script)
     reader.leave_out(_CLASS_IMAGES, reader.switch("with_prior_preservation"))
     reader.leave_out(unmodelled.FP8, reader.switch("do_fp8_training"))
     reader.require_if_on({"enable_xformers_memory_efficient_attention": "xformers"})
@@ -73,6 +63,19 @@ def _read_method(reader: ConfigReader, script: str) -> None:
     reader.cannot_change("model.method")  # that takes another script
     for pattern, part in _BY_SCRIPT.items():
         reader.leave_out(part, re.search(pattern, script))
+
+
+def _read_encoders(reader: ConfigReader, script: str) -> None:
+    reader.state_if_on("models.vae", "none", "cache_latents")
+    reader.state_if_on("models.text_encoder", "none", "pre_compute_text_embeddings")
+    reader.state_if_on("models.offload", True, "offload")
+    if reader.switch("train_text_encoder"):
+        reader.unmodelled.append(unmodelled.TRAINED_TEXT_ENCODER)
+    elif script == "train_text_to_image_sdxl.py":
+        reader.assume("models.vae", "none", "the script encodes all images first")
+        reader.assume("models.text_encoder", "none", "the script encodes all prompts first")
+    elif re.search(_FREES_TEXT_ENCODERS, script) and not reader.tree.has("caption_column"):
+        reader.assume("models.text_encoder", "none", "the script encodes its one prompt first")
 
 
 def read_precision(reader: ConfigReader) -> None:

@@ -11,6 +11,7 @@ def read_section(config: ConfigReader, options: str = "", prefix: str = "") -> N
     def name(key: str) -> str:
         return config.tree.first(key, f"fsdp_{key}") or prefix + key
 
+    config.read("train.fsdp_version", name("version"))
     mode = config.word(name("sharding_strategy"))
     reshard = config.word(name("reshard_after_forward"))
     if mode:

@@ -1,7 +1,8 @@
 """litgpt's configs for fine-tuning and pretraining."""
 
-from preflight.job.dialects.toolkit import dimensions, optimizers, parallelism, words
+from preflight.job.dialects.toolkit import dimensions, optimizers, parallelism, unmodelled, words
 from preflight.job.dialects.toolkit.reader import ConfigReader, Table
+from preflight.job.scope import is_unresolved
 from preflight.records.job import Job
 
 _KEYS: Table = {
@@ -43,6 +44,9 @@ def read(reader: ConfigReader) -> None:
     else:
         _read_fine_tuning(reader)
     reader.assume_all({"train.attention": "sdpa", "train.loss": "chunked", "train.padded": pretrains})
+    if operands := [word for word in reader.tree.call.operands if not is_unresolved(word)]:
+        reader.put("model.path", _model(reader, operands[0]), reader.scope.source("the litgpt command"))
+    reader.assume("train.fsdp_version", 1)
     reader.assume_all({"train.offload": "none", "train.save": "gathered", "dataset.cache": "none"})
     _by_ranks(reader, "train.strategy", "ddp", "fsdp")
     _by_ranks(reader, "train.activation_checkpointing", False, not pretrains)
@@ -83,13 +87,20 @@ def _read_pretraining(reader: ConfigReader) -> None:
         reader.assume("train.shard_group", "node")
 
 
+def _model(reader: ConfigReader, folder: str) -> str:
+    """It fetches a missing folder by the Hub id in its path."""
+    return folder if reader.scope.find_folder(folder) else folder.removeprefix("checkpoints/")
+
+
 def _read_fine_tuning(reader: ConfigReader) -> None:
     if folder := reader.text("checkpoint_dir"):
-        is_there = reader.scope.find_folder(folder)
-        downloaded = folder.removeprefix("checkpoints/")  # it fetches a missing folder by the Hub id in its path
-        reader.state("model.path", folder if is_there else downloaded, "checkpoint_dir")
+        reader.state("model.path", _model(reader, folder), "checkpoint_dir")
     quantize = reader.word("quantize")
     names_lora = reader.tree.call.subcommand in ("finetune", "finetune_lora")
+    if "adapter" in reader.tree.call.subcommand:
+        reader.assume("model.method", "qlora" if quantize else "lora", "the command trains adapters")
+        reader.leave_out(unmodelled.OTHER_ADAPTER, True)
+        return
     if not names_lora and not reader.tree.has("lora_r", "lora_alpha", *_TARGETS):
         # The command picks the method. Only the adapter scripts have `quantize` without LoRA's keys.
         reader.assume("model.method", "full", origin="default" if reader.tree.has("quantize") else "framework")

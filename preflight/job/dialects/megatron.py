@@ -47,7 +47,7 @@ def read_step(reader: ConfigReader, joint: str, global_batch: int | None = None)
 
     degrees = {kind: f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert")}
     parallelism.read_degrees(reader, context="context_parallel_size", **degrees)
-    reader.state_if_on("train.sequence_parallel", True, "sequence_parallel")
+    reader.read("train.sequence_parallel", "sequence_parallel", default=False)
     parallelism.read_shared_batch(reader, flag("global_batch_size"), global_batch)
     _read_recomputation(reader)
     every_layer = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}

@@ -69,7 +69,7 @@ def _read_backbone(reader: ConfigReader) -> None:
     """A classifier is little more than its backbone. A detector or a segmenter is much more."""
     backbone = reader.section("model.backbone").trial()
     kind, arch = words.bare(backbone.text("type")), backbone.word("arch").removeprefix("deit-")
-    fields = {name: backbone.word(name) for name in ("depth", "patch_size", "groups", "width_per_group")}
+    fields = {name: backbone.count(name) for name in ("depth", "patch_size", "groups", "width_per_group")}
     pattern = _NAMES.get(kind, kind + ("{depth}" if fields["depth"] else "_{arch}"))
     name = backbone.text("model_name") or pattern.format(arch=_SIZES.get(arch, arch), **fields).rstrip("_")
     if words.known_model(name):

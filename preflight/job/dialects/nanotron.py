@@ -16,6 +16,7 @@ _FIXED = {
     "model.load": "direct",
     "train.padded": True,
     "train.attention": "flash",
+    "requires.packages": ("flash_attn",),
     "train.offload": "none",
     "train.save": "sharded",
     "dataset.cache": "none",
@@ -30,8 +31,7 @@ def read(reader: ConfigReader) -> None:
     parallelism.read_degrees(
         ranks, tensor="tp", pipeline="pp", context="context_parallel_size", expert="expert_parallel_size"
     )
-    if ranks.word("tp_mode") == "reduce_scatter":
-        ranks.state("train.sequence_parallel", True, "tp_mode")
+    ranks.read_choice("train.sequence_parallel", "tp_mode", {"reduce_scatter": True, "all_reduce": False})
     reader.read_choice("train.strategy", "optimizer.zero_stage", {"0": "ddp", "1": "zero1"}, default="ddp")
     keeps_copies = reader.switch("optimizer.accumulate_grad_in_fp32")
     convert = words.precision if keeps_copies else words.pure_type

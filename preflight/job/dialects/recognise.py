@@ -58,7 +58,7 @@ def _is_llamafactory_v1(tree: Tree) -> bool:
 def _is_trainer(tree: Tree) -> bool:
     has_its_keys = tree.has("num_train_epochs", "use_peft", "lr_scheduler_type", "save_strategy", "dataset_name")
     has_other_batch = any(re.search(r"(?<!eval_)batch_size$", name) for name in tree.entries)
-    if tree.has("per_device_train_batch_size"):
+    if tree.has("per_device_train_batch_size") or tree.call.trainer.startswith(("transformers.", "trl.")):
         return True
     return tree.has("model_name_or_path") and (has_its_keys or imports(tree, "trl")) and not has_other_batch
 
@@ -152,6 +152,8 @@ def is_lightning_trainer(section: Tree) -> bool:
 def _is_lightning(tree: Tree) -> bool:
     if tree.has("_target_"):  # a file of Hydra's `trainer` group, alone
         return is_lightning_trainer(tree)
+    if tree.call.trainer.startswith("lightning.") and not tree.has("lightning"):
+        return True
     if not tree.is_file:
         return tree.has("trainer.devices", "trainer.precision") or is_lightning_trainer(tree.section("trainer"))
     return (is_lightning_cli(tree) and tree.has("trainer", "data")) or is_lightning_trainer(tree.section("trainer"))

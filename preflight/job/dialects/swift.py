@@ -58,7 +58,10 @@ def read_model(reader: ConfigReader, default_tuner: str) -> None:
     """Read what is trained, which Megatron-SWIFT writes alike. Every tuner but `full` is counted as LoRA."""
     name = reader.tree.first(*_TUNER) or _TUNER[0]
     reader.read(
-        "model.method", name, default=default_tuner, convert=lambda tuner: "full" if tuner == "full" else "lora"
+        "model.method",
+        name,
+        default=default_tuner,
+        convert=lambda tuner: "full" if words.bare(tuner) == "full" else "lora",
     )
     if reader.value("model.method") == "lora":
         reader.read_table(_LORA)
@@ -138,7 +141,7 @@ def _read_sharding(reader: ConfigReader) -> None:
         reader.require("deepspeed", "deepspeed")
     elif reader.word("fsdp") not in ("", "false"):
         reader.state("train.strategy", "fsdp", "fsdp")
-        reader.assume("model.load", "rank0")
+        reader.assume_all({"model.load": "rank0", "train.fsdp_version": 2})
     elif not deepspeed.follow(reader, "deepspeed"):
         reader.assume("train.strategy", "ddp")
         reader.read("model.device_map", "device_map")

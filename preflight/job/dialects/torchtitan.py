@@ -80,6 +80,7 @@ def _read_parallelism(reader: ConfigReader) -> None:
         reader.state("train.strategy", "ddp", shards)
     else:
         reader.state("train.strategy", "fsdp", shards, "stated" if reader.tree.first(shards) else "framework")
+        reader.assume("train.fsdp_version", 2)
         parallelism.read_replicas(reader, copies)
     reader.spell_choices("train.strategy", {"fsdp": {shards: -1, copies: 1}})
     reshard = "parallelism.fsdp_reshard_after_forward"

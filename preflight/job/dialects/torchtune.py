@@ -28,6 +28,7 @@ _FIXED = {
     "model.load": "mmap",
     "train.sync_each_batch": True,
     "train.save": "gathered",
+    "train.fsdp_version": 2,
     "dataset.cache": "none",
 }
 _PARTS = {"language": "decoder_trainable", "vision": "encoder_trainable", "projector": "fusion_trainable"}

@@ -33,7 +33,12 @@ _OPTIMIZERS = {"adamw": "adamw_torch", "adamw_8bit": "adamw_bnb_8bit", "paged_ad
 _OPTIMIZERS |= {name: name for name in ("paged_adamw_8bit", "adafactor", "sgd")}
 _OPTIMIZER_PACKAGES = {"galore": "galore_torch", "apollo": "apollo_torch", r"torch_[48]bit|^ao_": "torchao"}
 _ATTENTION = {"sdpa": "sdpa", "eager": "eager", "flash": "flash_attention_2"}
-_ATTENTION_PACKAGES = {"/": "kernels", "flash_attention_3|^fa3$": "flash_attn_interface", "xformers": "xformers"}
+_ATTENTION_PACKAGES = {
+    "^(flash_attention_2|flash_attn|fa2|true)$": "flash_attn",
+    "/": "kernels",
+    "flash_attention_3|^fa3$": "flash_attn_interface",
+    "xformers": "xformers",
+}
 _TRACKERS = ("wandb", "tensorboard", "mlflow")
 
 

@@ -44,7 +44,7 @@ def read(reader: ConfigReader) -> None:
     """Read the arguments of a Trainer, with TRL's defaults where TRL takes them."""
     tree = reader.tree
     is_command = re.fullmatch(r"trl(\.scripts\.\w+)?|(.*/)?trl/scripts/\w+\.py", tree.call.program) is not None
-    is_trl = is_command or imports(tree, "trl")
+    is_trl = is_command or tree.call.trainer.startswith("trl.") or imports(tree, "trl")
     if is_trl or tree.has(*_TRL_KEYS):
         reader.assume("train.framework", "trl", "these are TRL's keys", "framework" if is_trl else "guessed")
     # A script may be written for a release of TRL with other defaults, and may pass on values of its own.
@@ -78,6 +78,7 @@ def _read_method(reader: ConfigReader, is_command: bool, is_trl: bool) -> None:
     if reader.state_if_on("model.method", "lora", "use_peft"):
         trainer.read_bitsandbytes(reader)
         reader.read_table(_LORA)
+        reader.assume("model.lora_dtype", "float32", "PEFT's default", "default")
     elif reader.switch("use_peft") is False:
         reader.state("model.method", "full", "use_peft")
     elif is_command:
@@ -87,7 +88,7 @@ def _read_method(reader: ConfigReader, is_command: bool, is_trl: bool) -> None:
         names_data = tree.has("dataset_name", "dataset_mixer", "dataset_mixture", "datasets")
         is_stock = tree.has("model_name_or_path") and names_data and not imports(tree, "peft")
         reader.assume("model.method", "full", origin="framework" if is_stock else "default")
-    if tree.is_file or is_trl or tree.has("use_peft"):  # any other script would refuse TRL's flags
+    if tree.is_file or is_trl or tree.has("use_peft", "dataset_name"):  # any other script would refuse TRL's flags
         quantized = {"use_peft": True, "load_in_4bit": True, **reader.turning_off("load_in_8bit")}
         reader.spell_choices("model.method", {"lora": {"use_peft": True}, "qlora": quantized})
     objectives.read_frozen(reader, _TUNED_PARTS, freezes=False)
@@ -98,7 +99,7 @@ def _read_method(reader: ConfigReader, is_command: bool, is_trl: bool) -> None:
 def _read_objective(reader: ConfigReader, is_trl: bool) -> None:
     tree = reader.tree
     objectives.state_from_command(reader, is_sure=is_trl)
-    is_supervised = re.search(r"(\b|_)sft(\b|_)", f"{tree.call.subcommand} {tree.call.program.rpartition('/')[2]}")
+    is_supervised = re.search(r"(\b|_)sft(\b|_)", objectives.name_of(tree.call).lower())
     if "train.objective" not in reader.settings and not is_supervised:
         for objective, names in _OBJECTIVE_KEYS.items():
             if name := next(filter(tree.has, names), None):

@@ -56,6 +56,7 @@ def _read_reinforcement(reader: ConfigReader) -> None:
         _read_megatron(actor.section("megatron"))
     else:
         parallelism.read_degrees(actor, context="ulysses_sequence_parallel_size")
+        actor.read_choice("train.fsdp_version", "strategy", {"fsdp": 1, "fsdp2": 2}, default=1)
         _read_fsdp(actor.section("fsdp_config"))
     rollout = reader.section("actor_rollout_ref.rollout")
     rollout.read_table(_ROLLOUT)

@@ -1,12 +1,16 @@
 """Reading a sample config, changed as a test needs."""
 
 import json
+import shlex
 from pathlib import Path
 
+from preflight.fixes.writing import can_apply, spell
 from preflight.inputs.documents import load_document
+from preflight.job.commands.reader import read_command
 from preflight.job.configs import read_config
 from preflight.job.merge import merge
 from preflight.job.native import read_settings
+from preflight.job.scope import Scope
 from preflight.records.spec import JobSpec
 from tests.support import SET, context_for, overlay
 
@@ -42,6 +46,16 @@ def context(*paths, overrides=(), machine=None, **flags):
     specs = [read_config(str(path), overrides) for path in paths]
     settings = read_settings({f"launch.{name}": value for name, value in flags.items()}, SET)
     return context_for(merge(*specs, JobSpec(settings)), machine)
+
+
+def launched(line, machine=None, **variables):
+    return context_for(read_command(shlex.split(line), Scope(variables)), machine)
+
+
+def fix(ctx, changes):
+    """The lines that a report would print, or None where the framework cannot make the change."""
+    changed = ctx.what_if(changes).job
+    return spell(changes, ctx.job, changed) if can_apply(changes, changed) else None
 
 
 def job_of(sample, changes=None, **options):

@@ -5,9 +5,8 @@ import os
 import pytest
 
 from preflight.fixes.writing import spell
-from preflight.job.dialects import read_flags
 from preflight.records.errors import InputError
-from tests.job.dialects.support import check, context, said, shown, write
+from tests.job.dialects.support import check, context, launched, said, shown, write
 from tests.support import verdicts
 
 
@@ -32,7 +31,16 @@ def job_from(text, **options):
         ("precision: amp_bf16\nfsdp_config: {a: 1}", {"train.precision": "bf16-mixed", "train.strategy": "fsdp"}),
         ("lr: 1\nfsdp: {enabled: false}", {"train.strategy": "ddp"}),
         ("optimizer: {name: decoupled_lionw, lr: 1}", {"optimizer.name": "lion"}),
-        ("model: {n_layer: 2, n_embd: 100, n_head: 4, vocab_size: 1000}", {"model.params": 340_000}),
+        ("model: {n_layer: 2, n_embd: 100, n_head: 4}", {"model.params": 240_000}),
+        (
+            "model: {n_layer: 2, n_embd: 100, n_head: 4, vocab_size: 1000, lr: 1}",
+            {"model.config": {"n_layer": 2, "n_embd": 100, "n_head": 4, "vocab_size": 1000}},
+        ),
+        ("stages: [{name: warm, data: {batch_size: 4}}]", {"train.batch_size": 4}),
+        ("n: 2\nloader: {size: 3}\nbatch_size: !ref <n> * <loader[size]>", {"train.batch_size": 6}),
+        ("root: /data\nname: birds\ndata_dir: !ref <root>/<name>\nlr: 1", {"dataset.path": "/data/birds"}),
+        ("opt_class: !name:torch.optim.SGD\n  lr: 1", {"optimizer.name": "sgd"}),
+        ("model: $MODELS/Qwen3-8B\nlr: 1", {"model.path": "Qwen3-8B"}),
         ("model: my_net\npretrained: w/init.pth", {"model.path": None, "model.checkpoint": "w/init.pth"}),
         ("train_batch_size: 4\nlr: 1", {"train.batch_size": 4, "train.global_batch_size": None}),
         ("trainer: {epochs: 3, devices: 2}\nlr: 1", {"launch.nproc": 2, "train.epochs": 3}),
@@ -111,7 +119,7 @@ def test_a_fix_uses_the_users_own_key_or_none():
 
 
 def test_flags_are_guesses():
-    spec = read_flags({"--batch-size": 24, "eval_batch_size": 99, "amp": True}, "train.py")
+    spec = launched("python train.py --batch-size 24 --eval_batch_size 99 --amp").job.spec
     assert shown(spec.settings["train.batch_size"]) == (24, "guessed", "train.py: --batch-size")
     assert spec.value("train.precision") == "fp16-mixed"
 

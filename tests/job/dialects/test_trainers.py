@@ -3,11 +3,11 @@
 import pytest
 
 from preflight.fixes.writing import can_apply, spell
-from preflight.job.dialects import read_flags
-from tests.job.dialects.support import check, config, context, job_of, said, shown, write
-from tests.support import context_for, verdicts
+from tests.job.dialects.support import check, config, context, job_of, launched, said, shown, write
+from tests.support import verdicts
 
 V100 = {"gpus": [{"name": "V100", "memory": "32GiB", "capability": "7.0", "count": 2}]}
+CHECKPOINTING = "train.activation_checkpointing"
 ZERO3 = {"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}, "bf16": {"enabled": "auto"}}
 
 
@@ -22,7 +22,7 @@ ZERO3 = {"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}, 
         ),
         ("axolotl", {"fsdp_config.fsdp_activation_checkpointing": True}, {"train.activation_checkpointing": True}),
         ("axolotl", {"gradient_checkpointing": "offload"}, {"train.activation_checkpointing": True}),
-        ("axolotl", {"adapter": "lora", "load_in_8bit": True}, {"model.method": "lora"}),
+        ("axolotl", {"adapter": "lora", "load_in_8bit": True}, {"model.method": "qlora", "model.quant_bits": 8}),
         ("axolotl", {"adapter": "lora", "load_in_4bit": True}, {"model.method": "qlora"}),
         ("axolotl", {"bf16": False}, {"train.precision": "fp32"}),
         ("axolotl", {"fp16": True}, {"train.precision": "fp16-true"}),
@@ -46,6 +46,26 @@ ZERO3 = {"zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}}, 
         ("trl", {"fsdp_config.activation_checkpointing": True}, {"train.strategy": "ddp"}),
         ("trl", {"deepspeed": ZERO3}, {"train.strategy": "zero3", "train.offload": "all", "model.load": "direct"}),
         ("trl", {"max_length": None, "max_prompt_length": 100, "max_completion_length": 400}, {"train.seq_len": 500}),
+        ("axolotl", {"rl": "simpo", "val_set_size": 0.1}, {"train.objective": "orpo", "train.eval_batch_size": 4}),
+        ("axolotl", {"fsdp_config.version": 2, "dp_replicate_size": 2}, {"train.shard_group": 4}),
+        ("axolotl", {"tensor_parallel_size": 2}, {"train.tensor_parallel": 2, "train.sequence_parallel": False}),
+        ("axolotl", {"flash_attention": True}, {"requires.packages": ("flash_attn",)}),
+        ("llamafactory", {"stage": "dpo", "pref_loss": "orpo"}, {"train.objective": "orpo"}),
+        ("llamafactory", {"finetuning_type": "freeze"}, {"model.trained_layers": 2}),
+        ("llamafactory", {"freeze_vision_tower": False}, {"model.frozen": ("projector",)}),
+        (
+            "llamafactory",
+            {"use_galore": True, "galore_layerwise": True},
+            {"optimizer.low_rank": 16, "optimizer.impl": "in-backward"},
+        ),
+        ("trl", {"optim": "galore_adamw_8bit", "optim_args": "rank=64"}, {"optimizer.low_rank": 64}),
+        ("trl", {"attn_implementation": "flex_attention"}, {"train.attention": "sdpa", "requires.packages": ()}),
+        ("trl", {"activation_checkpointing": True, "gradient_checkpointing": False}, {CHECKPOINTING: True}),
+        ("trl", {"fsdp": "hybrid_shard_zero2"}, {"train.shard_group": "node", "train.reshard": False}),
+        ("trl", {"eval_strategy": "no"}, {"train.eval_batch_size": None}),
+        ("trl", {"eval_strategy": "steps"}, {"train.eval_batch_size": 8}),
+        ("trl", {"teacher_model_name_or_path": "a/b"}, {"train.objective": "distill", "models.teacher": "a/b"}),
+        ("deepspeed", {"zero_optimization.stage": 1}, {"requires.operators": ("cpu_adam",)}),
         ("deepspeed", {"optimizer.params.adam_w_mode": False}, {"optimizer.name": "adam"}),
         ("deepspeed", {"bf16.enabled": "auto"}, {"train.precision": "fp32"}),
         ("deepspeed", {"zero_optimization.stage": 0}, {"train.strategy": "ddp", "train.offload": "none"}),
@@ -67,11 +87,10 @@ def test_keys(sample, changes, expected):
 @pytest.mark.parametrize(
     ("sample", "changes", "part"),
     [
-        ("axolotl", {"rl": "dpo"}, "reference model"),
-        ("axolotl", {"tensor_parallel_size": 2}, "tensor parallelism over 2"),
-        ("llamafactory", {"template": "qwen2_vl"}, "vision"),
-        ("llamafactory", {"use_galore": True}, "low-rank"),
-        ("trl", {"num_generations": 8}, "generation"),
+        ("axolotl", {"tiled_mlp": True}, "tiles"),
+        ("axolotl", {"unfrozen_parameters": ["lm_head"]}, "frozen layers"),
+        ("llamafactory", {"fp8": True}, "fp8"),
+        ("trl", {"vision_tower": "a/clip"}, "vision tower"),
     ],
 )
 def test_what_is_not_modelled_is_said_and_widens_the_range(sample, changes, part):
@@ -125,8 +144,7 @@ def test_pure_bf16_is_not_offered_where_the_engine_adds_copies():
 
 
 def test_flags_are_read_as_the_trainers_and_fixed_as_flags():
-    spec = read_flags({"per_device_train_batch_size": 4, "gradient_checkpointing": True, "lr": 1}, "train.py")
-    ctx = context_for(spec)
+    ctx = launched("python train.py --per_device_train_batch_size 4 --gradient_checkpointing --lr 1")
     check(ctx.job, {"train.batch_size": 4, "train.activation_checkpointing": True})
     assert not ctx.job.is_certain("model.method")  # the script may add adapters
     changed = ctx.what_if({"train.batch_size": 2}).job

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from preflight.inputs import scalars
 from preflight.job.dialects.toolkit.interpolation import UNKNOWN
 from preflight.job.dialects.toolkit.reader import ConfigReader
 from preflight.records.spec import Origin
@@ -25,12 +26,20 @@ def is_dimension(name: str) -> bool:
     return name in f"{LAYERS} {WIDTH} {HEADS} {VOCABULARY}".split() or bool(re.fullmatch(_OTHERS, name))
 
 
+def _plain(value: str | float) -> Any:
+    """`"1024"` and `1e3` are whole numbers."""
+    try:
+        return value if isinstance(value, bool) else scalars.integer(value)
+    except ValueError:
+        return value
+
+
 def read_dimensions(section: ConfigReader, known: Mapping[str, Any] | None = None, origin: Origin = "stated") -> None:
     """Set `model.config` from the section's keys, if they give the layers and the width. `known` adds to them."""
     layers = section.tree.first(*LAYERS.split())
     if not (layers and section.count(layers) and section.count(*WIDTH.split())):
         return
     values = {name: section.tree.get(name) for name in section.tree.names() if is_dimension(name)}
-    config = {name: value for name, value in values.items() if isinstance(value, str | int | float)}
+    config = {name: _plain(value) for name, value in values.items() if isinstance(value, str | int | float)}
     is_whole = all(value is not UNKNOWN for value in values.values())
     section.state("model.config", {**(known or {}), **config}, layers, origin if is_whole else "guessed")

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 
 from preflight.job.dialects.toolkit.reader import ConfigReader
+from preflight.job.invocation import Invocation
 
 # Methods by the one whose memory is alike. The first match wins, so `online_dpo` generates.
 _OBJECTIVES = {
@@ -35,10 +36,16 @@ def read_objective(reader: ConfigReader, name: str, default: str | None = None) 
 
 def state_from_command(reader: ConfigReader, is_sure: bool) -> None:
     """Take the objective from the subcommand or the script's name. `is_sure`: the script is the framework's own."""
-    call = reader.tree.call
-    name = call.subcommand or os.path.basename(call.program)
+    name = name_of(reader.tree.call)
     if objective := objective_in(name):
         reader.put("train.objective", objective, reader.scope.source(name), "stated" if is_sure else "guessed")
+
+
+def name_of(call: Invocation) -> str:
+    """Return what tells most about the method: TRL's trainer, the subcommand, or else the script."""
+    if call.trainer.startswith("trl.") and call.trainer != "trl.Trainer":
+        return call.trainer.replace("Trainer", " trainer").replace("Online", "online ").replace("Nash", "nash ")
+    return call.subcommand or os.path.basename(call.program)
 
 
 def read_frozen(reader: ConfigReader, switches: Mapping[str, tuple[str, bool]], freezes: bool = True) -> None:

@@ -76,11 +76,10 @@ class ConfigReader(JobBuilder):
 
     def _not_read(self, name: str, note: Note) -> None:
         source = self.source(name)
-        if source.kind == "script":  # such as -1, which means something only to the script
-            return
-        if note.key != "train.output_dir":
+        is_written = source.kind != "script"  # a default such as -1 means something only to the script
+        if is_written and note.key != "train.output_dir":
             self.notes.append(note._replace(text=f"{source} {note.text}"))
-        if not note.key:
+        if not note.key and (is_written or note.is_undecided):
             self.doubts.append(name)
 
     def _named(self, names: tuple[str, ...]) -> str:

@@ -159,5 +159,5 @@ class Tree:
         if entry.form == "file":
             return Source("config", written, entry.file)
         if entry.form == "script":
-            return Source("script", written, entry.file, remark="its default")
+            return Source("script", written, entry.file)
         return Source("command", written if entry.form == "word" else f"--{written}", entry.file)

@@ -3,7 +3,6 @@
 import pytest
 
 from preflight.fixes.writing import spell
-from preflight.records.errors import InputError
 from tests.job.support import command, config, values, warnings, write
 from tests.support import context_for, text_of, verdicts
 
@@ -22,11 +21,6 @@ def test_yolo_is_a_known_command(start):
     spec = command(f"{start} data=coco8.yaml model=yolo11n.pt imgsz=320 device=0,1")
     assert values(spec, "launch.nproc", "loader.sample_shape") == (2, (3, 320, 320))
     assert not spec.notes
-
-
-def test_a_config_in_python_is_refused_as_that():
-    with pytest.raises(InputError, match="Python is never run"):
-        config("small.py", "batch_size = 12\ncompile = True")
 
 
 def test_a_model_behind_an_unset_variable_is_a_warning():

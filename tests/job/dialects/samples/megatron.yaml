@@ -1,0 +1,9 @@
+num-layers: 12
+hidden-size: 1024
+num-attention-heads: 8
+vocab-size: 32000
+seq-length: 2048
+micro-batch-size: 4
+global-batch-size: 32
+bf16: true
+use-distributed-optimizer: true
