@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from preflight import Context, Fix, Result
-from preflight.records.capacity import gpu_capacity
 from preflight.records.measurement import Death, Measurement
 from preflight.records.units import plural, size_text
 
@@ -63,7 +62,7 @@ def _confirmed_batch(ctx: Context, seen: Measurement) -> list[Fix]:
             continue
         change = {"train.batch_size": batch}
         trial = ctx.what_if(change)
-        estimate, tightest = trial.estimates.gpu, gpu_capacity(trial.job, trial.machine)
-        if estimate and tightest and tightest[1].status(estimate) == "pass":
+        estimate, tightest = trial.estimates.gpu, trial.capacity("gpu")
+        if estimate and tightest and tightest.status(estimate) == "pass":
             return [Fix(f"use batch size {batch}: a second run with it needed {estimate.need_text}", set=change)]
     return []

@@ -5,6 +5,7 @@ from dataclasses import replace
 import preflight
 from preflight import CARDS, Capacity, Context, Estimate, Fix, Result, check, size_text
 
+from ..measured import with_gpu_run
 from .comparison import compare, is_tight, measure_it, not_compared, others_to_end, overflows, with_fixes
 
 BORDERLINE = 0.7  # of the capacity: beyond it, people try another optimizer
@@ -19,6 +20,10 @@ SAME_STATE = "Adam and AdamW hold the same state, so swapping them saves nothing
 @check("memory.gpu")
 def fits_on_the_gpu(ctx: Context) -> Result:
     """Each rank's peak fits in the free memory of its GPU."""
+    return with_gpu_run(_judged(ctx), ctx)
+
+
+def _judged(ctx: Context) -> Result:
     job, estimate, capacity = ctx.job, ctx.estimates.gpu, ctx.capacity("gpu")
     if not job.is_described:
         return Result.skip("no job was given")
@@ -114,7 +119,7 @@ def _remarks(ctx: Context, estimate: Estimate, capacity: Capacity) -> list[str]:
     largest = max(estimate.terms, key=lambda term: term.expected, default=None)
     chose_adam = job.optimizer.name in ("adam", "adamw") and job.origin("optimizer.name") == "stated"
     is_borderline = capacity.free * BORDERLINE < estimate.expected <= capacity.free
-    if chose_adam and is_borderline and largest and largest.kind == "optimizer":
+    if chose_adam and not job.spec.measurement and is_borderline and largest and largest.kind == "optimizer":
         remarks.append(SAME_STATE)
     return remarks
 

@@ -16,7 +16,12 @@ def fits_in_shm(ctx: Context) -> Result:
     if not ctx.job.is_described:
         return Result.skip("no job was given")
     if estimate is None or estimate.high == 0:
-        return Result.skip("the job keeps nothing in /dev/shm")
+        unstated = estimate.uncounted if estimate else ()
+        return Result.skip(
+            f"nothing is known to use /dev/shm (without {' and '.join(unstated)})"
+            if unstated
+            else "the job keeps nothing in /dev/shm"
+        )
     if capacity is None:
         return not_compared(estimate, f"needs {estimate.need_text}; the size of /dev/shm is unknown")
     result = compare(estimate, capacity, "free in /dev/shm")

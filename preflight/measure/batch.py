@@ -4,7 +4,6 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from preflight.estimate.measured.gpu import CLOSE
-from preflight.records.capacity import gpu_capacity
 from preflight.records.context import Context
 from preflight.records.spec import JobSpec
 
@@ -13,10 +12,10 @@ KEY = "train.batch_size"
 
 def smaller_batch(ctx: Context) -> int | None:
     """Return the largest batch that should fit with room to spare, if the job's own does not."""
-    batch, tightest = ctx.job.train.batch_size, gpu_capacity(ctx.job, ctx.machine)
-    if not batch or not tightest or not ctx.estimates.gpu or tightest[1].status(ctx.estimates.gpu) == "pass":
+    batch, tightest = ctx.job.train.batch_size, ctx.capacity("gpu")
+    if not batch or not tightest or not ctx.estimates.gpu or tightest.status(ctx.estimates.gpu) == "pass":
         return None
-    room = tightest[1].free * (1 - CLOSE)
+    room = tightest.free * (1 - CLOSE)
 
     def is_too_large(size: int) -> bool:
         estimate = ctx.what_if({KEY: size}).estimates.gpu

@@ -2,6 +2,7 @@
 
 from typing import TextIO
 
+from preflight.records.estimate import Term
 from preflight.records.report import NOT_SELECTED, Report, Verdict
 from preflight.records.result import Gauge
 from preflight.records.units import size_text
@@ -105,7 +106,7 @@ def _gauge(page: Page, gauge: Gauge, verbose: bool) -> None:
     total = sum(term.expected for term in gauge.terms)
     scale = max(total, gauge.room or 0, 1)
     terms = sorted((term for term in gauge.terms if term.expected), key=lambda term: -term.expected)
-    small = [term for term in terms if term.expected < total * SMALL_SHARE]
+    small = [term for term in terms if term.expected < total * SMALL_SHARE and not _is_answer(term)]
     if verbose or len(small) == 1:
         small = []
 
@@ -127,6 +128,11 @@ def _gauge(page: Page, gauge: Gauge, verbose: bool) -> None:
     for term in gauge.terms:
         if not term.expected and (verbose or term.high >= total * SMALL_SHARE):
             page.paragraph(term.arithmetic, indent=2)
+
+
+def _is_answer(term: Term) -> bool:
+    """What a run found of the models is what the user asked for, however small."""
+    return term.measured and term.kind in ("weights", "gradients", "optimizer")
 
 
 def _bar(share: float, unicode: bool) -> str:

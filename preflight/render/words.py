@@ -55,7 +55,9 @@ def value_text(job: Job, key: str) -> str:
 
 
 def guesses(job: Job) -> list[tuple[str, str, str]]:
-    """The key, value and source of all that was guessed."""
+    """The key, value and source of all that was guessed. A measurement leaves nothing worth listing."""
+    if job.spec.measurement and not job.spec.measurement.changes:
+        return []
     guessed = [key for key in KEYS if job.origin(key) == "guessed"]
     files = {job.settings[key].source.file for key in guessed}
     # Beside its guesses, such a file may use a job key by its very name.
