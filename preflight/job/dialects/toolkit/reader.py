@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -162,6 +163,8 @@ class ConfigReader(JobBuilder):
 
         def ours(written: Any) -> Any:
             word = scalars.text(written).strip().lower()
+            with suppress(ValueError):
+                word = str(scalars.integer(written))
             if word not in choices:
                 raise ValueError("one of " + ", ".join(choices))
             return choices[word]
