@@ -49,7 +49,7 @@ def _built_before(ctx: Context, builds: list[Build]) -> list[Build]:
 
 def _without_problems(ctx: Context, builds: list[Build]) -> Result:
     jit = ctx.machine.jit
-    if jit is None:
+    if jit is None or ctx.machine.platform == "win32":
         return Result.skip("the build tools are unknown")
     unfit = other_major_version(ctx, jit.nvcc) or unsupported_by_nvcc(ctx, jit.nvcc)
     if ctx.machine.torch.cuda and jit.nvcc and not unfit:

@@ -76,7 +76,9 @@ def _global_batch(ctx: Context) -> Result | None:
     product = train.batch_size * train.grad_accum * ranks
     if product == train.global_batch_size:
         return None
-    factors = [key for key in ("train.batch_size", "train.grad_accum") if job.origin(key) != "default"]
+    factors = []
+    if train.global_batch_size % ranks == 0:  # otherwise no batch and no accumulation would do
+        factors = [key for key in ("train.batch_size", "train.grad_accum") if job.origin(key) != "default"]
     return Result.fail(
         f"the global batch is {train.global_batch_size}, and its parts make {product}",
         Fix(f"use a global batch of {product}", set={"train.global_batch_size": product}),

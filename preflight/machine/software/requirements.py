@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from preflight.machine.software.environment import Environment
+from preflight.machine.software.environment import Distribution, Environment
 from preflight.machine.software.files import start_of
 from preflight.records.needs import distribution_of, normalized
 from preflight.records.software import Conflict
@@ -20,6 +20,8 @@ MAX_HEADER_BYTES = 96 * KiB  # transformers lists 400 requirements of its extras
 _REQUIRES_DIST = r"^Requires-Dist: *([\w.-]+) *(?:\[[^\]\n]*\])?([^;@\n]*)(?:; *(.*))?\n"  # but not one by URL
 # torch's own libraries have several names, come from conda or the system too, and are often upgraded on purpose.
 _TORCH_LIBRARIES = ("nvidia-", "cuda-", "triton", "pytorch-triton")
+# Pinned tightly by torch or datasets, and newer than that in many environments that work.
+_OFTEN_NEWER = ("dill", "fsspec", "multiprocess", "setuptools", "sympy")
 
 
 class _Requirement(NamedTuple):
@@ -75,7 +77,7 @@ def _conflict(name: str, requirement: _Requirement, environment: Environment) ->
         return None
     installed = environment.distributions.get(required)
     if installed:
-        is_met = not wanted or satisfies(installed.version, wanted) is not False
+        is_met = not wanted or satisfies(installed.version, wanted) is not False or _is_harmless(requirement, installed)
     else:
         is_met = environment.may_import(required.replace("-", "_")) or _has_variant(required, environment)
     if is_met or not _holds(requirement.marker, environment):
@@ -83,6 +85,13 @@ def _conflict(name: str, requirement: _Requirement, environment: Environment) ->
     version = installed.version if installed else None
     is_enforced = name == "transformers" and _transformers_refuses(required, version, environment)
     return Conflict(distribution_of(name), required, wanted, version, is_enforced)
+
+
+def _is_harmless(requirement: _Requirement, installed: Distribution) -> bool:
+    if requirement.name not in _OFTEN_NEWER:
+        return False
+    bounds = [release(bound) for bound in re.findall(r"\d[\d.]*", requirement.specifier)]
+    return release(installed.version) >= max(bounds, default=())
 
 
 def _holds(marker: str, environment: Environment) -> bool:
