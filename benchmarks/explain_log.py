@@ -36,6 +36,7 @@ KINDS = {
         f"\r\x1b[32m{number % 100}%|{'█' * (number % 9)}| {number}/9999 [00:01<00:09]\x1b[0m".encode()
     ),
     "one-line": lambda number: b"0.123, " * 100,
+    "one-text": lambda number: noise(number).replace("\n", " ").encode(),
     "errors": lambda number: (step(number) if number % 10 else HANDLED.format(number=number)).encode(),
     "noise": lambda number: noise(number).encode(),
     "binary": lambda number: draw.randbytes(1000),

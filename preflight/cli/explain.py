@@ -33,6 +33,7 @@ Given the job, it adds the estimate. It exits 0 whatever the log holds."""
 
 
 def main(arguments: Sequence[str]) -> int:
+    """Run the command, and return its exit code."""
     parser = Parser("explain", "[LOG] [OPTIONS] [-- LAUNCH COMMAND]", DESCRIPTION)
     parser.add_argument("log", nargs="?", default="-", metavar="LOG", help="a log of any size, plain or gzipped")
     add_format_option(parser)

@@ -9,4 +9,5 @@ from preflight.records.explanation import Explanation
 
 
 def explain_log(stream: BinaryIO) -> Explanation:
+    """Read a log to its end, and say why its launch died."""
     return weigh(read_log(read_blocks(stream)))

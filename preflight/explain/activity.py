@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import NamedTuple
 
+from preflight.explain.signatures.hangs import LAST_WORDS
+from preflight.explain.signatures.signature import Signature
 from preflight.records.explanation import Line
 from preflight.records.units import shortened
 
@@ -28,13 +30,14 @@ _SAID = {
     LOADING_DATA: r"\b(?:(?:pre-?)?load|cach|read|prepar|preprocess|tokeniz|build|scann)(?:e|ing)?\b.{0,40}"
     r"(?:data|images|labels|samples|annotations|corpus|frames|shard)|generating \w+ split|^map\b.{0,20}:|^dataset\w*:",
     BUILDING: r"(?:building|loading) extension module",
-    MEETING: r"init_process_group|initializing (?:distributed|torchbackend|process group)|rendezvous'ing",
+    MEETING: r"init_process_group|initializing (?:ddp|distributed|torchbackend|process group)|rendezvous'ing",
     EVALUATING: r"\b(?:evaluating|validating|running (?:evaluation|validation)|validation dataloader|sanity checking)",
     TRAINING: r"running training|start(?:ing)? (?:to )?train|training start",
 }
 _ACTIVITY = [(doing, re.compile(pattern, re.IGNORECASE)) for doing, pattern in _SAID.items()]
 _STEP = re.compile(r"(?:\b|_)(?:step|iter(?:ation)?|epoch|loss)\b['\"]?[ :=\[#]{1,4}(\d[\d.]*(?:\]\[ *\d+)?)", re.I)
 _BAR = re.compile(r"\| *(\d+)/\d+ \[")
+_PROGRESS = re.compile(r"(?<![\d/.])(\d{1,9}) ?/ ?(\d{1,9})(?![\d/.])")
 _SUCCESS = re.compile(
     r"training (?:is |has )?(?:complete|finished|done)|finished training|train_runtime|Trainer\.fit` stopped"
     r"|successfully (?:finished|completed)|(?:exits|finished|completed) successfully|^(?:all )?(?:done|finished)\W*$",
@@ -59,34 +62,75 @@ _IN_FRAME = {
 _FRAMES = [(doing, re.compile(pattern)) for doing, pattern in _IN_FRAME.items()]
 
 
-class Stretch(NamedTuple):
+_LAST_WORDS = [(signature, re.compile("|".join(signature.patterns))) for signature in LAST_WORDS]
+# What other ranks print as they start, while the first already waits.
+_STARTING = re.compile(
+    r"[GTIH]PU available|[Ss]eed set to|handled by Slurm|CUDA_VISIBLE_DEVICES|distributed_backend="
+    r"|Setting ds_accelerator|cdb=None|16.?bit|Tensor Cores|\^C"
+)
+
+
+class Hang(NamedTuple):
+    """A last line after which jobs are known to wait for ever."""
+
+    signature: Signature
+    line: Line
+
+
+class Activity(NamedTuple):
     """The job's own output between two clues."""
 
     doing: str | None = None
     last_output: Line | None = None
     steps: int = 0  # different ones, up to the number that proves life
     succeeded: bool = False
+    hang: Hang | None = None
 
 
-def read_stretch(latest_first: Iterable[Line]) -> Stretch:
-    doing, last_output, succeeded = None, None, False
+def read_activity(latest_first: Iterable[Line]) -> Activity:
+    """Read back through the job's output until it shows what the job was doing, and that it was alive."""
+    doing, last_output, succeeded, hang = None, None, False, None
+    may_hang = True
     steps: set[tuple[str, ...]] = set()
     for number, whole in islice(latest_first, MOST_LINES_BACK):
         text = whole[-MOST_CHARACTERS:].strip()
+        if may_hang and (hang := _hang_at(Line(number, text))):
+            may_hang = False
         if _NOT_THE_JOBS.search(text):
             continue
+        may_hang = may_hang and _STARTING.search(text) is not None
         last_output = last_output or Line(number, shortened(whole.strip(), LAST_OUTPUT_CHARACTERS))
         succeeded = succeeded or _SUCCESS.search(text) is not None
         counters = _STEP.findall(text)
         if step := (*counters, *_BAR.findall(text)):
             steps.add(step)
-        if doing is None:
-            said = next((doing for doing, pattern in _ACTIVITY if pattern.search(text)), None)
-            doing = said or (TRAINING if counters else None)
+        doing = doing or _doing_by_words(text, has_counters=bool(counters))
         if len(steps) == STEPS_THAT_PROVE_LIFE:
             break
-    return Stretch(doing, last_output, len(steps), succeeded)
+    if succeeded or (
+        hang and len(steps) == STEPS_THAT_PROVE_LIFE and hang.signature.id != "stale-lock"
+    ):  # ranks that train have met
+        hang = None
+    return Activity(doing, last_output, len(steps), succeeded, hang)
+
+
+def _hang_at(line: Line) -> Hang | None:
+    for signature, pattern in _LAST_WORDS:
+        if pattern.search(line.text):
+            return Hang(signature, Line(line.number, shortened(line.text, LAST_OUTPUT_CHARACTERS)))
+    return None
+
+
+def _doing_by_words(text: str, has_counters: bool) -> str | None:
+    said = next((doing for doing, pattern in _ACTIVITY if pattern.search(text)), None)
+    return said or (TRAINING if has_counters else None)
+
+
+def is_partway(text: str) -> bool:
+    """Say whether a line counts towards an end that it has not reached: `366/903`."""
+    return any(int(done) < int(total) for done, total in _PROGRESS.findall(text))
 
 
 def doing_in(frame: str) -> str | None:
+    """Say what a program is doing in this frame of a traceback."""
     return next((doing for doing, pattern in _FRAMES if pattern.search(frame)), None)

@@ -4,15 +4,18 @@ import codecs
 import re
 import zlib
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, islice
 from typing import BinaryIO
 
 from preflight.inputs.files import encoding_of
 from preflight.records.units import KiB
 
 BLOCK_BYTES = 256 * KiB
-OVERLAP_BYTES = KiB  # a line longer than a block is cut, and a message across the cut must be whole on one side
+END_BYTES = 32 * KiB  # of a longer line, at least this much is read at each end
+EXCERPT_BYTES = 2 * KiB
+MOST_EXCERPTS = 32  # from the middle of one line
 
+_FAILURE_WORDS = (b"Traceback", b"Error", b"error:", b"Killed", b"exitcode", b"dumped", b"of memory", b"CANCELLED")
 _GZIP_MAGIC = b"\x1f\x8b\x08"
 _TERMINAL_CODES = re.compile(
     rb"\x1b(?:\[[0-?]{0,40}[ -/]{0,4}[@-~]|\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|\(B|[78M=>])"
@@ -20,18 +23,32 @@ _TERMINAL_CODES = re.compile(
 
 
 def read_blocks(stream: BinaryIO) -> Iterator[bytes]:
-    """Each ends with a line end, unless it is the last or a single line fills it."""
+    """Cut a log at line ends. Of a line that is longer than a block, give both ends and what looks like a failure."""
     rest = b""
+    excerpts_left: int | None = None  # None outside such a line
     for chunk in _as_utf8(_unzipped(iter(lambda: stream.read(BLOCK_BYTES), b""))):
         data = rest + chunk
         if end := max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1:  # a last CR may be half of a CRLF
             yield _plain(data[:end])
+            excerpts_left = None
         elif len(data) > BLOCK_BYTES:
-            end = len(data) - OVERLAP_BYTES
-            yield _plain(data)
+            start, end = 0, len(data) - END_BYTES
+            if excerpts_left is None:
+                yield _plain(data[: END_BYTES + EXCERPT_BYTES])
+                start, excerpts_left = END_BYTES, MOST_EXCERPTS
+            for excerpt in islice(_excerpts(data, start, end + EXCERPT_BYTES), excerpts_left):
+                yield _plain(excerpt)
+                excerpts_left -= 1
         rest = data[end:]
     if rest:
         yield _plain(rest)
+
+
+def _excerpts(data: bytes, start: int, end: int) -> Iterator[bytes]:
+    """A plain search for a few words is a hundred times faster than reading."""
+    while found := [at for word in _FAILURE_WORDS if (at := data.find(word, start, end)) >= 0]:
+        start = min(found) + EXCERPT_BYTES // 2
+        yield data[max(start - EXCERPT_BYTES, 0) : start + EXCERPT_BYTES // 2]
 
 
 def _plain(block: bytes) -> bytes:

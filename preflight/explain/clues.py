@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from preflight.explain.activity import Hang
+from preflight.explain.signatures.exceptions import diagnose
 from preflight.explain.signatures.exits import INTERRUPTED
 from preflight.explain.signatures.signature import Signature, Weight
 from preflight.explain.tracebacks import Raised
@@ -13,9 +15,11 @@ from preflight.records.units import shortened
 QUOTE_CHARACTERS = 240
 PREFIX_CHARACTERS = 50  # more than this before a message is taken for a logger's prefix
 SUMMARY_CHARACTERS = 100
+MESSAGE_CHARACTERS = 1000
 
 _RANKS = (r"\[[Rr]ank ?(\d{1,7})\]", r"\[default(\d{1,7})\]", r"rocess (\d{1,7}) terminated with")
 _RANK = re.compile("|".join(_RANKS))
+_RANK_PREFIX = re.compile(r"^(?:\s*(?:\[\w+\]|\d+):)+")
 _LEVEL = re.compile(
     r"(?P<error>NCCL WARN|\b(?:ERROR|CRITICAL|FATAL)\b)"
     r"|(?P<warning>Warning\b|\b(?:WARN(?:ING)?|warn(?:ing)?)\b|\[W\d*\b|\bW\d{4} |tensorflow/|stream_executor)"
@@ -41,7 +45,9 @@ CUT_OFF = Signature(
 
 @dataclass
 class Clue:
-    sign: Signature
+    """One line that tells of a failure, and its circumstances."""
+
+    signature: Signature
     quote: Line
     message: str
     place: int  # its order in the log
@@ -53,16 +59,17 @@ class Clue:
     uncaught: bool
     report: str | None = None  # the kind of report, where it tells of a process that ended
     pid: int | None = None
+    hang: Hang | None = None  # where the job seemed to wait before it
 
 
 def rank_in(text: str, otherwise: int | None) -> int | None:
-    """The last of the prefixes: `[default1]:[rank9]:` is local rank 1 and global rank 9."""
+    """Return the rank in the last of the prefixes: `[default1]:[rank9]:` is local rank 1 and global rank 9."""
     found = _RANK.findall(text, 0, 200)
     return int("".join(found[-1])) if found else otherwise
 
 
 def is_warning(text: str, at: int, raised: Raised | None) -> bool:
-    """Whether the logger, or the words, say that the job goes on. A supervisor may log a whole crash as INFO."""
+    """Say whether the logger, or the words, say that the job goes on. A supervisor may log a whole crash as INFO."""
     levels = [match.lastgroup for match in _LEVEL.finditer(text, max(at - 1000, 0), at)]
     if raised and raised.in_traceback:
         return levels[-1:] == ["warning"]
@@ -72,7 +79,7 @@ def is_warning(text: str, at: int, raised: Raised | None) -> bool:
 
 
 def quoted(text: str, at: int, start: int | None = None) -> str:
-    """The part of a line that shows the message at `at`, from `start` if that is near enough."""
+    """Return the part of a line that shows the message at `at`, from `start` if that is near enough."""
     if start is None:
         start = at if at > PREFIX_CHARACTERS else 0
     elif at - start > QUOTE_CHARACTERS - PREFIX_CHARACTERS:
@@ -80,25 +87,35 @@ def quoted(text: str, at: int, start: int | None = None) -> str:
     return shortened(text[start : start + 2 * QUOTE_CHARACTERS].strip(), QUOTE_CHARACTERS)
 
 
-def sign_of_exception(raised: Raised, text: str) -> Signature:
-    """For an exception that is none of the well-known ones."""
+def signature_of_exception(raised: Raised, message: str) -> Signature:
+    """Describe an exception that is none of the well-known ones. `message` starts with its name."""
     if raised.name == "KeyboardInterrupt":
         return INTERRUPTED
-    message = text[raised.start : raised.start + QUOTE_CHARACTERS]
     if raised.name.endswith(_OF_THE_LAUNCHER):
         return Signature(
             "exit-code", "a rank failed, and this log does not say why", (), (_WHOLE_LOG,), weight=Weight.BARE
         )
-    weight = Weight.ECHO if _AFTERMATH.match(message) else Weight.STRONG
+    weight = Weight.ECHO if _AFTERMATH.match(message[:QUOTE_CHARACTERS]) else Weight.STRONG
     certainty: Certainty = "certain" if raised.in_traceback and weight == Weight.STRONG else "likely"
-    return Signature(
-        "python-error", shortened(message, SUMMARY_CHARACTERS), (), (_cure(raised, message),), certainty, weight
-    )
+    summary = shortened(message, SUMMARY_CHARACTERS)
+    if diagnosis := diagnose(message):
+        return Signature("python-error", f"{diagnosis.what}: {summary}", (), diagnosis.fixes, certainty, weight)
+    cure = "correct the script or its input"
+    if raised.frame:
+        cure += ", starting at the frame that is quoted"
+    return Signature("python-error", summary, (), (Fix(cure),), certainty, weight)
 
 
-def _cure(raised: Raised, message: str) -> Fix:
-    if missing := re.search(r"No module named '([\w.]{1,80})'", message):
-        return Fix(f"install the package that has {missing[1]}, in the environment that the launcher uses")
-    if raised.name == "FileNotFoundError":
-        return Fix("check that path on every node, and the working directory")
-    return Fix("correct the script or its input" + ", starting at the frame that is quoted" * bool(raised.frame))
+def is_unfinished(clue: Clue) -> bool:
+    """Say whether an exception's line only announces a message that starts on the next."""
+    return clue.signature.id == "python-error" and clue.raised is not None and clue.message.rstrip().endswith(":")
+
+
+def continue_message(clue: Clue, line: Line) -> None:
+    """Add this line to an unfinished message, unless it is only a prefix or a rule."""
+    text = _RANK_PREFIX.sub("", line.text).strip()[:MESSAGE_CHARACTERS]
+    if clue.raised and re.search(r"[^\W\d]", text):
+        clue.message = f"{clue.message.rstrip()} {text}"
+        clue.quote = Line(clue.quote.number, quoted(clue.message, 0))
+        weight = clue.signature.weight
+        clue.signature = signature_of_exception(clue.raised, clue.message)._replace(weight=weight)

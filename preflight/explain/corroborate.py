@@ -19,8 +19,15 @@ _CHECKS = {
     "segfault": ("cuda.libraries",),
     "no-kernel-image": ("cuda.arch", "cuda.extensions"),
     "driver": ("cuda.driver", "cuda.libraries"),
-    "abi": ("cuda.extensions",),
+    "abi": ("cuda.extensions", "python.packages"),
     "build": ("cuda.jit",),
+    "stale-lock": ("cuda.jit",),
+    "shadowed-library": ("python.packages",),
+    "system-library": ("python.packages",),
+    "precision": ("job.settings",),
+    "main-guard": ("system.platform",),
+    "windows-distributed": ("system.platform",),
+    "gpu-fault": ("cuda.health",),
     "nccl": ("dist.nccl",),
     "port-in-use": ("dist.rendezvous",),
     "rendezvous": ("dist.rendezvous",),
@@ -37,13 +44,13 @@ USUAL_SHM_GIB = 8
 
 
 def happened_on(explanation: Explanation, machine: Machine) -> bool:
-    """False only when the log names another host."""
+    """Say whether the launch may have run on this machine: False only when the log names another host."""
     names = [name.lower().partition(".")[0] for name in (explanation.host, machine.hostname) if name]
     return len(set(names)) < 2
 
 
 def corroborate(explanation: Explanation, machine: Machine | None, report: Report | None) -> Explanation:
-    """`machine` is the one where it happened, if we have it. `report` is the job's, if one was given."""
+    """Add evidence and fixes from the machine where it happened and from the job's report, where we have them."""
     runtime = explanation.runtime or (machine.runtime if machine else None)
     causes = []
     for cause in explanation.causes:

@@ -29,6 +29,8 @@ def _opening_words(pattern: str) -> bytes:
 
 
 class LineFilter:
+    """Picks the lines that may match one of the patterns, and keeps the others at hand for a look back."""
+
     def __init__(self, patterns: Sequence[str]) -> None:
         self.wants_next = False  # set it to be given the next line, whatever it holds
         self.line_count = 0
@@ -40,8 +42,8 @@ class LineFilter:
         self._start = self._end = 0  # the lines not yet taken; the one at `_end` was the last given out
         self._number = 1  # of that line
 
-    def sift(self, blocks: Iterable[bytes]) -> Iterator[tuple[Line, list[int]]]:
-        """Each line of interest, with the numbers of the patterns that it may match. A lone CR ends a line too."""
+    def select(self, blocks: Iterable[bytes]) -> Iterator[tuple[Line, list[int]]]:
+        """Yield each line that may match, with the numbers of those patterns. A lone CR ends a line too."""
         for block in filter(None, blocks):
             self._earlier = self._lines[self._start :]
             self._lines, self._start, self._end = block.splitlines(keepends=True), 0, 0
@@ -53,7 +55,7 @@ class LineFilter:
             self.line_count = self._number - block.endswith(b"\n")
 
     def take_earlier(self) -> Iterator[Line]:
-        """The lines before the one given out, latest first, back to the last call or the start of the last block."""
+        """Return the lines before the current one, latest first, back to the last call or the block before."""
         within_block = map(self._lines.__getitem__, range(self._end - 1, self._start - 1, -1))
         lines = chain(within_block, reversed(self._earlier))
         self._earlier, self._start = [], self._end + 1

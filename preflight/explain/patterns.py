@@ -5,30 +5,30 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Literal, NamedTuple, TypeVar
 
-from preflight.explain.signatures import HARMLESS, MENTIONS, SIGNS
-from preflight.explain.signatures.exits import CLOSINGS, REPORTS, TABLE_RANK, Report
+from preflight.explain.signatures import HARMLESS, MENTIONS, SIGNATURES
+from preflight.explain.signatures.exits import CLOSINGS, REPORTS, TABLE_RANK, ExitReport
 from preflight.explain.signatures.signature import Signature
 from preflight.explain.tracebacks import CHAINS, NOT_FATAL, OPENINGS
 
 T = TypeVar("T")
 
 
-class Aside(NamedTuple):
+class Marker(NamedTuple):
     """Not a failure, but worth knowing."""
 
     kind: Literal["harmless", "mention", "closing", "rank", "chain", "ignored"]
     what: str = ""
 
 
-_TABLE: list[tuple[str, Signature | Report | Aside | None]] = [
-    *((pattern, sign) for sign in SIGNS for pattern in sign.patterns),
+_TABLE: list[tuple[str, Signature | ExitReport | Marker | None]] = [
+    *((pattern, signature) for signature in SIGNATURES for pattern in signature.patterns),
     *((report.pattern, report) for report in REPORTS),
-    *((pattern, Aside("harmless", why)) for pattern, why in HARMLESS.items()),
-    *((pattern, Aside("mention", what)) for pattern, what in MENTIONS.items()),
-    *((pattern, Aside("closing")) for pattern in CLOSINGS),
-    *((pattern, Aside("chain")) for pattern in CHAINS),
-    *((pattern, Aside("ignored")) for pattern in NOT_FATAL),
-    (TABLE_RANK, Aside("rank")),
+    *((pattern, Marker("harmless", why)) for pattern, why in HARMLESS.items()),
+    *((pattern, Marker("mention", what)) for pattern, what in MENTIONS.items()),
+    *((pattern, Marker("closing")) for pattern in CLOSINGS),
+    *((pattern, Marker("chain")) for pattern in CHAINS),
+    *((pattern, Marker("ignored")) for pattern in NOT_FATAL),
+    (TABLE_RANK, Marker("rank")),
     *((pattern, None) for pattern in OPENINGS),
 ]
 PATTERNS = [pattern for pattern, _ in _TABLE]
@@ -44,6 +44,7 @@ _compiled = cache(re.compile)
 
 
 def matches(kind: type[T], numbers: Iterable[int], text: str) -> Iterator[tuple[T, re.Match[str]]]:
+    """Try the patterns of these numbers whose meaning is of this kind."""
     for number in numbers:
         pattern, meaning = _TABLE[number]
         if isinstance(meaning, kind) and (match := _compiled(pattern).search(text)):
@@ -51,7 +52,7 @@ def matches(kind: type[T], numbers: Iterable[int], text: str) -> Iterator[tuple[
 
 
 def pieces(text: str) -> list[str]:
-    """The lines that were run together in this one."""
+    """Return the lines that were run together in this one."""
     if text.startswith('{"') and "\\n" in text:
         text = re.sub(r'^\{"(?:log|message|msg|textPayload)": ?"', "", text)
         return [piece.rstrip() for piece in text.replace('\\"', '"').split("\\n")]

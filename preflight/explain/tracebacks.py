@@ -9,6 +9,7 @@ from preflight.records.explanation import Line
 
 MOST_LINES_BETWEEN_FRAMES = 60  # then its exception is taken to be lost
 MOST_OPEN = 4096
+INNERMOST_FRAMES = 3  # a library's own error may pass through two of the standard library's
 
 HEADER = r"Traceback \(most recent call last\)"
 HYDRA = "Error executing job with overrides"  # it then cuts the top frames from a fatal traceback
@@ -30,15 +31,20 @@ _LIBRARY = re.compile(r"-packages|[/\\]lib[/\\]python|^<")
 
 
 class Raised(NamedTuple):
+    """An exception, with what its traceback showed."""
+
     name: str
     start: int  # where the name stands in the text
     in_traceback: bool = False
     uncaught: bool = False  # its first frame is the top of the program
     frame: Line | None = None  # the innermost of the user's own
     doing: str | None = None
+    innermost: tuple[str, ...] = ()  # the last few frames
 
 
 class Tracebacks:
+    """Follows the tracebacks of all ranks, line by line."""
+
     def __init__(self) -> None:
         self._open: dict[int | None, Raised] = {}  # by rank
         self._unranked = 0  # how many of those without a rank are open
@@ -48,13 +54,15 @@ class Tracebacks:
 
     @property
     def is_open(self) -> bool:
+        """Whether any traceback still lacks its exception."""
         return bool(self._open)
 
     def cut_off(self) -> Iterator[tuple[int | None, Raised]]:
-        """At the end of the log: by rank, those that reached the top of the program and lack their exception."""
+        """List by rank the tracebacks that reached the top of the program and lack their exception."""
         return ((rank, raised) for rank, raised in self._open.items() if raised.uncaught)
 
     def read(self, line: Line, rank: int | None) -> Raised | None:
+        """Take in a line, and return the exception that it names."""
         text = line.text
         after_frame, after_indent = self._after_frame, self._after_indent
         self._after_frame = self._after_indent = self.is_source = False
@@ -94,6 +102,7 @@ class Tracebacks:
             uncaught=so_far.uncaught or is_top,
             frame=so_far.frame if _LIBRARY.search(frame[1]) else Line(number, frame[0]),
             doing=doing_in(frame[0]) or so_far.doing,
+            innermost=(*so_far.innermost, frame[0])[-INNERMOST_FRAMES:],
         )
         self._after_frame = frame.end() == len(frame.string)
         self._lines_left = MOST_LINES_BETWEEN_FRAMES

@@ -9,11 +9,15 @@ CERTAINTIES: tuple[Certainty, ...] = ("certain", "likely", "possible")
 
 
 class Line(NamedTuple):
+    """A line of the log, or the part of it that matters."""
+
     number: int
     text: str
 
 
 class Cause(NamedTuple):
+    """One reason for the launch's end, with its evidence and cures."""
+
     id: str
     summary: str
     certainty: Certainty
@@ -32,9 +36,20 @@ class Dismissed(NamedTuple):
     reason: str
 
 
+class LastOutput(NamedTuple):
+    """Where a log stops that tells of neither a failure nor success."""
+
+    quote: Line
+    doing: str | None
+    fix: Fix
+
+
 class Explanation(NamedTuple):
+    """All that a log says about its launch."""
+
     causes: tuple[Cause, ...]  # likeliest first
     dismissed: tuple[Dismissed, ...]
     line_count: int
     host: str | None = None  # where the log says that it happened
     runtime: str | None = None  # what the log says that it ran under
+    stopped_at: LastOutput | None = None

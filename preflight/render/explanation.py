@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from preflight.records.explanation import Cause, Explanation
+from preflight.records.explanation import Cause, Explanation, LastOutput
 from preflight.records.units import plural
 from preflight.render.stream import write
 
@@ -13,6 +13,7 @@ _STYLES = {"certain": "bold red", "likely": "bold red", "possible": "bold yellow
 
 
 def print_explanation(explanation: Explanation, stream: TextIO, format: str = "table") -> None:
+    """Write the explanation as `table`, `json` or `markdown`."""
     if format == "json":
         from preflight.render.json_report import json_text
 
@@ -25,6 +26,10 @@ def print_explanation(explanation: Explanation, stream: TextIO, format: str = "t
 
 def _nothing(explanation: Explanation) -> str:
     return f"no failure found in {plural(explanation.line_count, 'line')}"
+
+
+def _stop_words(stop: LastOutput) -> str:
+    return "the log stops before the job says that it has finished" + (f"; it was {stop.doing}" if stop.doing else "")
 
 
 def _circumstances(cause: Cause) -> str:
@@ -45,6 +50,10 @@ def _print_table(explanation: Explanation, stream: TextIO) -> None:
     with Page(stream) as page:
         if not explanation.causes:
             page.paragraph((_nothing(explanation), "green"))
+        if stop := explanation.stopped_at:
+            page.paragraph(_stop_words(stop), indent=2)
+            page.grid([[(f"line {stop.quote.number}", "dim"), stop.quote.text]], indent=2)
+            page.fixes([stop.fix])
         for number, cause in enumerate(explanation.causes):
             if number:
                 page.line()
@@ -52,7 +61,7 @@ def _print_table(explanation: Explanation, stream: TextIO) -> None:
             if circumstances := _circumstances(cause):
                 page.paragraph(circumstances, indent=2)
             page.line()
-            rows = [((f"line {at}", "dim"), (text, "dim" * is_last)) for at, text, is_last in _quotes(cause)]
+            rows = [((f"line {at}", "dim"), (text, "dim" if is_last else "")) for at, text, is_last in _quotes(cause)]
             page.grid(rows, indent=2)
             for finding in cause.findings:
                 page.paragraph(finding, indent=2)
@@ -68,6 +77,10 @@ def _markdown(explanation: Explanation) -> Iterator[str]:
     from preflight.render.markdown import code_block, escape, fix_blocks
 
     yield "## preflight explain" + ("" if explanation.causes else f": {_nothing(explanation)}")
+    if stop := explanation.stopped_at:
+        yield escape(_stop_words(stop))
+        yield code_block(f"{stop.quote.number}: {stop.quote.text}")
+        yield from fix_blocks([stop.fix])
     for cause in explanation.causes:
         yield f"### {cause.id} ({cause.certainty})"
         yield escape("; ".join(filter(None, (cause.summary, _circumstances(cause)))))
@@ -95,4 +108,7 @@ def _data(explanation: Explanation) -> dict[str, Any]:
         }
         for cause in explanation.causes
     ]
-    return {"schema": SCHEMA, "causes": causes}
+    data: dict[str, Any] = {"schema": SCHEMA, "causes": causes}
+    if stop := explanation.stopped_at:
+        data["stopped_at"] = {"line": stop.quote.number, "text": stop.quote.text, "doing": stop.doing}
+    return data

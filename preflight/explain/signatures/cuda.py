@@ -1,16 +1,18 @@
-"""GPUs, their driver, and code that was built for something else."""
+"""GPUs, their driver, and kernels that do not run on them."""
 
 from preflight.explain.signatures.signature import Signature, Weight, check_with
 from preflight.records.result import Fix
 
 _DRIVER = check_with("cuda", "compare the driver, the GPUs and this build of torch")
+_CUDA_BUILD = check_with("cuda.driver", "find the build of torch to install")
 _BLOCKING = Fix("run it again so that the traceback names the right line", paste="export CUDA_LAUNCH_BLOCKING=1")
+_OTHER_NODE = (Fix("use another node, and have this one looked at", paste="preflight --select cuda.health"),)
 _NO_FORK = (
     Fix("start processes with spawn", paste='torch.multiprocessing.set_start_method("spawn")'),
     Fix("keep CUDA out of the dataset, and touch it only after the fork"),
 )
 
-SIGNS = (
+SIGNATURES = (
     Signature(
         "no-kernel-image",
         "torch or an extension holds no code for this GPU",
@@ -24,6 +26,24 @@ SIGNS = (
         (
             check_with("cuda", "find which one, and the build to install"),
             Fix("build your extensions again on this GPU", paste="unset TORCH_CUDA_ARCH_LIST"),
+        ),
+    ),
+    Signature(
+        "no-kernel-image",
+        "a package does not support this GPU",
+        (
+            r"FlashAttention (?:\w+ ){0,3}only supports (?:Ampere|Hopper|Turing)",
+            r"Expected is_sm\d\w*(?: \|\| is_sm\w+)* to be true",
+            r"too old to be supported by the triton GPU compiler",
+            r"Triton only supports devices of CUDA Capability",
+            r"is not supported for the current GPU\. Minimum capability",
+            r"FATAL: kernel \S+ is for sm\d+-sm\d+, but was built for",
+            r"named symbol not found",
+            r"cublasLt ran into an error",
+        ),
+        (
+            Fix('do without it, as with attn_implementation="sdpa" or no torch.compile, or use a GPU that it supports'),
+            check_with("cuda", "find which packages do not fit this GPU"),
         ),
     ),
     Signature(
@@ -48,6 +68,8 @@ SIGNS = (
             r"device >= 0 && device < num_gpus",
             r"but torch\.cuda\.device_count\(\) is \d",
             r"But your machine only has: ",
+            r"No slot '\d+' specified on host",
+            r"is not available, available devices are",
         ),
         (Fix("launch one rank per visible GPU, and check CUDA_VISIBLE_DEVICES", paste="--nproc-per-node=gpu"),),
     ),
@@ -58,6 +80,8 @@ SIGNS = (
             r"driver on your system is too old",
             r"driver version is insufficient",
             r"PTX was compiled with an unsupported toolchain",
+            r"device kernel image is invalid",
+            r"API call is not supported in the installed CUDA driver",
             r"unsatisfied condition: cuda>=",
             r"forward compatibility was attempted on non supported HW",
         ),
@@ -78,8 +102,15 @@ SIGNS = (
     Signature(
         "driver",
         "this build of torch has no CUDA",
-        (r"Torch not compiled with CUDA enabled", r"Distributed package doesn't have NCCL built in"),
-        (check_with("cuda.driver", "find the build of torch to install"),),
+        (r"Torch not compiled with CUDA enabled", r"module 'torch\._C' has no attribute '_cuda_"),
+        (_CUDA_BUILD,),
+    ),
+    Signature(
+        "driver",
+        "this build of torch has no NCCL",
+        (r"Distributed package doesn't have NCCL built",),
+        (_CUDA_BUILD, Fix("without NVIDIA GPUs, use gloo", paste='init_process_group("gloo")')),
+        frame=r'File "/.*$',  # with any other path it is Windows, where no build has NCCL
     ),
     Signature(
         "driver",
@@ -92,7 +123,10 @@ SIGNS = (
             r"CUDA driver initialization failed",
             r"CUDA unknown error",
             r"Unexpected error from cudaGetDeviceCount",
-            r"ImportError: libcuda\.so",
+            r"Error: lib(?:cuda|nvidia-ml)\.so",
+            r"active drivers \(\[\]\)\. There should only be one",
+            r"cannot find any torch accelerator",
+            r"Unable to proceed, no GPU resources available",
             r"libcuda\.so cannot found",
             r"could not select device driver",
             r"on a CUDA device but torch\.cuda\.is_available\(\) is False",
@@ -114,51 +148,26 @@ SIGNS = (
             r"has fallen off the bus",
             r"GPU is lost",
             r"Unable to determine the device handle for GPU",
+            r"NVRM: Xid \S+ (?:48|6[1-4]|74|79|9[45]|119|120|140)\b",  # the other numbers are a program's faults
+            r"CUDA_ERROR_(?:ECC|NVLINK)_UNCORRECTABLE",
+            r"GPU requires reset",
+            r"HW Exception by GPU node",
+            r"amdgpu: GPU reset begin",
         ),
-        (Fix("use another node, and have this one looked at", paste="preflight --select cuda.health"),),
+        _OTHER_NODE,
+    ),
+    Signature(
+        "gpu-fault",
+        "a GPU or its link stopped answering",
+        (r"over nvlink or a hardware error", r"the launch timed out and was terminated", r"Memory access fault by GPU"),
+        (*_OTHER_NODE, _BLOCKING),
+        "likely",
     ),
     Signature(
         "gpu-busy",
         "a GPU is held by another process, or is not usable",
         (r"busy or unavailable",),
         (check_with("cuda", "see what holds it, and its compute mode"),),
-    ),
-    Signature(
-        "abi",
-        "an extension was built for another torch, CUDA or system",
-        (
-            r"undefined symbol: ",
-            r"GLIBC(?:XX)?_[\d.]+' not found",
-            r"CXXABI_[\d.]+' not found",
-            r"operator torchvision::\w+ does not exist",
-            r"Couldn't load custom C\+\+ ops",
-            r"were compiled with different CUDA",
-            r"numpy\.dtype size changed",
-            r"numpy\.core\.multiarray failed to import",
-            r"Error: lib(?:c10|torch|cu|nccl|nv)[\w.-]*\.so[\d.]*: cannot open shared object file",
-        ),
-        (
-            Fix(
-                "build it again against the torch that is installed",
-                paste="pip install --force-reinstall --no-deps --no-cache-dir --no-build-isolation PACKAGE",
-            ),
-            check_with("cuda.extensions", "find which extensions do not fit"),
-        ),
-    ),
-    Signature(
-        "build",
-        "an extension could not be built at launch",
-        (
-            r"Error building extension",
-            r"Unsupported gpu architecture",
-            r"CUDA_HOME (?:environment variable is not set|does not exist)",
-            r"Ninja is required to load",
-            r"mismatches the version that was used to compile",
-            r"does not match the version torch was compiled with",
-            r"Failed to find C compiler",
-            r"ninja: build stopped",
-        ),
-        (check_with("cuda.jit", "check nvcc and the architectures; the compiler's own error is above this line"),),
     ),
     Signature(
         "cuda-error",
@@ -175,7 +184,7 @@ SIGNS = (
     Signature(
         "cuda-error",
         "a CUDA call failed",
-        (r"CUDA error: (?!$)", r"cuDNN error: "),
+        (r"CUDA error: (?!$)", r"CUDA driver error: ", r"HIP error: ", r"cuDNN error: "),
         (_BLOCKING, check_with("memory.gpu,cuda", "rule out a full GPU and a mismatched build, which also cause this")),
         "likely",
         Weight.VAGUE,

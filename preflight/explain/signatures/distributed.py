@@ -5,9 +5,10 @@ from preflight.records.result import Fix
 
 _NCCL_DEBUG = Fix("run it again with NCCL's own account of the error", paste="export NCCL_DEBUG=INFO")
 _NCCL_TEST = Fix("test NCCL's settings and a real all-reduce", paste="preflight --live -- YOUR LAUNCH COMMAND")
+_NO_WINDOWS_RANKS = Fix("train on one GPU without a launcher, or under WSL")
 RESUME = Fix("save checkpoints more often, and resume from the last one")
 
-SIGNS = (
+SIGNATURES = (
     Signature(
         "python-error",
         "the script does not take the rank as the launcher passes it",
@@ -36,9 +37,47 @@ SIGNS = (
         weight=Weight.VAGUE,
     ),
     Signature(
+        "exit-code",
+        "the job script has DOS line ends",
+        (r"\$'\\r': command not found", r"\^M: bad interpreter", r"Batch script contains DOS line breaks"),
+        (Fix("convert them", paste="sed -i 's/\\r$//' YOUR_SCRIPT.sh"),),
+        weight=Weight.VAGUE,
+    ),
+    Signature(
+        "scheduler",
+        "Slurm refused the request",
+        (r"Batch job submission failed: ", r"srun: error: Unable to (?:create|allocate) "),
+        (Fix("compare the request with the nodes and limits", paste="preflight --config YOUR_JOB.sbatch"),),
+    ),
+    Signature(
+        "windows-distributed",
+        "torch has no NCCL on Windows",
+        (r"Distributed package doesn't have NCCL built",),
+        (Fix("use gloo", paste='init_process_group("gloo")'), _NO_WINDOWS_RANKS),
+    ),
+    Signature(
+        "windows-distributed",
+        "torch has no libuv on Windows",
+        (r"use_libuv was requested but PyTorch was buil",),
+        (Fix("do without it; torchrun may not heed this", paste="set USE_LIBUV=0"), _NO_WINDOWS_RANKS),
+    ),
+    Signature(
+        "windows-distributed",
+        "the ranks cannot connect on Windows",
+        (r"unsupported gloo device", r"system error: 10049 ", r"No rendezvous handler for (?:env|tcp)://"),
+        (Fix("meet on the loopback address", paste="set MASTER_ADDR=127.0.0.1"), _NO_WINDOWS_RANKS),
+        "likely",
+        only_raised=True,  # a first try at another of the host's names fails harmlessly
+    ),
+    Signature(
         "port-in-use",
         "another process holds the port where the ranks meet",
-        (r"ddress already in use", r"EADDRINUSE", r"The server socket has failed to listen on any"),
+        (
+            r"ddress already in use",
+            r"EADDRINUSE",
+            r"The server socket has failed to listen on any",
+            r"Only one usage of each socket address",
+        ),
         (
             Fix(
                 "use another port; on one node, --standalone takes a free one", paste="torchrun --master-port 29501 ..."

@@ -24,7 +24,7 @@ _NUMBERS = {name.lower(): number for number, names in _SIGNALS.items() for name 
 _WINDOWS_CRASHES = (0xC0000005, 0xC00000FD)  # access violation, stack overflow
 
 
-class Report(NamedTuple):
+class ExitReport(NamedTuple):
     """A pattern with a `code` or a `signal` group, and perhaps `rank` and `pid`."""
 
     pattern: str
@@ -48,29 +48,29 @@ _A_LAUNCH = r"Command '\[?'?\S{0,300}(?:python[\d.]*|torchrun|deepspeed|accelera
 _NO_HELPER = r"(?: \(core dumped\)|: \d+|$| {2,}| (?=python|torchrun))(?! *(?:nvidia-smi|tail|sleep|watch|tensorboard))"
 
 REPORTS = (
-    Report(rf"failed \(exitcode: {_CODE}\)(?: local_rank: {_RANK}(?: \(pid: {_PID})?)?", FIRST),
-    Report(rf"exits with return code = {_CODE}", FIRST),
-    Report(rf"Child process with PID {_PID} terminated with code {_CODE}", FIRST),
-    Report(r"terminated with signal (?P<signal>SIG[A-Z0-9]+)", FINAL),
-    Report(rf"terminated with exit code {_CODE}", FINAL),
-    Report(r"died with <Signals\.(?P<signal>SIG[A-Z0-9]+)", FINAL),
-    Report(rf"returned non-zero exit status {_CODE}", FINAL, _A_LAUNCH),
-    Report(rf"exitcode *: *{_CODE} \(pid: {_PID}", FINAL),
-    Report(rf"Signal (?P<signal>\d{{1,2}}) \(SIG\w+\) received by PID {_PID}", FINAL),
-    Report(r"exited on signal (?P<signal>\d{1,2})\b", FINAL),
-    Report(rf"srun: error: \S+: tasks? [\d,-]+: (?:(?P<signal>{_WORDS})|Exited with exit code {_CODE})", FINAL),
-    Report(rf"Fatal Python error: (?P<signal>{_WORDS})", FINAL),
-    Report(r"Caught signal (?P<signal>\d{1,2}) \(", FINAL),
-    Report(r"Received (?:Signals\.)?(?P<signal>SIG[A-Z]+|\d{1,2}) death signal", FINAL),
-    Report(r"got signal: (?P<signal>\d{1,2})\b", FINAL),
-    Report(r"is killed by signal: (?P<signal>Segmentation fault|Illegal instruction|Aborted)", FINAL),
-    Report(rf"zsh: (?P<signal>(?i:{_WORDS}))", FINAL),
-    *(Report(f"{_SIGNALS[n][1]}{_NO_HELPER}", FINAL, _PROMPT) for n in (4, 6, 7, 8, 9, 11, 15)),
-    *(Report(rf"{_SIGNALS[n][1]} \(core dumped\)", FINAL) for n in (4, 6, 7, 8, 11)),
-    Report(rf"xit (?:[Cc]ode|status):? +{_CODE}", LOOSE),
-    Report(rf"xitCode\"?: +{_CODE}", LOOSE),
-    Report(rf"xited with (?:code|status):? {_CODE}", LOOSE),
-    Report(rf"Exited \({_CODE}\)", LOOSE),
+    ExitReport(rf"failed \(exitcode: {_CODE}\)(?: local_rank: {_RANK}(?: \(pid: {_PID})?)?", FIRST),
+    ExitReport(rf"exits with return code = {_CODE}", FIRST),
+    ExitReport(rf"Child process with PID {_PID} terminated with code {_CODE}", FIRST),
+    ExitReport(r"terminated with signal (?P<signal>SIG[A-Z0-9]+)", FINAL),
+    ExitReport(rf"terminated with exit code {_CODE}", FINAL),
+    ExitReport(r"died with <Signals\.(?P<signal>SIG[A-Z0-9]+)", FINAL),
+    ExitReport(rf"returned non-zero exit status {_CODE}", FINAL, _A_LAUNCH),
+    ExitReport(rf"exitcode *: *{_CODE} \(pid: {_PID}", FINAL),
+    ExitReport(rf"Signal (?P<signal>\d{{1,2}}) \(SIG\w+\) received by PID {_PID}", FINAL),
+    ExitReport(r"exited on signal (?P<signal>\d{1,2})\b", FINAL),
+    ExitReport(rf"srun: error: \S+: tasks? [\d,-]+: (?:(?P<signal>{_WORDS})|Exited with exit code {_CODE})", FINAL),
+    ExitReport(rf"Fatal Python error: (?P<signal>{_WORDS})", FINAL),
+    ExitReport(r"Caught signal (?P<signal>\d{1,2}) \(", FINAL),
+    ExitReport(r"Received (?:Signals\.)?(?P<signal>SIG[A-Z]+|\d{1,2}) death signal", FINAL),
+    ExitReport(r"got signal: (?P<signal>\d{1,2})\b", FINAL),
+    ExitReport(r"is killed by signal: (?P<signal>Segmentation fault|Illegal instruction|Aborted)", FINAL),
+    ExitReport(rf"zsh: (?P<signal>(?i:{_WORDS}))", FINAL),
+    *(ExitReport(f"{_SIGNALS[n][1]}{_NO_HELPER}", FINAL, _PROMPT) for n in (4, 6, 7, 8, 9, 11, 15)),
+    *(ExitReport(rf"{_SIGNALS[n][1]} \(core dumped\)", FINAL) for n in (4, 6, 7, 8, 11)),
+    ExitReport(rf"xit (?:[Cc]ode|status):? +{_CODE}", LOOSE),
+    ExitReport(rf"xitCode\"?: +{_CODE}", LOOSE),
+    ExitReport(rf"xited with (?:code|status):? {_CODE}", LOOSE),
+    ExitReport(rf"Exited \({_CODE}\)", LOOSE),
 )  # fmt: skip
 
 _FAULTHANDLER = Fix("run it again to see the Python line that crashes", paste="export PYTHONFAULTHANDLER=1")
@@ -116,7 +116,7 @@ INTERRUPTED = _BY_SIGNAL[2]
 
 
 def meaning(match: re.Match[str]) -> Signature | None:
-    """None for a process that ended well."""
+    """Say what a report's signal or exit code means. None is for a process that ended well."""
     groups = match.groupdict()
     if groups.get("code") is not None:
         return _of_code(int(groups["code"]))
@@ -133,8 +133,8 @@ def _of_code(code: int) -> Signature | None:
     if code < 0:
         return _BY_SIGNAL.get(-code) or _other_signal(str(-code))
     # A shell adds 128 to the signal, and `sys.exit(-9)` wraps round to 247. 255 and 254 are ordinary codes.
-    if sign := _BY_SIGNAL.get(code - 128) or (code < 250 and _BY_SIGNAL.get(256 - code)):
-        return sign
+    if signature := _BY_SIGNAL.get(code - 128) or (code < 250 and _BY_SIGNAL.get(256 - code)):
+        return signature
     fixes = (Fix("keep stderr in the log, where the reason is printed", paste="... >train.log 2>&1"), EARLIER_FAILURE)
     return Signature(
         "exit-code", f"it exited with code {code}, and this log does not say why", (), fixes, weight=Weight.BARE

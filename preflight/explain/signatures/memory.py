@@ -11,7 +11,7 @@ _LESS_GPU = (
     check_with("memory.gpu", "find the settings that fit"),
 )
 
-SIGNS = (
+SIGNATURES = (
     Signature(
         "gpu-oom",
         "a GPU ran out of memory",
@@ -38,6 +38,20 @@ SIGNS = (
         (r"_STATUS_ALLOC_FAILED", r"Unable to find a valid cuDNN algorithm"),
         _LESS_GPU,
         "likely",
+    ),
+    Signature(
+        "gpu-oom",
+        "the model does not fit on the GPU",
+        (
+            r"Some modules are dispatched on the CPU or the disk",
+            r"No available memory for the cache blocks",
+            r"is less than desired GPU memory utilization",
+            r"No executable batch size found",
+            r"NVML_SUCCESS == r INTERNAL ASSERT FAILED at .{0,80}CUDACachingAllocator",  # as on a MIG slice
+        ),
+        (Fix("use a smaller or quantized model, or a larger GPU"), _LESS_GPU[1]),
+        "likely",
+        only_raised=True,
     ),
     Signature(
         "open-files",
@@ -98,6 +112,7 @@ SIGNS = (
             r"killed due to the node running low on memory",
             r"killed by the OOM killer",
             r"TERM_MEMLIMIT",
+            r"Killed signal terminated program cc1",
         ),
         LESS_RAM,
     ),
@@ -111,9 +126,14 @@ SIGNS = (
             r"std::bad_alloc(?!: (?:out_of_memory|CUDA))",
             r"ArrayMemoryError",
             r"MemoryError(?<![A-Za-z]MemoryError)(?::|$)",
-            r"The paging file is too small",
         ),
         LESS_RAM,
+    ),
+    Signature(
+        "host-oom",
+        "Windows ran out of RAM and page file",
+        (r"The paging file is too small", r"\[WinError 1455\]", r"os error 1455", r"error code: <1455>"),
+        (Fix("let Windows manage the page file's size, on a disk with room"), *LESS_RAM),
     ),
     Signature(
         "host-oom",

@@ -17,15 +17,20 @@ class Weight(IntEnum):
 
 
 class Signature(NamedTuple):
+    """A kind of failure, the messages that tell of it, and its cures."""
+
     id: str
     summary: str
     patterns: tuple[str, ...]  # each begins with plain text, which is what the log is searched for
     fixes: tuple[Fix, ...]
     certainty: Certainty = "certain"
     weight: Weight = Weight.STRONG
+    only_raised: bool = False  # outside an exception's message, it is no more than a warning
+    frame: str = ""  # if given, it counts only for an exception whose innermost frames match this
 
 
 def check_with(ids: str, aim: str) -> Fix:
+    """Return a fix that runs some of our checks on the job."""
     return Fix(aim, paste=f"preflight --select {ids} -- YOUR LAUNCH COMMAND")
 
 
