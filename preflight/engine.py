@@ -27,7 +27,7 @@ from preflight.records.request import Request
 from preflight.records.result import SEVERITY
 from preflight.records.sizes import Sizes
 from preflight.records.source import Source
-from preflight.records.spec import JobSpec
+from preflight.records.spec import JobSpec, Setting
 from preflight.remembered import with_remembered
 from preflight.sizing import size_files
 
@@ -68,7 +68,7 @@ def gather(request: Request, say: Say = lambda step: None) -> Facts:
         checks = load_checks(request.plugins)
         Selection(request.select, request.ignore).refuse_unknown(checks)
         say("reading the job")
-        spec = read_job(request)
+        spec = _with_a_rank_per_card(read_job(request), request)
     except BaseException:
         if survey:
             survey.abandon()
@@ -88,6 +88,15 @@ def gather(request: Request, say: Say = lambda step: None) -> Facts:
         ctx = context_of(facts)
         facts = facts._replace(live=run_tests(ctx, say, selection_of(request, ctx)))
     return facts
+
+
+def _with_a_rank_per_card(spec: JobSpec, request: Request) -> JobSpec:
+    """Whoever asks about `--gpu H100:8`, for a job that says nothing of its launch, means eight ranks."""
+    count = request.gpu.count_per_node if request.gpu else None
+    if not count or not spec.sources or {"launch.nproc", "launch.launcher"} & spec.settings.keys():
+        return spec
+    ranks = Setting(count, "guessed", Source("default", "--gpu", remark="one per card"))
+    return replace(spec, settings={**spec.settings, "launch.nproc": ranks})
 
 
 def read_machine(

@@ -8,6 +8,7 @@ from importlib import import_module
 from preflight.records.errors import InputError
 
 BAD_INPUT, OUR_BUG, INTERRUPTED = 2, 3, 130
+COMPLETING = "_ARGCOMPLETE"  # a shell sets it when it asks for completions
 
 COMMANDS = {
     "run": "check, then become the launch command",
@@ -24,6 +25,10 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command that the arguments name, and return its exit code."""
     arguments = list(sys.argv[1:] if argv is None else argv)
+    if COMPLETING in os.environ:
+        from preflight.cli.completion import typed_command
+
+        arguments = typed_command()
     command = arguments.pop(0) if arguments and arguments[0] in COMMANDS else "check"
     try:
         code: int = import_module(f"preflight.cli.{command}").main(arguments)

@@ -1,10 +1,12 @@
 """The options that the checking commands share."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from preflight import __version__
+from preflight.cli import COMMANDS, COMPLETING
 from preflight.job.merge import merge_settings
 from preflight.job.native import read_assignment, read_settings
 from preflight.records.cards import parse_choice
@@ -39,6 +41,7 @@ class _Once(argparse.Action):
 
 
 def add_job_options(parser: Parser) -> None:
+    """Add the options that describe a job."""
     add = parser.add_argument_group("the job").add_argument
     add("--config", action="append", default=[], metavar="FILE", help="a config, job script or manifest; repeatable")
     add("--nproc", metavar="N", help="processes per node")
@@ -47,6 +50,7 @@ def add_job_options(parser: Parser) -> None:
 
 
 def add_machine_options(parser: Parser, machine_file: bool = True) -> None:
+    """Add the options that say which machine and Python environment to look at."""
     add = parser.add_argument_group("the machine").add_argument
     parser.set_defaults(gpu=None)
     if machine_file:
@@ -57,10 +61,12 @@ def add_machine_options(parser: Parser, machine_file: bool = True) -> None:
 
 
 def add_plugin_option(parser: "Parser | argparse._ArgumentGroup") -> None:
+    """Add `--plugin`."""
     parser.add_argument("--plugin", action="append", default=[], metavar="FILE.py", help="load checks from a file")
 
 
 def add_format_option(parser: "Parser | argparse._ArgumentGroup") -> None:
+    """Add `--format`."""
     parser.add_argument("--format", type=str.lower, choices=("table", "json", "markdown"), default="table")
 
 
@@ -86,6 +92,10 @@ def add_check_options(parser: Parser) -> None:
 
 def parse(parser: Parser, arguments: Sequence[str]) -> argparse.Namespace:
     """All that follows `--` is the launch command, in `command`."""
+    if COMPLETING in os.environ:
+        from preflight.cli.completion import complete
+
+        complete(parser, list(COMMANDS))
     split = list(arguments).index("--") if "--" in arguments else len(arguments)
     options, strays = parser.parse_known_args(arguments[:split])
     if strays:
@@ -95,7 +105,6 @@ def parse(parser: Parser, arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def _stray_message(parser: Parser, word: str) -> str:
-    from preflight.cli import COMMANDS
     from preflight.inputs.scalars import nearest
 
     known = [*parser._option_string_actions] if word.startswith("-") else COMMANDS
@@ -109,6 +118,7 @@ def _stray_message(parser: Parser, word: str) -> str:
 
 
 def request_from(options: argparse.Namespace) -> Request:
+    """Turn parsed options into a request."""
     settings: dict[str, Setting] = {}
     for assignment in options.set:
         settings = merge_settings(settings, read_assignment(assignment))

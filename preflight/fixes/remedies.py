@@ -90,9 +90,6 @@ def _for_gpu(job: Job, machine: Machine) -> Iterator[Steps]:
     if job.parallelism.shard > 1 and job.train.strategy in ("ddp", "fsdp") and not job.train.sync_each_batch:
         text = "have FSDP shard gradients while it accumulates (no `no_sync`)"
         yield [Remedy(text, {"train.sync_each_batch": True}, label="no no_sync")]
-    gpus = len(machine.visible_gpus or ())
-    if gpus > job.launch.nproc and job.train.strategy != "ddp":
-        yield [Remedy(f"shard over all {gpus} GPUs", {"launch.nproc": gpus}, Cost.RESULTS)]
     if job.optimizer.name in ("adam", "adamw"):
         yield [Remedy("use an 8-bit optimizer", {"optimizer.name": "adamw_8bit"}, Cost.RESULTS)]
     yield _offloading(job)

@@ -1,7 +1,8 @@
 """Searching the job's settings for the least invasive ones that fit."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from preflight.fixes.remedies import REMEDIES, Cost, Remedy, Steps
@@ -10,7 +11,6 @@ from preflight.records.capacity import MEMORY_KINDS, Capacity, MemoryKind
 from preflight.records.context import Context
 from preflight.records.estimate import Estimate
 from preflight.records.result import Fix
-from preflight.records.units import plural
 
 MOST_FIXES = 3
 MARGIN = 0.96  # of the capacity: the formulas' median error is within the rest
@@ -69,7 +69,7 @@ def fixes_that_fit(ctx: Context, kind: MemoryKind) -> list[Fix]:
     found.sort(key=_cost)
     fixes = [search.describe(remedies) for remedies in found[:MOST_FIXES]]
     if kind == "gpu" and not now.is_likely and not (found and _cost(found[0]) == Cost.NONE):
-        fixes += _more_gpus(ctx)
+        fixes = _with_more_gpus(ctx, fixes)
     return fixes
 
 
@@ -98,18 +98,26 @@ def _cost(remedies: Sequence[Remedy]) -> Cost:
     return max(remedy.cost for remedy in remedies)
 
 
-def _more_gpus(ctx: Context) -> Iterator[Fix]:
-    """Say how many GPUs of this kind would hold the job. They are not here, so the fix is advice."""
-    if not can_apply(["launch.nproc"], ctx.sketch({"launch.nproc": ctx.job.launch.nproc * 2}).job):
-        return
+def _with_more_gpus(ctx: Context, costly: list[Fix]) -> list[Fix]:
+    """Add the number of GPUs that would hold the job: first if they are here, and last, as advice, if not."""
+    job, present = ctx.job, len(ctx.machine.visible_gpus or ())
+    if not can_apply(["launch.nproc"], ctx.sketch({"launch.nproc": job.launch.nproc * 2}).job):
+        return costly
+    if present > job.launch.nproc and job.launch.launcher != "none":
+        all_here = Remedy(f"use all {present} GPUs", {"launch.nproc": present}, Cost.RESULTS)
+        if (further := ordinary_changes(ctx.sketch(all_here.changes, "gpu"), "gpu")) is not None:
+            remedies = [all_here, *further]
+            return [Fix(f"{in_words(remedies)} (a larger global batch)", set=changes_of(remedies)), *costly]
 
+    @cache
     def changes_with(factor: int) -> list[Remedy] | None:
-        return ordinary_changes(ctx.sketch({"launch.nnodes": ctx.job.launch.nnodes * factor}, "gpu"), "gpu")
+        return ordinary_changes(ctx.sketch({"launch.nnodes": job.launch.nnodes * factor}, "gpu"), "gpu")
 
     at = bisect_left(MORE_NODES, True, key=lambda factor: changes_with(factor) is not None)
-    if at < len(MORE_NODES):
-        count = plural(ctx.job.world_size * MORE_NODES[at], "such GPU")
-        yield Fix(in_words([Remedy(f"use {count}", {}), *(changes_with(MORE_NODES[at]) or [])]))
+    if at == len(MORE_NODES):
+        return costly
+    more = Remedy(f"use {job.world_size * MORE_NODES[at]} such GPUs", {})
+    return [*costly, Fix(in_words([more, *(changes_with(MORE_NODES[at]) or [])]))]
 
 
 class _Search:

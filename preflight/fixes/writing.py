@@ -1,23 +1,15 @@
 """A change of job keys, in the words of the user's own files and flags. Pure."""
 
-import json
 import re
 import shlex
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
+from preflight.inputs.yaml_reader import yaml_value
 from preflight.records.job import Job
 from preflight.records.request import Request
 from preflight.records.secrets import is_secret_flag
 
 LONGEST_COMMAND = 200  # a longer one is quicker to recall than to read
-
-
-def yaml_value(value: Any) -> str:
-    """One line of YAML that reads back as the value."""
-    if isinstance(value, str) and re.fullmatch(r"[A-Za-z/][\w./+-]*", value):
-        return value
-    return json.dumps(dict(value) if isinstance(value, Mapping) else value, ensure_ascii=False)
 
 
 def can_apply(keys: Iterable[str], changed: Job) -> bool:

@@ -8,9 +8,9 @@ _NAME = r"TOKEN|SECRET|PASS|CRED|AUTH|COOKIE|PRIVATE|LICEN[CS]E|SIGNATURE|(?<!_P
 _FLAG = r"(?i)(?:^|[-_.])(?:token|secret|password|passwd|key|credentials?)$"
 _TOKEN = r"\b(?:hf_|gh[pousr]_|sk-|nvapi-|glpat-|xox[abp]-|AKIA|eyJ|wandb_v1_)[A-Za-z0-9]{16}[\w.-]*"
 _TOKEN_STARTS = ("hf_", "gh", "sk-", "nvapi-", "glpat-", "xox", "AKIA", "eyJ", "wandb_")
-# Neither takes a quote or a backslash, so that JSON stays valid.
-_USER_OF_URL = r"""(?<=://)[^\s/"'\\]{1,2000}(?=@)"""
-_QUERY_OF_URL = r"""(://[^\s?"'\\]{1,2000}\?)[^\s"'\\]+"""
+# Neither takes a quote or a backslash, so that JSON stays valid. A URL that was taken for a path has lost a slash.
+_USER_OF_URL = r"""(:/{1,2})[^\s/"'\\]{1,2000}(?=@)"""
+_QUERY_OF_URL = r"""(:/[^\s?"'\\]{1,2000}\?)[^\s"'\\]+"""
 
 
 def is_secret(name: str, value: str) -> bool:
@@ -25,8 +25,8 @@ def is_secret_flag(word: str) -> bool:
 
 def redacted(text: str) -> str:
     """Hide the users, passwords and queries of URLs, and whatever looks like a well-known kind of token."""
-    if "://" in text:
-        text = re.sub(_USER_OF_URL, HIDDEN, text)
+    if ":/" in text:
+        text = re.sub(_USER_OF_URL, rf"\1{HIDDEN}", text)
         text = re.sub(_QUERY_OF_URL, rf"\1{HIDDEN}", text)
     if any(start in text for start in _TOKEN_STARTS):
         text = re.sub(_TOKEN, HIDDEN, text)

@@ -6,12 +6,14 @@ from collections.abc import Iterable, Sequence
 from preflight import __version__
 from preflight.records.report import NOT_SELECTED, Report, Verdict
 from preflight.records.result import Fix
+from preflight.records.secrets import redacted
 from preflight.render import words
 from preflight.render.inventory import inventory
 
 
 def escape(text: str) -> str:
     """Users' text stays text: no emphasis, link, tag, mention or table cell comes of it."""
+    text = redacted(text)  # once it is escaped, a secret is no longer recognised
     text = re.sub(r"[\\`*\[\]<>|&~$#@!]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])", r"\\\g<0>", text)
     return " ".join(text.split())
 

@@ -45,7 +45,7 @@ def _header(page: Page, report: Report, verbose: bool) -> None:
     if verbose:
         title, values = "the job, and where each value came from", words.settings(report.job)
     else:
-        title, values = "guessed from their names", words.guesses(report.job)
+        title, values = "guessed", words.guesses(report.job)
     if values:
         page.line("  ", (title, "dim"))
         page.grid(((key, value, (source, "dim")) for key, value, source in values), indent=2)

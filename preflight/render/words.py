@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from preflight.fixes.writing import yaml_value
+from preflight.inputs.yaml_reader import yaml_value
 from preflight.machine.environment import shown_variables
 from preflight.records.job import Job
 from preflight.records.keys import KEYS

@@ -1,3 +1,5 @@
+import re
+
 from tests.support import verdicts
 
 LLAMA = {"model.path": "meta-llama/Llama-3.1-8B", "train.seq_len": 2048, "train.precision": "bf16-mixed"}
@@ -18,6 +20,13 @@ def test_deepspeed_goes_to_its_next_stage_before_it_offloads():
     assert "train.offload" not in fixes[0].set
 
 
-def test_where_no_ordinary_change_is_enough_the_number_of_gpus_is_named():
-    texts = [fix.text for fix in verdicts(LLAMA | {"train.batch_size": 1})["memory.gpu"].fixes]
-    assert any(text.startswith("use 4 such GPUs") and "fsdp" in text for text in texts)
+def test_idle_gpus_of_the_machine_are_offered_before_anything_costly():
+    job = LLAMA | {"train.batch_size": 1}
+    first = verdicts(job)["memory.gpu"].fixes[0]
+    assert (first.set["launch.nproc"], first.set["train.strategy"]) == (8, "fsdp")
+
+
+def test_where_there_are_none_their_number_is_named():
+    machine = {"gpus": [{"memory": "40GiB", "capability": "8.0"}]}
+    texts = [fix.text for fix in verdicts(LLAMA | {"train.batch_size": 1}, machine)["memory.gpu"].fixes]
+    assert any(re.match(r"use [48] such GPUs.*fsdp", text) for text in texts)
