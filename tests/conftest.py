@@ -8,6 +8,20 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+TERMINAL = ("FORCE_COLOR", "NO_COLOR", "COLUMNS", "LC_ALL")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="a test that would skip fails instead")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", f"it must not skip here: {report.longrepr[2]}"
+    return report
+
 
 @pytest.fixture(autouse=True)
 def empty_cache(monkeypatch, tmp_path_factory):
@@ -19,10 +33,5 @@ def empty_cache(monkeypatch, tmp_path_factory):
 def plain_environment(monkeypatch):
     """The terminal and the scheduler of whoever runs the tests must not show through."""
     for name in list(os.environ):
-        if name.startswith(("SLURM_", "PET_", "PREFLIGHT_")) or name in (
-            "FORCE_COLOR",
-            "NO_COLOR",
-            "COLUMNS",
-            "LC_ALL",
-        ):
+        if name.startswith(("SLURM_", "PET_", "PREFLIGHT_")) or name in TERMINAL:
             monkeypatch.delenv(name)
