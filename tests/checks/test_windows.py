@@ -34,7 +34,7 @@ def with_memory(swap, cuda="12.8"):
         (UNGUARDED, WINDOWS, "fail", 'if __name__ == "__main__":'),
         (UNGUARDED, {"platform": "darwin"}, "fail", "by spawn"),
         (UNGUARDED, {"platform": "linux", "python": {"version": "3.14"}}, "fail", "by forkserver"),
-        (UNGUARDED, {"platform": "linux", "python": {"version": "3.14", "guessed": True}}, "warn", "not certain"),
+        (UNGUARDED, {"platform": "linux", "python": {"version": "3.14", "guessed": True}}, "warn", "only a warning"),
         (UNGUARDED, {"platform": "linux"}, "skip", ""),
         (WORKERS, with_memory("2GiB", "11.3"), "warn", "use 5 workers"),
         (WORKERS, with_memory("2GiB"), "pass", ""),
