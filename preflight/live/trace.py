@@ -1,6 +1,8 @@
-"""`--trace`: one training step on fake tensors, in a child process of the target environment."""
+"""`--trace`: one training step on the virtual GPU or on fake tensors, in a child process of the target environment."""
 
+import os
 import re
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -8,24 +10,28 @@ from preflight.estimate.gpu.plan import HALF, Plan
 from preflight.inputs.files import locate
 from preflight.live.child import run_agent
 from preflight.live.interpreter import local_python
+from preflight.measure import virtual
 from preflight.records.context import Context
 from preflight.records.errors import InputError
+from preflight.records.gpu import Gpu
 from preflight.records.job import Job
 from preflight.records.keys import KEYS
 from preflight.records.sizes import Sizes
 from preflight.records.spec import Note
 from preflight.records.trace import Trace
+from preflight.records.units import GiB
 
 TIME_LIMIT_SECONDS = 300.0
+ROOMY_BYTES = 4096 * GiB
 SMALL_BATCH = 2  # batch norm refuses a single sample
 
 _OFFLINE_WITHOUT_GPU = {"HF_HUB_OFFLINE": "1", "TRANSFORMERS_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
-_WITHOUT = "check without --trace, or run `preflight measure` on a GPU"
-_CORRECT = "correct that if it is the model's fault, or run `preflight measure` on a GPU"
+_WITHOUT = "check without --trace, or run `preflight measure`"
+_CORRECT = "correct that if it is the model's fault, or run `preflight measure`"
 
 
 def trace_step(ctx: Context, python: str | None, say: Callable[[str], None]) -> Sizes:
-    """The context's sizes with the trace added, or with a note on why there is none."""
+    """Return the context's sizes with the trace added, or with a note on why there is none."""
     job = ctx.job
     if job.model.factory and not re.fullmatch(r"\w[\w.]*:\w[\w.]*", job.model.factory):
         raise InputError(f"model.factory is {job.model.factory!r}; write package.module:function")
@@ -33,9 +39,7 @@ def trace_step(ctx: Context, python: str | None, say: Callable[[str], None]) -> 
         return _without_trace(ctx.sizes, *obstacle)
     say("tracing a training step")
     step = _step(job, ctx.sizes)
-    interpreter = local_python(ctx, python)
-    ending = run_agent(interpreter, "trace", step, TIME_LIMIT_SECONDS, {**job.launch.env, **_OFFLINE_WITHOUT_GPU})
-    answer = ending.results[0] if ending.results else {"error": ending.failure or "the model's code exited"}
+    answer = _run(ctx, local_python(ctx, python), step)
     if "error" in answer:
         no_torch = "No module named 'torch'" in answer["error"]
         cure = "name the training environment with --python" if no_torch else answer.get("cure", _CORRECT)
@@ -43,12 +47,35 @@ def trace_step(ctx: Context, python: str | None, say: Callable[[str], None]) -> 
     return ctx.sizes._replace(trace=_trace(job, step["batch_sizes"], answer))
 
 
+def _run(ctx: Context, interpreter: str, step: dict[str, Any]) -> dict[str, Any]:
+    """Offer the agent a virtual GPU. Only it can tell whether its torch is able to use one."""
+    env = {**ctx.job.launch.env, **_OFFLINE_WITHOUT_GPU}
+    with tempfile.TemporaryDirectory(prefix="preflight-") as folder:
+        is_offered = ctx.job.uses_cuda and not virtual.why_unavailable()
+        if is_offered:
+            env |= virtual.environment([_roomy_gpu(ctx)], folder, base={**os.environ, **env})
+            env["CUDA_VISIBLE_DEVICES"] = "0"
+        argument = {**step, "virtual_agent": virtual.AGENT_FOLDER if is_offered else None}
+        ending = run_agent(interpreter, "trace", argument, TIME_LIMIT_SECONDS, env)
+        faults = virtual.faults(folder)
+    answer = ending.results[0] if ending.results else {"error": ending.failure or "the model's code exited"}
+    if "error" in answer and faults:
+        return {"error": faults[0], "cure": "check without --trace; this is not the model's fault"}
+    return answer
+
+
+def _roomy_gpu(ctx: Context) -> Gpu:
+    """The job's kind of card, which picks the attention kernel, with memory for a model that the job would shard."""
+    card = next(iter(ctx.machine.visible_gpus or ()), Gpu())
+    return Gpu(name=card.name, capability=card.capability, memory=ROOMY_BYTES)
+
+
 def _obstacle(job: Job) -> tuple[str, str] | None:
     """Why no trace could show this job's step, and the cure."""
     if not job.model.factory and not job.model.path:
         return "no model is named", "set model.factory, or model.path"
     if job.model.method == "qlora":
-        return "quantized layers need a GPU", _WITHOUT
+        return "quantized layers are not traced", _WITHOUT
     if not job.model.factory and job.train.loss != "plain":
         return f"the config's model has no {job.train.loss} loss", _WITHOUT
     if not job.model.factory and job.train.activation_checkpointing == "selective":

@@ -1,4 +1,4 @@
-"""One training step, as traced on fake tensors."""
+"""One training step, as `--trace` ran it."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -7,6 +7,8 @@ from preflight.records.job import Job
 
 
 class Trace(NamedTuple):
+    """What a traced model is made of, and what its step holds."""
+
     parameters: int  # of the base model, without adapters
     trainable_parameters: int
     activations: int  # the most that forward and backward hold beyond weights, gradients and optimizer state
@@ -16,7 +18,7 @@ class Trace(NamedTuple):
     gradient_share: float = 0.0  # of all gradients: how much they add to the peak of forward and backward
 
     def activations_for(self, job: Job) -> int | None:
-        """Scaled to the job's batch size; None once any other traced value differs."""
+        """Return the activations at the job's batch size, or None once any other traced value differs."""
         if any(job.value(key) != value for key, value in self.settings.items()):
             return None
         batched = self.activations - self.unbatched

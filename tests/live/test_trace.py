@@ -9,6 +9,7 @@ from preflight.estimate.gpu import estimate_step
 from preflight.live.trace import trace_step
 from preflight.records.errors import InputError
 from preflight.records.units import GiB, MiB
+from tests.measure.virtual.harness import cuda_torch, has_cuda_torch
 from tests.support import context_for, run_preflight
 
 pytest.importorskip("torch")
@@ -31,6 +32,10 @@ class Attention(nn.Module):
 class Sparse(Attention):
     def forward(self, x):
         return self.project(x[x.sum(-1) > 0])
+
+class Masked(Attention):
+    def forward(self, x):
+        return self.project(x[torch.arange(len(x), device=x.device) % 2 == 0])
 """
 
 
@@ -85,6 +90,18 @@ def test_it_follows_the_gpus_attention_and_scales_with_the_batch(models):
     assert sizes.trace.activations_for(job.with_values({"train.precision": "bf16-true"})) is None
 
 
+@cuda_torch
+def test_a_cuda_torch_traces_on_the_virtual_gpu_where_shapes_may_follow_values(models):
+    job, sizes = traced(models | {"model.factory": "models:Masked"})
+
+    sample_bytes = 4096 * 64 * 4
+    assert 3 * sample_bytes < sizes.trace.activations < 16 * sample_bytes
+    assert sizes.trace.activations_for(job.with_values({"train.batch_size": 4})) == pytest.approx(
+        2 * sizes.trace.activations, rel=0.02
+    )
+
+
+@pytest.mark.skipif(has_cuda_torch(), reason="the virtual GPU has values")
 def test_a_failure_says_why_and_leaves_the_formula(models):
     job, sizes = traced(models | {"model.factory": "models:Sparse", "model.params": "1B"})
 

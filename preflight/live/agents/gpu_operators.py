@@ -25,7 +25,7 @@ _library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped
 
 
 def follow() -> None:
-    """For the rest of this process."""
+    """Replace the operators for the rest of this process."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about replacing a kernel
         _library.impl("scaled_dot_product_attention", attention, "AutogradCPU")
@@ -63,6 +63,7 @@ def dropout(tensor: Any, p: float, train: bool) -> Any:
 
 
 def in_fp32(name: str) -> Callable[..., Any]:
+    """Return a kernel that runs this operator in float32, as CUDA's autocast does."""
     packet, _, overload = name.partition(".")
     operator = getattr(getattr(aten, packet), overload or "default")
 

@@ -18,18 +18,29 @@ AUTO_CLASSES = ("ForSeq2SeqLM", "ForMaskedLM", "ForCausalLM", "ForImageClassific
 
 
 class Untraceable(Exception):
+    """The step cannot be traced, for a reason that has a known cure."""
+
     def __init__(self, why: str, cure: str) -> None:
         super().__init__(why)
         self.cure = cure
 
 
-def load_factory(name: str) -> Callable[[], nn.Module]:
+def load_model(step: dict[str, Any]) -> Callable[[], nn.Module]:
+    """Import the model's code, and return the function that builds it."""
+    return _load_factory(step["factory"]) if step["factory"] else _load_config(step)
+
+
+def count_parameters(model: nn.Module, trainable: bool = False) -> int:
+    """Count all its parameters, or only those that are trained."""
+    return sum(weight.numel() for weight in model.parameters() if weight.requires_grad or not trainable)
+
+
+def _load_factory(name: str) -> Callable[[], nn.Module]:
     module, _, function = name.partition(":")
     sys.path.insert(0, os.getcwd())
     sys.argv = [module]  # a script may parse its arguments as it is imported
     sys.dont_write_bytecode = True
     factory: Any = reduce(getattr, function.split("."), importlib.import_module(module))
-    allow_casting_fakes()
 
     def make() -> nn.Module:
         model = factory()
@@ -40,7 +51,7 @@ def load_factory(name: str) -> Callable[[], nn.Module]:
     return make
 
 
-def load_config(step: dict[str, Any]) -> Callable[[], nn.Module]:
+def _load_config(step: dict[str, Any]) -> Callable[[], nn.Module]:
     """Only architectures that transformers itself holds: a config's own code is never run."""
     try:
         transformers: Any = importlib.import_module("transformers")
@@ -52,8 +63,7 @@ def load_config(step: dict[str, Any]) -> Callable[[], nn.Module]:
         raise Untraceable(
             f"{step['path']} has no config.json here", "point model.path at a folder with one, or set model.factory"
         ) from None
-    model_class = class_of(transformers, config)
-    allow_casting_fakes()
+    model_class = _class_of(transformers, config)
 
     def make() -> nn.Module:
         try:
@@ -65,7 +75,7 @@ def load_config(step: dict[str, Any]) -> Callable[[], nn.Module]:
     return make
 
 
-def class_of(transformers: Any, config: Any) -> Any:
+def _class_of(transformers: Any, config: Any) -> Any:
     for name in config.architectures or ():
         if hasattr(transformers, name):
             return getattr(transformers, name)
@@ -76,46 +86,20 @@ def class_of(transformers: Any, config: Any) -> Any:
     raise Untraceable(f"transformers has no model for {config.model_type}", "set model.factory")
 
 
-def allow_casting_fakes() -> None:
-    """`Module.to` cannot swap a fake parameter's data, so it gets a new parameter. Nothing leaves the CPU."""
-    module_class: Any = nn.Module
-
-    def apply(model: nn.Module, convert: Callable[[Any], Any], recurse: bool = True) -> nn.Module:
-        converted: dict[Any, Any] = {}  # tied weights stay tied
-        for module in model.modules():
-            held: list[dict[str, Any]] = [module._parameters, module._buffers]
-            for tensors in held:
-                for name, old in tensors.items():
-                    if old is not None and old not in converted:
-                        new = convert(old.detach())
-                        converted[old] = nn.Parameter(new, old.requires_grad) if tensors is held[0] else new
-                    tensors[name] = converted.get(old)
-        return model
-
-    module_class._apply = apply
-    module_class.cuda = lambda model, device=None: model
-
-
 def prepare(model: Any, step: dict[str, Any]) -> None:
+    """Give the model the job's types, adapters and checkpointing."""
     model.train()
     if step["half_weights"]:
         model.to(torch.bfloat16)  # float16 takes the same room, and the CPU's autocast knows this one best
     elif not step["factory"]:
         model.to(torch.float32)  # whatever type the config was saved with
     if step["lora"]:
-        add_adapters(model, **step["lora"])
+        _add_adapters(model, **step["lora"])
     if step["checkpointing"]:
-        turn_on_checkpointing(model)
-    if "transformers.masking_utils" in sys.modules:
-        assume_unpacked_batches(sys.modules["transformers.masking_utils"])
+        _turn_on_checkpointing(model)
 
 
-def assume_unpacked_batches(masking: Any) -> None:
-    """With values that it cannot read, transformers builds an attention mask that a real step does without."""
-    masking.find_packed_sequence_indices = lambda position_ids: None
-
-
-def turn_on_checkpointing(model: Any) -> None:
+def _turn_on_checkpointing(model: Any) -> None:
     switch = next((name for name in CHECKPOINTING_SWITCHES if hasattr(model, name)), None)
     if switch:
         getattr(model, switch)()
@@ -135,12 +119,13 @@ class Adapted(nn.Module):
         self.up = nn.Linear(rank, outputs, bias=False, dtype=dtype)
 
     def forward(self, inputs: torch.Tensor) -> Any:
+        """Add the adapter's update to the layer's result."""
         result = self.base(inputs)
         update = self.up(self.down(self.dropout(inputs.to(self.down.weight.dtype))))
         return (result + update * 2.0).to(result.dtype)
 
 
-def add_adapters(model: nn.Module, targets: list[str], rank: int, dropout: float, dtype: str) -> None:
+def _add_adapters(model: nn.Module, targets: list[str], rank: int, dropout: float, dtype: str) -> None:
     linears = [name for name, module in model.named_modules() if type(module).__name__ in ("Linear", "Conv1D")]
     words = {word for target in targets for word in re.findall(r"[\w-]+", target)}
     chosen = [name for name in linears if name.rpartition(".")[2] in words]
