@@ -20,9 +20,12 @@ def modules_import(ctx: Context) -> Iterator[Result]:
     outcomes = _outcomes(ctx, "imports")
     yield from _unbroken(ctx, outcomes, "imported " + ", ".join(one.message for one in outcomes if one.state == "ok"))
     for outcome in _broken(outcomes):
-        is_needed = outcome.subject not in ctx.job.requires.extensions or ctx.job.is_certain("requires.extensions")
-        is_fatal = is_needed and not (ctx.machine.python.guessed and _is_missing(outcome))
-        yield _problem(ctx, f"import {outcome.subject}", outcome, is_fatal, _import_fixes(ctx, outcome))
+        rests_on = []
+        if outcome.subject in ctx.job.requires.extensions:
+            rests_on.append("requires.extensions")
+        if _is_missing(outcome):
+            rests_on.append("machine.python")
+        yield _problem(ctx, f"import {outcome.subject}", outcome, rests_on, _import_fixes(ctx, outcome))
 
 
 @check("live.gpu")
@@ -33,11 +36,11 @@ def gpus_multiply(ctx: Context) -> Iterator[Result]:
     yield from _unbroken(ctx, outcomes, f"{plural(working, 'GPU')} multiplied correctly")
     broken = _broken(outcomes)
     if len(broken) == len(outcomes) > 1 and len({outcome.message for outcome in broken}) == 1:
-        yield _problem(ctx, "every GPU", broken[0], _stops_the_job(ctx, broken[0]), _gpu_fixes(broken[0], alone=False))
+        yield _problem(ctx, "every GPU", broken[0], _gpu_keys(ctx, broken[0]), _gpu_fixes(broken[0], alone=False))
         return
     for outcome in broken:
         fixes = _gpu_fixes(outcome, alone=working > 0)
-        yield _problem(ctx, f"GPU {outcome.subject}", outcome, _stops_the_job(ctx, outcome), fixes)
+        yield _problem(ctx, f"GPU {outcome.subject}", outcome, _gpu_keys(ctx, outcome), fixes)
 
 
 @check("live.allreduce")
@@ -46,8 +49,8 @@ def ranks_reduce(ctx: Context) -> Iterator[Result]:
     outcomes = _outcomes(ctx, "allreduce")
     yield from _unbroken(ctx, outcomes, ", ".join(outcome.message for outcome in outcomes))
     for outcome in _broken(outcomes):
-        is_fatal = not ctx.job.is_described or (ctx.job.is_certain("launch.nproc") and not _device_is_guessed(ctx))
-        yield _problem(ctx, f"{outcome.subject} all-reduce", outcome, is_fatal, _allreduce_fixes(outcome))
+        rests_on = ["launch.nproc", *_device_keys(ctx)] if ctx.job.is_described else []
+        yield _problem(ctx, f"{outcome.subject} all-reduce", outcome, rests_on, _allreduce_fixes(outcome))
 
 
 @check("live.loader")
@@ -56,9 +59,7 @@ def worker_delivers(ctx: Context) -> Iterator[Result]:
     outcomes = _outcomes(ctx, "loader")
     yield from _unbroken(ctx, outcomes, "a DataLoader worker delivered its batches")
     for outcome in _broken(outcomes):
-        has_workers = ctx.job.loader.num_workers > 0 and ctx.job.is_certain("loader.num_workers")
-        is_fatal = has_workers or not ctx.job.is_described
-        yield _problem(ctx, "DataLoader worker", outcome, is_fatal, _loader_fixes(outcome))
+        yield _problem(ctx, "DataLoader worker", outcome, _loader_keys(ctx), _loader_fixes(outcome))
 
 
 def _outcomes(ctx: Context, test: str) -> list[Outcome]:
@@ -78,16 +79,19 @@ def _unbroken(ctx: Context, outcomes: list[Outcome], success: str) -> Iterator[R
         yield Result.skip(outcomes[0].message)
 
 
-def _problem(ctx: Context, what: str, outcome: Outcome, is_fatal: bool, fixes: list[Fix]) -> Result:
+def _problem(ctx: Context, what: str, outcome: Outcome, rests_on: list[str] | None, fixes: list[Fix]) -> Result:
+    """`rests_on` is what the job's death follows from. It is None if the job may live with this."""
     summary, details = f"{what}: {outcome.message}", outcome.evidence
     if len(summary) > SUMMARY_LENGTH:
         summary, details = _shortened(what, outcome.message), (outcome.message, *details)
     if outcome.state == "hang":
         fixes = [*fixes, MORE_TIME]
+    if rests_on is None:
+        return Result.warn(summary, fixes, details=details, subject=outcome.subject)
     if ctx.machine.python.guessed and ctx.job.spec.python_wrapper:
-        is_fatal = False
+        rests_on = [*rests_on, "machine.python"]
         details = (*details, f"tested with {ctx.machine.python.path}; if the job uses another, name it with --python")
-    return (Result.fail if is_fatal else Result.warn)(summary, fixes, details=details, subject=outcome.subject)
+    return Result.fail(summary, fixes, details=details, subject=outcome.subject, rests_on=dict.fromkeys(rests_on))
 
 
 def _shortened(what: str, message: str) -> str:
@@ -105,16 +109,27 @@ def _is_missing(outcome: Outcome) -> bool:
     return outcome.message == f"ModuleNotFoundError: No module named {outcome.subject!r}"
 
 
-def _device_is_guessed(ctx: Context) -> bool:
-    return ctx.job.uses_cuda and not ctx.machine.visible_gpus and not ctx.job.is_certain("launch.device")
+def _device_keys(ctx: Context) -> list[str]:
+    """On a machine without a GPU, a script that is only thought to want one may run on the CPU."""
+    return ["launch.device"] if ctx.job.uses_cuda and not ctx.machine.visible_gpus else []
 
 
-def _stops_the_job(ctx: Context, outcome: Outcome) -> bool:
-    if _device_is_guessed(ctx) or (ctx.job.inside_rank and _says(outcome, *_BUSY)):  # the job itself may hold it
-        return False
-    if ctx.job.is_described:
-        return int(outcome.subject) < (ctx.job.launch.nproc if ctx.job.is_certain("launch.nproc") else 1)
-    return bool(ctx.machine.visible_gpus or ctx.machine.accelerator) and not _says(outcome, *_BUSY)
+def _gpu_keys(ctx: Context, outcome: Outcome) -> list[str] | None:
+    """What it takes for the job to die of this GPU. None if it will not."""
+    is_busy, number = _says(outcome, *_BUSY), int(outcome.subject)
+    if not ctx.job.is_described:
+        has_gpu = ctx.machine.visible_gpus or ctx.machine.accelerator
+        return _device_keys(ctx) if has_gpu and not is_busy else None
+    if number >= ctx.job.launch.nproc or (is_busy and ctx.job.inside_rank):  # the job itself may hold it
+        return None
+    return ["launch.nproc", *_device_keys(ctx)] if number else _device_keys(ctx)
+
+
+def _loader_keys(ctx: Context) -> list[str] | None:
+    """What it takes for the job to die of a broken worker. None if it has no workers."""
+    if not ctx.job.is_described:
+        return []
+    return ["loader.num_workers"] if ctx.job.loader.num_workers else None
 
 
 def _import_fixes(ctx: Context, outcome: Outcome) -> list[Fix]:

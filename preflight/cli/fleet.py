@@ -13,11 +13,12 @@ from preflight.cli.options import Parser, add_check_options, parse, request_from
 from preflight.fleet.exchange import Disconnected, Exchange
 from preflight.fleet.leader import Leader
 from preflight.fleet.member import Member
-from preflight.fleet.rank_info import RankInfo, places_us, read_seat
+from preflight.fleet.rank_info import RankInfo, is_launch_variable, read_rank_info
 from preflight.inputs import scalars
 from preflight.records.errors import InputError
 from preflight.records.fleet import NODES, FleetReport
 from preflight.render.progress import Progress
+from preflight.render.words import job_line
 
 DEFAULT_SECONDS, LEAST_SECONDS, MOST_SECONDS = 120, 2, 86_400
 LOG_SECONDS = 15.0  # between lines of progress where there is no terminal, as under `srun`
@@ -40,21 +41,22 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--timeout", type=_seconds, default=DEFAULT_SECONDS, metavar="SECONDS", help=help)
     add_check_options(parser)
     options = parse(parser, arguments)
-    request, seat = request_from(options), read_seat(os.environ)
+    request, rank = request_from(options), read_rank_info(os.environ)
     if NODES in (*request.select, *request.ignore):
         raise InputError(f"{NODES} is always checked; to do without a node, start the fleet without it")
-    for variable in list(filter(places_us, os.environ)):
+    for variable in list(filter(is_launch_variable, os.environ)):
         del os.environ[variable]
     try:
-        with Exchange(seat, options.timeout) as exchange:
-            if seat.leads:
+        with Exchange(rank, options.timeout) as exchange:
+            if rank.leads:
                 progress = Progress()
-                leader = Leader(exchange, request, progress.say if options.quiet or sys.stderr.isatty() else _log())
+                say = progress.say if options.quiet or sys.stderr.isatty() else _log()
+                leader = Leader(exchange, request, say, job_line)
                 return leader.dismiss(_report(leader, progress, options))
             with redirect_stdout(sys.stderr):
-                return Member(exchange, request, lambda step: None).follow()
+                return Member(exchange, request, lambda step: None, job_line).follow()
     except Disconnected as error:
-        return _orphaned(seat, error)
+        return _orphaned(rank, error)
 
 
 def _seconds(text: str) -> int:
@@ -107,12 +109,12 @@ def _shared_error(report: FleetReport) -> int | None:
     return None
 
 
-def _orphaned(seat: RankInfo, error: Disconnected) -> int:
-    if seat.local_rank == 0:
-        name = seat.slurm_hosts[0] if seat.slurm_hosts else "node 0"
+def _orphaned(rank: RankInfo, error: Disconnected) -> int:
+    if rank.local_rank == 0:
+        name = rank.slurm_hosts[0] if rank.slurm_hosts else "node 0"
         say_error(
             f"preflight: FAIL: no report: {name} leads the fleet, and does not answer\n"
-            f"  from {seat.slurm_name or f'node {seat.node}'} to {seat.address}:{seat.port}: {error}\n"
+            f"  from {rank.slurm_name or f'node {rank.node}'} to {rank.address}:{rank.port}: {error}\n"
             f"  check that {name} is up and that the port is open, or start without it"
         )
     atexit.register(os._exit, 1)  # a call into the store that returns while Python shuts down would abort the process

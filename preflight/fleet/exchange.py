@@ -1,4 +1,4 @@
-"""How the nodes of a fleet talk: JSON values in torch.distributed's store, and a pulse that shows who is alive.
+"""How the nodes of a fleet talk: JSON values in torch.distributed's store, and a heartbeat that shows who is alive.
 
 Only the store is used, never a collective, as a collective waits for every member and one of them may be dead.
 """
@@ -30,36 +30,38 @@ class Disconnected(Exception):
 
 
 class Exchange:
-    def __init__(self, seat: RankInfo, seconds: float) -> None:
-        self.seat, self.seconds = seat, seconds
+    """This process's connection to the store. While it is open, a node's first process sends heartbeats."""
+
+    def __init__(self, rank: RankInfo, seconds: float) -> None:
+        self.rank, self.seconds = rank, seconds
         self.old_file_limit: int | None = None  # set if it had to be raised
-        self._pause = min(max(LEAST_POLL_SECONDS, seat.processes / POLLS_PER_SECOND), seconds / 4)
+        self._pause = min(max(LEAST_POLL_SECONDS, rank.processes / POLLS_PER_SECOND), seconds / 4)
         self._asked_at = 0.0
-        self._prefix = f"preflight/{seat.attempt}/"
+        self._prefix = f"preflight/{rank.attempt}/"
         self._store = self._connect(_store_class())
         self._closed = threading.Event()
-        self._pulse = threading.Thread(target=self._beat, daemon=True)
+        self._heartbeat = threading.Thread(target=self._beat, daemon=True)
 
     def __enter__(self) -> "Exchange":
-        if self.seat.local_rank == 0:
-            self._pulse.start()
+        if self.rank.local_rank == 0:
+            self._heartbeat.start()
         return self
 
     def __exit__(self, *error: object) -> None:
         self._closed.set()
-        if self._pulse.is_alive():
-            self._pulse.join(self._pause + 1)
+        if self._heartbeat.is_alive():
+            self._heartbeat.join(self._pause + 1)
 
     def _connect(self, store_class: Any) -> Any:
-        seat, patience = self.seat, timedelta(seconds=self.seconds)
-        if not seat.leads or seat.launcher_has_store:
-            return self._ask(lambda: store_class(seat.address, seat.port, timeout=patience))
-        self.old_file_limit = _allow_open_files(SPARE_FILES + seat.processes + SOCKETS_PER_NODE * seat.nodes)
+        rank, patience = self.rank, timedelta(seconds=self.seconds)
+        if not rank.leads or rank.launcher_has_store:
+            return self._ask(lambda: store_class(rank.address, rank.port, timeout=patience))
+        self.old_file_limit = _allow_open_files(SPARE_FILES + rank.processes + SOCKETS_PER_NODE * rank.nodes)
         try:
-            return store_class(seat.address, seat.port, is_master=True, timeout=patience, wait_for_workers=False)
+            return store_class(rank.address, rank.port, is_master=True, timeout=patience, wait_for_workers=False)
         except (RuntimeError, OSError) as error:
             cure = "set MASTER_PORT to a free port, and MASTER_ADDR to this node's address"
-            raise InputError(f"cannot open {seat.address}:{seat.port}: {_first_line(error)}; {cure}") from None
+            raise InputError(f"cannot open {rank.address}:{rank.port}: {_first_line(error)}; {cure}") from None
 
     def _ask(self, call: Callable[[], T]) -> T:
         """The store's own timeout does not cover a server that froze."""
@@ -73,22 +75,24 @@ class Exchange:
     def _beat(self) -> None:
         with suppress(Disconnected):
             while not self._closed.wait(self._pause):
-                self.add(f"pulse/{self.seat.node}", 1)
+                self.add(f"pulse/{self.rank.node}", 1)
 
     def add(self, key: str, amount: int) -> int:
+        """Add to a counter, and return its new value."""
         return int(self._ask(lambda: self._store.add(self._prefix + key, amount)))
 
     def put(self, key: str, value: Any) -> None:
+        """Store a JSON value."""
         text = json.dumps(value, default=str)
         self._ask(lambda: self._store.set(self._prefix + key, text))
 
     def get(self, key: str) -> Any:
-        """None if nobody has put it yet."""
+        """Return a stored value, or None if nobody has put it yet."""
         key = self._prefix + key
         return self._ask(lambda: json.loads(self._store.get(key)) if self._store.check([key]) else None)
 
     def is_raised(self, flag: str) -> bool:
-        """May be called at any rate: the store is asked only now and then."""
+        """Say whether this flag is set. It may be called at any rate: the store is asked only now and then."""
         if time.monotonic() - self._asked_at < self._pause:
             return False
         self._asked_at = time.monotonic()
@@ -97,35 +101,37 @@ class Exchange:
     def collect(
         self, topic: str, nodes: Iterable[int], waiting: Callable[[Collection[int]], None] = lambda nodes: None
     ) -> Iterator[tuple[int, Any]]:
-        """What each node puts under `topic/NODE`, as it comes. One whose pulse stops for too long is left out."""
+        """Yield what each node puts under `topic/NODE`. One whose heartbeat stops for too long is left out."""
         started = time.monotonic()
-        last_pulses = dict.fromkeys(nodes, (0, started))
-        while last_pulses:
-            for node, (count, seen) in list(last_pulses.items()):
+        last_beats = dict.fromkeys(nodes, (0, started))
+        while last_beats:
+            for node, (count, seen) in list(last_beats.items()):
                 if (value := self.get(f"{topic}/{node}")) is not None:
-                    del last_pulses[node]
+                    del last_beats[node]
                     yield node, value
-                elif (pulse := self.add(f"pulse/{node}", 0)) != count:
-                    last_pulses[node] = (pulse, time.monotonic())
+                elif (beats := self.add(f"pulse/{node}", 0)) != count:
+                    last_beats[node] = (beats, time.monotonic())
                 elif time.monotonic() - seen > self.seconds:
-                    del last_pulses[node]
-            if last_pulses:
-                waiting(last_pulses)
+                    del last_beats[node]
+            if last_beats:
+                waiting(last_beats)
                 time.sleep(self._pause)
 
     def from_leader(self, topic: str) -> Any:
+        """Wait for what node 0 puts under this topic."""
         for _, value in self.collect(topic, [0]):
             return value
         raise Disconnected(f"no sign of life in {self.seconds:g} s")
 
     def wait_for_count(self, key: str, count: int) -> None:
+        """Wait until a counter has reached `count`, or the time is up."""
         deadline = time.monotonic() + self.seconds
         while self.add(key, 0) < count and time.monotonic() < deadline:
             time.sleep(self._pause)
 
     def meeting_place(self, name: str) -> dict[str, Any]:
-        """Where the ranks of an all-reduce find each other, so that no second port is needed."""
-        return {"host": self.seat.address, "port": self.seat.port, "prefix": self._prefix + name}
+        """Say where the ranks of an all-reduce find each other: in this store, so that no second port is needed."""
+        return {"host": self.rank.address, "port": self.rank.port, "prefix": self._prefix + name}
 
 
 def _allow_open_files(count: int) -> int | None:

@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from preflight.fleet.allreduce import AllreduceFindings
 from preflight.fleet.compare import compare
-from preflight.fleet.crossing import Crossing
 from preflight.judge import Selection
 from preflight.records.comparison import Comparison, Difference
 from preflight.records.fleet import ALLREDUCE, DRIFT, NODES, FleetReport, Folded, Node
@@ -23,15 +23,18 @@ _CURES = {
 }
 
 
-def merge(nodes: Sequence[Node], crossing: Crossing | None, selection: Selection, strict: bool) -> FleetReport:
+def merge(
+    nodes: Sequence[Node], allreduce: AllreduceFindings | None, selection: Selection, strict: bool
+) -> FleetReport:
+    """Make one report of the nodes' findings, their differences and the all-reduce."""
     named = dict(zip(_names(nodes), nodes, strict=True))
     drift = compare({name: node.machine for name, node in named.items() if node.machine})
     wanted = [one for one in drift.important if not selection.reason_to_skip(DRIFT, one.key)]
-    folded = [*_fold(_attendance(named)), *_fold(_findings(named, crossing)), *_drift(drift, wanted, selection)]
+    folded = [*_fold(_attendance(named)), *_fold(_findings(named, allreduce)), *_drift(drift, wanted, selection)]
     findings = tuple(sorted(folded, key=lambda one: -SEVERITY[one.finding.status]))
     odd = {name for difference in wanted for name in difference.odd}
     culprits = _culprits(named, strict) | (odd if strict else set())
-    blamed = crossing.culprits if crossing else frozenset()
+    blamed = allreduce.culprits if allreduce else frozenset()
     exclude = tuple(name for name, node in named.items() if name in culprits or node.number in blamed)
     job = next((node.job for node in nodes if node.job), "")
     return FleetReport(job, named, findings, drift, exclude, tuple(sorted(odd.difference(exclude))))
@@ -40,8 +43,7 @@ def merge(nodes: Sequence[Node], crossing: Crossing | None, selection: Selection
 def _names(nodes: Sequence[Node]) -> list[str]:
     uses = Counter(node.host for node in nodes)
     return [
-        f"node#{node.number}" if not node.host else node.host if uses[node.host] == 1 else f"{node.host}#{node.number}"
-        for node in nodes
+        node.host if node.host and uses[node.host] == 1 else f"{node.host or 'node'}#{node.number}" for node in nodes
     ]
 
 
@@ -51,11 +53,11 @@ def _attendance(nodes: Mapping[str, Node]) -> Iterator[Entry]:
         yield name, NODES, present if node.machine else Result.fail(node.problem, _CURES.get(node.state, _ALONE))
 
 
-def _findings(nodes: Mapping[str, Node], crossing: Crossing | None) -> Iterator[Entry]:
+def _findings(nodes: Mapping[str, Node], allreduce: AllreduceFindings | None) -> Iterator[Entry]:
     for name, node in nodes.items():
-        crossed = crossing.findings.get(node.number, _LEFT_OUT) if crossing else None
+        across = allreduce.findings.get(node.number, _LEFT_OUT) if allreduce else None
         for verdict in node.verdicts:
-            findings = (*verdict.problems, crossed) if crossed and verdict.id == ALLREDUCE else verdict.findings
+            findings = (*verdict.problems, across) if across and verdict.id == ALLREDUCE else verdict.findings
             yield from ((name, verdict.id, finding) for finding in findings)
 
 

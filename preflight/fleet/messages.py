@@ -6,12 +6,13 @@ from preflight.machine.file import machine_data, machine_from
 from preflight.machine.sharing import without_secrets
 from preflight.records.errors import InputError
 from preflight.records.fleet import Node
-from preflight.records.live import Team
+from preflight.records.live import LocalRanks
 from preflight.records.report import Verdict
 from preflight.records.result import SEVERITY, Fix, Result
 
 
 def node_data(node: Node) -> dict[str, Any]:
+    """Return a node's answer as JSON values."""
     return {
         "host": node.host,
         "state": node.state,
@@ -22,7 +23,7 @@ def node_data(node: Node) -> dict[str, Any]:
             verdict.id: [_finding_data(finding) for finding in verdict.problems or verdict.findings[:1]]
             for verdict in node.verdicts
         },
-        "team": node.team,
+        "team": node.local_ranks,
     }
 
 
@@ -34,12 +35,12 @@ def _finding_data(finding: Result) -> list[Any]:
 
 
 def node_from(number: int, data: Any, host: str | None) -> Node:
-    """`host` is the name that it gave on arriving."""
+    """Read a node's answer back. `host` is the name that it gave on arriving."""
     try:
         verdicts = tuple(Verdict(id, tuple(map(_finding_from, found))) for id, found in data["verdicts"].items())
         machine = data["machine"] and machine_from(data["machine"], "its machine")
-        team = data["team"] and Team(*data["team"])
-        return Node(number, data["host"], data["state"], data["problem"], data["job"], machine, verdicts, team)
+        local_ranks = data["team"] and LocalRanks(*data["team"])
+        return Node(number, data["host"], data["state"], data["problem"], data["job"], machine, verdicts, local_ranks)
     except (InputError, LookupError, TypeError, ValueError, AttributeError) as error:
         return Node(number, host, "bad-input", f"its answer is not from this release of preflight: {error}")
 

@@ -15,22 +15,22 @@ SOURCE = "the fleet's launch"
 _TORCHRUN = ("torchrun", "torch.distributed.run")
 
 
-def with_our_shape(spec: JobSpec, seat: RankInfo) -> JobSpec:
-    """A job that does not give its shape has the fleet's. One process on a node says nothing of the job's ranks."""
-    shape = {"launch.nnodes": seat.nodes, "launch.nproc": seat.processes // seat.nodes}
+def with_fleet_shape(spec: JobSpec, rank: RankInfo) -> JobSpec:
+    """Give the fleet's shape to a job that has none. One process on a node says nothing of the job's ranks."""
+    shape = {"launch.nnodes": rank.nodes, "launch.nproc": rank.processes // rank.nodes}
     settings = {
         key: Setting(count, "guessed", Source("environment", SOURCE)) for key, count in shape.items() if count > 1
     }
     return replace(spec, settings=settings | dict(spec.settings)) if spec.sources else spec
 
 
-def without_our_marks(machine: Machine, seat: RankInfo, open_files: int | None) -> Machine:
-    """Our ports will be free again when the job starts. `open_files` is the limit as it was, if we raised it."""
+def without_own_traces(machine: Machine, rank: RankInfo, open_files: int | None) -> Machine:
+    """Undo what the fleet did to the machine: its ports, and its raising of the limit that was `open_files`."""
     if open_files:
         machine = replace(machine, limits=replace(machine.limits, open_files=open_files))
     if machine.network.busy_ports is None:
         return machine
-    ours = {seat.port, *_torchrun_ports()}
+    ours = {rank.port, *_torchrun_ports()}
     busy = tuple(port for port in machine.network.busy_ports if port not in ours)
     return replace(machine, network=replace(machine.network, busy_ports=busy))
 

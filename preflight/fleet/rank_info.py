@@ -24,6 +24,8 @@ _RANK_VARIABLES = (
 
 
 class RankInfo(NamedTuple):
+    """This process's place in the fleet."""
+
     node: int
     nodes: int
     local_rank: int  # only the first process of a node checks it
@@ -37,15 +39,18 @@ class RankInfo(NamedTuple):
 
     @property
     def leads(self) -> bool:
+        """Whether this is the process that writes the report."""
         return self.node == 0 and self.local_rank == 0
 
 
-def places_us(variable: str) -> bool:
+def is_launch_variable(variable: str) -> bool:
     """Whether it describes the fleet's own launch, which a check would take for the job's."""
     return variable in _RANK_VARIABLES or variable.startswith(("TORCHELASTIC_", "OMPI_COMM_WORLD_", "MPI_LOCAL"))
 
 
-def read_seat(environ: Mapping[str, str]) -> RankInfo:
+def read_rank_info(environ: Mapping[str, str]) -> RankInfo:
+    """Read this process's place from torchrun's or Slurm's variables. Raises InputError if they give none."""
+
     def number(*names: str, least: int = 0, most: int = 10 * MAX_HOSTS) -> int | None:
         name = next((name for name in names if environ.get(name)), None)
         try:

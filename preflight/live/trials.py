@@ -14,7 +14,7 @@ from preflight.records.errors import InputError
 from preflight.records.live import Outcome
 
 POLL_SECONDS = 0.05
-LAST_WORDS_SECONDS = 3.0  # for a hung child to print its stack, or an ending one to end
+GRACE_SECONDS = 3.0  # for a hung child to print its stack, or an ending one to end
 EVIDENCE_LINES = 5
 LINE_LENGTH = 400
 
@@ -28,66 +28,68 @@ class Trial(NamedTuple):
     env: Mapping[str, str] = {}
 
 
-class Tried(NamedTuple):
+class TrialResult(NamedTuple):
+    """How a trial ended."""
+
     outcome: Outcome
     gpus: int = 0  # how many torch sees, if the test asked
 
 
-class Bench(NamedTuple):
-    """Where the tests run: the job's interpreter and variables."""
+class TrialRunner(NamedTuple):
+    """Runs trials with the job's interpreter and variables."""
 
     python: str
     env: Mapping[str, str]
     seconds: float
-    is_called_off: Callable[[], bool] = lambda: False  # the team has failed on another node
+    is_cancelled: Callable[[], bool] = lambda: False  # the all-reduce has failed on another node
 
-    def run(self, trials: Sequence[Trial], as_team: bool = False) -> list[Tried]:
-        """In a team, the first failure leaves the others waiting for ever, so they are stopped and count as skipped."""
+    def run(self, trials: Sequence[Trial], together: bool = False) -> list[TrialResult]:
+        """Run the trials side by side. If they work `together`, the first failure stops the rest, as skipped."""
         with ExitStack() as stack:
             try:
                 children = [stack.enter_context(self._child(trial)) for trial in trials]
             except InputError as error:
-                return [Tried(Outcome(trial.test, trial.subject, "error", str(error))) for trial in trials]
-            timed_out = self._watch(children, as_team)
+                return [TrialResult(Outcome(trial.test, trial.subject, "error", str(error))) for trial in trials]
+            timed_out = self._watch(children, together)
             unfinished = [child for child in children if not _is_over(child)]
             if timed_out:
                 _ask_for_stacks(unfinished)
             # One that has answered ends by itself, and only then removes its semaphores and temporary files.
             _wait_for([child for child in children if child.results()], _has_ended)
             return [
-                self._tried(trial, child.wait(0), child in unfinished, timed_out)
+                self._result(trial, child.wait(0), child in unfinished, timed_out)
                 for trial, child in zip(trials, children, strict=True)
             ]
 
     def _child(self, trial: Trial) -> Child:
         return Child([self.python], "smoke", {"test": trial.test, "with": trial.arguments}, {**self.env, **trial.env})
 
-    def _watch(self, children: Sequence[Child], as_team: bool) -> bool:
+    def _watch(self, children: Sequence[Child], together: bool) -> bool:
         """Waits for the children, and says whether the time ran out."""
         deadline = time.monotonic() + self.seconds
         while time.monotonic() < deadline:
             over = [child for child in children if _is_over(child)]
             if len(over) == len(children):
                 return False
-            if as_team and (not all(map(_succeeded, over)) or self.is_called_off()):
+            if together and (not all(map(_succeeded, over)) or self.is_cancelled()):
                 _wait_for(children, _is_over)
                 return False
             time.sleep(POLL_SECONDS)
         return True
 
-    def _tried(self, trial: Trial, ending: Ending, unfinished: bool, timed_out: bool) -> Tried:
+    def _result(self, trial: Trial, ending: Ending, unfinished: bool, timed_out: bool) -> TrialResult:
         about, evidence = (trial.test, trial.subject), _evidence(ending.output)
         if unfinished and timed_out:
-            return Tried(Outcome(*about, "hang", f"no answer in {self.seconds:g} s", evidence))
+            return TrialResult(Outcome(*about, "hang", f"no answer in {self.seconds:g} s", evidence))
         if ending.results:
             result = ending.results[0]
             message, *more = _lines(result.get("message", "")) or [""]
             outcome = Outcome(*about, result["state"], message, (*more[-EVIDENCE_LINES:], *evidence))
-            return Tried(outcome if outcome.is_broken else outcome._replace(evidence=()), result.get("gpus", 0))
+            return TrialResult(outcome if outcome.is_broken else outcome._replace(evidence=()), result.get("gpus", 0))
         if unfinished:
-            return Tried(Outcome(*about, "skipped", "stopped when another rank failed"))
+            return TrialResult(Outcome(*about, "skipped", "stopped when another rank failed"))
         cause = f"killed by {ending.signal}" if ending.signal else f"exit code {ending.code}"
-        return Tried(Outcome(*about, "crash", cause, evidence))
+        return TrialResult(Outcome(*about, "crash", cause, evidence))
 
 
 def _is_over(child: Child) -> bool:
@@ -103,7 +105,7 @@ def _succeeded(child: Child) -> bool:
 
 
 def _wait_for(children: Sequence[Child], is_done: Callable[[Child], bool]) -> None:
-    deadline = time.monotonic() + LAST_WORDS_SECONDS
+    deadline = time.monotonic() + GRACE_SECONDS
     while time.monotonic() < deadline and not all(map(is_done, children)):
         time.sleep(POLL_SECONDS)
 

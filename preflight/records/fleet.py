@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
 from preflight.records.comparison import Comparison
-from preflight.records.live import Team
+from preflight.records.live import LocalRanks
 from preflight.records.machine import Machine
 from preflight.records.report import Verdict
 from preflight.records.result import Result, Status, worst
@@ -20,6 +20,8 @@ def is_fleet_id(pattern: str) -> bool:
 
 
 class Node(NamedTuple):
+    """One node's answer, or the reason why there is none."""
+
     number: int
     host: str | None  # None for one that never arrived, unless Slurm lists it
     state: NodeState
@@ -27,10 +29,11 @@ class Node(NamedTuple):
     job: str = ""
     machine: Machine | None = None
     verdicts: tuple[Verdict, ...] = ()
-    team: Team | None = None  # with `--live`, if it is fit to join an all-reduce
+    local_ranks: LocalRanks | None = None  # with `--live`, if it is fit to join an all-reduce
 
     @property
     def is_lost(self) -> bool:
+        """Whether it never came, or stopped answering."""
         return self.state in ("absent", "silent")
 
 
@@ -43,14 +46,18 @@ class Folded(NamedTuple):
 
     @property
     def nodes(self) -> tuple[str, ...]:
+        """Those that gave this finding."""
         return tuple(dict.fromkeys(name for names in self.wordings.values() for name in names))
 
     @property
     def is_problem(self) -> bool:
+        """Whether it is a warning or a failure."""
         return self.finding.status in ("warn", "fail")
 
 
 class FleetReport(NamedTuple):
+    """The findings of all nodes, and what to do about them."""
+
     job: str
     nodes: Mapping[str, Node]  # by a name that no other has
     findings: tuple[Folded, ...]  # the worst first
@@ -60,16 +67,20 @@ class FleetReport(NamedTuple):
 
     @property
     def status(self) -> Status:
+        """The worst of all findings."""
         return worst(folded.finding.status for folded in self.findings)
 
     def hosts(self, names: Iterable[str]) -> set[str]:
+        """Return the host names of these nodes, where they are known."""
         return {host for name in names if (host := self.nodes[name].host)}
 
     def node_statuses(self) -> dict[str, Status]:
+        """Return each node's worst status."""
         statuses: dict[str, Status] = dict.fromkeys(self.nodes, "skip")
         for folded in reversed(self.findings):
             statuses.update(dict.fromkeys(folded.nodes, folded.finding.status))
         return statuses
 
     def exit_code(self, strict: bool) -> int:
+        """Return 1 for a failure, and with `strict` for a warning too."""
         return int(self.status == "fail" or (strict and self.status == "warn"))

@@ -9,6 +9,8 @@ State = Literal["ok", "skipped", "error", "wrong", "crash", "hang"]
 
 
 class Outcome(NamedTuple):
+    """How one test ended."""
+
     test: str  # imports, gpu, allreduce or loader
     subject: str  # a module's name, a GPU's number, the backend or the workers' start method
     state: State
@@ -17,10 +19,11 @@ class Outcome(NamedTuple):
 
     @property
     def is_broken(self) -> bool:
+        """Whether it ran and did not succeed."""
         return self.state not in ("ok", "skipped")
 
 
-class Team(NamedTuple):
+class LocalRanks(NamedTuple):
     """One node's share of an all-reduce."""
 
     backend: str
@@ -28,6 +31,6 @@ class Team(NamedTuple):
 
 
 def cause_of(outcomes: Iterable[Outcome]) -> Outcome:
-    """The one that explains the others: ranks wait for, or lose their connection to, one that broke first."""
+    """Pick the one that explains the others: ranks wait for, or lose their connection to, one that broke first."""
     order = ("crash", "wrong", "error", "hang", "skipped", "ok")
     return min(outcomes, key=lambda outcome: order.index(outcome.state))

@@ -7,7 +7,7 @@ from io import StringIO
 
 import pytest
 
-from preflight.fleet.crossing import Crossing
+from preflight.fleet.allreduce import AllreduceFindings
 from preflight.fleet.hostlist import expand
 from preflight.fleet.merge import merge
 from preflight.fleet.messages import node_data, node_from
@@ -29,8 +29,8 @@ def node(number, machine=USUAL, **findings):
     return Node(number, f"gpu{number:03}", "checked", "", "8 ranks on GPU", machine, verdicts)
 
 
-def merged(*nodes, crossing=None, ignore=(), strict=False):
-    return merge(nodes, crossing, Selection(ignore=ignore), strict)
+def merged(*nodes, allreduce=None, ignore=(), strict=False):
+    return merge(nodes, allreduce, Selection(ignore=ignore), strict)
 
 
 def shown(report, format="table", **options):
@@ -89,7 +89,7 @@ def test_a_nameless_node_is_reported_by_number_and_never_pasted():
 
 def test_a_node_outside_the_all_reduce_does_not_pass_it():
     nodes = [node(number, live_allreduce=FINE) for number in range(3)]
-    report = merged(*nodes, crossing=Crossing({0: FINE, 1: FINE}))
+    report = merged(*nodes, allreduce=AllreduceFindings({0: FINE, 1: FINE}))
     found = {one.finding.status: one.nodes for one in report.findings if one.id == "live.allreduce"}
     assert found == {"pass": ("gpu000", "gpu001"), "skip": ("gpu002",)}
 

@@ -1,7 +1,7 @@
 import pytest
 
-from preflight.fleet.own_launch import with_our_shape
-from preflight.fleet.rank_info import read_seat
+from preflight.fleet.own_launch import with_fleet_shape
+from preflight.fleet.rank_info import read_rank_info
 from preflight.job.native import read_settings
 from preflight.records.errors import InputError
 from preflight.records.spec import JobSpec
@@ -23,13 +23,13 @@ TORCHRUN = BY_HAND | {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_
     ],
 )
 def test_node_nodes_local_rank_and_processes(environ, place):
-    assert read_seat(environ)[:4] == place
+    assert read_rank_info(environ)[:4] == place
 
 
 def test_srun_alone_gives_every_node_the_same_meeting_place():
     def meeting_place(node, **more):
-        seat = read_seat(srun_variables(node, "") | {"MASTER_ADDR": ""} | more)
-        return seat.address, seat.port
+        rank = read_rank_info(srun_variables(node, "") | {"MASTER_ADDR": ""} | more)
+        return rank.address, rank.port
 
     assert meeting_place(0) == meeting_place(2) != meeting_place(2, SLURM_JOB_ID="78")
     assert meeting_place(0)[0] == "gpu01"
@@ -49,15 +49,15 @@ def test_srun_alone_gives_every_node_the_same_meeting_place():
 )
 def test_bad_variables_are_named(environ, message):
     with pytest.raises(InputError, match=message):
-        read_seat(environ)
+        read_rank_info(environ)
 
 
 def test_a_job_without_a_shape_takes_the_fleets():
     def shape(settings, environ):
-        spec = with_our_shape(JobSpec(read_settings(settings, JOB_FILE), (JOB_FILE,)), read_seat(environ))
+        spec = with_fleet_shape(JobSpec(read_settings(settings, JOB_FILE), (JOB_FILE,)), read_rank_info(environ))
         return spec.value("launch.nnodes"), spec.value("launch.nproc")
 
     assert shape({}, TORCHRUN) == (2, 4)
     assert shape({}, BY_HAND) == (3, None)
     assert shape({"launch.nnodes": 1, "launch.nproc": 8}, TORCHRUN) == (1, 8)
-    assert with_our_shape(JobSpec(), read_seat(TORCHRUN)) == JobSpec()
+    assert with_fleet_shape(JobSpec(), read_rank_info(TORCHRUN)) == JobSpec()

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from preflight.live.agents import smoke as agent
-from preflight.live.smoke import team_for
+from preflight.live.smoke import local_ranks_for
 from preflight.records.live import Outcome
 from tests.support import context_for, run_preflight
 
@@ -208,9 +208,9 @@ def test_a_bad_time_limit_is_bad_input():
     ],
 )
 def test_the_team_is_the_jobs_as_far_as_the_machine_allows(job, machine, team):
-    assert team_for(context_for(job, machine), []) == team
+    assert local_ranks_for(context_for(job, machine), []) == team
 
 
 def test_gpus_that_only_torch_sees_join_the_team():
     ctx = context_for(None, {"gpus": [], "accelerator": "amd", "torch": {"flavour": "rocm", "cuda": None}})
-    assert team_for(ctx, [Outcome("gpu", str(number), "ok", "MI300X") for number in range(4)]) == ("nccl", 4)
+    assert local_ranks_for(ctx, [Outcome("gpu", str(number), "ok", "MI300X") for number in range(4)]) == ("nccl", 4)

@@ -11,6 +11,7 @@ SAME_SIZE = 0.01  # firmware and kernel keep a varying few MiB for themselves; a
 
 
 def compare(machines: Mapping[str, Machine]) -> Comparison:
+    """Find what differs between these machines, those differences first that matter to a job."""
     specs = [(trait, _grouped(trait, machines)) for trait in traits_of(list(machines.values()))]
     known = [difference for trait, difference in specs if trait.matters and difference.groups]
     found = (difference for _, difference in specs if len(difference.groups) + bool(difference.unknown) > 1)

@@ -25,6 +25,8 @@ PLENTY_OF_FILES = 65_536  # how far a limit lies above this changes nothing
 
 
 class Trait(NamedTuple):
+    """One fact that is compared, and how to read it."""
+
     key: str
     label: str
     read: Callable[[Machine], Value]
@@ -32,6 +34,7 @@ class Trait(NamedTuple):
 
 
 def traits_of(machines: Sequence[Machine]) -> list[Trait]:
+    """Return the fixed traits, and one for each variable and extension that any of the machines has."""
     variables = {name for machine in machines for name in machine.env or ()}
     extensions = {one.name for machine in machines for one in machine.extensions or () if one.name and not one.jit}
     return [

@@ -17,10 +17,11 @@ BATCHES = 4
 
 
 class WrongAnswer(Exception):
-    pass
+    """The test ran, and its result was wrong."""
 
 
 def main(argument: dict[str, Any], send: Callable[[dict[str, Any]], None]) -> None:
+    """Run one test and send its result."""
     faulthandler.enable(all_threads=False)
     try:
         result = {"state": "ok", **TESTS[argument["test"]](**argument["with"])}
@@ -32,6 +33,7 @@ def main(argument: dict[str, Any], send: Callable[[dict[str, Any]], None]) -> No
 
 
 def imports(module: str, folders: list[str]) -> dict[str, Any]:
+    """Import a module as the job would."""
     sys.path[:0] = folders  # as for the job's script, which may have its extensions built beside it
     importlib.import_module("torch")  # extensions expect its libraries to be loaded
     version = getattr(importlib.import_module(module), "__version__", "")
@@ -39,6 +41,7 @@ def imports(module: str, folders: list[str]) -> dict[str, Any]:
 
 
 def gpu(number: int) -> dict[str, Any]:
+    """Multiply on one GPU."""
     import torch
 
     torch.cuda.init()  # type: ignore[no-untyped-call]
@@ -50,6 +53,7 @@ def gpu(number: int) -> dict[str, Any]:
 
 
 def multiply(device: str) -> None:
+    """Compare two products on this device with the CPU's."""
     import torch
 
     left, right = torch.randint(-1, 2, (2, SIDE, SIDE), generator=torch.Generator().manual_seed(0)).float()
@@ -63,6 +67,7 @@ def multiply(device: str) -> None:
 def allreduce(
     backend: str, rank: int, local_rank: int, world_size: int, store: dict[str, Any], seconds: float
 ) -> dict[str, Any]:
+    """Join the other ranks, and check a sum over all of them."""
     import torch
     import torch.distributed as dist
 
@@ -86,6 +91,8 @@ def allreduce(
 
 
 class Numbered:
+    """A dataset whose samples hold their own number."""
+
     def __len__(self) -> int:
         return BATCHES
 
@@ -96,6 +103,7 @@ class Numbered:
 
 
 def loader(start_method: str) -> dict[str, Any]:
+    """Check the batches that one DataLoader worker delivers."""
     from torch.utils.data import DataLoader
 
     dataset: Any = Numbered()

@@ -14,34 +14,38 @@ MAX_PAIR_ROUNDS = 3  # enough to find one bad node among three, which is the har
 Reduce = Callable[[Sequence[Sequence[int]]], Mapping[int, Outcome]]
 
 
-class Crossing(NamedTuple):
+class AllreduceFindings(NamedTuple):
+    """What the all-reduce across nodes says of each, and which nodes are to blame."""
+
     findings: Mapping[int, Result]  # by node; one that took no part is missing
     culprits: frozenset[int] = frozenset()
 
 
-def cross(nodes: Sequence[Node], reduce: Reduce) -> Crossing:
-    """It takes two nodes that are fit for it. A node that would use another backend than most is left out."""
-    backends = Counter(node.team.backend for node in nodes if node.team)
+def reduce_across(nodes: Sequence[Node], reduce: Reduce) -> AllreduceFindings:
+    """Test the nodes that are fit for it, if there are two. One with another backend than most is left out."""
+    backends = Counter(node.local_ranks.backend for node in nodes if node.local_ranks)
     backend = max(backends, key=backends.__getitem__, default="")
-    members = [node.number for node in nodes if node.team and node.team.backend == backend]
+    members = [node.number for node in nodes if node.local_ranks and node.local_ranks.backend == backend]
     while True:
         if len(members) < 2:
-            return Crossing({})
+            return AllreduceFindings({})
         outcomes = reduce([members])
         if len(outcomes) == len(members):
             break
         members = sorted(outcomes)  # a death says nothing about the network, so the living try again
     cause = cause_of(outcomes.values())
     if cause.state == "ok":
-        ranks = sum(node.team.ranks for node in nodes if node.team and node.number in outcomes)
-        return Crossing(dict.fromkeys(members, Result.ok(f"{ranks:,} ranks summed across nodes over {backend}")))
+        ranks = sum(node.local_ranks.ranks for node in nodes if node.local_ranks and node.number in outcomes)
+        return AllreduceFindings(
+            dict.fromkeys(members, Result.ok(f"{ranks:,} ranks summed across nodes over {backend}"))
+        )
     good, bad = _test_pairs(members, reduce) if len(members) > 2 else (set(), {})
     if not bad:
-        return Crossing(dict.fromkeys(members, _failure(f"{backend} all-reduce across nodes fails", cause)))
+        return AllreduceFindings(dict.fromkeys(members, _failure(f"{backend} all-reduce across nodes fails", cause)))
     findings = dict.fromkeys(members, Result.skip("not cleared by an all-reduce with another node"))
     findings |= dict.fromkeys(good, Result.ok(f"summed in pairs of nodes over {backend}"))
     findings |= {node: _failure("all-reduce fails with a node that works", why) for node, why in bad.items()}
-    return Crossing(findings, frozenset(bad))
+    return AllreduceFindings(findings, frozenset(bad))
 
 
 def _test_pairs(members: list[int], reduce: Reduce) -> tuple[set[int], dict[int, Outcome]]:
@@ -76,9 +80,9 @@ def _pairs(suspects: list[int], good: list[int], round: int) -> list[tuple[int, 
 
 def _failure(summary: str, cause: Outcome) -> Result:
     variable = "NCCL_SOCKET_IFNAME" if cause.subject == "nccl" else "GLOO_SOCKET_IFNAME"
-    fixes = [
-        Fix(f"set {variable} to an interface that reaches the other nodes, and open the firewall between them"),
-        *([Fix("try without InfiniBand", paste="export NCCL_IB_DISABLE=1")] if cause.subject == "nccl" else []),
-        *([Fix("if the nodes are only slow, raise --timeout")] if cause.state == "hang" else []),
-    ]
+    fixes = [Fix(f"set {variable} to an interface that reaches the other nodes, and open the firewall between them")]
+    if cause.subject == "nccl":
+        fixes.append(Fix("try without InfiniBand", paste="export NCCL_IB_DISABLE=1"))
+    if cause.state == "hang":
+        fixes.append(Fix("if the nodes are only slow, raise --timeout"))
     return Result.fail(summary, fixes, details=[cause.message, *cause.evidence])
