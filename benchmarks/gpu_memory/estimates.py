@@ -1,30 +1,32 @@
-"""Our estimate for a config and job keys, with no files and no machine; and how errors are summed up."""
+"""Our estimate for a config and job keys, with no files; and how errors are summed up."""
 
 import statistics
 
-from preflight.estimate.gpu import estimate_gpu, estimate_step
+from preflight.estimate.gpu import estimate_gpu
+from preflight.estimate.gpu.overhead import CONTEXT, NCCL
 from preflight.job.native import read_settings
 from preflight.job.resolve import resolve
+from preflight.records.gpu import Gpu
 from preflight.records.machine import Machine
 from preflight.records.sizes import Sizes
 from preflight.records.source import Source
 from preflight.records.spec import JobSpec
 from preflight.sizing.model.config import size_config
 
+SOURCE = Source("job file")
 
-def _inputs(config, keys):
+
+def on_gpu(config, keys, card):
+    """Estimate a job on one of the cards in `preflight.records.cards`."""
+    machine = Machine(gpus=(Gpu(memory=card.memory, capability=card.capability),))
     sizes = Sizes(size_config(config, "config.json"))
-    return resolve(
-        JobSpec(read_settings(keys, Source("job file")), sources=(Source("job file"),)), Machine(), sizes
-    ), sizes
+    return estimate_gpu(resolve(JobSpec(read_settings(keys, SOURCE), sources=(SOURCE,)), machine, sizes), sizes, machine)
 
 
-def on_gpu(config, keys):
-    return estimate_gpu(*_inputs(config, keys), Machine())
-
-
-def tensors_alone(config, keys):
-    return estimate_step(*_inputs(config, keys))
+def tensor_bounds(estimate):
+    """Return `low` and `high` without what lies outside torch's allocator."""
+    beside = [term for term in estimate.terms if term.name in (CONTEXT, NCCL)]
+    return estimate.low - sum(term.low for term in beside), estimate.high - sum(term.high for term in beside)
 
 
 def spread(errors):
