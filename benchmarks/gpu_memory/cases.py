@@ -34,6 +34,7 @@ _EXPERTS = {"num_experts_per_tok": 2, "layers": 2} | _GROUPED
 MODELS = {
     "llama": _model("llama", "LlamaForCausalLM", 4096, 32, 14336, 32000, **_GROUPED),
     "llama-3.2": _model("llama", "LlamaForCausalLM", 2048, 32, 8192, 128256, **_GROUPED, **_TIED),
+    "deep llama": _model("llama", "LlamaForCausalLM", 2048, 16, 5504, 4000, layers=24),
     "llama scorer": _model("llama", "LlamaForSequenceClassification", 2048, 32, 8192, 32000, num_labels=1),
     "qwen3": _model("qwen3", "Qwen3ForCausalLM", 2560, 32, 9728, 32000, head_dim=128, **_GROUPED),
     "gemma2": _model("gemma2", "Gemma2ForCausalLM", 2304, 8, 9216, 64000, num_key_value_heads=4),
@@ -55,7 +56,9 @@ OTHER_MODELS = {
     "gpt_neox": _model("gpt_neox", "GPTNeoXForCausalLM", 2560, 32, 10240, 50304),
     "opt": _model("opt", "OPTForCausalLM", 2048, 32, None, 50272, ffn_dim=8192),
     "starcoder2": _model("starcoder2", "Starcoder2ForCausalLM", 3072, 24, 12288, 49152, num_key_value_heads=2),
-    "roberta": _model("roberta", "RobertaForSequenceClassification", 1024, 16, 4096, 50265, max_position_embeddings=2050),
+    "roberta": _model(
+        "roberta", "RobertaForSequenceClassification", 1024, 16, 4096, 50265, max_position_embeddings=2050
+    ),
 }
 
 STEP = {"train.batch_size": 4, "train.seq_len": 1024, "train.precision": "bf16-true", "optimizer.impl": "fused"}
@@ -96,7 +99,9 @@ SETTINGS = {
     "tensor": {"train.tensor_parallel": 4, "train.sequence_parallel": False},
     "sequence": {"train.tensor_parallel": 4, "train.sequence_parallel": True},
     **{f"zero{stage}": _ZERO | {"train.strategy": f"zero{stage}"} for stage in (1, 2, 3)},
-    **{name: {"train.objective": name} for name in ("dpo", "orpo", "kto", "reward", "grpo")},
+    **{name: {"train.objective": name} for name in ("orpo", "reward")},
+    # These of TRL's trainers never hold all logits.
+    **{name: {"train.objective": name, "train.loss": "fused"} for name in ("dpo", "kto", "grpo")},
     "distill": {"train.objective": "distill", "models.teacher": "same"},
 }
 
@@ -113,7 +118,6 @@ _TUNING = {
         *("lora 8-bit autocast", "lora 8-bit unprepared", "lora-everywhere 8-bit autocast large checkpointed"),
         *("ddp small", "ddp mixed accumulated"),
         *(f"{version} {more}" for version in ("fsdp1", "fsdp2") for more in _SHARDED),
-        *(f"{version} lora bf16-adapters large checkpointed" for version in ("fsdp1", "fsdp2")),
         *("fsdp1 unresharded", "fsdp2 unresharded", "fsdp2 hybrid small", "fsdp2 small accumulated synced"),
         *("fsdp1 small cast accumulated", "fsdp2 small cast accumulated"),
         *(f"fsdp2 cast {split} {size}" for split in ("tensor", "sequence") for size in ("large", "large checkpointed")),
@@ -125,8 +129,9 @@ _TUNING = {
         *(f"{objective} autocast checkpointed" for objective in ("dpo", "orpo", "kto", "grpo", "distill")),
         *("dpo checkpointed", "dpo lora autocast", "distill checkpointed"),
     ],
+    "deep llama": [f"{version} lora bf16-adapters large checkpointed" for version in ("fsdp1", "fsdp2")],
     "llama scorer": ["reward autocast"],
-    "gpt_bigcode": ["bf16", "autocast checkpointed"],
+    "gpt_bigcode": ["bf16", "autocast checkpointed", "lora-everywhere 4-bit unprepared autocast large checkpointed"],
     **dict.fromkeys(("qwen3", "gemma2", "gpt2", "bert", "t5", "whisper", "vit", "mixtral"), _USUAL),
 }
 

@@ -20,7 +20,9 @@ def on_gpu(config, keys, card):
     """Estimate a job on one of the cards in `preflight.records.cards`."""
     machine = Machine(gpus=(Gpu(memory=card.memory, capability=card.capability),))
     sizes = Sizes(size_config(config, "config.json"))
-    return estimate_gpu(resolve(JobSpec(read_settings(keys, SOURCE), sources=(SOURCE,)), machine, sizes), sizes, machine)
+    return estimate_gpu(
+        resolve(JobSpec(read_settings(keys, SOURCE), sources=(SOURCE,)), machine, sizes), sizes, machine
+    )
 
 
 def tensor_bounds(estimate):

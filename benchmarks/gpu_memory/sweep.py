@@ -19,7 +19,7 @@ from preflight.records.cards import find_card
 from preflight.records.units import GiB
 
 STORE = Path(__file__).with_name("sweep.json")
-CARD = find_card("B200")  # so that every run has room
+CARD = find_card("H200")  # so that every run has room
 
 
 def measure(cases):
@@ -68,7 +68,9 @@ def report(title, cases):
         outside += not is_inside(estimate, peak)
         low, high = (bound / peak for bound in tensor_bounds(estimate))
         note = "" if is_inside(estimate, peak) else "  OUTSIDE"
-        print(f"{case.name:66}{peak / GiB:6.1f} GiB {errors[-1]:+6.1f}%  {low:.2f} to {high:.2f}  {estimate.phase}{note}")
+        print(
+            f"{case.name:66}{peak / GiB:6.1f} GiB {errors[-1]:+6.1f}%  {low:.2f} to {high:.2f}  {estimate.phase}{note}"
+        )
     if errors:
         print(f"{title}: {spread(errors)}; {outside} outside their range\n")
 

@@ -34,7 +34,8 @@ def build(config, job):
     if method == "qlora":
         quantize(model, job)
     if job.get("train.activation_checkpointing"):
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        # transformers 4, whose Trainer used FSDP1, checkpointed in the reentrant way.
+        model.gradient_checkpointing_enable({"use_reentrant": job.get("train.fsdp_version") == 1})
     if method != "full":
         return add_adapters(model, job)
     if "model.trained_layers" in job:
@@ -137,7 +138,8 @@ def forget_setup():
 
 def peaks_of(config, job):
     os.environ.update(WORLD_SIZE=str(job.get("launch.nproc", 1)), LOCAL_RANK="0" if "launch.nproc" in job else "-1")
-    gc.collect()
+    while gc.collect():  # what one pass frees can leave further cycles unreachable
+        pass
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
     left, kept = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()  # what earlier cases never freed

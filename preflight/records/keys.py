@@ -112,7 +112,9 @@ class Model:
     dtype: str | None = key(
         None, "dtype", "The `dtype` that `from_pretrained` is given", cheapest=everywhere("bfloat16"), opt_in=True
     )
-    device_map: str | None = key(None, "text", "The `device_map` that `from_pretrained` is given")
+    device_map: str | None = key(
+        None, "text", "The `device_map` that `from_pretrained` is given", cheapest={"gpu": "auto"}, opt_in=True
+    )
     factory: str | None = key(
         None,
         "text",

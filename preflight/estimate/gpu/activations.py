@@ -92,7 +92,10 @@ def activations(plan: Plan, model: Architecture) -> Activations:
         kept_term = kept_term._replace(unknown=RECURRENT_KERNELS)
     return Activations(
         kept=[kept_term, term("attention scores", scores), *_towers(plan, batch)],
-        logits=[batch.term("logits", "logits", loss, tokens)],
+        logits=[
+            batch.term("logits", "logits", loss, tokens),
+            *logits.chunk_terms(plan, model, batch.rows.high * tokens),
+        ],
         outputs=[] if job.train.loss == "fused" else [batch.term("logits", "logits", held_logits)],
         one_layer=[term("one layer's activations", Range.largest(stack.whole + stack.scores for stack in stacks))],
         in_flight=[term("activation gradients", Range.largest(stack.in_flight for stack in stacks))],
@@ -188,9 +191,9 @@ def _falls_back(plan: Plan, kernels: Kernels, layers: Layers) -> bool:
 
 
 def _unfreed(plan: Plan, batch: Batch, stacks: list[_Stack], tokens: float) -> list[Term]:
-    """FSDP1 hooks the input of each layer that has frozen weights, and so holds it and its gradient to the end."""
+    """FSDP1 hooks the input of each frozen layer. Reentrant checkpoints then hold it and its gradient to the end."""
     version = plan.job.train.fsdp_version
-    if plan.strategy != "fsdp" or not plan.has_adapters or version == 2:
+    if plan.strategy != "fsdp" or version == 2 or not (plan.has_adapters and plan.job.train.activation_checkpointing):
         return []
     inputs = Range.total(stack.stream * stack.repeats for stack in stacks)
     term = batch.term("layer inputs that FSDP1 holds", "activations", (inputs * 2).uncertain(), tokens)

@@ -7,7 +7,6 @@ from preflight.estimate.gpu import optimizer, weights
 from preflight.estimate.gpu.activations import activations, inference_bytes
 from preflight.estimate.gpu.batch import Batch, micro_batch
 from preflight.estimate.gpu.gradients import gradients
-from preflight.estimate.gpu.logits import evaluation_bytes
 from preflight.estimate.gpu.network import network_inference_bytes
 from preflight.estimate.gpu.plan import EXACT, FP32, GUESSED, HALF, Plan
 from preflight.records.estimate import Gap, Range, Term
@@ -103,7 +102,7 @@ def frozen_weights(companion: Companion) -> Term:
 
 
 def running_terms(companion: Companion) -> list[Term]:
-    """Return what a further model adds while it runs."""
+    """Return what a further model adds while it runs. Its logits are counted with the loss."""
     plan, model = companion.plan, companion.plan.model
     terms = [frozen_weights(companion)] if plan.job.models.offload and companion.role != "critic" else []
     sample = Range()
@@ -115,8 +114,6 @@ def running_terms(companion: Companion) -> list[Term]:
         return [_term(companion, "the critic's activations", size.uncertain())]
     elif model and model.architecture:
         sample = inference_bytes(plan, model.architecture)
-        if companion.role in ("reference", "teacher"):
-            sample += evaluation_bytes(plan, model.architecture) * (plan.job.train.seq_len or 1) / plan.ranks.context
     batch = Batch.of(plan, micro_batch(plan), is_text=False)
     name = f"the {companion.title}'s activations"
     return [*terms, batch.term(name, "activations", sample.uncertain() * companion.presence)]

@@ -8,6 +8,7 @@ from preflight.estimate.gpu.optimizer import PAGED_STATE
 from preflight.estimate.gpu.overhead import SLACK, context_term, cublas_workspace_term, nccl_terms
 from preflight.estimate.gpu.plan import UNSIZED_MODEL, Plan
 from preflight.estimate.gpu.step import Phase, phases_of
+from preflight.estimate.terms import uncertain
 from preflight.records.capacity import gpus_in_use
 from preflight.records.estimate import Estimate, Range, Term
 from preflight.records.job import Job
@@ -24,6 +25,9 @@ SHARDED_SLACK = Range(0, 0.1, 0.25)  # gathering and scattering on side streams 
 ROOMY_RESERVE = 1.09
 SHARDED_ROOMY_RESERVE = 1.25
 
+SPREADING_MAPS = ("auto", "balanced", "balanced_low_0", "sequential")
+UNEVEN_LAYERS = 2.0  # a margin: accelerate balances the weights, and knows nothing of activations
+
 
 def estimate_gpu(job: Job, sizes: Sizes, machine: Machine) -> Estimate | None:
     """Estimate the step, with a dataset that is kept on the GPU, the CUDA context, NCCL and allocator slack."""
@@ -34,6 +38,8 @@ def estimate_gpu(job: Job, sizes: Sizes, machine: Machine) -> Estimate | None:
     if plan:
         card = next((gpu.memory for gpu in gpus_in_use(job, machine)), None)
         phases, gaps = phases_of(plan, sizes, card)
+        if (cards := _cards_of_one_rank(job, machine)) > 1:
+            phases = {name: _spread(phase, cards) for name, phase in phases.items()}
     tensors = [cublas_workspace_term(machine)]
     if holds_dataset:
         tensors += filter(None, [cache_size(job, sizes)])
@@ -54,6 +60,26 @@ def estimate_gpu(job: Job, sizes: Sizes, machine: Machine) -> Estimate | None:
         pageable=pageable,
         parameters=plan.total if plan else None,
     )
+
+
+def _cards_of_one_rank(job: Job, machine: Machine) -> int:
+    """With such a `device_map`, a single process puts the layers on all the GPUs that it sees."""
+    if job.world_size > 1 or job.model.device_map not in SPREADING_MAPS:
+        return 1
+    return len(machine.visible_gpus or ())
+
+
+def _spread(phase: Phase, cards: int) -> Phase:
+    """The layers are dealt out whole, so one card gets more than its share. The logits all stay on one."""
+    share = Range(1, 1, min(UNEVEN_LAYERS, cards)) / cards
+
+    def part(term: Term) -> Term:
+        if term.kind == "logits":
+            return uncertain(term)
+        formula = f"{term.formula} / {cards} GPUs" if term.formula else ""
+        return term.resized(term.size * share)._replace(formula=formula)
+
+    return Phase([*map(part, phase.lasting)], [*map(part, phase.passing)])
 
 
 def _slack(phase: Phase, is_sharded: bool) -> Term:

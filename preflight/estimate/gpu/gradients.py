@@ -22,6 +22,8 @@ def gradients(plan: Plan) -> list[Term]:
     each = Range.exact(model_bytes(plan))
     if sums_in_fp32(plan):
         each = Range(HALF, FP32, FP32)
+    elif plan.strategy == "zero1" and job.train.precision == "bf16-mixed":  # DeepSpeed can be told to do the same
+        each = Range(HALF, HALF, FP32)
     return [
         plan.term("gradients", "gradients", plan.trained, each, plan.local_share if is_whole else plan.sharded_share)
     ]
@@ -29,8 +31,7 @@ def gradients(plan: Plan) -> list[Term]:
 
 def sums_in_fp32(plan: Plan) -> bool:
     """Say whether 16-bit gradients are added to a lasting fp32 buffer, as Megatron and nanotron do in bf16."""
-    is_whole = plan.strategy in ("ddp", "zero1")
-    return plan.has_own_master and is_whole and plan.job.train.precision == "bf16-mixed"
+    return plan.is_like_megatron and plan.job.train.precision == "bf16-mixed"
 
 
 def held_gradients(plan: Plan) -> list[Term]:
@@ -73,7 +74,7 @@ def buckets(plan: Plan) -> list[Term]:
     """Return where gradients are copied to be reduced."""
     if plan.strategy == "fsdp":
         return []
-    if plan.is_zero and not plan.splits_model:
+    if plan.is_zero and not plan.is_like_megatron:
         return [_zero_buckets(plan)]
     if plan.ranks.data * plan.ranks.context == 1:
         return []
@@ -109,12 +110,14 @@ def gradient_temporaries(plan: Plan) -> list[Term]:
     """Return what the end of the backward pass adds, when the embedding's gradient arrives."""
     if plan.has_adapters:
         return []
+    is_tied = plan.architecture and plan.architecture.tied and plan.architecture.logits
     if gathered_weights(plan):  # whole, until they are reduced and scattered
-        count = min(plan.outside_layers / plan.ranks.tensor + plan.largest_layer, plan.trained)
+        ends = 2 * plan.embedding if is_tied else plan.outside_layers
+        count = min(ends / plan.ranks.tensor + plan.largest_layer, 2 * plan.trained)
         each = Range.around(plan.base_bytes, low=0, high=COLLECTIVE_HIGH)
         return [plan.term("unsharded gradients", "gradients", count, each)]
     # A gradient is computed whole before it is added to an earlier one: the tied head's, or the last batch's.
-    copies = 2 if plan.architecture and plan.architecture.tied and plan.architecture.logits else 0
+    copies = 2 if is_tied else 0
     if plan.job.train.grad_accum > 1 or not gradients(plan):
         copies += 1
     each = Range.around(copies * model_bytes(plan), low=0)

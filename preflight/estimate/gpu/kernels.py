@@ -28,6 +28,7 @@ class Kernels(NamedTuple):
     fused_norms: bool
     fused: bool  # all pointwise operators are fused, and recomputed in the backward pass
     trains_base: bool
+    keeps_inputs: bool  # frozen layers keep their input too, as those of LLM.int8 do
     adapted: frozenset[Linear]
     adapter_input: int  # what an adapter's first product reads
     adapter_copies: bool  # each adapter converts its input, or drops part of it, for itself
@@ -76,6 +77,8 @@ def _usual(plan: Plan, model: Architecture, trains_base: bool) -> Kernels:
     converts = plan.adapter_bytes != stream and not (train.autocast and plan.quant_bits)
     # Trainers that cast the weights themselves also keep their norms in 16 bits.
     widens = train.autocast and job.uses_cuda and (stream == FP32 or not plan.is_mixed or plan.has_adapters)
+    if widens and plan.quant_bits and model.norm == "layer":  # bitsandbytes returns the norm's fp32 to the stream
+        stream = FP32
     return Kernels(
         model=model,
         stream=stream,
@@ -89,6 +92,7 @@ def _usual(plan: Plan, model: Architecture, trains_base: bool) -> Kernels:
         fused_norms=train.compile or train.loss == "fused",  # the libraries that fuse the loss also fuse the norms
         fused=train.compile,
         trains_base=trains_base,
+        keeps_inputs=plan.quant_bits == 8,
         adapted=adapted(job, model),
         adapter_input=product if train.autocast else plan.adapter_bytes,
         adapter_copies=converts or job.model.lora_dropout > 0,

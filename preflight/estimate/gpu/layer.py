@@ -47,12 +47,14 @@ def _linear_inputs(layers: Layers, kernels: Kernels) -> float:
     own, shared = 0.0, {}
     read = kernels.product if kernels.trains_base else kernels.adapter_input
     for linear in layers.linears:
-        if not kernels.trains_base and linear not in kernels.adapted:
-            continue
         is_normed = linear.role in _NORMED_INPUT
         source = _NORMED_INPUT.get(linear.role, linear.role)
         given = kernels.normed if is_normed else kernels.output
         values = linear.inputs * linear.uses / (kernels.input_ranks if is_normed else kernels.tensor_ranks)
+        if kernels.keeps_inputs and source != "o":
+            shared[source, linear.copies] = values * given
+        if not kernels.trains_base and linear not in kernels.adapted:
+            continue
         if not kernels.trains_base and kernels.adapter_copies:
             own += values * (read + kernels.adapter_mask)
         elif given != read and not kernels.fused:
@@ -121,6 +123,8 @@ def gradients_in_flight(layers: Layers, kernels: Kernels, keys: float) -> float:
         value -= kernels.output
     if kernels.adapter_input > kernels.output and any(linear.role == "down" for linear in kernels.adapted):
         value += kernels.adapter_input
+    if kernels.keeps_inputs:  # LLM.int8 multiplies into int32, and scales that in fp32
+        value += 2 * FP32
     inside: float = _widest(layers) * value
     if kernels.eager:
         softmax = _softmax_bytes(kernels)

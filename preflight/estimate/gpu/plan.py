@@ -198,7 +198,13 @@ class Plan:
     @property
     def has_own_master(self) -> bool:
         """Whether the optimizer keeps the fp32 weights apart from the model's, as DeepSpeed and Megatron do."""
-        return self.is_zero or (self.splits_model and self.strategy == "ddp")
+        return self.is_zero or self.is_like_megatron
+
+    @property
+    def is_like_megatron(self) -> bool:
+        """Whether each rank keeps its part of the weights and gradients whole, as Megatron and nanotron do."""
+        is_megatron = "megatron" in (self.job.train.framework or "")
+        return self.strategy in ("ddp", "zero1") and (self.splits_model or is_megatron)
 
     @cached_property
     def compute_bytes(self) -> int:
@@ -210,7 +216,7 @@ class Plan:
         """Of a base weight as the forward pass finds it. FSDP and DeepSpeed cast; autocast leaves fp32 in place."""
         if self.job.train.precision == "fp32":
             return FP32
-        if not self.is_mixed or self.strategy != "ddp" or self.splits_model:
+        if not self.is_mixed or self.strategy != "ddp" or self.is_like_megatron:
             return HALF
         return HALF if self.has_adapters and self.job.model.dtype != "float32" else FP32
 
