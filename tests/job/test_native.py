@@ -103,3 +103,23 @@ JUNK = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_siz
 def test_any_value_is_read_or_refused(key, written):
     with suppress(InputError):
         assert set(read_settings({key: written}, JOB_FILE)) <= {key}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "launch:\n  nproc:8\ndataset: {cache: ram}",
+        "launch: {nproc:8}",
+        "launch.nproc:8",
+        "lr: 1\npreflight:\n  launch.nproc:8",
+    ],
+)
+def test_a_key_without_its_space_is_refused_by_name(text):
+    with pytest.raises(InputError, match=r"job\.yaml: launch\.nproc: `nproc:8` needs a space; write `nproc: 8`"):
+        read_config("job.yaml", text=text)
+
+
+def test_memory_without_a_unit_is_refused_where_it_cannot_be_bytes():
+    with pytest.raises(InputError, match=r"resources\.memory is 64000; write .* 64000MiB"):
+        read_assignment("resources.memory=64000")
+    assert read_assignment("resources.memory=68719476736")["resources.memory"].value == 2**36

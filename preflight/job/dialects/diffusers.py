@@ -26,7 +26,7 @@ _BY_SCRIPT = {
     "textual_inversion|custom_diffusion": unmodelled.PARTLY_FROZEN,
     "distill": Unmodelled("the frozen teacher and target networks", 1.0, 2.0),
 }
-_CLASS_IMAGES = Unmodelled("prior preservation, which adds a class image to each sample", 1.0, 2.0, ("activations",))
+_CLASS_IMAGES = Unmodelled("prior preservation, which adds a class image to each sample", 2.0, 2.0, ("activations",))
 
 
 def read(reader: ConfigReader) -> None:

@@ -27,7 +27,7 @@ _MODELS = {
     "sdxl_": "stabilityai/stable-diffusion-xl-base-1.0",
     "(train_|fine_tune)": "stable-diffusion-v1-5/stable-diffusion-v1-5",
 }
-_FP8_BASE = Unmodelled("frozen weights in fp8, which are counted as 16-bit", 0.5, 1.0, ("weights",))
+_FP8_BASE = Unmodelled("frozen weights in fp8", 0.5, 0.6, ("weights",))
 
 
 def read(reader: ConfigReader) -> None:

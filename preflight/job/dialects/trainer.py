@@ -73,6 +73,8 @@ def read_run(reader: ConfigReader, epochs: str) -> None:
     reader.spell_as("train.keep_checkpoints", "save_total_limit")
     each_batch = "accelerator_config.gradient_accumulation_kwargs.sync_each_batch"
     reader.state_if_on("train.sync_each_batch", True, each_batch)
+    in_section = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}  # one value, as a flag takes it as JSON
+    reader.spell_as("train.sync_each_batch", "accelerator_config", {True: in_section})
     is_packed = re.search(r"aqlm|hqq|[23]bit", (reader.value("model.path") or "").lower()) or reader.switch("gptq")
     reader.leave_out(unmodelled.PACKED_BASE, is_packed)
     reader.cannot_change("model.load", "loader.start_method")

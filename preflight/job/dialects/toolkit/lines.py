@@ -25,7 +25,7 @@ def lines(tree: Tree, changes: Mapping[str, Any]) -> str:
         if value is None or syntax in COMMAND_SYNTAXES:
             words.append(_word(".".join(parts), value, syntax, is_new=entry is None))
         elif any(part.isdigit() for part in parts):  # a mapping could not stand for one item of a list
-            words.append(f"# set {'.'.join(parts)} to {_bare(value)}")
+            words.append(f"# set {'.'.join(parts)} to {_bare(value)} in {entry.file if entry else tree.file}")
         else:
             _insert(nested, parts, value)
     in_file = _WRITERS[tree.syntax](nested) if nested else []
