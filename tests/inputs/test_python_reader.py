@@ -20,6 +20,7 @@ from preflight.records.errors import InputError
 def test_values_are_those_that_python_gives(text):
     names = {}
     exec(text, {}, names)
+    names.pop("__annotations__", None)
     assert read_python(text) == names
 
 

@@ -130,6 +130,9 @@ def assume_unless_configured(reader: ConfigReader, values: Mapping[str, Any]) ->
         launcher = job.launch.launcher
         if launcher is not None and (launcher != "accelerate" or is_local):
             return {}
-        return {key: own._replace(origin="guessed") for key, own in assumed.items() if job.settings[key] == own}
+        unsettled = {key: own for key, own in assumed.items() if job.settings[key] == own}
+        if job.origin("train.autocast") == "stated":  # by accelerate's `mixed_precision`
+            unsettled.pop("train.precision", None)
+        return {key: own._replace(origin="guessed") for key, own in unsettled.items()}
 
     reader.rules.append(doubt)

@@ -6,7 +6,10 @@ import re
 from preflight.job.dialects import accelerate, guessing
 from preflight.job.dialects.toolkit import optimizers, unmodelled, words
 from preflight.job.dialects.toolkit.reader import ConfigReader, Table
-from preflight.records.spec import Unmodelled
+from preflight.records.job import Job
+from preflight.records.machine import Machine
+from preflight.records.source import Source
+from preflight.records.spec import Setting, Unmodelled
 
 _KEYS: Table = {
     "model.path": ("pretrained_model_name_or_path", None),
@@ -84,4 +87,13 @@ def read_precision(reader: ConfigReader) -> None:
     reader.read_choice("train.precision", "mixed_precision", choices)
     accelerate.assume_unless_configured(reader, {"train.precision": "fp32"})
     if reader.value("model.method") == "lora":
-        reader.rules.append(words.cast_frozen_weights)
+        reader.rules.append(_cast_frozen_weights)
+
+
+def _cast_frozen_weights(job: Job, machine: Machine) -> dict[str, Setting]:
+    """Where accelerate's own option turns autocast on, the precision is not settled yet, but fp16 has its scaler."""
+    if not job.train.autocast:
+        return {}
+    is_fp16 = job.train.precision == "fp16-mixed" or job.train.grad_scaler
+    source = Source("default", "follows the precision")
+    return {"model.dtype": Setting("float16" if is_fp16 else "bfloat16", "framework", source)}

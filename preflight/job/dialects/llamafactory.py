@@ -25,7 +25,7 @@ _FROZEN = {
     "projector": ("freeze_multi_modal_projector", True),
     "language": ("freeze_language_model", False),
 }
-_ONE_LAYER_AT_A_TIME = Unmodelled("BAdam, which trains one layer at a time", 0.0, 0.5, ("gradients", "optimizer"))
+_ONE_LAYER_AT_A_TIME = Unmodelled("BAdam, which trains one layer at a time", 0.0, 0.25, ("gradients", "optimizer"))
 _PACKAGES = {"use_unsloth": "unsloth", "use_galore": "galore_torch", "use_apollo": "apollo_torch", "use_badam": "badam"}
 
 

@@ -1,6 +1,7 @@
 """The flags of Megatron-LM's `pretrain_*.py`, which its many forks keep."""
 
 import os
+import re
 
 from preflight.job.dialects import deepspeed
 from preflight.job.dialects.toolkit import dimensions, objectives, optimizers, parallelism, unmodelled
@@ -14,16 +15,21 @@ _KEYS: Table = {
     "loader.num_workers": ("num-workers", 2),
 }
 _FIXED = {"model.method": "full", "model.load": "direct", "train.padded": True, "dataset.cache": "none"}
+_OTHER_LAYERS = ("hybrid_override_pattern", "hybrid_layer_pattern", "multi_latent_attention", "moe_layer_freq")
 _FROZEN = {"vision": ("freeze-ViT", False), "language": ("freeze-LM", False)}
 _SMALLER_STATE = Unmodelled("optimizer state of less than 32 bits", 1 / 3, 1.0, ("optimizer",))
 
 
 def read(reader: ConfigReader) -> None:
     """Read Megatron's flags, in which the model's dimensions stand too."""
-    reader.read_table(_KEYS)
     script = os.path.basename(reader.tree.call.program)
+    if re.search("generat|inference|server|convert|export", script) or reader.switch("skip_train"):
+        reader.does_not_train("inference")
+        return
+    reader.read_table(_KEYS)
     family = next((name for name in ("bert", "t5") if f"_{name}" in script), None)
-    dimensions.read_dimensions(reader, {"model_type": family} if family else {})
+    is_plain = not reader.tree.has(*_OTHER_LAYERS) and not any("lora" in name for name in reader.tree.entries)
+    dimensions.read_dimensions(reader, {"model_type": family} if family else {}, "stated" if is_plain else "guessed")
     objectives.read_frozen(reader, _FROZEN)
     reader.leave_out(unmodelled.SEPARATE_TOWER, reader.tree.has("img-h", "vision-model-type"))
     read_step(reader, "-")

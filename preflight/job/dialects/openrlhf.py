@@ -23,8 +23,8 @@ _LORA: Table = {
 _RAY: Table = {
     "launch.nproc": ("actor.num_gpus_per_node actor_num_gpus_per_node", 8),
     "launch.nnodes": ("actor.num_nodes actor_num_nodes", 1),
-    "generation.group_size": ("rollout.n_samples_per_prompt n_samples_per_prompt", 1),
 }
+_ROLLOUT: Table = {"generation.group_size": ("rollout.n_samples_per_prompt n_samples_per_prompt", 1)}
 _COLOCATED: Table = {
     "generation.memory_fraction": ("vllm.gpu_memory_utilization vllm_gpu_memory_utilization", 0.95),
     "generation.sleeps": ("vllm.enable_sleep vllm_enable_sleep", False),
@@ -69,7 +69,8 @@ def read(reader: ConfigReader) -> None:
     reader.read("models.teacher", "teacher.model_name_or_path", "teacher_model")
     reader.state_if_on("models.offload", True, "ref.offload", "ref_offload", "ref_reward_offload", "teacher_offload")
     if uses_ray:
-        reader.read_table(table(_RAY))
+        parallelism.read_ray_cluster(reader, table(_RAY))
+        reader.read_table(table(_ROLLOUT))
         _read_ray(reader, table(_COLOCATED))
     reader.assume_all(_FIXED)
     reader.cannot_change(*_FIXED, "train.precision", "train.loss", "model.load")
@@ -88,7 +89,6 @@ def _read_deepspeed(reader: ConfigReader, stage: str, offload: str) -> None:
 
 def _read_ray(reader: ConfigReader, colocated: Table) -> None:
     """The job is the actor's. Other models count only where they share its GPUs."""
-    reader.assume("launch.device", "cuda")
     reader.require("vllm", "vllm.num_engines")
     if not reader.tree.first("data.max_len", "max_len") and reader.tree.has("pretrain"):
         prompt = reader.count("prompt_max_len") or PROMPT_LENGTH

@@ -5,7 +5,7 @@ from preflight.job.dialects.toolkit import objectives, parallelism, unmodelled, 
 from preflight.job.dialects.toolkit.reader import Changes, ConfigReader, Table
 from preflight.records.job import Job
 from preflight.records.machine import Machine
-from preflight.records.spec import Setting
+from preflight.records.spec import Setting, Unmodelled
 
 SAMPLES_PER_STEP = 16  # accumulation makes up this many, unless it is given
 COMPLETION_LENGTH = 512
@@ -20,6 +20,7 @@ _LORA: Table = {
     "model.saved_modules": ("modules_to_save", None),
 }
 _FROZEN = {"vision": ("freeze_vit", True), "projector": ("freeze_aligner", True), "language": ("freeze_llm", False)}
+_SHARDED_TEACHER = Unmodelled("a teacher that DeepSpeed shards by a config of its own", 0.1, 1.0, ("weights",))
 _TUNER = ("tuner_type", "train_type", "sft_type")  # its name in releases 4, 3 and 2
 _PRESETS = {  # what `--deepspeed` takes in place of a file
     "zero0": ("ddp", "none"),
@@ -88,6 +89,7 @@ def read_objective(reader: ConfigReader, uses_vllm: bool) -> None:
     reader.read("models.teacher", "teacher_model")
     reader.read("models.reward", "reward_model", convert=lambda named: named[0] if isinstance(named, list) else named)
     reader.state_if_on("models.offload", True, "offload_teacher_model")
+    reader.leave_out(_SHARDED_TEACHER, reader.tree.first("teacher_deepspeed"))
     objective = reader.value("train.objective")
     if objective == "ppo":
         reader.read("models.critic", "reward_model")

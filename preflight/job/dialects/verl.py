@@ -48,7 +48,7 @@ def read(reader: ConfigReader) -> None:
 
 
 def _read_reinforcement(reader: ConfigReader) -> None:
-    reader.read_table(_CLUSTER)
+    parallelism.read_ray_cluster(reader, _CLUSTER)
     reader.assume("loader.num_workers", 0, "one loader in Ray's driver serves all ranks")
     actor = reader.section("actor_rollout_ref.actor")
     _read_model(reader.section("actor_rollout_ref.model"))

@@ -53,6 +53,8 @@ KOHYA = "python flux_train_network.py --pretrained_model_name_or_path f.safetens
             f"{VERL} actor_rollout_ref.actor.use_dynamic_bsz=True actor_rollout_ref.actor.ppo_max_token_len_per_gpu=99",
             {"train.batch_size": 1, "train.seq_len": 99},
         ),
+        (f"srun --nodes 1 --ntasks 1 {VERL} trainer.nnodes=2", {"launch.nproc": 8, "launch.nnodes": 2}),
+        ("python text_generation.py --num-attention-heads 8 --seq-length 99", {"train.seq_len": None}),
         (f"{VERL} actor_rollout_ref.actor.ppo_micro_batch_size=16", {"train.batch_size": 2}),
         (f"{VERL} actor_rollout_ref.actor.fsdp_config.optimizer_offload=True", {"train.offload": "none"}),
         (
@@ -164,9 +166,9 @@ def test_the_trainer_that_a_script_builds_names_the_dialect_and_the_objective():
 
 
 def test_a_config_is_laid_over_the_projects_file_of_defaults():
-    write("configs/default.yaml", "train: {batch_size: 1, num_workers: 7}")
-    write("configs/runs/big.yaml", "train: {batch_size: 4}")
-    write("configs/runs/other.yaml", "train: {batch_size: 4, lr: 1}")
+    write("configs/default.yaml", "fit: {batch_size: 1, num_workers: 7}")
+    write("configs/runs/big.yaml", "fit: {batch_size: 4}")
+    write("configs/runs/other.yaml", "fit: {batch_size: 4, lr: 1}")
     check(invoked(configs=("configs/runs/big.yaml",)).job, {"train.batch_size": 4, "loader.num_workers": 7})
     assert invoked(configs=("configs/runs/other.yaml",)).job.loader.num_workers == 0
 

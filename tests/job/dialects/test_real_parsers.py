@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from preflight.fixes.remedies import gpu_remedies, host_remedies
+from preflight.fixes.remedies import REMEDIES
 from tests.job.dialects.support import fix, launched
 
 pytestmark = pytest.mark.cuda_torch
@@ -14,7 +14,7 @@ V100 = {"gpus": [{"name": "V100", "memory": "32GiB", "capability": "7.0", "count
 
 
 def offered(ctx):
-    ladders = [*gpu_remedies(ctx.job, ctx.machine), *host_remedies(ctx.job, ctx.machine)]
+    ladders = [*REMEDIES["gpu"](ctx.job, ctx.machine), *REMEDIES["host"](ctx.job, ctx.machine)]
     changes = [remedy.changes for ladder in ladders for remedy in ladder[:2]]
     changes += [{"train.precision": precision} for precision in ("fp16-mixed", "bf16-mixed")]
     return [lines for one in changes if (lines := fix(ctx, one))]

@@ -1,6 +1,6 @@
 """Degrees of parallelism, and batches that the ranks share."""
 
-from preflight.job.dialects.toolkit.reader import Changes, ConfigReader
+from preflight.job.dialects.toolkit.reader import Changes, ConfigReader, Table
 from preflight.records.job import Job
 
 
@@ -37,3 +37,12 @@ def read_shared_batch(reader: ConfigReader, names: str, default: int | None = No
         return {} if after == samples else {name: after}
 
     reader.spell("train.grad_accum", changes)
+
+
+def read_ray_cluster(reader: ConfigReader, table: Table) -> None:
+    """Read the ranks that Ray starts. They hold whatever starts the driver, such as `srun` with its one task."""
+    reader.read_table(table)
+    ranks = {key: reader.settings[key] for key in table if isinstance(reader.value(key), int)}
+    stated = {key: setting._replace(origin="stated") for key, setting in ranks.items() if setting.origin == "framework"}
+    reader.rules.append(lambda job, machine: ranks | stated if job.launch.launcher == "srun" else {})
+    reader.assume("launch.device", "cuda")

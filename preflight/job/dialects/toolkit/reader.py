@@ -155,6 +155,8 @@ class ConfigReader(JobBuilder):
         last = posixpath.basename(str(entry.value).rstrip("/"))
         if key.startswith(("model.path", "models.")) and last != entry.value and not is_unresolved(last):
             self.state(key, last, name, "guessed")
+        elif key == "launch.nproc":
+            self.state(key, "auto", name, "guessed")
         elif KEYS[key].opt_in and KEYS[key].default is not None:
             self.state(key, KEYS[key].default, name, "guessed")
 

@@ -8,9 +8,8 @@ from typing import Any
 from preflight.inputs import scalars
 from preflight.job.dialects.toolkit.reader import ConfigReader
 from preflight.job.values import parse_value
-from preflight.records.job import Job
 from preflight.records.machine import Machine
-from preflight.records.spec import Origin, Setting
+from preflight.records.spec import Origin
 
 _TYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16", "half": "fp16", "16": "fp16"}
 _TYPES |= {"fp32": "fp32", "float32": "fp32", "float": "fp32", "32": "fp32", "tf32": "fp32", "full": "fp32"}
@@ -53,12 +52,6 @@ def read_dtype(reader: ConfigReader, name: str) -> None:
     """Read the type that weights are loaded in."""
     reader.quietly().read("model.dtype", name, convert=lambda written: DTYPES[number_type(written)])
     reader.spell_as("model.dtype", name)
-
-
-def cast_frozen_weights(job: Job, machine: Machine) -> dict[str, Setting]:
-    """Hold the base model in the type that the job computes in."""
-    computed = job.settings["train.precision"]
-    return {"model.dtype": computed._replace(value=DTYPES[computed.value[:4]])}
 
 
 def precision(written: Any) -> str:
