@@ -135,7 +135,7 @@ CONVENTIONS = (
         "enable_gradient_checkpointing enable_activation_checkpointing checkpoint_activations grad_checkpoint "
         "grad_ckpt use_checkpoint",
     ),
-    Convention("train.strategy", "strategy distributed_strategy parallel_strategy", _strategy),
+    Convention("train.strategy", "strategy distributed_strategy parallel_strategy deepspeed", _strategy),
     Convention("train.strategy", "zero_stage zero_optimization.stage", lambda written: _strategy(f"zero{written}")),
     Convention("train.tensor_parallel", "tensor_parallel_size tensor_model_parallel_size tp_size", _degree),
     Convention("train.pipeline_parallel", "pipeline_parallel_size pipeline_model_parallel_size pp_size", _degree),
@@ -177,7 +177,7 @@ CONVENTIONS = (
     Convention("model.method", "qlora use_qlora load_in_4bit use_4bit", _when_on("qlora")),
     Convention("model.method", ".bits quantization_bit", lambda bits: "qlora" if scalars.integer(bits) == 4 else None),
     Convention("model.method", "lora use_lora lora_enable lora.enabled lora.enable use_peft", _when_on("lora", "full")),
-    Convention("model.method", "finetuning_type peft_method peft_type"),
+    Convention("model.method", "finetuning_type peft_method peft_type peft.type network.type adapter.type"),
     Convention(
         "model.method", "lora_rank lora_r lora.r lora.rank", lambda rank: "lora" if scalars.integer(rank) else None
     ),

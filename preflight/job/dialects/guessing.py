@@ -17,7 +17,7 @@ LAYER_WEIGHTS = 12  # × width², in a transformer layer of the usual proportion
 # A key, or a section above it, with one of these words is about something other than the training step.
 _DECOYS = (
     "val vals valid validation validate dev eval evals evaluation evaluate evaluator test tests testing predict "
-    "prediction infer inference generate generation sampling decode decoding rollout vllm serve serving export "
+    "prediction infer inference generate generation sample sampling decode decoding rollout vllm serve serving export "
     "metric metrics log logger loggers logging wandb mlflow tensorboard callback callbacks profiler hydra sweep "
     "teacher ref reference reward critic ema scheduler preprocess preprocessing vis visualization"
 )
@@ -110,6 +110,8 @@ def _is_class_name(written: Any) -> bool:
 def _follow(reader: ConfigReader, key: str, places: Places) -> None:
     """Try the names of all the key's conventions: in the layer that wins first, and there in the table's order."""
     candidates = [(name, convention) for convention in _BY_KEY[key] for name in _matches(places, convention.names)]
+    if key == "model.path":
+        candidates = [candidate for candidate in candidates if "tokenizer" not in candidate[0]]
     for name, convention in sorted(candidates, key=lambda candidate: _precedence(reader.tree, candidate[0])):
         attempt = reader if convention.is_telling else reader.quietly()
         attempt.read(key, name, convert=convention.convert, origin="guessed")

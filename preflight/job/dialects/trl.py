@@ -6,11 +6,16 @@ from preflight.job.dialects import guessing, trainer
 from preflight.job.dialects.recognise import imports
 from preflight.job.dialects.toolkit import objectives, unmodelled, words
 from preflight.job.dialects.toolkit.reader import Changes, ConfigReader, Table
-from preflight.records.spec import Origin
+from preflight.records.job import Job
+from preflight.records.machine import Machine
+from preflight.records.source import Source
+from preflight.records.spec import Origin, Setting
+from preflight.records.versions import release
 
 MAX_LENGTH = 1024
 PROMPT_LENGTH = 512  # what older releases cut a prompt to; newer ones leave it to the data
 COMPLETION_LENGTH = 512
+FIRST_CHUNKED_RELEASE = (1, 7)
 
 _LORA: Table = {
     "model.lora_rank": ("lora_r", 16),
@@ -57,6 +62,8 @@ def read(reader: ConfigReader) -> None:
     _read_length(reader, trl_origin)
     _read_precision(reader, is_trl, trl_origin)
     _read_step(reader)
+    if is_trl:
+        reader.rules.append(_chunked_in_new_releases)
     if not tree.first("dataloader_num_workers"):
         del reader.settings["loader.num_workers"]  # the script may pass on a key of its own
     guessing.guess(reader, _SCRIPT_KEYS)
@@ -213,3 +220,11 @@ def _read_step(reader: ConfigReader) -> None:
         reader.state("train.loss", "chunked", "loss_type")
     trainer.read_liger(reader, "use_liger_kernel", "use_liger")
     reader.state_if_on("train.activation_offload", True, "activation_offloading")
+
+
+def _chunked_in_new_releases(job: Job, machine: Machine) -> dict[str, Setting]:
+    """How much of the logits it keeps differs between releases, so this stays uncertain."""
+    version = machine.package_version("trl")
+    if job.train.objective != "supervised" or release(version) < FIRST_CHUNKED_RELEASE:
+        return {}
+    return {"train.loss": Setting("chunked", "default", Source("default", f"the default of TRL {version}"))}

@@ -36,6 +36,7 @@ def job_from(text, **options):
             "model: {n_layer: 2, n_embd: 100, n_head: 4, vocab_size: 1000, lr: 1}",
             {"model.config": {"n_layer": 2, "n_embd": 100, "n_head": 4, "vocab_size": 1000}},
         ),
+        ("tokenizer: {model_name: a/b}\nnetwork: {type: lora}", {"model.path": None, "model.method": "lora"}),
         ("stages: [{name: warm, data: {batch_size: 4}}]", {"train.batch_size": 4}),
         ("n: 2\nloader: {size: 3}\nbatch_size: !ref <n> * <loader[size]>", {"train.batch_size": 6}),
         ("root: /data\nname: birds\ndata_dir: !ref <root>/<name>\nlr: 1", {"dataset.path": "/data/birds"}),

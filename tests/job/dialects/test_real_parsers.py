@@ -16,6 +16,7 @@ V100 = {"gpus": [{"name": "V100", "memory": "32GiB", "capability": "7.0", "count
 def offered(ctx):
     ladders = [*REMEDIES["gpu"](ctx.job, ctx.machine), *REMEDIES["host"](ctx.job, ctx.machine)]
     changes = [remedy.changes for ladder in ladders for remedy in ladder[:2]]
+    changes = [one for one in changes if "launch.nproc" not in one]  # those go to accelerate
     changes += [{"train.precision": precision} for precision in ("fp16-mixed", "bf16-mixed")]
     return [lines for one in changes if (lines := fix(ctx, one))]
 
@@ -33,7 +34,7 @@ def pasted(flags, lines):
 @pytest.mark.parametrize(
     ("command", "flags"),
     [
-        ("sft", "--bf16 --gradient_checkpointing false --attn_implementation eager --dataloader_num_workers 4"),
+        ("sft", "--bf16 true --gradient_checkpointing false --attn_implementation eager --dataloader_num_workers 4"),
         ("dpo", "--fp16 true --use_peft --load_in_8bit --optim adamw_torch"),
         ("grpo", "--dtype bfloat16 --bf16 true --max_completion_length 2048 --use_vllm --vllm_mode colocate"),
     ],
