@@ -12,6 +12,7 @@ from preflight.records.cards import find_card
 from preflight.records.errors import InputError
 from preflight.records.machine import Machine
 from preflight.records.measurement import Measurement
+from preflight.records.needs import normalized
 from preflight.records.request import Request
 from preflight.records.spec import JobSpec
 from preflight.remembered.entry import SOURCE, Entry, digest, files_of, script_of, stamp, variables_of
@@ -89,7 +90,7 @@ def _changes_to_job(entry: Entry, request: Request, spec: JobSpec) -> Iterator[s
 def _changes_to_machine(seen: Measurement, machine: Machine) -> Iterator[str]:
     installed = {"torch": machine.torch.version, **(machine.packages or {})}
     for name, then in seen.libraries.items():
-        now = installed.get(name.lower().replace("_", "-").replace(".", "-"))
+        now = installed.get(normalized(name))
         if now and _differs(then, now):
             yield f"{name} ({then} to {now})"
     cards = [gpu.name for gpu in machine.visible_gpus or () if gpu.name]
@@ -119,11 +120,12 @@ def _kind(name: str) -> str:
 def _with_guesses(spec: JobSpec, request: Request, machine: Machine) -> JobSpec:
     """Nobody asked for this measurement, so what it saw may fail the job only where it must hold again."""
     assert spec.measurement
-    doubtful = set(spec.settings) if spec.measurement.changes else set()
-    if not request.command:  # this launch may have other ranks
-        doubtful |= {"launch.nproc", "launch.nnodes"}
-    if machine.visible_gpus == ():  # without a GPU, the script may make do with the CPU
-        doubtful |= {key for key in ("launch.device", "launch.backend") if spec.value(key) in ("cuda", "nccl")}
+    has_changed = bool(spec.measurement.changes)
+    doubtful = []
+    if has_changed or not request.command:  # this launch may have fewer ranks
+        doubtful += [key for key in ("launch.nproc", "launch.nnodes") if spec.value(key) != 1]
+    if has_changed or machine.visible_gpus == ():  # without a GPU, the script may make do with the CPU
+        doubtful += [key for key in ("launch.device", "launch.backend") if spec.value(key) in ("cuda", "nccl")]
     settings = dict(spec.settings)
     for key, setting in spec.settings.items():
         if key in doubtful and setting.source == SOURCE:
