@@ -46,7 +46,7 @@ def supervise(plan: LaunchPlan, hardware: Hardware, options: RunOptions, watched
         os.mkdir(folder)
         scratch.verify([plan.python], plan.env)
         env = scratch.variables(plan.variables(folder, hardware.variables(folder, plan.env)))
-        with RunningCommand(plan.command, folder, settings._asdict(), env) as command:
+        with RunningCommand(scratch.command(plan.command, env), folder, settings._asdict(), env) as command:
             scratch.adopt(command.pid)
             watcher = Watcher(command, tally, scratch.segments)
 

@@ -19,6 +19,7 @@ _SIGNALS = {
     9: ("SIGKILL", "Killed"),
     11: ("SIGSEGV", "Segmentation fault"),
     15: ("SIGTERM", "Terminated"),
+    31: ("SIGSYS", "Bad system call"),
 }
 _NUMBERS = {name.lower(): number for number, names in _SIGNALS.items() for name in names}
 _WINDOWS_CRASHES = (0xC0000005, 0xC00000FD)  # access violation, stack overflow
@@ -110,6 +111,12 @@ _BY_SIGNAL = {
     11: SEGFAULT,
     15: Signature(
         "terminated", "it was told to stop from outside (SIGTERM)", (), (_WHO, RESUME), "likely", Weight.VAGUE
+    ),
+    31: Signature(
+        "terminated",
+        "a sandbox forbade one of its system calls (SIGSYS)",
+        (),
+        (Fix("allow it in the seccomp profile; under `preflight measure`, a static program needs --keep-writes"),),
     ),
 }
 INTERRUPTED = _BY_SIGNAL[2]

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
@@ -63,8 +64,6 @@ class Scratch:
     def _make_folders(self) -> None:
         os.mkdir(self.folder)
         if not self._keep_writes:
-            os.symlink(LIBRARY, self._own("libscratch.so"))  # LD_PRELOAD cannot hold a path with a space
-            open(self._own("lock"), "x").close()
             self._areas = plan_areas(self._root, self.folder, self._caches)
         mirrors = {area.root: area.mirror for area in self._areas if area.mirror}
         for folder in {area.folder for area in self._areas if area.folder} - {self._root}:
@@ -72,33 +71,36 @@ class Scratch:
             os.mkdir(folder, 0o700)
         for root, mirror in mirrors.items():
             make_mirror(root, mirror)
+        if mirrors:
+            self._library = _preloadable(os.path.join(self.folder, "libscratch.so"))
+            self._lock = _make_lock(self._areas, self.folder)
         for cache in self._caches if mirrors else ():
             self._ledger.add("cache", (changes.mirror_of(cache, self._areas), cache))
         self.segments = Segments(mirrors.get(SHM, SHM), lambda path: self._ledger.add("path", path))
         self._guard = SpaceGuard([self.folder, *(mirror for root, mirror in mirrors.items() if root != SHM)])
-
-    def _own(self, name: str) -> str:
-        return os.path.join(self.folder, name)
 
     def variables(self, env: Mapping[str, str]) -> dict[str, str]:
         """Return the complete environment for a child that would otherwise get `env`."""
         variables = {**env, **switches.variables(self.folder, self._keep_writes), janitor.MARK: self._root}
         if self._keep_writes:
             return variables
-        library = self._own("libscratch.so")
-        lines = [library, self._own("lock")]
+        lines = [self._library, self._lock]
         for area in self._areas:
             lines += [area.root, area.mirror or ""]
         variables[SETTINGS] = "\n".join(lines)
-        variables["LD_PRELOAD"] = ":".join(filter(None, [library, env.get("LD_PRELOAD")]))
+        variables["LD_PRELOAD"] = ":".join(filter(None, [self._library, env.get("LD_PRELOAD")]))
         return variables
+
+    def command(self, words: Sequence[str], env: Mapping[str, str]) -> list[str]:
+        """Return the words that start a command. `env` loads our library, so even a static program cannot write."""
+        if self._keep_writes or not shutil.which(words[0], path=env.get("PATH")):  # the caller then sees it fail
+            return list(words)
+        return ["/usr/bin/env", "--", *words]
 
     def verify(self, python: Sequence[str], env: Mapping[str, str]) -> None:
         """Raise InputError unless this interpreter's writes are diverted. `env` is as for `variables`."""
         if self._keep_writes:
             return
-        if any(character in self._root for character in " :\n"):
-            raise _refusal(f"scratch space cannot lie in {os.path.dirname(self._root)!r}; set TMPDIR to a plainer path")
         sample = os.path.join(self._root, "sample")
         open(sample, "w").close()
         command = [*python, "-S", "-c", _TRIAL, sample]
@@ -132,6 +134,24 @@ class Scratch:
     def _conclude(self) -> None:
         kept = janitor.finish(self._root)
         self.summary = changes.summary(changes.find(self._areas, self._root), kept)
+
+
+def _preloadable(link: str) -> str:
+    """Return a path to the library that LD_PRELOAD can hold, which parts its entries at spaces and colons."""
+    os.symlink(LIBRARY, link)
+    for path in (LIBRARY, link):
+        if " " not in path and ":" not in path:
+            return path
+    raise _refusal("its library's path and TMPDIR both hold a space or a colon; set TMPDIR to a plainer path")
+
+
+def _make_lock(areas: Iterable[Area], own_folder: str) -> str:
+    """Create the library's lock file. Its sockets lie beside it, so a short path is best."""
+    folder = next((area.root for area in areas if not area.folder and area.root.startswith(f"{SHM}/.")), own_folder)
+    os.makedirs(folder, exist_ok=True)
+    lock = os.path.join(folder, "lock")
+    open(lock, "x").close()
+    return lock
 
 
 def _refusal(why: str) -> InputError:

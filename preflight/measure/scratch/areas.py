@@ -33,7 +33,7 @@ def plan_areas(scratch_root: str, own_folder: str, caches: Iterable[str]) -> lis
     name = f".{os.path.basename(scratch_root)}"
     areas = [Area("/", scratch_root), *(Area(root, None) for root in (*_KERNEL_TREES, own_folder))]
     if os.access(SHM, os.W_OK):
-        areas.append(Area(SHM, os.path.join(SHM, name)))
+        areas += [Area(SHM, os.path.join(SHM, name)), Area(os.path.join(SHM, name, "own"), None)]
     folder_on_disk = {os.stat(scratch_root).st_dev: scratch_root}
     for cache in caches:
         existing = _nearest_existing(cache)

@@ -25,7 +25,8 @@ def run(command, **options):
     """Run a command in scratch space, and see that the working directory stays as it was."""
     before = state_of(".")
     with Scratch() as scratch:
-        done = subprocess.run(command, env=scratch.variables(os.environ), capture_output=True, text=True, **options)
+        env = scratch.variables(os.environ)
+        done = subprocess.run(scratch.command(command, env), env=env, capture_output=True, text=True, **options)
     assert state_of(".") == before
     done.summary = scratch.summary
     return done

@@ -1,13 +1,15 @@
 import os
 import subprocess
 import tempfile
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 
 from preflight.measure.scratch import Scratch
 from preflight.measure.scratch.downloads import cache_folders
-from tests.measure.scratch.support import output_of, run, shell
+from tests.measure.scratch.support import output_of, python, run, shell
 
 DOWNLOAD = """
 mkdir -p {hub}/models--a--b/{{blobs,refs,snapshots/1}} {hub}/.locks; cd {hub}/models--a--b
@@ -31,6 +33,28 @@ def test_only_finished_downloads_are_kept(hub):
     assert run(shell(DOWNLOAD.format(hub=hub))).summary.endswith("; kept 9 B of downloads")
     assert files_in(hub) == KEPT
     assert (hub / KEPT[-1]).read_text() == "weights\n"
+
+
+def test_the_hubs_client_finds_its_download_again(monkeypatch):
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(200)
+            for name, value in {"ETag": '"abc"', "X-Repo-Commit": "1" * 40, "Content-Length": "7"}.items():
+                self.send_header(name, value)
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(b"weights")
+
+    fetch = "import huggingface_hub as hub; print(open(hub.hf_hub_download('a/b', 'model.bin')).read())"
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        assert output_of(python(fetch)) == "weights\n"
+        server.shutdown()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert subprocess.check_output(python(fetch), text=True) == "weights\n"
 
 
 def test_a_cache_on_another_disk_than_scratch_space(hub, monkeypatch):

@@ -101,7 +101,31 @@ subprocess.run(["cat", "last.pt"], cwd="out")
     assert output_of(python(source)) == "True\nnew\n"
 
 
-def test_a_socket_with_a_long_name():
+def test_threads_and_processes_that_write_at_once():
+    source = """
+import multiprocessing, os, threading
+def work(worker):
+    for step in range(30):
+        os.makedirs(f"out/{step % 5}", exist_ok=True)
+        open(f"out/{step % 5}/{worker}", "w").close()
+        with open("out/train.log", "a") as log:
+            log.write("step\\n")
+        os.listdir("out")
+threading.stack_size(2**16)
+kinds = [multiprocessing.get_context("fork").Process] * 3 + [threading.Thread] * 3
+workers = [kind(target=work, args=[number]) for number, kind in enumerate(kinds)]
+for action in ("start", "join"):
+    for worker in workers:
+        getattr(worker, action)()
+print(len(open("out/train.log").readlines()), sum(len(names) for _, _, names in os.walk("out")))
+"""
+    assert output_of(python(source)) == "181 32\n"
+
+
+def test_a_socket_with_a_long_name_and_an_awkward_tmpdir(tmp_path, monkeypatch):
+    awkward = tmp_path / ("a long name " * 9)
+    awkward.mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(awkward))
     source = """
 import socket
 server = socket.create_server("s" * 100, family=socket.AF_UNIX)
@@ -131,6 +155,7 @@ def test_a_static_program_can_read_but_not_write(project, linking):
     if subprocess.run(["cc", linking, "tool.c", "-o", "tool"], capture_output=True).returncode:
         pytest.skip("needs a static libc")
     assert output_of(shell("./tool r && echo read; ./tool w || echo refused")) == "read\nrefused\n"
+    assert run(["./tool", "w"]).returncode != 0
 
 
 @pytest.mark.skipif(not shutil.which("setarch"), reason="needs setarch")

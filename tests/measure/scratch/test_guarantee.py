@@ -13,10 +13,27 @@ import pytest
 from preflight.measure import scratch as package
 from preflight.measure.scratch import Scratch
 from preflight.records.errors import InputError
-from tests.measure.scratch.support import python, shell, state_of
+from tests.measure.scratch.support import needs_compiler, python, shell, state_of
 
 NOBODY = 65534
 AS_ROOT = pytest.mark.skipif(os.getuid() != 0, reason="needs root")
+
+SANDBOX = """
+#include <errno.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+int main(int count, char **words) {
+    struct sock_filter steps[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0), BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, FORBIDDEN, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM), BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+    return prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){4, steps}) || execv(words[1], words + 1);
+}
+"""
 
 
 def run_supervisor(prefix, body):
@@ -63,6 +80,22 @@ def test_it_refuses_if_the_library_is_not_loaded(monkeypatch):
     monkeypatch.setattr(package, "LIBRARY", __file__)  # the loader only warns
     with Scratch() as scratch, pytest.raises(InputError, match=r"does not load preflight's library.*--keep-writes"):
         scratch.verify([sys.executable], os.environ)
+
+
+@needs_compiler
+@pytest.mark.parametrize(("forbidden", "said"), [("unshare", "diverted"), ("prctl", "filter its system calls")])
+def test_inside_a_sandbox_that_forbids_a_system_call(tmp_path, forbidden, said):
+    sandbox = tmp_path / "sandbox"
+    subprocess.run(
+        ["cc", f"-DFORBIDDEN=SYS_{forbidden}", "-xc", "-", "-o", sandbox], input=SANDBOX.encode(), check=True
+    )
+    body = """\
+    try:
+        print(scratch.verify([sys.executable], os.environ) or "diverted")
+    except Exception as error:
+        print(error)
+"""
+    assert said in run_supervisor([sandbox], body)
 
 
 @AS_ROOT

@@ -246,7 +246,7 @@ static long repeat_at_socket(const struct call *call, int socket, const char *pa
     return kernel(call->number, socket, (long)&address, sizeof address, 0, 0);
 }
 
-/* An address holds only 107 bytes. So a socket gets a short name beside the lock file, and a placeholder leads there. */
+/* An address holds only 107 bytes. So a socket gets a short name beside the lock file, and a placeholder. */
 static long bind_socket(const struct call *call, long *arguments) {
     struct place place;
     struct stat status;
@@ -269,7 +269,8 @@ static long connect_socket(const struct call *call, long *arguments) {
     if (!socket_path(arguments, path)) return repeat(call, arguments);
     long result = locate(AT_FDCWD, path, true, &place);
     if (result) return result;
-    return strcmp(place.actual, place.path) ? repeat_at_socket(call, arguments[0], place.actual) : repeat(call, arguments);
+    if (!strcmp(place.actual, place.path)) return repeat(call, arguments);
+    return repeat_at_socket(call, arguments[0], place.actual);
 }
 
 const struct call calls[] = {

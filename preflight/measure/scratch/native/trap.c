@@ -56,8 +56,11 @@ static void choose(struct filter *filter, bool (*is_chosen)(const struct call *)
     unsigned left = 0;
     for (unsigned i = 0; i < call_count; i++) left += is_chosen(&calls[i]);
     ADD(filter, LOAD(nr));
-    for (unsigned i = 0; i < call_count; i++)
-        if (is_chosen(&calls[i])) ADD(filter, SKIP_IF(BPF_JEQ, calls[i].number, left)), left--;
+    for (unsigned i = 0; i < call_count; i++) {
+        if (!is_chosen(&calls[i])) continue;
+        ADD(filter, SKIP_IF(BPF_JEQ, calls[i].number, left));
+        left--;
+    }
     ADD(filter, ALLOW);
 }
 
@@ -126,7 +129,8 @@ static int trap_library(struct dl_phdr_info *library, size_t size __attribute__(
     for (int i = 0; (is_libc || is_loader) && i < library->dlpi_phnum; i++) {
         const ElfW(Phdr) *segment = &library->dlpi_phdr[i];
         uint64_t start = library->dlpi_addr + segment->p_vaddr;
-        if (segment->p_type == PT_LOAD && (segment->p_flags & PF_X)) trap_range(filter, start, start + segment->p_memsz);
+        if (segment->p_type == PT_LOAD && (segment->p_flags & PF_X))
+            trap_range(filter, start, start + segment->p_memsz);
     }
     return 0;
 }
