@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from preflight import Context, Fix, Result, check
+from preflight.records.needs import POSIX_ONLY
 from preflight.records.units import GiB, plural, size_text
 from preflight.records.versions import release
 
@@ -11,14 +12,16 @@ COMMIT_PER_PROCESS = 3 * GiB // 2
 OLD_COMMIT_PER_PROCESS = 3 * GiB
 READ_ONLY_KERNELS = (11, 7)  # before this CUDA, the kernels in its DLLs were writable, and so counted in full
 
+_USE_WSL = Fix("run the job under WSL 2")
+
 
 @check("system.platform")
 def platform_can_start_it(ctx: Context) -> Iterator[Result]:
-    """Spawned workers find a `__main__` guard; on Windows, NCCL is not asked for and the page file is large enough."""
+    """Spawned workers find a `__main__` guard; on Windows, the job needs no NCCL, and fits the page file."""
     is_windows = ctx.machine.platform == "win32"
     problems = list(_main_guard(ctx))
     if is_windows and ctx.job.is_described:
-        problems += [*_nccl(ctx), *_page_file(ctx)]
+        problems += [*_nccl(ctx), *_posix_modules(ctx), *_triton(ctx), *_page_file(ctx)]
     if problems:
         yield from problems
     elif is_windows and ctx.job.is_described:
@@ -32,13 +35,28 @@ def _nccl(ctx: Context) -> Iterator[Result]:
     if job.launch.backend != "nccl" or ctx.machine.torch.nccl:
         return
     summary = "torch has no NCCL on Windows"
-    fixes = [Fix("use gloo", set={"launch.backend": "gloo"}), Fix("run the job under WSL 2")]
+    fixes = [Fix("use gloo", set={"launch.backend": "gloo"}), _USE_WSL]
     details = ["""starting the process group dies with "Distributed package doesn't have NCCL built in\""""]
     if job.origin("launch.backend") != "default":
         yield Result.fail(summary, fixes, details=details, subject="nccl", rests_on=["launch.backend"])
     elif job.world_size > 1 and job.train.framework not in ("kohya", "ultralytics"):  # those two pick gloo here
         details.append("most trainers choose NCCL for several GPUs unless they are told otherwise")
         yield Result.warn(summary, fixes, details=details, subject="nccl")
+
+
+def _posix_modules(ctx: Context) -> Iterator[Result]:
+    script = ctx.job.spec.script
+    for site in script.import_sites if script else ():
+        if site.name in POSIX_ONLY and site.path_is_known:
+            fixes = [Fix("import it in a `try`, and do without it here"), _USE_WSL]
+            yield Result.fail(f"{site.place} imports {site.name}, which Windows lacks", fixes, subject=site.name)
+
+
+def _triton(ctx: Context) -> Iterator[Result]:
+    imports = ctx.machine.imports
+    if ctx.job.train.compile and ctx.job.uses_cuda and imports and "triton" in (imports.missing or ()):
+        fixes = [Fix("do not compile", set={"train.compile": False}), Fix("install triton-windows"), _USE_WSL]
+        yield Result.warn("torch.compile needs Triton, which torch for Windows lacks", fixes, subject="triton")
 
 
 def _main_guard(ctx: Context) -> Iterator[Result]:

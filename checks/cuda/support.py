@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from preflight import Context
-from preflight.records.needs import distribution_of
+from preflight.records.needs import BINDINGS, distribution_of
 from preflight.records.software import Extension
 from preflight.records.versions import satisfies
 
@@ -11,16 +11,6 @@ from .stakes import Hit, hit_by
 
 # Packages whose kernels Triton compiles when they are first called.
 TRITON_USERS = ("cut_cross_entropy", "fla", "liger_kernel", "mamba_ssm", "unsloth", "vllm")
-
-# Binaries that are installed beside their package, under a name of their own.
-_PACKAGES = {
-    "causal_conv1d_cuda": "causal_conv1d",
-    "flash_attn_2_cuda": "flash_attn",
-    "flash_attn_3": "flash_attn_interface",
-    "flash_attn_3_cuda": "flash_attn_interface",
-    "flash_attn_cuda": "flash_attn",
-    "selective_scan_cuda": "mamba_ssm",
-}
 
 
 class Floor(NamedTuple):
@@ -40,7 +30,7 @@ FLOORS = {
 def package_of(extension: Extension) -> str:
     """Return the name by which a job imports an extension."""
     name = extension.name or "an extension"
-    return _PACKAGES.get(name, name)
+    return BINDINGS.get(name, name)
 
 
 def required_extensions(ctx: Context) -> list[str]:

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Iterator
 
 from preflight import Context, Fix, Result
-from preflight.records.needs import distribution_of, needs_of, packages_used
+from preflight.records.needs import BINDINGS, distribution_of, needs_of, packages_used
 from preflight.records.software import MissingLibrary, ShadowedLibrary
 from preflight.records.versions import satisfies
 
@@ -52,15 +52,19 @@ def _unloadable(ctx: Context, package: str, libraries: list[MissingLibrary]) -> 
     names = [missing.library or "" for missing in libraries]
     debian = [_DEBIAN_PACKAGES[start] for name in names for start in _DEBIAN_PACKAGES if name.startswith(start)]
     summary = f"{package} cannot find {names[0]}"
-    details = [f'importing it dies with "{names[0]}: cannot open shared object file"']
+    needs_glibc = names[0].startswith("GLIBC_")
+    error = f"version `{names[0]}' not found" if needs_glibc else f"{names[0]}: cannot open shared object file"
+    details = [f'importing it dies with "{error}"']
     if names[1:]:
         details.append(f"also missing: {', '.join(names[1:])}")
     if libraries[0].imported_as not in (package, None):
         details.append(f"{libraries[0].imported_as} requires it")
     fixes = [*_provide(ctx, package, debian), *name_the_interpreter(ctx)]
+    if not debian and not needs_glibc:
+        fixes.append(Fix("if the library is installed, add its folder to LD_LIBRARY_PATH"))
     need = next((need for need in needs_of(ctx.job.spec, ctx.job.value) if need.name == package and need.is_sure), None)
     # Any other library may be one that the package's Python code loads first, from a folder of its own.
-    if need and (debian or package == "torch"):
+    if need and (debian or needs_glibc or package in ("torch", *BINDINGS.values())):
         rests_on = [*need.rests_on, "machine.python"]
         return Result.fail(summary, fixes, details=details, subject=package, rests_on=rests_on)
     return Result.warn(summary, fixes, details=details, subject=package)
@@ -80,7 +84,6 @@ def _provide(ctx: Context, package: str, debian: list[str]) -> list[Fix]:
         fixes += install_torch(ctx)
     else:
         fixes.append(Fix(f"install a {distribution_of(package)} that is built for this machine and this torch"))
-        fixes.append(Fix("if the library is installed, add its folder to LD_LIBRARY_PATH"))
     return fixes
 
 

@@ -1,5 +1,6 @@
 """Packages whose versions do not go together."""
 
+import re
 import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -48,6 +49,23 @@ CLASHES = (
 )
 
 
+# The first transformers that knows each family of models, by the name of a model of it. The first match counts.
+FIRST_TRANSFORMERS = {
+    r"qwen3-vl": "4.57",
+    r"gpt-oss": "4.55",
+    r"qwen3|llama-4-": "4.51",
+    r"gemma-3-": "4.50",
+    r"qwen2\.5-vl": "4.49",
+    r"qwen2-vl|llama-3\.2-\d+b-vision": "4.45",
+    r"llama-3\.[123]-": "4.43",
+    r"gemma-2-": "4.42",
+    r"gemma-": "4.38",
+    r"qwen(1\.5|2)": "4.37",
+    r"mixtral": "4.36",
+    r"mistral": "4.34",
+}
+
+
 def version_conflicts(ctx: Context) -> Iterator[Result]:
     """Yield what the job's packages declare and do not get, and then the clashes that they do not declare."""
     imports, used = ctx.machine.imports, packages_used(ctx.job.spec, ctx.job.value)
@@ -57,6 +75,8 @@ def version_conflicts(ctx: Context) -> Iterator[Result]:
     for clash in CLASHES:
         if clash.package in used and (clash.package, clash.requires) not in reported and _applies(ctx, clash):
             yield _undeclared(ctx, clash)
+    if "transformers" in used:
+        yield from _unknown_model(ctx)
     if imports is None or ctx.machine.is_snapshot:  # no metadata was read for this job
         for name in COMPANIONS:
             if name in used and (name, "torch") not in reported:
@@ -107,6 +127,20 @@ def _undeclared(ctx: Context, clash: Clash) -> Result:
         details=[f'it ends in "{clash.error}"'],
         subject=f"{distribution}+{clash.requires}",
     )
+
+
+def _unknown_model(ctx: Context) -> Iterator[Result]:
+    """A warning, as it goes by the model's name, and a repository may bring its own code."""
+    name = (ctx.job.model.path or "").rstrip("/").rpartition("/")[2]
+    patterns = (pattern for pattern in FIRST_TRANSFORMERS if re.match(rf"(meta-)?({pattern})", name, re.IGNORECASE))
+    first, version = FIRST_TRANSFORMERS.get(next(patterns, "")), ctx.machine.package_version("transformers")
+    if first and satisfies(version, f">={first}") is False:
+        yield Result.warn(
+            f"transformers {version} is too old for {name}",
+            _pin(ctx, "the model", f"transformers>={first}"),
+            details=[f"it knows this family from {first} on"],
+            subject="transformers+model",
+        )
 
 
 def _companion(ctx: Context, name: str) -> Iterator[Result]:

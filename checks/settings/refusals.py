@@ -90,6 +90,15 @@ REFUSALS = (
         keys={"model.dtype": ("float16",), "model.method": ("full",), **_SCALED},
     ),
     Refusal(
+        name="bf16-weights",
+        summary="bf16 weights cannot be trained under fp16's gradient scaler",
+        error="not implemented for 'BFloat16'",
+        fixes=(_FP32_WEIGHTS, Fix("or train in bf16, which needs no scaler")),
+        keys={"model.dtype": ("bfloat16",), "model.method": ("full",), **_SCALED},
+        versions={"torch": "<2.15"},  # the latest that was tried
+        also=lambda ctx: ctx.job.uses_cuda,
+    ),
+    Refusal(
         name="fp16-adapters",
         summary="fp16 adapters cannot be trained under a gradient scaler",
         error="Attempting to unscale FP16 gradients",

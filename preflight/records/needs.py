@@ -30,6 +30,20 @@ class Implication(NamedTuple):
     alternatives: Collection[str] = ()  # packages that do the work instead, where the job names one
 
 
+# Modules of the standard library that Windows lacks, and those that some supported version of Python lacks.
+POSIX_ONLY = ("fcntl", "grp", "pty", "pwd", "resource", "termios", "tty")
+NOT_IN_EVERY_PYTHON = ("asyncore", "cgi", "distutils", "imghdr", "imp", "pipes", "sndhdr", "telnetlib", "tomllib")
+
+# Binaries that are installed beside their package, under a name of their own, and that importing it loads.
+BINDINGS: Mapping[str, str] = {
+    "causal_conv1d_cuda": "causal_conv1d",
+    "flash_attn_2_cuda": "flash_attn",
+    "flash_attn_3": "flash_attn_interface",
+    "flash_attn_3_cuda": "flash_attn_interface",
+    "flash_attn_cuda": "flash_attn",
+    "selective_scan_cuda": "mamba_ssm",
+}
+
 _HUB_ID = r"\w[\w.-]{0,95}/\w[\w.-]{0,95}(?<!\.pt)(?<!\.pth)(?<!\.ckpt)(?<!\.bin)(?<!\.safetensors)(?<!\.json)"
 _USE_BITSANDBYTES = (*TRAINERS, "diffusers", "kohya", "litgpt", "openrlhf")
 _QUANTIZERS = ("auto_gptq", "awq", "eetq", "gptqmodel", "hqq", "torchao")
@@ -74,6 +88,8 @@ def needs_of(spec: JobSpec, value: Callable[[str], Any]) -> list[Need]:
     if spec.script:
         sites = {site.name: site for site in spec.script.import_sites}
         for name in spec.script.imports:
+            if name in POSIX_ONLY:  # they may be built into the interpreter, and so have no file to look for
+                continue
             site = sites.get(name)
             reason = f"{site.place if site else 'the script'} imports it"
             needs.append(Need(name, reason, is_sure=not site or site.path_is_known))

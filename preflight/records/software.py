@@ -86,9 +86,8 @@ class MissingLibrary(NamedTuple):
     """A shared library that a package loads and the loader cannot find."""
 
     package: str | None = None  # its import name
-    library: str | None = None
+    library: str | None = None  # or `GLIBC_2.32`, where the system's own is older
     imported_as: str | None = None  # what the job uses that leads to `package`
-    needed_by: str | None = None  # the binary that links to it; None where Python code picks it
 
 
 class ShadowedLibrary(NamedTuple):

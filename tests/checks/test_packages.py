@@ -100,6 +100,23 @@ def test_clashes_that_versions_alone_show(imports, torch, packages, words):
     expect("python.packages", importing(imports), machine, "warn" if words else "skip", words or "")
 
 
+@pytest.mark.parametrize(
+    ("model", "version", "words"),
+    [
+        ("Qwen/Qwen3-8B", "4.50.3", "transformers>=4.51"),
+        ("Qwen/Qwen3-8B", "4.51.0.dev0", None),
+        ("models/Meta-Llama-3.1-8B/", "4.42.4", "transformers>=4.43"),
+        ("meta-llama/Meta-Llama-3-8B", "4.42.4", None),
+        ("Qwen/Qwen3-8B", None, None),
+    ],
+)
+def test_a_model_that_is_newer_than_transformers(model, version, words):
+    machine = {"packages": {"transformers": version}}
+    expect(
+        "python.packages", foreign(TRAINER | {"model.path": model}), machine, "warn" if words else "skip", words or ""
+    )
+
+
 def jit(deepspeed=None, **fields):
     return {"jit": {"tools": TOOLS} | fields, "packages": {"deepspeed": deepspeed}}
 

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,7 @@ from preflight.records.script import ScriptFacts
 from preflight.records.sizes import Sizes
 from preflight_checks.settings.refusals import REFUSALS
 from tests.checks.cuda import cards, foreign
-from tests.support import facts_for, text_of
+from tests.support import facts_for, run_preflight, text_of
 
 TRAINER = {"launch.nproc": 2, "train.framework": "transformers"}
 V100 = {"gpus": [cards("Tesla V100", "7.0", count=2)]}
@@ -47,6 +48,7 @@ def refused(name):
         (DEEPSPEED_BF16, V100 | OLD_TORCH, "fail", "bf16"),
         (DEEPSPEED_BF16, V100, "skip", None),
         (HALF, {}, "fail", "fp16-weights"),
+        (HALF | {"model.dtype": "bfloat16"}, {}, "fail", "bf16-weights"),
         (HALF | {"model.method": "lora"}, {}, "skip", None),
         (HALF | {"train.strategy": "zero2"}, {}, "skip", None),
         (HALF | {"train.framework": "llamafactory"}, {}, "skip", None),
@@ -130,6 +132,19 @@ def test_torch_refuses_what_the_table_says(tmp_path, monkeypatch):
     for name in ("fp16-weights", "fp16-adapters"):
         with refused(name):
             scaler.step(torch.optim.SGD([weight]))
+
+
+@pytest.mark.cuda_torch
+def test_cuda_cannot_unscale_bf16(tmp_path):
+    script = """
+import torch
+weight, scaler = torch.nn.Parameter(torch.ones(2, dtype=torch.bfloat16, device="cuda")), torch.amp.GradScaler()
+scaler.scale(weight.float().sum()).backward()
+scaler.step(torch.optim.SGD([weight]))
+"""
+    (tmp_path / "train.py").write_text(script)
+    done = run_preflight("measure", "--gpu", "a100-80gb", "--", sys.executable, "train.py", cwd=tmp_path)
+    assert next(one.error for one in REFUSALS if one.name == "bf16-weights") in " ".join(done.stdout.split())
 
 
 def test_transformers_refuses_what_the_table_says(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from textwrap import dedent
 
 import pytest
 
-from preflight.records.script import ScriptFacts
+from preflight.records.script import Import, ScriptFacts
 from tests.checks.cuda import foreign
 from tests.stubs.binaries import write
 from tests.support import text_of, verdicts
@@ -36,6 +36,8 @@ def with_memory(swap, cuda="12.8"):
         (UNGUARDED, {"platform": "linux", "python": {"version": "3.14"}}, "fail", "by forkserver"),
         (UNGUARDED, {"platform": "linux", "python": {"version": "3.14", "guessed": True}}, "warn", "only a warning"),
         (UNGUARDED, {"platform": "linux"}, "skip", ""),
+        (foreign(script=ScriptFacts(import_sites=(Import("resource", "train.py:2"),))), WINDOWS, "fail", "resource"),
+        ({"train.compile": True}, WINDOWS | {"imports": {"missing": ["triton"]}}, "warn", "triton-windows"),
         (WORKERS, with_memory("2GiB", "11.3"), "warn", "use 5 workers"),
         (WORKERS, with_memory("2GiB"), "pass", ""),
         (WORKERS, with_memory("32GiB", "11.3"), "pass", ""),

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from preflight.job.script.source import is_main_guard, parse, read_start
+from preflight.records.needs import NOT_IN_EVERY_PYTHON, POSIX_ONLY
 from preflight.records.script import Import
 from preflight.records.units import KiB
 
@@ -20,6 +21,7 @@ _CHANGES_IMPORTS = re.compile(
     r"sys\.(?:path\b|meta_path|path_hooks|modules(?:\[[^\n]*\] *=[^=]|\.(?:update|setdefault)))|from sys import"
     r"|addsitedir|rootutils|autoroot|PYTHONPATH|os\.exec|pip3?['\", ]+install|AppLauncher\(|SimulationApp\("
 )
+_ALWAYS_THERE = sys.stdlib_module_names - {*POSIX_ONLY, *NOT_IN_EVERY_PYTHON}
 _FIRST_DEFINITION = re.compile(r"^(?:def |class |async def |@)", re.MULTILINE)
 
 
@@ -53,7 +55,7 @@ class _Walk:
             if change and change <= statement.line:
                 self._path_is_known = False
             name = statement.parts[0]
-            if not statement.level and name in sys.stdlib_module_names:
+            if not statement.level and name in _ALWAYS_THERE:
                 continue
             modules = self._files_of(statement, file)
             if not modules and not statement.level and name not in self.packages:

@@ -19,6 +19,7 @@ MAX_CHAIN = 64  # symbols in one hash bucket; linkers aim for about four
 _MAGIC = b"\x7fELF\x02\x01"
 _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SYMBOL = struct.Struct("<IBxH16x")
+_VERSION_BYTES = 16
 _NOBITS, _WEAK = 8, 2
 _DT_NEEDED, _DT_RPATH, _DT_RUNPATH = 1, 15, 29
 
@@ -101,6 +102,23 @@ class Elf:
         runpath = folders(_DT_RUNPATH)
         rpath = () if runpath else folders(_DT_RPATH)  # the loader ignores one beside the other
         return Dynamic(tuple(strings(_DT_NEEDED)), rpath, runpath)
+
+    def needed_versions(self) -> list[str]:
+        """List the symbol versions that it needs of its libraries, such as `GLIBC_2.32`."""
+        table = self._table(".gnu.version_r")
+        start, size = self.sections.get(".dynstr", (0, 0))
+        names, at = [], 0
+        while at + _VERSION_BYTES <= len(table) and len(names) < MAX_NEEDED:
+            count, first, following = struct.unpack_from("<2xH4xII", table, at)
+            entry = at + first
+            for _ in range(min(count, MAX_NEEDED)):
+                if entry + _VERSION_BYTES > len(table):
+                    raise Unreadable("a version lies beyond its table")
+                name, step = struct.unpack_from("<8xII", table, entry)
+                names.append(_name_at(self.read(start + name, max(0, min(64, size - name))), 0).decode("latin-1"))
+                entry += step
+            at = at + following if following else len(table)
+        return names
 
     def undefined_symbols(self) -> list[bytes]:
         """List the symbols that the loader must find elsewhere. It does without weak ones."""

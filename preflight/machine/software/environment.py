@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from preflight.machine.software.files import entries, start_of
-from preflight.records.needs import normalized
+from preflight.records.needs import NOT_IN_EVERY_PYTHON, normalized
 from preflight.records.versions import release
 
 MAX_PTH_FOLDERS = 512
@@ -86,6 +86,8 @@ class Environment:
         if normalized(name) in self.distributions or any(one.partition(".")[0] == name for one in self.editable):
             return True
         if name == "distutils" and "setuptools" in self.distributions:
+            return True
+        if name in NOT_IN_EVERY_PYTHON and "os" not in self._standard_library:  # it is zipped, or lies elsewhere
             return True
         return name in self._standard_library or re.search(rf"""['"]{re.escape(name)}['".]""", self._hooks) is not None
 

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping
 from preflight.machine.software.environment import Environment
 from preflight.machine.software.extensions import bitsandbytes_library
 from preflight.machine.software.files import entries, start_of
-from preflight.machine.software.loader import Link, Loader
+from preflight.machine.software.loader import Link, Loader, newer_glibc
 from preflight.machine.software.packages import is_for_python
 from preflight.machine.software.requirements import read_requirements
 from preflight.machine.software.shadowing import find_shadowed
-from preflight.records.needs import IMPLICATIONS, needs_of, packages_used
-from preflight.records.software import Imports, MissingLibrary, Torch
+from preflight.records.needs import BINDINGS, IMPLICATIONS, needs_of, packages_used
+from preflight.records.software import Imports, MissingLibrary, ShadowedLibrary, Torch
 from preflight.records.spec import JobSpec
 
 # Looked for whatever the job is, as a snapshot's job or a fix that is tried may imply them.
@@ -33,18 +33,13 @@ def read_imports(
     is_whole = not re.search(r"[$`]", environ.get("PYTHONPATH", "")) and not environment.has_archives
     requirements = read_requirements(used, environment)
 
-    libraries = list(_bitsandbytes(environment, environ, torch)) if "bitsandbytes" in used else []
+    libraries: list[MissingLibrary] = []
     shadowed = None
     loader = Loader(environment, environ)
     if sys.platform == "linux" and loader.is_understood and "$" not in environ.get("LD_LIBRARY_PATH", ""):
-        users = {name: name for name in used}
-        for distribution, user in requirements.indirect.items():
-            if distribution.startswith("opencv-"):
-                users.setdefault("cv2", user)
-        links = {name: _links(name, environment, loader) for name in users}
-        for name, user in users.items():
-            libraries += _missing(name, user, links[name], environment)
-        shadowed = tuple(find_shadowed(links.get("torch", ()), loader, environment, torch))
+        libraries, shadowed = _load(used, requirements.indirect, environment, loader, torch)
+    if "bitsandbytes" in used:
+        libraries += _bitsandbytes(environment, environ, torch)
     return Imports(
         found=tuple(found),
         missing=tuple(name for name in asked if name not in found) if is_whole else None,
@@ -63,8 +58,25 @@ def _bitsandbytes(environment: Environment, environ: Mapping[str, str], torch: T
             yield MissingLibrary("bitsandbytes", library, "bitsandbytes")
 
 
-def _links(name: str, environment: Environment, loader: Loader) -> list[Link]:
-    return [link for binary in _loaded_at_import(name, environment) for link in loader.load(binary)]
+def _load(
+    used: list[str], indirect: Mapping[str, str], environment: Environment, loader: Loader, torch: Torch
+) -> tuple[list[MissingLibrary], tuple[ShadowedLibrary, ...]]:
+    """Follow the binaries of each package as the loader would, torch's first."""
+    users = {name: name for name in used}
+    for distribution, user in indirect.items():
+        if distribution.startswith("opencv-"):  # its need of libGL is the commonest of these faults
+            users.setdefault("cv2", user)
+    missing: list[MissingLibrary] = []
+    shadowed: tuple[ShadowedLibrary, ...] = ()
+    for name, user in users.items():
+        binaries = _loaded_at_import(name, environment)
+        links = [link for binary in binaries for link in loader.load(binary)]
+        missing += _missing(name, user, links, environment)
+        if glibc := next(filter(None, map(newer_glibc, binaries)), None):
+            missing.append(MissingLibrary(name, f"GLIBC_{glibc}", user))
+        if name == "torch":
+            shadowed = tuple(find_shadowed(links, loader, environment, torch))
+    return missing, shadowed
 
 
 def _loaded_at_import(name: str, environment: Environment) -> list[str]:
@@ -76,6 +88,9 @@ def _loaded_at_import(name: str, environment: Environment) -> list[str]:
         return [place]
     if name == "torch":
         return [os.path.join(place, "lib", library) for library in ("libtorch_global_deps.so", "libtorch_python.so")]
+    beside = (environment.locate(binding) or "" for binding, package in BINDINGS.items() if package == name)
+    if bindings := [path for path in beside if path.endswith(".so")]:
+        return bindings
     binaries = [one for one in entries(place) if one.endswith(".so") and is_for_python(one, environment.tag)]
     if not binaries:
         return []
@@ -90,4 +105,4 @@ def _missing(name: str, user: str, links: list[Link], environment: Environment) 
         if link.path is None and not link.name.startswith(_DRIVER_LIBRARIES):
             is_bundled = link.name in entries(environment.locate(name) or "")  # its Python code may load that first
             if not is_bundled:
-                yield MissingLibrary(name, link.name, user, os.path.basename(link.needed_by))
+                yield MissingLibrary(name, link.name, user)

@@ -12,6 +12,7 @@ from preflight.machine.software.elf import Dynamic, Unreadable, open_elf
 from preflight.machine.software.environment import Environment
 from preflight.machine.software.files import entries
 from preflight.machine.system_files import read_bytes
+from preflight.records.versions import release
 
 MAX_LIBRARIES = 96  # of one binary; OpenCV brings 40
 CACHE = "/etc/ld.so.cache"
@@ -118,6 +119,16 @@ class Loader:
             if "cusparselt" in site.names:
                 folders.append(os.path.join(site.path, "cusparselt", "lib"))
         return folders
+
+
+def newer_glibc(binary: str) -> str | None:
+    """Return the version of glibc that a binary needs, where this system's is older."""
+    with suppress(OSError, ValueError), open_elf(binary) as elf:
+        present = release((os.confstr("CS_GNU_LIBC_VERSION") or "").removeprefix("glibc "))
+        versions = [name.removeprefix("GLIBC_") for name in elf.needed_versions() if name.startswith("GLIBC_")]
+        needed = max(versions, key=release, default=None)
+        return needed if present and release(needed) > present else None
+    return None
 
 
 def _split(text: str | None, separators: str) -> list[str]:

@@ -83,7 +83,12 @@ def test_exports_with_either_hash_table(tmp_path, style):
 
 def read_everything(path):
     with suppress(Unreadable), open_elf(str(path)) as elf:
-        for read in (elf.dynamic, elf.undefined_symbols, lambda: elf.exports(b"use", gnu_hash(b"use"))):
+        for read in (
+            elf.dynamic,
+            elf.needed_versions,
+            elf.undefined_symbols,
+            lambda: elf.exports(b"use", gnu_hash(b"use")),
+        ):
             with suppress(Unreadable):
                 read()
         return read_fatbins(elf)

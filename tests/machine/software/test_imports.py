@@ -74,6 +74,10 @@ FILES = {
         "# sys.path.append('..')\nimport absent",
         "import absent\nimport sys\nsys.path.append('../elsewhere')",
         "import vendored",
+        "import fcntl, pwd, resource",
+        "import imp",
+        "import tomllib",
+        "import distutils",
         "import own, loose.module, single, space.inner, by_pth, hooked",
         "try:\n    import absent\nexcept ImportError:\n    pass",
         "from typing import TYPE_CHECKING\nif TYPE_CHECKING:\n    import absent",
@@ -187,6 +191,17 @@ def test_an_unknown_library_only_warns(venv):
     needing(venv.site / "tool/_core.abi3.so", "libvendor.so.3")
     write(venv.site / "tool/__init__.py", "from ._core import run\n")
     assert venv.judge("import tool").status == "warn"
+
+
+def test_a_wheel_for_a_newer_glibc(venv, tmp_path):
+    versions = write(tmp_path / "versions", "GLIBC_2.99 { global: recent; };")
+    flags = f"-Wl,-soname,libm.so.6,--version-script={versions}"
+    newer = shared_library(tmp_path / "libm.so.6", "void recent(void) {}", flags)
+    shared_library(venv.site / "flash_attn_2_cuda.so", calling("recent"), newer)
+    write(venv.site / "flash_attn/__init__.py", "import flash_attn_2_cuda")
+    verdict = venv.judge("import flash_attn")
+    assert "version `GLIBC_2.99' not found" in venv.error("import flash_attn")
+    assert verdict.status == "fail" and "version `GLIBC_2.99' not found" in text_of(verdict)
 
 
 LOAD_TORCH = "import ctypes, site; ctypes.CDLL(site.getsitepackages()[0] + '/torch/lib/libtorch_python.so')"
