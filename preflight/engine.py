@@ -86,7 +86,7 @@ def gather(request: Request, say: Say = lambda step: None) -> Facts:
         from preflight.live.smoke import run_tests
 
         ctx = context_of(facts)
-        facts = facts._replace(live=run_tests(ctx, say, selection_of(request, ctx)))
+        facts = facts._replace(live=run_tests(ctx, say, selection_of(request, ctx).reason_to_skip))
     return facts
 
 

@@ -57,7 +57,7 @@ class Member:
         ctx = engine.context_of(facts)
         self.selection = engine.selection_of(self.request, ctx)
         if self.request.live:  # its tests have limits of their own, and only the main thread can clean up after them
-            outcomes = smoke.run_tests(ctx, self.say, self.selection)
+            outcomes = smoke.run_tests(ctx, self.say, self.selection.reason_to_skip)
             facts = facts._replace(live=outcomes)
             if smoke.can_reduce(outcomes):
                 self._runner, local_ranks = smoke.runner_for(ctx, seconds), smoke.local_ranks_for(ctx, outcomes)

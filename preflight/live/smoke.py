@@ -7,7 +7,6 @@ from typing import Any
 
 from preflight.inputs import scalars
 from preflight.inputs.files import locate
-from preflight.judge import Selection
 from preflight.live.trials import Trial, TrialRunner
 from preflight.records.capacity import host_capacity
 from preflight.records.context import Context
@@ -22,13 +21,15 @@ PROCESS_BYTES = 1 * GiB  # kept free for each child, so that a test cannot itsel
 MAX_RANKS = 64
 
 
-def run_tests(ctx: Context, say: Callable[[str], None], selection: Selection) -> tuple[Outcome, ...]:
-    """Run the selected tests that this job needs, each in processes of its own."""
+def run_tests(
+    ctx: Context, say: Callable[[str], None], reason_to_skip: Callable[..., str | None]
+) -> tuple[Outcome, ...]:
+    """Run the selected tests that this job needs, each in processes of its own. See `Selection.reason_to_skip`."""
 
     def wanted(test: str, subject: str | None = None) -> bool:
-        return not selection.reason_to_skip(f"live.{test}", subject, whole=subject is None)
+        return not reason_to_skip(f"live.{test}", subject, whole=subject is None)
 
-    if reason := _reason_to_skip(ctx):
+    if reason := _obstacle(ctx):
         return tuple(Outcome(test, "", "skipped", reason) for test in TESTS)
     if not any(map(wanted, TESTS)):
         return ()
@@ -97,7 +98,7 @@ def _time_limit() -> float:
         raise InputError(f"{TIME_LIMIT_VARIABLE} is {scalars.shown(text)}; write {error}") from None
 
 
-def _reason_to_skip(ctx: Context) -> str | None:
+def _obstacle(ctx: Context) -> str | None:
     if ctx.runs_elsewhere:
         return "the job runs on another machine"
     if ctx.job.spec.local_rank:

@@ -26,7 +26,8 @@ def test_each_part_of_the_peak_is_named():
     size = len(average) * LAYER_BYTES
     assert report["phase"] == "optimizer"
     assert sorted((part["trainable"], part["bytes"]) for part in report["weights"]) == [(False, size), (True, size)]
-    assert (report["gradients"], report["optimizer"], report["activations"]) == (size, 2 * size, 0)
+    assert (report["gradients"], report["optimizer"]) == (size, 2 * size)
+    assert report["activations"] < 2048  # the loss
     assert report["allocated"] == torch.cuda.max_memory_allocated()
     for one in report["peaks"]:
         parts = (one[part] for part in ("gradients", "optimizer", "activations", "other"))
@@ -47,6 +48,21 @@ def test_activations_are_what_grows_with_the_batch(autocast):
 
     small = activations(1024)
     assert activations(8192) == pytest.approx(8 * small, rel=0.02)
+
+
+@on_virtual_gpu()
+def test_a_generators_activations_stay_activations_through_the_discriminators_step():
+    generator, critic = layers(16), layers(1)
+    optimizers = [torch.optim.AdamW(model.parameters()) for model in (critic, generator)]
+    for _ in range(2):
+        fake = generator(torch.randn(8192, WIDTH, device="cuda"))
+        for optimizer, images in zip(optimizers, (fake.detach(), fake), strict=True):
+            critic(images).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    forward = phase(peak.report(), "forward")
+    assert forward["activations"] >= 17 * fake.nbytes
+    assert forward["other"] <= 2 * fake.nbytes
 
 
 @on_virtual_gpu()

@@ -1,13 +1,9 @@
-"""Finds the peak of each phase of training, and what fills it, on a virtual GPU or a real one.
-
-torch's peak counters are read and reset wherever a phase ends. The script still sees them as if only it reset them.
-"""
+"""Finds the peak of each phase of training, and what fills it, on a virtual GPU or a real one."""
 
 from __future__ import annotations
 
 import functools
 import threading
-from collections import Counter
 from typing import Any, Callable
 
 import torch
@@ -15,48 +11,10 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from . import frames, history, roles
+from .counters import Counters
+from .parts import Peak, name_blocks
 
 _C: Any = torch._C
-_COUNTERS = ("allocated_bytes", "reserved_bytes")
-
-
-class Counters:
-    """torch's peak counters, shared between the script and us."""
-
-    def __init__(self) -> None:
-        self._read, self._reset = _C._cuda_memoryStats, _C._cuda_resetPeakMemoryStats
-        self._ours: Counter[tuple[int, str]] = Counter()  # by device and counter: peaks from before a reset
-        self._theirs: Counter[tuple[int, str]] = Counter()
-        _C._cuda_memoryStats = self._read_for_script
-        _C._cuda_resetPeakMemoryStats = self._reset_for_script
-        _C._accelerator_resetPeakStats = self._reset_for_script
-
-    def _keep(self, device: int) -> None:
-        stats = self._read(device)
-        for counter in _COUNTERS:
-            for kept in (self._ours, self._theirs):
-                kept[device, counter] = max(kept[device, counter], stats[counter]["all"]["peak"])
-        self._reset(device)
-
-    def _read_for_script(self, device: int) -> Any:
-        stats = self._read(device)
-        for counter in _COUNTERS:
-            stats[counter]["all"]["peak"] = max(stats[counter]["all"]["peak"], self._theirs[device, counter])
-        return stats
-
-    def _reset_for_script(self, device: int) -> None:
-        self._keep(device)
-        for counter in _COUNTERS:
-            del self._theirs[device, counter]
-
-    def take(self) -> tuple[int, int, int]:
-        """Return the fullest card since the last call, with its allocated peak, and the highest reserved peak."""
-        devices = range(_C._cuda_getDeviceCount())
-        for device in devices:
-            self._keep(device)
-        peaks, self._ours = self._ours, Counter()
-        fullest = max(devices, key=lambda device: peaks[device, "allocated_bytes"])
-        return fullest, peaks[fullest, "allocated_bytes"], max(peaks[device, "reserved_bytes"] for device in devices)
 
 
 class Phases:
@@ -64,20 +22,30 @@ class Phases:
 
     def __init__(self) -> None:
         self.current = "setup"
-        self.peaks: dict[str, dict[str, Any]] = {}
+        self.peaks: dict[str, Peak] = {}
         self.reserved = self.step_peak = 0
         self.uses_autocast = self.has_stepped = False
         self._counters = Counters()
         self._roles: dict[int, roles.Role] = {}  # as of the last phase's end
-        self._lasting = 0  # what outlives a step and has no role, such as cuBLAS's workspaces
-        self._began_between_steps = True
+        self._lasting: set[tuple[int, int]] | None = None  # the address and size of each block; see `_find_lasting`
         self._graph_nodes = -1  # how many autograd had made when the last step ended
         self._lock = threading.RLock()
 
     @property
     def is_between_steps(self) -> bool:
         """Whether a step has ended, and autograd has recorded nothing of the next."""
-        return self._graph_nodes == _C._autograd._get_sequence_nr()
+        return bool(self._graph_nodes == _C._autograd._get_sequence_nr())
+
+    @property
+    def lasting_bytes(self) -> int:
+        """What outlives a step and has no role, such as cuBLAS's workspaces."""
+        return sum(size for _, size in self._lasting or ())
+
+    def begin_backward(self, line: str | None) -> None:
+        """End the forward pass. A compiled function calls no hook, so all so far may have been taken for setup."""
+        if self.current == "setup" and "setup" in self.peaks:
+            self.peaks["forward"] = self.peaks.pop("setup")._replace(phase="forward")
+        self.switch("forward", "backward", line)
 
     def end_step(self) -> None:
         """End the optimizer's phase."""
@@ -98,47 +66,20 @@ class Phases:
             if ended in ("forward", "backward"):
                 self.step_peak = max(self.step_peak, allocated)
             earlier, self._roles = self._roles, roles.current()
-            if allocated > self.peaks.get(ended, {}).get("allocated", 0):
+            if allocated > (self.peaks[ended].allocated if ended in self.peaks else 0):
                 blocks, peak_line = history.at_peak(device)
-                parts = self._split(ended, allocated, blocks, earlier)
-                self.peaks[ended] = {"phase": ended, "allocated": allocated, "line": peak_line or line, **parts}
+                named, nameless = name_blocks(blocks, earlier, self._roles)
+                self.peaks[ended] = Peak.of(ended, allocated, peak_line or line, named, nameless, self.uses_autocast)
+                self._find_lasting(ended, nameless)
             history.restart()
-            self._began_between_steps = "evaluation" not in (ended, following)
 
-    def _split(
-        self, phase: str, allocated: int, blocks: list[history.Block], earlier: dict[int, roles.Role]
-    ) -> dict[str, Any]:
-        sizes: Counter[roles.Role] = Counter()
-        nameless = []
-        for block in blocks:
-            role = self._roles.get(block.address) if block.survives else None
-            role = role or (earlier.get(block.address) if block.is_old else None)
-            if role:
-                sizes[role] += block.size
-            else:
-                nameless.append(block)
-        if phase == "forward" and self._began_between_steps:
-            self._lasting = sum(one.size for one in nameless if one.is_old and one.survives and not one.is_sharding)
-        rest = allocated - sum(sizes.values())
-        other = rest if phase in ("setup", "optimizer") else min(rest, self._unbatched(nameless))
-        return {
-            "weights": [
-                {"name": role.model[1], "bytes": size, "trainable": role.is_trainable}
-                for role, size in sizes.most_common()
-                if role.model
-            ],
-            "gradients": sizes[roles.Role("gradients")],
-            "optimizer": sizes[roles.Role("optimizer")],
-            "activations": rest - other,
-            "other": other,
-        }
-
-    def _unbatched(self, blocks: list[history.Block]) -> int:
-        """The bytes among these that would be the same at another batch size."""
-        sharding = sum(block.size for block in blocks if block.is_sharding)
-        sizes = Counter(block.size for block in blocks if not block.is_sharding)
-        copies = sizes & Counter(roles.half_copy_sizes() if self.uses_autocast else ())
-        return self._lasting + sharding + sum(copies.elements())
+    def _find_lasting(self, phase: str, nameless: list[history.Block]) -> None:
+        """Start from what the first backward pass leaves, and keep the blocks that live through each later phase."""
+        surviving = [block for block in nameless if block.survives and not block.is_sharding]
+        if self._lasting is not None:
+            self._lasting &= {(block.address, block.size) for block in surviving if block.is_old}
+        elif phase == "backward":
+            self._lasting = {(block.address, block.size) for block in surviving}
 
 
 _phases: Phases | None = None
@@ -180,7 +121,7 @@ def _watch_backward(phases: Phases, stop_watching_forward: Callable[[], None]) -
             return
         stop_watching_forward()
         line = frames.running_line()
-        phases.switch("forward", "backward", line)
+        phases.begin_backward(line)
         try:
             real_backward(*args, **kwargs)
         finally:
@@ -250,7 +191,7 @@ def report() -> dict[str, Any] | None:
     _phases.switch(_phases.current, _phases.current, frames.running_line())
     if not _phases.peaks:
         return None
-    peaks = list(_phases.peaks.values())
+    peaks = [peak.parts(_phases.lasting_bytes) for peak in _phases.peaks.values()]
     step_peak, _phases.step_peak = _phases.step_peak, 0
     highest = max(peaks, key=lambda peak: peak["allocated"])
     return {**highest, "reserved": _phases.reserved, "peaks": peaks, "step_peak": step_peak, "cudnn": _cudnn_use()}

@@ -1,0 +1,66 @@
+"""Divides a peak into weights, gradients, optimizer state, activations and the rest."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+from .history import Block
+from .roles import Role, half_copy_sizes
+
+
+class Peak(NamedTuple):
+    """The most that one phase held."""
+
+    phase: str
+    allocated: int
+    line: str | None
+    named: Counter[Role]  # bytes by role
+    unbatched: int  # of the rest, what is known to be the same at any batch size
+
+    @classmethod
+    def of(
+        cls, phase: str, allocated: int, line: str | None, named: Counter[Role], nameless: list[Block], autocast: bool
+    ) -> Peak:
+        """Sort out the blocks that have no role."""
+        fixed = [block.is_sharding or (phase == "optimizer" and not block.is_old) for block in nameless]
+        sizes = Counter(block.size for block, is_fixed in zip(nameless, fixed) if not is_fixed)
+        weight_copies = sizes & Counter(half_copy_sizes() if autocast else ())
+        unbatched = sum(block.size for block, is_fixed in zip(nameless, fixed) if is_fixed)
+        return cls(phase, allocated, line, named, unbatched + sum(weight_copies.elements()))
+
+    def parts(self, lasting: int) -> dict[str, Any]:
+        """Return it as JSON values. `activations` is what grows with the batch, and `lasting` is no part of that."""
+        rest = self.allocated - sum(self.named.values())
+        other = rest if self.phase == "setup" else min(rest, self.unbatched + lasting)
+        return {
+            "phase": self.phase,
+            "allocated": self.allocated,
+            "line": self.line,
+            "weights": [
+                {"name": role.model[1], "bytes": size, "trainable": role.is_trainable}
+                for role, size in self.named.most_common()
+                if role.model
+            ],
+            "gradients": self.named[Role("gradients")],
+            "optimizer": self.named[Role("optimizer")],
+            "activations": rest - other,
+            "other": other,
+        }
+
+
+def name_blocks(
+    blocks: list[Block], before: dict[int, Role], after: dict[int, Role]
+) -> tuple[Counter[Role], list[Block]]:
+    """Return the bytes of each role, and the blocks without one, given the roles at the phase's two ends."""
+    named: Counter[Role] = Counter()
+    nameless = []
+    for block in blocks:
+        role = after.get(block.address) if block.survives else None
+        if not role and block.is_old:
+            role = before.get(block.address)
+        if role:
+            named[role] += block.size
+        else:
+            nameless.append(block)
+    return named, nameless
