@@ -1,13 +1,88 @@
 """Will the script start?"""
 
 from collections.abc import Iterator
+from difflib import get_close_matches
 
-from preflight import Context, Result, check
+from preflight import Context, Fix, Result, check
+from preflight.records.script import Refusal, ScriptFacts
+from preflight.records.units import plural
+from preflight.records.versions import release
 
 from .measured import script_findings
+
+DASHED_RANK_SINCE = (2, 0)  # torch.distributed.launch passed --local_rank before, and --local-rank since
+MOST_SHOWN = 4
 
 
 @check("job.script")
 def script_starts(ctx: Context) -> Iterator[Result]:
     """The script accepts its flags, and under `measure` it runs."""
-    yield from list(script_findings(ctx)) or [Result.skip("the script was not run")]
+    script = ctx.job.spec.script
+    findings = list(script_findings(ctx))
+    if script and not findings:  # a run says more than a reading
+        findings = [*_rank_flag(ctx, script), *_refused_arguments(script)]
+    if findings:
+        yield from findings
+    elif script and script.has_only_these_flags:
+        yield Result.ok(f"the script accepts the command; it defines {plural(len(script.flags), 'flag')}")
+    elif script:
+        yield Result.skip("not all of the script's flags could be seen")
+    else:
+        yield Result.skip("no script was read")
+
+
+def _refused_arguments(script: ScriptFacts) -> Iterator[Result]:
+    refusal = script.refusal
+    if refusal is None:
+        return
+    summary, fixes = _refusal_text(refusal, script)
+    details = [f"its parser would stop it, at {refusal.place}"]
+    # A command is often given to us in short, without the arguments that do not bear on its size.
+    if refusal.kind == "missing" or not script.is_launch_certain:
+        yield Result.warn(summary, fixes, details=details, subject="flags")
+    else:
+        yield Result.fail(summary, fixes, details=details, subject="flags")
+
+
+def _refusal_text(refusal: Refusal, script: ScriptFacts) -> tuple[str, list[Fix]]:
+    words = [word[:60] for word in refusal.words[:MOST_SHOWN]]
+    listed = ", ".join(words)
+    if refusal.kind == "flag":
+        return f"the script does not define {listed}", [_instead_of(flag, script) for flag in words]
+    if refusal.kind == "value":
+        return f"the script refuses {' '.join(words)}", [Fix(f"give {words[0]} {refusal.expected}")]
+    if refusal.kind == "word":
+        return f"the script has no use for the argument {listed}", [Fix("leave it out, or put its flag before it")]
+    return f"the script requires {listed}", [Fix("add what is missing to the command")]
+
+
+def _instead_of(flag: str, script: ScriptFacts) -> Fix:
+    by_letters = {known.replace("_", "-").lstrip("-"): known for known in script.flags}
+    near = get_close_matches(flag.replace("_", "-").lstrip("-"), by_letters, n=1, cutoff=0.75)
+    if near:
+        return Fix(f"replace {flag}", paste=by_letters[near[0]])
+    return Fix(f"leave out {flag}; an option of the launcher goes before the script")
+
+
+def _rank_flag(ctx: Context, script: ScriptFacts) -> Iterator[Result]:
+    """Some launchers tell each rank its number by a flag, which the script must then define."""
+    if script.rank_flag is None:
+        return
+    launcher, torch = ctx.job.launch.launcher, release(ctx.machine.torch.version)
+    is_torchs = script.rank_flag == "--local-rank"
+    flag = "--local_rank" if torch and torch < DASHED_RANK_SINCE else script.rank_flag
+    if script.accepts(flag):
+        return
+    depends_on_torch = is_torchs and (script.accepts("--local_rank") or script.accepts("--local-rank"))
+    switch = "--use-env" if flag == "--local-rank" else "--use_env"
+    fixes = [
+        Fix("define both spellings", paste='parser.add_argument("--local-rank", "--local_rank", type=int, default=0)'),
+        Fix(f"read LOCAL_RANK in the script, and give the launcher {switch if is_torchs else '--no_local_rank'}"),
+    ]
+    summary = f"{launcher} passes {flag}, which the script does not define"
+    details = ["torch 2.0 changed the spelling from --local_rank to --local-rank"] if depends_on_torch else []
+    if not script.is_launch_certain or (depends_on_torch and not torch):
+        yield Result.warn(summary, fixes, details=details, subject="rank")
+    else:
+        rests_on = ["machine.python"] if depends_on_torch else []
+        yield Result.fail(summary, fixes, details=details, subject="rank", rests_on=rests_on)

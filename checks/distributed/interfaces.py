@@ -4,11 +4,13 @@ from collections.abc import Iterable
 
 from preflight.records.host import Network
 
+MOST_SHOWN = 8
+
 _VIRTUAL = ("lo", "docker", "virbr", "veth", "br-", "cni", "cali", "flannel", "tun", "tailscale", "wg")
 
 
 def picked_by_nccl(setting: str, names: Iterable[str]) -> list[str]:
-    """`^` excludes and `=` wants whole names, each for the whole list; otherwise entries are prefixes."""
+    """Return the names that a list picks. `^` excludes and `=` wants whole names; otherwise entries are prefixes."""
     excludes, setting = setting.startswith("^"), setting.removeprefix("^")
     exact, setting = setting.startswith("="), setting.removeprefix("=")
     entries = tuple(filter(None, (entry.partition(":")[0] for entry in setting.split(","))))
@@ -18,14 +20,18 @@ def picked_by_nccl(setting: str, names: Iterable[str]) -> list[str]:
 
 
 def is_virtual(name: str) -> bool:
-    """It does not lead to other nodes, or is not meant to carry their traffic."""
+    """Say whether an interface does not lead to other nodes, or is not meant to carry their traffic."""
     return name.startswith(_VIRTUAL)
 
 
 def best_interface(network: Network) -> str | None:
+    """Return the interface that is likeliest to reach other nodes fast."""
     return min(network.interfaces or (), key=lambda name: (is_virtual(name), not name.startswith("ib")), default=None)
 
 
 def interfaces_text(network: Network) -> str:
+    """List the interfaces that are up, the real ones first."""
     names = sorted(network.interfaces or (), key=is_virtual)
-    return f"up, with an address: {', '.join(names[:8]) or 'none'}{', …' * (len(names) > 8)}"
+    if len(names) > MOST_SHOWN:
+        names = [*names[:MOST_SHOWN], "…"]
+    return f"up, with an address: {', '.join(names) or 'none'}"

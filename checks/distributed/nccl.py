@@ -11,21 +11,21 @@ from preflight.records.units import plural
 from preflight.records.versions import release
 
 from .interfaces import best_interface, interfaces_text, is_virtual, picked_by_nccl
-from .variables import assign, shown, unset
+from .variables import assign, count_key, shown, unset
 
 RTX_40_FIXED_DRIVER = (550, 40, 7)  # from this one on, Hugging Face accelerate leaves peer-to-peer alone too
 
 
 @check("dist.nccl")
 def nccl_settings_are_valid(ctx: Context) -> Iterator[Result]:
-    """NCCL's settings are valid for this machine."""
+    """NCCL's settings are valid for this machine, and each rank takes a GPU of its own."""
     job, machine = ctx.job, ctx.machine
     env = machine.env or {}
     settings = [name for name in env if re.match(r"(TORCH_)?(N+C+L+|NCC|NCLC|CNCL)[_-]", name.upper())]
     lines = machine.network.nccl_lines
     asks_for_nccl = job.launch.backend == "nccl" and job.origin("launch.backend") in ("stated", "guessed")
     if asks_for_nccl and job.launch.device == "cpu" and job.world_size > 1:
-        yield _nccl_on_the_cpu(ctx)
+        yield _nccl_on_the_cpu()
         return
     if job.is_described and not job.uses_nccl:
         yield Result.skip("one rank needs no NCCL" if job.world_size == 1 else "the job does not use NCCL")
@@ -33,7 +33,7 @@ def nccl_settings_are_valid(ctx: Context) -> Iterator[Result]:
     if not job.is_described and not (settings or lines or len(machine.visible_gpus or ()) > 1):
         yield Result.skip("no NCCL setting, and no second GPU")
         return
-    findings = [*_socket_interface(ctx, env), *_infiniband(ctx, env), *_peer_to_peer(ctx, env)]
+    findings = [*_shared_gpu(ctx), *_socket_interface(ctx, env), *_infiniband(ctx, env), *_peer_to_peer(ctx, env)]
     if settings or lines:
         from .nccl_spelling import misspelt
 
@@ -47,22 +47,35 @@ def nccl_settings_are_valid(ctx: Context) -> Iterator[Result]:
         yield Result.ok(summary, details=[shown(ctx, name) for name in settings])
 
 
-def _nccl_on_the_cpu(ctx: Context) -> Result:
-    is_sure = all(ctx.job.origin(key) == "stated" for key in ("launch.backend", "launch.device", "launch.nproc"))
+def _nccl_on_the_cpu() -> Result:
     gloo = Fix("use the gloo backend", set={"launch.backend": "gloo"})
-    return (Result.fail if is_sure else Result.warn)("NCCL needs GPUs, and the job runs on the CPU", gloo)
+    rests_on = ("launch.backend", "launch.device", "launch.nproc")
+    return Result.fail("NCCL needs GPUs, and the job runs on the CPU", gloo, rests_on=rests_on)
 
 
 def _fatal(ctx: Context, summary: str, fix: Fixes, details: list[str], subject: str) -> Result:
-    """A setting that stops NCCL from starting fails a job that is sure to start it."""
-    job, gpus = ctx.job, ctx.machine.visible_gpus
-    if job.is_described:
-        many = any(job.value(key) > 1 and job.is_certain(key) for key in ("launch.nproc", "launch.nnodes"))
-        on_gpus = bool(gpus) or job.is_certain("launch.device")
-        sure = many and on_gpus and "guessed" not in (job.origin("launch.backend"), job.origin("launch.env"))
-    else:
-        sure = len(gpus or ()) > 1
-    return (Result.fail if sure else Result.warn)(summary, fix, details=details, subject=subject)
+    """Report a setting that stops NCCL from starting, which fails a job that is sure to start it."""
+    job, gpus = ctx.job, ctx.machine.visible_gpus or ()
+    if not job.is_described:
+        report = Result.fail if len(gpus) > 1 else Result.warn
+        return report(summary, fix, details=details, subject=subject)
+    rests_on = [count_key(ctx), *([] if gpus else ["launch.device"])]
+    rests_on += [key for key in ("launch.backend", "launch.env") if job.origin(key) != "default"]
+    return Result.fail(summary, fix, details=details, subject=subject, rests_on=rests_on)
+
+
+def _shared_gpu(ctx: Context) -> Iterator[Result]:
+    """Only a warning, because code that we did not follow may still move each rank to its own GPU."""
+    job = ctx.job
+    place = job.spec.script.shared_gpu if job.spec.script else None
+    # srun and mpirun may show each task a GPU of its own, which is then its first.
+    if place and job.launch.nproc > 1 and job.launch.launcher not in ("srun", "mpirun"):
+        yield Result.warn(
+            f"all {job.launch.nproc} ranks of a node take the same GPU",
+            Fix("give each rank its own", paste='torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))'),
+            details=[place, 'NCCL then stops with "Duplicate GPU detected"'],
+            subject="device",
+        )
 
 
 def _socket_interface(ctx: Context, env: Mapping[str, str]) -> Iterator[Result]:
@@ -131,6 +144,6 @@ def _is_rtx_40(gpu: Gpu) -> bool:
 
 
 def _number(value: str | None) -> int:
-    """As C's `strtol` reads it, so `true` is 0."""
+    """Read a number as C's `strtol` does, so `true` is 0."""
     digits = re.match(r"\s*([+-]?[0-9]{1,18})", value or "")
     return int(digits[1]) if digits else 0

@@ -4,6 +4,7 @@ from functools import cache
 
 from preflight.inputs.scalars import nearest
 
+MOST_LETTERS_OFF = 2
 LIKENESS = 0.9  # one slip in a short name, two in a long one; vendors' plugins add names that are further off
 
 _NCCL = """
@@ -74,6 +75,9 @@ _RENAMED = """
 ASYNC_ERROR_HANDLING BLOCKING_WAIT DESYNC_DEBUG ENABLE_TIMING USE_TENSOR_REGISTER_ALLOCATOR_HOOK
 """
 
+# Network and tuner plugins name their variables after themselves, and some are a letter or two from one of NCCL's.
+_PLUGINS = "OFI IBEXT SHARP UCX PLUGIN FASTRAK GPUDIRECTTCPX TCPX SHIMNET GIB RXDM TUNER MSCCL CTRAN FASTSOCKET CXI"
+
 READ_BY_NCCL = frozenset(f"NCCL_{name}" for name in _NCCL.split())
 RENAMED = frozenset(f"NCCL_{name}" for name in _RENAMED.split())  # torch 2.2 put TORCH_ before them
 _READ = READ_BY_NCCL | {f"TORCH_NCCL_{name}" for name in _TORCH.split()}
@@ -81,7 +85,7 @@ _KNOWN = _READ | RENAMED | {f"NCCL_{name}" for name in _ADD_ONS.split()} | {"NCC
 
 
 def opposite(name: str) -> str | None:
-    """`NCCL_P2P_DISABLE` for `NCCL_P2P_ENABLE`, which does not exist."""
+    """Return `NCCL_P2P_DISABLE` for `NCCL_P2P_ENABLE`, which does not exist."""
     stem, _, switch = name.rpartition("_")
     other = {"ENABLE": f"{stem}_DISABLE", "DISABLE": f"{stem}_ENABLE"}.get(switch)
     return other if name not in _KNOWN and other in READ_BY_NCCL else None
@@ -89,8 +93,8 @@ def opposite(name: str) -> str | None:
 
 @cache
 def meant(name: str) -> str | None:
-    """The name that an unknown one is a slip for. None for a known name, and for one that is like no other."""
-    if name in _KNOWN:
+    """Return the name that an unknown one is a slip for. None for a known name, and for one like no other."""
+    if name in _KNOWN or name.removeprefix("NCCL_").partition("_")[0] in _PLUGINS.split():
         return None
     upper = name.upper().replace("-", "_")
     for near in (upper, f"TORCH_{upper}", upper.removeprefix("TORCH_")):
@@ -98,4 +102,5 @@ def meant(name: str) -> str | None:
             return near
     words = sorted(upper.split("_"))
     reordered = (known for known in sorted(_READ) if sorted(known.split("_")) == words)
-    return next(reordered, None) or nearest(upper, sorted(_READ), LIKENESS)
+    as_long = [known for known in sorted(_READ) if abs(len(known) - len(upper)) <= MOST_LETTERS_OFF]
+    return next(reordered, None) or nearest(upper, as_long, LIKENESS)

@@ -18,6 +18,7 @@ _YES, _NO = ("true", "yes", "on", "y", "enable", "enabled"), ("false", "no", "of
 
 
 def misspelt(ctx: Context, names: Sequence[str]) -> Iterator[Result]:
+    """Find the variables, and the lines of NCCL's files, that do not do what they seem to."""
     for name in names:
         yield from _name(ctx, name)
         yield from _value(ctx, name, (ctx.machine.env or {})[name])
@@ -54,7 +55,7 @@ def _value(ctx: Context, name: str, value: str) -> Iterator[Result]:
 
 
 def _misreading(name: str, value: str) -> tuple[str, str] | None:
-    """What becomes of the value, and the one that was meant."""
+    """Return what becomes of the value, and the one that was meant."""
     bare = _bare(value)
     word = bare.lower()
     if name.removeprefix("TORCH_") == "NCCL_ASYNC_ERROR_HANDLING" and word in (*_YES, *_NO):

@@ -1,12 +1,12 @@
 """Where the ranks meet."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from preflight import Context, Fix, Result, check
 from preflight.records.versions import release
 
 from .interfaces import best_interface, interfaces_text, is_virtual
-from .variables import assign, shown, unset
+from .variables import assign, count_key, shown, unset
 
 DEFAULT_PORT = 29500
 C10D_PORT = 29400
@@ -38,18 +38,18 @@ def _inherited(ctx: Context, name: str) -> str:
     return (ctx.machine.env or {}).get(name, "").strip() if ctx.job.launch.launcher in (None, "none", "srun") else ""
 
 
+def _node_rank(ctx: Context) -> int | None:
+    """A command that names no rank may be shown to us without the part that differs between nodes."""
+    return None if ctx.job.origin("launch.node_rank") == "framework" else ctx.job.launch.node_rank
+
+
 def _port(ctx: Context) -> Result:
-    launch, busy, inherited = ctx.job.launch, ctx.machine.network.busy_ports, _inherited(ctx, "MASTER_PORT")
-    port = launch.master_port
-    if (
-        port is None
-        and inherited
-        and not (inherited.isdecimal() and len(inherited) < 6 and int(inherited) <= LAST_PORT)
-    ):
+    launch, busy = ctx.job.launch, ctx.machine.network.busy_ports
+    inherited = _inherited(ctx, "MASTER_PORT") if launch.master_port is None else ""
+    if inherited and not _is_port(inherited):
         fix = assign(ctx, "give a number", "MASTER_PORT", str(DEFAULT_PORT))
         return Result.warn(f"{shown(ctx, 'MASTER_PORT')} is not a port", fix, subject="port")
-    if port is None:
-        port = int(inherited or DEFAULT_PORT)
+    port = int(inherited or DEFAULT_PORT) if launch.master_port is None else launch.master_port
     is_default = port == DEFAULT_PORT and ctx.job.origin("launch.master_port") != "stated" and not inherited
     torch = release(ctx.machine.torch.version)
     may_pick = is_default and launch.nnodes == 1 and launch.launcher in (None, *_TORCH_LAUNCHERS)
@@ -61,18 +61,21 @@ def _port(ctx: Context) -> Result:
         return Result.skip("the busy ports are unknown", subject="port")
     if port not in busy:
         return Result.ok(f"port {port} is free", subject="port")
-    doubt = _why_it_may_not_matter(ctx, may_pick and (not torch or torch >= MAY_PICK_A_PORT))
-    free = next(other for other in (*range(port + 1, LAST_PORT), *range(DEFAULT_PORT, port), 0) if other not in busy)
-    aim = f"use port {free}" + " on every node" * (launch.nnodes > 1)
-    fixes = [
-        assign(ctx, aim, "MASTER_PORT", str(free))
-        if inherited and launch.master_port is None
-        else Fix(aim, set={"launch.master_port": free}),
-        Fix("end what holds it, if that is a run of yours that hangs", paste=f"ss -ltnp 'sport = :{port}'"),
-    ]
-    if doubt:
+    fixes = _port_fixes(ctx, port, busy, is_inherited=bool(inherited))
+    if doubt := _why_it_may_not_matter(ctx, may_pick and (not torch or torch >= MAY_PICK_A_PORT)):
         return Result.warn(f"port {port} is in use", fixes, details=[doubt], subject="port")
-    return Result.fail(f"port {port} is in use", fixes, subject="port")
+    return Result.fail(f"port {port} is in use", fixes, subject="port", rests_on=["launch.master_port"])
+
+
+def _is_port(text: str) -> bool:
+    return text.isdecimal() and len(text) < 6 and int(text) <= LAST_PORT
+
+
+def _port_fixes(ctx: Context, port: int, busy: Container[int], is_inherited: bool) -> list[Fix]:
+    free = next(other for other in (*range(port + 1, LAST_PORT), *range(DEFAULT_PORT, port), 0) if other not in busy)
+    aim = f"use port {free} on every node" if ctx.job.launch.nnodes > 1 else f"use port {free}"
+    other = assign(ctx, aim, "MASTER_PORT", str(free)) if is_inherited else Fix(aim, set={"launch.master_port": free})
+    return [other, Fix("end what holds it, if that is a run of yours that hangs", paste=f"ss -ltnp 'sport = :{port}'")]
 
 
 def _why_it_may_not_matter(ctx: Context, torchrun_may_pick: bool) -> str | None:
@@ -83,11 +86,11 @@ def _why_it_may_not_matter(ctx: Context, torchrun_may_pick: bool) -> str | None:
         return "torchrun 2.12 and later takes a free port instead"
     if launch.launcher == "accelerate" and launch.nnodes == 1:
         return "recent versions of accelerate take a free port instead"
-    if launch.nnodes > 1 and launch.node_rank is None:
+    if launch.nnodes > 1 and _node_rank(ctx) is None:
         return "this matters only on the node that opens it"
-    if launch.master_port is None or not job.is_certain("launch.master_port"):
+    if launch.master_port is None:
         return "the job may choose another port"
-    if "rdzv" in job.settings["launch.master_port"].source.name.lower() or launch.master_port == C10D_PORT:
+    if launch.rendezvous == "c10d" or launch.master_port == C10D_PORT:
         return "a c10d rendezvous can share it, if what holds it is another torchrun"
     if job.world_size == 1 and launch.launcher in (None, "none"):
         return "one rank may never open it"
@@ -105,19 +108,21 @@ def _address(ctx: Context) -> Iterator[Result]:
     if launch.nnodes == 1 or not _is_loopback(address):
         return
     port = launch.master_port or DEFAULT_PORT
-    if launch.node_rank != 0 and port in (network.busy_ports or ()):
+    if _node_rank(ctx) != 0 and port in (network.busy_ports or ()):
         return  # node 0 is already listening here: the nodes share one machine
     best = best_interface(network)
     own = best and not is_virtual(best) and not launch.node_rank and (network.addresses or {}).get(best)
     fix = Fix("give every node the address of node 0, which `hostname -I` prints there")
     if own and not ctx.machine.is_snapshot:
         fix = Fix(f"give every node the address of node 0; this one has {own}", set={"launch.master_addr": own})
-    # Node 0 can reach itself that way, and a command that we were not shown may name another address.
-    sure = launch.node_rank != 0 and job.is_certain("launch.nnodes") and job.origin("launch.master_addr") == "stated"
-    sure = sure and (launch.launcher is not None or job.spec.is_in_our_format)
     summary = f"{launch.nnodes} nodes cannot meet at {address}"
     details = ["on each node, that address is the node itself"]
-    yield (Result.fail if sure else Result.warn)(summary, fix, details=details, subject="address")
+    # Node 0 can reach itself that way, and a command that we were not shown may name another address.
+    is_whole_command = launch.launcher is not None or job.spec.is_in_our_format
+    if _node_rank(ctx) == 0 or not is_whole_command or job.origin("launch.master_addr") != "stated":
+        yield Result.warn(summary, fix, details=details, subject="address")
+    else:
+        yield Result.fail(summary, fix, details=details, subject="address", rests_on=["launch.nnodes"])
 
 
 def _gloo_interface(ctx: Context) -> Iterator[Result]:
@@ -126,14 +131,7 @@ def _gloo_interface(ctx: Context) -> Iterator[Result]:
     uses_gloo = job.launch.backend == "gloo" and job.world_size > 1
     if len(setting) > 1 and network.interfaces is not None and job.world_size > 1:
         if missing := [entry for entry in setting.split(",") if entry and entry not in network.interfaces]:
-            fixes = [assign(ctx, "give a whole name that is up", name, best)] if best else []
-            sure = uses_gloo and all(map(job.is_certain, ("launch.backend", "launch.nproc", "launch.env")))
-            yield (Result.fail if sure else Result.warn)(
-                f"{name} names {missing[0][:30]}, which is not up here",
-                [*fixes, unset(ctx, "let gloo choose", name)],
-                details=[interfaces_text(network), *["frameworks open gloo groups beside NCCL's"] * (not uses_gloo)],
-                subject=name,
-            )
+            yield _missing_gloo_interface(ctx, missing[0], uses_gloo)
     elif uses_gloo and job.launch.nnodes > 1 and not setting and network.hostname_is_loopback and best:
         yield Result.warn(
             "gloo would give other nodes a loopback address",
@@ -141,3 +139,16 @@ def _gloo_interface(ctx: Context) -> Iterator[Result]:
             details=["/etc/hosts gives this machine's name a loopback address"],
             subject=name,
         )
+
+
+def _missing_gloo_interface(ctx: Context, missing: str, uses_gloo: bool) -> Result:
+    name, network = "GLOO_SOCKET_IFNAME", ctx.machine.network
+    summary, details = f"{name} names {missing[:30]}, which is not up here", [interfaces_text(network)]
+    fixes = [unset(ctx, "let gloo choose", name)]
+    if best := best_interface(network):
+        fixes.insert(0, assign(ctx, "give a whole name that is up", name, best))
+    if not uses_gloo:
+        details.append("frameworks open gloo groups beside NCCL's")
+        return Result.warn(summary, fixes, details=details, subject=name)
+    rests_on = ("launch.backend", count_key(ctx), "launch.env")
+    return Result.fail(summary, fixes, details=details, subject=name, rests_on=rests_on)

@@ -5,8 +5,14 @@ import shlex
 from preflight import Context, Fix
 
 
+def count_key(ctx: Context) -> str:
+    """Return the key that shows a job to have several ranks: one that is certain, if there is one."""
+    has_nodes = ctx.job.launch.nnodes > 1 and (ctx.is_certain("launch.nnodes") or ctx.job.launch.nproc == 1)
+    return "launch.nnodes" if has_nodes else "launch.nproc"
+
+
 def shown(ctx: Context, name: str) -> str:
-    """`NAME=value`, with quotes where a blank or a stray character would go unseen."""
+    """Return `NAME=value`, with quotes where a blank or a stray character would go unseen."""
     value = (ctx.machine.env or {}).get(name, "")[:60]
     return f"{name}={value if value.isprintable() and ' ' not in value else repr(value)}"
 
@@ -18,6 +24,7 @@ def _file_of(ctx: Context, name: str) -> str | None:
 
 
 def assign(ctx: Context, aim: str, name: str, value: str) -> Fix:
+    """Return a fix that gives a variable this value."""
     if file := _file_of(ctx, name):
         return Fix(f"{aim}, in {file}", paste=f"{name}={value}")
     change = {"launch.env": {**ctx.job.launch.env, name: value}} if ctx.job.is_described else None
@@ -25,6 +32,7 @@ def assign(ctx: Context, aim: str, name: str, value: str) -> Fix:
 
 
 def unset(ctx: Context, aim: str, name: str) -> Fix:
+    """Return a fix that removes a variable."""
     if file := _file_of(ctx, name):
         return Fix(f"{aim}: remove {name} from {file}")
     if name in ctx.job.launch.env:
@@ -33,6 +41,7 @@ def unset(ctx: Context, aim: str, name: str) -> Fix:
 
 
 def rename(ctx: Context, name: str, right: str) -> Fix:
+    """Return a fix that gives a variable its right name."""
     value = (ctx.machine.env or {})[name]
     if file := _file_of(ctx, name):
         return Fix(f"rename it in {file}", paste=f"{right}={value}")

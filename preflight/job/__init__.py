@@ -29,10 +29,11 @@ def read_job(request: Request) -> JobSpec:
 
 def _finished(spec: JobSpec, request: Request, scope: Scope) -> JobSpec:
     """Add what depends on all the sources together."""
-    if spec.value("launch.script"):
-        from preflight.job.script import read_script
+    script = spec.settings.get("launch.script")
+    if script and script.source.kind != "command":  # the reader of a command has parsed its script
+        from preflight.job.script import with_named_script
 
-        spec = read_script(spec, scope)
+        spec = with_named_script(spec, scope)
     if any(setting.origin == "measured" for setting in spec.settings.values()):
         from preflight.job.measured import lift_measurement
 

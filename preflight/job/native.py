@@ -46,9 +46,7 @@ def refuse_missing_space(data: Mapping[str, Any], path: str) -> None:
             key, colon, rest = written.partition(":")
             if colon and rest and key in KEYS:
                 last = key.rpartition(".")[2]
-                raise InputError(
-                    f"{path}: {key}: `{last}:{rest}` needs a space; write `{last}: {rest}`"
-                )
+                raise InputError(f"{path}: {key}: `{last}:{rest}` needs a space; write `{last}: {rest}`")
 
 
 def _is_slip(key: str, known: str) -> bool:

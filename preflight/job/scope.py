@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -89,19 +89,18 @@ class Scope(NamedTuple):
             above.append(os.path.normpath(os.path.join(above[-1], "..")))
         return self._replace(folders=tuple(dict.fromkeys((*self.folders, *above))))
 
-    def find(self, path: str) -> str | None:
-        """Return the place of a regular file of this name."""
-        return self._first(path, self._holds)
+    def find(self, *paths: str) -> str | None:
+        """Return the place of the first regular file among these names."""
+        return self._first(paths, self._holds)
 
-    def find_folder(self, path: str) -> str | None:
-        """Return the place of a folder of this name."""
-        return self._first(path, os.path.isdir)
+    def find_folder(self, *paths: str) -> str | None:
+        """Return the place of the first folder among these names."""
+        return self._first(paths, os.path.isdir)
 
-    def _first(self, path: str, is_there: Callable[[str], bool]) -> str | None:
-        if is_unresolved(path):
-            return None
-        places = [os.path.join(folder, os.path.expanduser(path)) for folder in self.folders]
-        places = [self._outside(os.path.normpath(place)) for place in places]
+    def _first(self, paths: Iterable[str], is_there: Callable[[str], bool]) -> str | None:
+        known = (os.path.expanduser(path) for path in paths if not is_unresolved(path) and "\0" not in path)
+        inside = (os.path.normpath(os.path.join(folder, path)) for path in known for folder in self.folders)
+        places = [self._outside(place) for place in dict.fromkeys(inside)]
         try:
             return within(READ_SECONDS, lambda: next(filter(is_there, places), None))
         except Stalled:

@@ -16,6 +16,8 @@ class Allocation(NamedTuple):
     nodes: int | None = None
     tasks_per_node: int | None = None
     has_step: bool = False  # `srun` or `mpirun` starts the command; otherwise only the first node runs it
+    is_part: bool = False  # the step has fewer nodes than its job, so other steps may start the rest
+    reaches_other_nodes: bool = False  # the batch script also runs `ssh` or the like, or a step of another launch
     asks_for_gpus: bool | None = None
     dos_file: str | None = None  # the batch script, if its lines end in CR LF
     expected_nodes: Count | None = None

@@ -38,6 +38,7 @@ class Launch:
     launcher: str | None = key(None, "text", "The program that starts the ranks; `none` for plain `python`")
     master_addr: str | None = key(None, "text", "The address where ranks meet")
     master_port: int | None = key(None, "port", "The port where ranks meet; 0 takes a free one")
+    rendezvous: str | None = key(None, "text", "torchrun's `--rdzv-backend`")
     node_rank: int | None = key(None, "natural", "This node's number; only node 0 opens the port")
     script: str | None = key(None, "path", "The training script, which is parsed and never run")
     env: Mapping[str, str] = key(MappingProxyType({}), "variables", "Variables laid over the machine's", adds_up=True)

@@ -1,6 +1,6 @@
 """What parsing the training script showed."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class Import(NamedTuple):
@@ -9,6 +9,15 @@ class Import(NamedTuple):
     name: str
     place: str
     path_is_known: bool = True  # nothing that runs before it changes where Python imports from
+
+
+class Refusal(NamedTuple):
+    """What a script's parser would stop it for."""
+
+    kind: Literal["flag", "value", "word", "missing"]
+    words: tuple[str, ...]  # unknown flags; a flag and its value; words left over; required arguments
+    place: str
+    expected: str = ""  # instead of the value
 
 
 class ScriptFacts(NamedTuple):
@@ -22,6 +31,11 @@ class ScriptFacts(NamedTuple):
     has_only_these_flags: bool = False  # its whole parser was seen, and refuses any other
     takes_prefixes: bool = True  # a flag may be shortened, as argparse allows
     import_sites: tuple[Import, ...] = ()  # of `imports`
+    refusal: Refusal | None = None
+    rank_flag: str | None = None  # that the launcher passes to it, such as `--local-rank`
+    shared_gpu: str | None = None  # `train.py:12: set_device()`, by which every rank takes the same GPU
+    joins_by_variables: bool = False  # it leaves its rank to the variable RANK
+    runs_as_module: bool = False  # with `-m`, so the working directory is on its path, and not its own folder
     is_launch_certain: bool = True  # false where a job script may run it with other words, or not at all
 
     def accepts(self, flag: str) -> bool:

@@ -20,10 +20,12 @@ def write(name, text=""):
 
 
 def command(line, **environment):
+    Path("train.py").touch()
     return read_command(shlex.split(line), Scope(environment))
 
 
 def config(name, text, **environment):
+    Path("train.py").touch()
     return read_file(write(name, text), scope=Scope(environment))
 
 

@@ -1,188 +1,155 @@
 """How a script starts its ranks and its loader's workers, and whether it touches CUDA before it forks."""
 
-import ast
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from preflight.job.scope import Scope
-from preflight.job.script.flow import Flow, Step, argument
+from preflight.job.resolve import default_start_method
+from preflight.job.script.builder import ScriptBuilder
+from preflight.job.script.devices import NVML_CHECK, needs_cuda, starts_cuda
+from preflight.job.script.evaluation.names import LocalFunction
+from preflight.job.script.evaluation.trace import Call, Trace
+from preflight.job.script.evaluation.values import CERTAIN, LIKELY, POSSIBLE, UNKNOWN, External, Value
+from preflight.job.script.loaders import LOADERS
+from preflight.job.script.start import Topology
 from preflight.records.job import Job
 from preflight.records.keys import START_METHODS
 from preflight.records.machine import Machine
-from preflight.records.source import Source
-from preflight.records.spec import JobSpec, Origin, Setting
+from preflight.records.spec import Origin, Setting
 
-PYTHONS_DEFAULT, UNKNOWN = "default", "unknown"  # start methods, besides the three that have names
-NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"  # makes is_available() safe before a fork
+PYTHONS_DEFAULT, NOT_KNOWN = "default", "unknown"  # start methods, besides the three that have names
 
-# device_count(), manual_seed() and empty_cache() are not here: they leave CUDA as it is.
-_STARTS_CUDA = (
-    r"torch\.cuda\.(init|is_available|current_device|set_device|get_device_\w+|synchronize|mem_get_info|"
-    r"is_bf16_supported|(current|default)_stream|Stream|\w+Tensor)|.*\.cuda|import tinycudann"
-)
 _LIGHTNING = {"ddp_fork": "fork", "ddp_notebook": "fork", "ddp_spawn": "spawn"}
+_ANY_COUNTS = Topology(gpus=101, world=103)  # they tell which of the two a formula returns
 
 
-class _Start(NamedTuple):
-    step: Step
+class _RankStart(NamedTuple):
+    call: Call
     method: str
-    ranks: ast.expr | None
+    ranks: Value | None
     uses_cuda: bool  # the children are seen to
-    after: Step | None = None  # the first step that touched CUDA before it
 
 
-def read_processes(tree: ast.Module, text: str, file: str, job: JobSpec, scope: Scope) -> tuple[JobSpec, str | None]:
-    """The settings that the script shows, and the line that touches CUDA before its ranks are forked."""
-    variables = {**scope.inherited, **(job.value("launch.env") or {})}
-    script = _Script(tree, asks_nvml=variables.get(NVML_CHECK) == "1" or NVML_CHECK in text)
-    settings = script.loader_settings(file) | script.device_settings(file, text)
-    start = next((start for start in script.starts if start.step.is_certain), next(iter(script.starts), None))
-    is_launched = job.value("launch.launcher") not in (None, "none")
-    # Under a launcher, a script's own way to start ranks is mostly a branch that is not taken.
-    if not start or (is_launched and not (start.step.is_certain and start.method in ("fork", PYTHONS_DEFAULT))):
-        return JobSpec(settings), None
-    source = Source("script", file=file, line=start.step.node.lineno)
-    is_certain = start.step.is_certain and (not start.after or (start.after.is_certain and start.uses_cuda))
-    origin: Origin = "stated" if is_certain else "guessed"
-    if count := script.count_of(start):
-        settings["launch.nproc"] = Setting(count, "guessed", source)
-    touch = start.after and f"{file}:{start.after.node.lineno}: {_shown(start.after)}"
-    if start.method == UNKNOWN:
-        return JobSpec(settings), None
-    if start.method != PYTHONS_DEFAULT:
-        settings["launch.start_method"] = Setting(start.method, origin, source)
-        settings.setdefault("loader.start_method", Setting(start.method, origin, source.with_remark("as its ranks")))
-        return JobSpec(settings), touch if start.method == "fork" else None
+def read_processes(builder: ScriptBuilder, text: str, has_launcher: bool) -> str | None:
+    """Read how ranks and workers start. Return the line that touches CUDA before ranks are forked."""
+    trace = builder.trace
+    chosen = next(iter(trace.named("set_start_method")), None)
+    _read_workers(builder, chosen)
+    starts = [start for call in trace.calls if call.certainty >= POSSIBLE and (start := _start_of(call, chosen, trace))]
+    start = max(starts, key=lambda start: start.call.certainty, default=None)
+    if start is None:
+        return None
+    call, may_fork = start.call, start.method in ("fork", PYTHONS_DEFAULT)
+    if has_launcher and not (call.certainty == CERTAIN and may_fork):
+        return None  # under a launcher, a script's own way to start ranks is mostly a branch that is not taken
+    if not has_launcher and (count := _count_of(start.ranks)):
+        builder.show("launch.nproc", count, call, is_sure=False)
+    touch = _first_touch(trace, call, asks_nvml=builder.scope.variable(NVML_CHECK) == "1" or NVML_CHECK in text)
+    is_sure = call.certainty == CERTAIN and (not touch or (touch.certainty == CERTAIN and start.uses_cuda))
+    _state_method(builder, start, "stated" if is_sure else "guessed")
+    if not touch or not may_fork:
+        return None
+    shown = touch.name if touch.name.startswith("import ") else f"{touch.name.rpartition(')')[2].lstrip('.')}()"
+    return f"{touch.place}: {shown}"
+
+
+def _state_method(builder: ScriptBuilder, start: _RankStart, origin: Origin) -> None:
+    place = start.call.place
 
     def follow_python(job: Job, machine: Machine) -> Mapping[str, Setting]:
-        from preflight.job.resolve import default_start_method
+        source = place.with_remark("Python's default")
+        return {"launch.start_method": Setting(default_start_method(machine), origin, source)}
 
-        return {
-            "launch.start_method": Setting(
-                default_start_method(machine), origin, source.with_remark("Python's default")
-            )
-        }
-
-    return JobSpec(settings, rules=(follow_python,)), touch
-
-
-def _shown(step: Step) -> str:
-    return step.name if step.name.startswith("import ") else f"{step.name.lstrip('.')}()"
+    if start.method == PYTHONS_DEFAULT:
+        builder.rules.append(follow_python)
+    elif start.method != NOT_KNOWN:
+        builder.put("launch.start_method", start.method, place, origin)
+        if "loader.start_method" not in builder.settings:
+            builder.put("loader.start_method", start.method, place.with_remark("as its ranks"), origin)
 
 
-class _Script:
-    def __init__(self, tree: ast.Module, asks_nvml: bool) -> None:
-        self._flow = Flow(tree)
-        self._asks_nvml = asks_nvml
-        self._calls = [(node, self._flow.name(node.func)) for node in ast.walk(tree) if isinstance(node, ast.Call)]
-        self._chosen: tuple[Step, str] | None = None  # by set_start_method
-        self._uses_cuda: dict[str, bool] = {}
-        self.starts: list[_Start] = []
-        touch: Step | None = None
-        for step in self._flow.steps(tree.body):
-            if not isinstance(step.node, ast.Call) or self._touches_cuda(step):
-                is_first = not touch or (step.is_certain and not touch.is_certain)
-                touch = step if is_first and self._touches_cuda(step) else touch
-            elif step.name.endswith("multiprocessing.set_start_method"):
-                self._chosen = step, self._method(argument(step.node, "method", 0), UNKNOWN)
-            elif start := self._start_of(step, step.node):
-                self.starts.append(start._replace(after=touch))
+def _first_touch(trace: Trace, start: Call, asks_nvml: bool) -> Call | None:
+    before = trace.calls[: trace.calls.index(start)]
+    touches = [
+        call for call in before if not call.started_by and call.certainty >= POSSIBLE and starts_cuda(call, asks_nvml)
+    ]
+    return max(touches, key=lambda call: call.certainty == CERTAIN, default=None)
 
-    def _touches_cuda(self, step: Step) -> bool:
-        if step.name == "torch.cuda.is_available":
-            return not self._asks_nvml
-        if re.fullmatch(_STARTS_CUDA, step.name):
-            return True
-        if not isinstance(step.node, ast.Call) or step.name == "torch.device":
-            return False
-        if step.name.endswith(".to"):
-            return self._is_cuda_device(argument(step.node, "device", 0))
-        return step.name.startswith("torch.") and self._is_cuda_device(argument(step.node, "device"))
 
-    def _is_cuda_device(self, node: ast.expr | None) -> bool:
-        node = self._flow.value(node)
-        if isinstance(node, ast.Call) and self._flow.name(node.func) == "torch.device" and node.args:
-            node = node.args[0]
-        if isinstance(node, ast.JoinedStr) and node.values:
-            node = node.values[0]
-        return str(self._flow.constant(node)).startswith("cuda")
+def _method(value: Value | None, otherwise: str) -> str:
+    """Return the start method of a name such as "spawn", or of `get_context("spawn")`."""
+    if value and isinstance(value.held, External) and value.held.call and value.held.call.last_name == "get_context":
+        value = value.held.call.argument("method", 0)
+    if value is None or value.held is None:
+        return otherwise
+    return value.held if value.held in START_METHODS else NOT_KNOWN
 
-    def _method(self, node: ast.expr | None, otherwise: str) -> str:
-        """From a name such as "spawn", or from `get_context("spawn")`."""
-        node = self._flow.value(node)
-        if isinstance(node, ast.Call) and self._flow.name(node.func).endswith(".get_context"):
-            node = argument(node, "method", 0)
-        method = self._flow.constant(node)
-        return otherwise if node is None else str(method) if method in START_METHODS else UNKNOWN
 
-    def _start_of(self, step: Step, call: ast.Call) -> _Start | None:
-        name, count = step.name, argument(call, "nprocs", 2)
-        worker = argument(call, "fn", 0)
-        if re.fullmatch(r"torch\.multiprocessing\.(spawn\.)?spawn", name):
-            return _Start(step, "spawn", count, self._child_uses_cuda(worker))
-        if re.fullmatch(r"torch\.multiprocessing\.(spawn\.)?start_processes", name):
-            method = self._method(argument(call, "start_method", 5), "spawn")
-            return _Start(step, method, count, self._child_uses_cuda(worker))
-        if name.endswith("notebook_launcher"):
-            return _Start(step, "fork", argument(call, "num_processes", 2), uses_cuda=True)
-        if (strategy := self._flow.constant(argument(call, "strategy"))) in _LIGHTNING:
-            return _Start(step, _LIGHTNING[str(strategy)], argument(call, "devices"), uses_cuda=False)
-        return self._process(step, call) if name.endswith(".Process") else None
+def _start_of(call: Call, chosen: Call | None, trace: Trace) -> _RankStart | None:
+    if call.last_name in ("spawn", "start_processes") and call.name.startswith("torch.multiprocessing."):
+        method = _method(call.argument("start_method", 5), "spawn") if call.last_name != "spawn" else "spawn"
+        return _RankStart(call, method, call.argument("nprocs", 2), _child_uses_cuda(call, trace))
+    if call.last_name == "notebook_launcher":
+        return _RankStart(call, "fork", call.argument("num_processes", 2), uses_cuda=True)
+    if call.last_name == "Trainer" and (strategy := call.constant("strategy")) in _LIGHTNING:
+        return _RankStart(call, _LIGHTNING[strategy], call.argument("devices"), uses_cuda=False)
+    if call.last_name != "Process" or "multiprocessing" not in call.name:
+        return None
+    uses_cuda = _child_uses_cuda(call, trace)
+    if not uses_cuda and not _takes_a_rank(call.argument("target", 1) or UNKNOWN):
+        return None  # a harmless helper
+    method = _method(chosen.argument("method", 0), NOT_KNOWN) if chosen else PYTHONS_DEFAULT
+    return _RankStart(call, _method(call.receiver, method) if "()" in call.name else method, None, uses_cuda)
 
-    def _process(self, step: Step, call: ast.Call) -> _Start | None:
-        """A `Process` is a rank if its function uses CUDA or takes a rank. Any other is a harmless helper."""
-        worker = argument(call, "target", 1)
-        function = self._flow.functions.get(self._flow.name(worker)) if worker else None
-        parameters = " ".join(parameter.arg for parameter in function.args.args) if function else ""
-        uses_cuda = self._child_uses_cuda(worker)
-        if not uses_cuda and not re.search(r"rank|gpu", parameters):
-            return None
-        step_of_choice, method = self._chosen or (step, PYTHONS_DEFAULT)
-        if step.name.endswith("multiprocessing.Process"):
-            return _Start(
-                step._replace(is_certain=step.is_certain and step_of_choice.is_certain), method, None, uses_cuda
-            )
-        context = call.func.value if isinstance(call.func, ast.Attribute) else None
-        return _Start(step, self._method(context, method), None, uses_cuda)
 
-    def _child_uses_cuda(self, worker: ast.expr | None) -> bool:
-        name = self._flow.name(worker) if worker else ""
-        if name in self._flow.functions and name not in self._uses_cuda:
-            steps = self._flow.steps(self._flow.functions[name].body)
-            self._uses_cuda[name] = any(self._needs_cuda(step) for step in steps)
-        return self._uses_cuda.get(name, False)
+def _takes_a_rank(worker: Value) -> bool:
+    parameters = worker.held.node.args.args if isinstance(worker.held, LocalFunction) else []
+    return any(re.search("rank|gpu", parameter.arg) for parameter in parameters)
 
-    def _needs_cuda(self, step: Step) -> bool:
-        if isinstance(step.node, ast.Call) and step.name.endswith("init_process_group"):
-            return self._flow.constant(argument(step.node, "backend", 0)) == "nccl"
-        return step.name != "torch.cuda.is_available" and self._touches_cuda(step)
 
-    def count_of(self, start: _Start) -> int | str | None:
-        node = self._flow.value(start.ranks)
-        if isinstance(node, ast.Call) and self._flow.name(node.func) == "torch.cuda.device_count":
+def _child_uses_cuda(start: Call, trace: Trace) -> bool:
+    return any(call.started_by is start and needs_cuda(call) for call in trace.calls)
+
+
+def _count_of(ranks: Value | None) -> int | str | None:
+    if ranks is None or type(ranks.held) is not int:
+        return None
+    try:
+        if ranks.formula and ranks.formula(_ANY_COUNTS) == _ANY_COUNTS.gpus:
             return "auto"
-        count = self._flow.constant(node)
-        return count if type(count) is int and 0 < count < 2**16 else None
+    except (ArithmeticError, LookupError, TypeError, ValueError, RecursionError):
+        return None
+    return ranks.held if 0 < ranks.held < 2**16 else None
 
-    def loader_settings(self, file: str) -> dict[str, Setting]:
-        for call, name in self._calls:
-            context = argument(call, "multiprocessing_context") if name.endswith("DataLoader") else None
-            if (method := self._method(context, UNKNOWN)) != UNKNOWN:
-                return {"loader.start_method": Setting(method, "stated", Source("script", file=file, line=call.lineno))}
-        if not self._chosen or self._chosen[1] == UNKNOWN:
-            return {}
-        step, method = self._chosen
-        origin: Origin = "stated" if step.is_certain else "guessed"
-        return {"loader.start_method": Setting(method, origin, Source("script", file=file, line=step.node.lineno))}
 
-    def device_settings(self, file: str, text: str) -> dict[str, Setting]:
-        """A script whose only backend is gloo, and that never mentions a GPU, trains on the CPU."""
-        groups = [call for call, name in self._calls if name.endswith("init_process_group")]
-        if not groups or any(self._flow.constant(argument(call, "backend", 0)) != "gloo" for call in groups):
-            return {}
-        source = Source("script", file=file, line=groups[0].lineno)
-        settings = {"launch.backend": Setting("gloo", "stated", source)}
-        if not re.search(r"cuda|gpu|\.to\(|accelerat|trainer", text, re.IGNORECASE):
-            settings["launch.device"] = Setting("cpu", "guessed", source)
-        return settings
+def _read_workers(builder: ScriptBuilder, chosen: Call | None) -> None:
+    asked = [(call, call.keywords.get("multiprocessing_context")) for call in builder.trace.named(*LOADERS)]
+    asked += [(chosen, chosen.argument("method", 0))] if chosen else []
+    for call, value in asked:
+        if value and (method := _method(value, NOT_KNOWN)) != NOT_KNOWN:
+            builder.show("loader.start_method", method, call, value.certainty == CERTAIN)
+            return
+
+
+def unguarded_start(trace: Trace) -> str | None:
+    """Return the line that starts processes whenever the script is imported, as a spawned child does."""
+    for call in trace.calls:
+        if not call.is_guarded and call.must_work and not call.started_by and _starts_processes(call, trace):
+            return str(call.place)
+    return None
+
+
+def _starts_processes(call: Call, trace: Trace) -> bool:
+    if "multiprocessing" in call.name and "dummy" not in call.name and "get_context" not in call.name:
+        return call.last_name in ("spawn", "Pool") or call.name.endswith("Process().start")
+    if call.last_name == "train" and call.library in ("transformers", "trl"):
+        return any(_is_above_zero(one.keywords.get("dataloader_num_workers")) for one in trace.calls)
+    if call.name not in ("iter", "enumerate") and not (call.last_name == "fit" and "lightning" in call.library):
+        return False
+    given = (value.held for value in (*call.positional, *call.keywords.values()) if value.certainty >= LIKELY)
+    loaders = [held.call for held in given if isinstance(held, External) and held.name.endswith("DataLoader()")]
+    return any(loader.certainty == CERTAIN and _is_above_zero(loader.argument("num_workers", 5)) for loader in loaders)
+
+
+def _is_above_zero(count: Value | None) -> bool:
+    return count is not None and count.certainty == CERTAIN and isinstance(count.held, int) and count.held > 0

@@ -2,19 +2,36 @@
 
 import ast
 import warnings
+from functools import lru_cache
 
-from preflight.inputs.files import decode, open_regular
+from preflight.inputs.deadline import within
+from preflight.inputs.files import READ_SECONDS, decode, open_regular
+from preflight.job.scope import Scope
+from preflight.records.units import MiB, size_text
+
+MAX_SCRIPT_BYTES = MiB
 
 
 def read_start(path: str, limit: int) -> tuple[str, bool]:
-    """Up to `limit` bytes as text, and whether that is the whole file."""
+    """Return up to `limit` bytes as text, and whether that is the whole file."""
     with open_regular(path) as file:
         data = file.read(limit + 1)
     return decode(data[:limit]), len(data) <= limit
 
 
+def load(place: str, scope: Scope) -> str:
+    """Return a whole script, which the job itself may supply. Raises OSError, ValueError or Stalled."""
+    if place in scope.mounted:
+        return scope.mounted[place]
+    text, is_whole = within(READ_SECONDS, lambda: read_start(place, MAX_SCRIPT_BYTES))
+    if not is_whole:
+        raise ValueError(f"it is larger than {size_text(MAX_SCRIPT_BYTES)}")
+    return text
+
+
+@lru_cache(maxsize=16)  # a job script may launch one script many times
 def parse(text: str) -> ast.Module:
-    """Raises SyntaxError or ValueError."""
+    """Return the syntax of Python source. Raises SyntaxError or ValueError."""
     if "\0" in text:
         raise ValueError("it is not text")
     try:
@@ -26,6 +43,7 @@ def parse(text: str) -> ast.Module:
 
 
 def is_main_guard(test: ast.expr) -> bool:
+    """Say whether a test is `__name__ == "__main__"`."""
     match test:
         case ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")]):
             return True

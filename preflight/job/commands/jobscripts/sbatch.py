@@ -16,6 +16,7 @@ MAX_LINES = 2000  # that are searched for directives
 MAX_DIRECTIVE_LENGTH = 1024
 
 _MEMORY_OPTIONS = ("mem", "mem_per_cpu", "mem_per_gpu")
+_REMOTE = r"^[^#\n]{0,200}\b(ssh|pdsh|clush|mpirun|srun\b.{0,200}( -w ?|--nodelist|--relative| -r ?\d))"
 _SIZING = r"#SBATCH\s+(--(mem|gres|gpus|nodes|ntasks|cpus)|-[NncG])"
 
 
@@ -44,6 +45,8 @@ def submitted(command: Command, text: str, given: Mapping[str, Option] | None) -
     allocation = request.allocation
     if allocation and not is_whole:
         allocation = allocation._replace(nodes=None, tasks_per_node=None, asks_for_gpus=None)
+    if allocation and re.search(_REMOTE, text, re.MULTILINE):
+        allocation = allocation._replace(reaches_other_nodes=True)
     if allocation and scope.has_dos_line_ends(scope.file):
         allocation = allocation._replace(dos_file=scope.file)
     request = replace(request, notes=(*request.notes, *notes), is_submitted=given is not None, allocation=allocation)

@@ -167,10 +167,15 @@ def _step_of(command: Command, step: Allocation, has_unknown_options: bool) -> A
         step = Allocation(has_step=True)
     job = command.request.allocation
     if job is None:
-        return step
+        return step._replace(is_part=command.scope.variable("SLURM_JOB_ID") is not None and _is_smaller(step, command))
     fixed = (name for name in ("RANK", "LOCAL_RANK") if command.scope.exported.get(name, "").isdigit())
     asks_for_gpus = step.asks_for_gpus or job.asks_for_gpus
-    return step._replace(asks_for_gpus=asks_for_gpus, dos_file=job.dos_file, fixed_rank=next(fixed, None))
+    step = step._replace(asks_for_gpus=asks_for_gpus, dos_file=job.dos_file, fixed_rank=next(fixed, None))
+    return step._replace(is_part=_is_smaller(step, command))
+
+
+def _is_smaller(step: Allocation, command: Command) -> bool:
+    return str(step.nodes) != command.scope.variable("SLURM_JOB_NUM_NODES")
 
 
 def _mpirun(command: Command, words: tuple[str, ...]) -> Command:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from importlib import import_module
 from typing import NamedTuple
 
@@ -59,15 +60,12 @@ class KnownCommand(NamedTuple):
     def read(self, scope: Scope) -> Launch:
         """Return what its reader makes of it."""
         module, _, name = self.reader.partition(".")
-        function = getattr(import_module(f"{__package__}.{module}"), name)
-        launch: Launch
+        function: Callable[..., Launch] = getattr(import_module(f"{__package__}.{module}"), name)
         if self.subcommand:
-            launch = function(Subcommand(self.program, self.subcommand, self.words), scope)
-        elif module == "others":
-            launch = function(self.program, self.words, scope)
-        else:
-            launch = function(self.words, scope)
-        return launch
+            return function(Subcommand(self.program, self.subcommand, self.words), scope)
+        if module == "others":
+            return function(self.program, self.words, scope)
+        return function(self.words, scope)
 
 
 def known_command(words: tuple[str, ...]) -> KnownCommand | None:

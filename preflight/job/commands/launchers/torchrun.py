@@ -94,6 +94,7 @@ def _read_rendezvous(options: Mapping[str, Option], builder: OptionBuilder) -> N
     if _is_on(options, "standalone"):
         builder.state("launch.master_port", FREE_PORT, builder.what(options["standalone"]))
         return
+    builder.read("launch.rendezvous", options.get("rdzv_backend"))
     if backend == "static":
         builder.read("launch.node_rank", options.get("node_rank"))
         if "node_rank" not in options and builder.value("launch.nnodes") != 1:

@@ -36,6 +36,7 @@ def _nodes(owner: dict[str, Any]) -> Option | None:
 
 
 def variables(owner: dict[str, Any]) -> dict[str, str]:
+    """Return the variables that the operator sets in each pod."""
     if not (nodes := _nodes(owner)):
         return {}
     ranks = _ranks(owner)
@@ -44,7 +45,7 @@ def variables(owner: dict[str, Any]) -> dict[str, str]:
 
 
 def with_replicas(spec: JobSpec, owner: dict[str, Any], scope: Scope) -> JobSpec:
-    """The manifest's own fields, where the command takes its numbers from them or has none."""
+    """Add the manifest's own fields, where the command takes its numbers from them or has none."""
     if not (nodes := _nodes(owner)):
         return spec
     builder = OptionBuilder("PyTorchJob", scope)

@@ -82,26 +82,34 @@ class Walk:
                 return self._simple(node)
             case Chain():
                 return self._chain(node)
-            case Pipeline((stage,), _):
-                return negated(self._node(stage))
-            case Pipeline(stages, _):
-                for stage in stages:
-                    self._apart((stage,), self._is_certain)
+            case Pipeline():
+                return self._pipeline(node)
             case Group(body, False):
                 return self._body(body)
             case Group(body, True):
                 self._apart(body, self._is_certain)
             case Function(name, body):
                 self._functions[name] = body
-            case Branches(((condition, body),), True):
-                self._while(condition, body)
-            case Branches(arms, _):
-                self._choose((self._body(condition), body) for condition, body in arms)
+            case Branches():
+                self._branches(node)
             case Case():
                 self._case(node)
             case For():
                 self._for(node)
         return None
+
+    def _pipeline(self, pipeline: Pipeline) -> Status:
+        if len(pipeline.stages) == 1:  # `! command`
+            return negated(self._node(pipeline.stages[0]))
+        for stage in pipeline.stages:
+            self._apart((stage,), self._is_certain)
+        return None
+
+    def _branches(self, branches: Branches) -> None:
+        if branches.repeats and len(branches.arms) == 1:
+            self._while(*branches.arms[0])
+        else:
+            self._choose((self._body(condition), body) for condition, body in branches.arms)
 
     def _apart(self, body: Body, is_certain: bool) -> State:
         """Runs it on a copy of the state, and returns the copy."""

@@ -46,5 +46,11 @@ def read_optimizer(reader: ConfigReader, name: str, default: str | None = None, 
         reader.unmodelled.append(Unmodelled(what, 1.0, 1.0 if like else UNKNOWN_OPTIMIZER_FACTOR, ("optimizer",)))
 
 
+def optimizer_named(written: str) -> tuple[str | None, bool]:
+    """Return our name for an optimizer's class, and whether it is that one or only the nearest in size."""
+    exact = _matching(_OPTIMIZERS, words.bare(written))
+    return exact or _matching(_LIKE, words.bare(written)), exact is not None
+
+
 def _matching(table: dict[str, str], word: str) -> str | None:
     return next((ours for pattern, ours in table.items() if re.fullmatch(pattern, word[:100])), None)

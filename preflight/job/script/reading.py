@@ -1,0 +1,142 @@
+"""A script that was parsed and followed, and how what it shows goes together with its flags and configs."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from preflight.inputs.deadline import within
+from preflight.inputs.files import READ_SECONDS
+from preflight.job.builder import in_doubt
+from preflight.job.merge import merge
+from preflight.job.script import devices, loaders, models, processes, training
+from preflight.job.script.builder import ScriptBuilder, spelling_of
+from preflight.job.script.evaluation.statements import trace_script
+from preflight.job.script.evaluation.values import CERTAIN
+from preflight.job.script.imports import read_imports
+from preflight.job.script.source import parse
+from preflight.job.script.start import ScriptStart
+from preflight.job.script.trainers import find_trainer
+from preflight.records.job import Job
+from preflight.records.script import ScriptFacts
+from preflight.records.spec import JobSpec, Setting, Spelling
+
+_FLAG = r"(?m)^(--[\w.-]+)(?:[ =](.*))?$"  # a line of a fix
+
+
+class ParsedScript:
+    """What one script does when it is started in one way. Raises SyntaxError, ValueError or Stalled."""
+
+    def __init__(self, place: str, text: str, start: ScriptStart) -> None:
+        tree = parse(text)
+        imports = within(READ_SECONDS, lambda: read_imports(tree, text, place))
+        self.trace = trace = trace_script(tree, place, start)
+        self.trainer = find_trainer(trace)
+        self._builder = builder = ScriptBuilder("the script", start.scope, trace=trace)
+        devices.read_devices(builder, text)
+        devices.read_variables(builder)
+        self._read_training()
+        line = trace.command_line
+        self.facts = ScriptFacts(
+            tuple(site.name for site in imports),
+            import_sites=imports,
+            cuda_before_fork=processes.read_processes(builder, text, start.has_launcher),
+            unguarded_start=processes.unguarded_start(trace),
+            plain_load=models.read_checkpoint(builder, text),
+            shared_gpu=devices.shared_gpu(trace),
+            joins_by_variables=devices.joins_by_variables(trace),
+            flags=tuple(line.long_names),
+            has_only_these_flags=line.is_complete,
+            takes_prefixes=line.takes_prefixes,
+            refusal=line.refusal,
+            rank_flag=start.rank_flag,
+        )
+
+    def _read_training(self) -> None:
+        """The settings of a Hugging Face trainer are for its dialect, which knows how they bear on each other."""
+        builder = self._builder
+        if self.trainer.name.startswith(("transformers.", "trl.")):
+            training.read_tokens(builder)
+            return
+        loaders.read_loaders(builder)
+        models.read_model(builder, is_trained=bool(training.optimizers_of(self.trace)))
+        training.read_training(builder)
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """The values that lie under its configs and flags."""
+        keywords = {name: keyword.default for name, keyword in self.trainer.keywords.items()}
+        return self.trace.command_line.defaults | keywords
+
+    def spec(self) -> JobSpec:
+        """Return what its calls show."""
+        return self._builder.spec(script=self.facts)
+
+    def with_arguments(self, read: JobSpec) -> JobSpec:
+        """Add what its calls show to what was read from its configs, flags and defaults."""
+        read, own = self._with_keywords(read), self.spec()
+        spellings = {key: self._accepted(key, spelling) for key, spelling in read.spellings.items()}
+        shown = {key: one for key, one in own.settings.items() if _is_better(one, read.settings.get(key))}
+        if "train.framework" in read.settings:  # its dialect knows better than a guess from a call
+            shown = {key: one for key, one in shown.items() if one.origin == "stated" or key.startswith("launch.")}
+        kept = {key: one for key, one in read.settings.items() if key not in shown or key == "launch.env"}
+        spellings |= {key: spelling for key, spelling in own.spellings.items() if key in shown}
+        if "train.batch_size" in shown and "train.global_batch_size" in kept:
+            del shown["train.batch_size"]
+        return replace(merge(replace(read, settings=kept), replace(own, settings=shown)), spellings=spellings)
+
+    def _with_keywords(self, read: JobSpec) -> JobSpec:
+        """Give each value that came from a keyword its own line, certainty and spelling."""
+        settings, spellings = dict(read.settings), dict(read.spellings)
+        for key, setting in read.settings.items():
+            keyword = self.trainer.keywords.get(setting.source.name) if setting.source.kind == "script" else None
+            if keyword is None:
+                continue
+            call, name, value = keyword
+            origin = setting.origin if min(call.certainty, value.certainty) == CERTAIN else "guessed"
+            settings[key] = Setting(setting.value, origin, self._builder.source_of(call, value, name))
+            if type(setting.value) is int and setting.value == value.held:
+                spellings[key] = spelling_of(call, value, name)
+        read = replace(read, settings=settings, spellings=spellings)
+        has_hidden_keywords = self.trainer.settings_call is not None and self.trainer.settings_call.has_more
+        return in_doubt(read) if has_hidden_keywords else read
+
+    def _accepted(self, key: str, spelling: Spelling) -> Spelling:
+        """Keep a fix from naming a flag that the script lacks. It is then a keyword of the trainer, or only words."""
+        call, facts = self.trainer.settings_call, self.facts
+        parsed = self.trace.command_line.dataclasses
+        # transformers' own arguments say nothing of the model: flags for it exist only if the script adds them.
+        lacks_model_flags = bool(parsed) and all(name.startswith("transformers.") for name in parsed)
+        is_of_model = key.startswith("model.")
+
+        def accepted(value: Any, job: Job) -> str | None:
+            text = spelling(value, job)
+            flags = dict(re.findall(_FLAG, text or ""))
+            if call or (lacks_model_flags and is_of_model):
+                is_accepted = all(flag in facts.flags for flag in flags)
+            else:
+                is_accepted = all(map(facts.accepts, flags))
+            if is_accepted:
+                return text
+            return f"{_as_keywords(flags)}  # {call.last_name}(...) at {call.place}" if call and not is_of_model else ""
+
+        return accepted
+
+
+def _is_better(shown: Setting, read: Setting | None) -> bool:
+    """Say whether what a call shows beats what was read by name. A config and a framework's flag always win."""
+    if read is None or read.origin in ("default", "framework") or isinstance(shown.value, Mapping):
+        return True
+    if read.origin != "guessed" or read.source.kind == "config":
+        return False
+    return read.source.kind == "script" or shown.source.kind == "command" or shown.origin == "stated"
+
+
+def _as_keywords(flags: Mapping[str, str]) -> str:
+    """Write `--bf16 true` as `bf16=True`."""
+    words = {"": "True", "true": "True", "false": "False"}
+    keywords = []
+    for flag, word in flags.items():
+        value = words.get(word) or (word if re.fullmatch(r"[\d.]+", word) else repr(word.strip("'")))
+        keywords.append(f"{flag.lstrip('-').removeprefix('trainer.')}={value}")
+    return ", ".join(keywords)

@@ -1,0 +1,85 @@
+"""The trainer of transformers, TRL or Lightning that a script builds.
+
+Its keywords are the same settings as that framework's config holds, so they are handed to its dialect as defaults.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from preflight.job.script.builder import dtype_of
+from preflight.job.script.evaluation.trace import Call, Trace
+from preflight.job.script.evaluation.values import LIKELY, External, Value, plain
+from preflight.job.script.models import path_of, pretrained_models, quantization_of
+
+_LIGHTNING = r"(pytorch_lightning|lightning)\.(\w+\.)*(Trainer|LightningCLI)"
+_HUGGING_FACE = r"(trl|transformers)\.(\w+\.)*\w*Trainer"
+_ARGUMENTS = r"transformers\.(\w+\.)*\w*TrainingArguments|trl\.(\w+\.)*(?!Model|Lora)\w+Config"
+_OF_LOADS = ("torch_dtype", "dtype", "attn_implementation", "device_map")
+_OF_ADAPTERS = {"r": "lora_r", "target_modules": "lora_target_modules", "modules_to_save": "lora_modules_to_save"}
+
+
+class Keyword(NamedTuple):
+    """A value that the script passes to its trainer or its model."""
+
+    call: Call
+    name: str  # in that call
+    value: Value
+
+    @property
+    def default(self) -> Any:
+        """The value as a config would hold it. One that we cannot know looks like a variable."""
+        if isinstance(self.value.held, External) and (dtype := dtype_of(self.value)):
+            return dtype
+        known = plain(self.value)
+        return f"${self.name}" if known.is_unknown else known.held
+
+
+class ScriptTrainer(NamedTuple):
+    """A trainer, and what the script passes to it."""
+
+    name: str = ""  # `trl.DPOTrainer`; empty where there is none
+    keywords: Mapping[str, Keyword] = {}  # by their names in the framework's config
+    settings_call: Call | None = None  # `TrainingArguments(...)`, where the script itself writes the settings
+
+
+def find_trainer(trace: Trace) -> ScriptTrainer:
+    """Return the trainer that the script builds, or parses arguments for."""
+    calls = sorted((call for call in trace.calls if call.certainty >= LIKELY), key=lambda call: -call.certainty)
+    if lightning := next((call for call in calls if re.fullmatch(_LIGHTNING, call.name)), None):
+        if lightning.last_name != "Trainer":
+            return ScriptTrainer("lightning.Trainer")
+        keywords = {f"trainer.{name}": Keyword(lightning, name, value) for name, value in lightning.keywords.items()}
+        return ScriptTrainer("lightning.Trainer", keywords, lightning)
+    trainer = next((call for call in calls if re.fullmatch(_HUGGING_FACE, call.name)), None)
+    is_parsed = any(re.fullmatch(_ARGUMENTS, name) for name in trace.command_line.dataclasses)
+    settings = None if is_parsed else next((call for call in calls if re.fullmatch(_ARGUMENTS, call.name)), None)
+    if not is_parsed and not settings:
+        return ScriptTrainer()
+    keywords = _model_keywords(trace, trainer, is_parsed)
+    if settings:
+        keywords |= {name: Keyword(settings, name, value) for name, value in settings.keywords.items()}
+    name = f"{trainer.library}.{trainer.last_name}" if trainer else "transformers.Trainer"
+    return ScriptTrainer(name, keywords, settings)
+
+
+def _model_keywords(trace: Trace, trainer: Call | None, is_parsed: bool) -> dict[str, Keyword]:
+    """Return how the model is loaded, under the names of TRL's flags."""
+    keywords = {}
+    if trainer and isinstance(trainer.constant("model", 0), str):
+        keywords["model_name_or_path"] = Keyword(trainer, "model", trainer.argument("model", 0) or Value())
+    if trainer and "max_seq_length" in trainer.keywords:
+        keywords["max_seq_length"] = Keyword(trainer, "max_seq_length", trainer.keywords["max_seq_length"])
+    for load in pretrained_models(trace)[:1]:
+        keywords["model_name_or_path"] = Keyword(load, "from_pretrained", path_of(load))
+        keywords |= {name: Keyword(load, name, load.keywords[name]) for name in _OF_LOADS if name in load.keywords}
+        if quantized := quantization_of(load):
+            name = f"load_in_{quantized[1]}bit"
+            keywords[name] = Keyword(quantized[0], name, quantized[0].keywords[name])
+    for lora in trace.named("LoraConfig", least=LIKELY)[:1]:
+        keywords["use_peft"] = Keyword(lora, "LoraConfig", Value(True))
+        given = {"r": Value(8), **lora.keywords}  # PEFT's default is not TRL's
+        keywords |= {ours: Keyword(lora, name, given[name]) for name, ours in _OF_ADAPTERS.items() if name in given}
+    if is_parsed:  # what we cannot follow comes from flags, which the dialect reads itself
+        return {name: keyword for name, keyword in keywords.items() if keyword.default != f"${keyword.name}"}
+    return keywords
