@@ -2,9 +2,11 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 
 from preflight.estimate.measured.gpu import CLOSE
 from preflight.records.context import Context
+from preflight.records.measurement import GpuPeak
 from preflight.records.spec import JobSpec
 
 KEY = "train.batch_size"
@@ -21,7 +23,33 @@ def smaller_batch(ctx: Context) -> int | None:
         estimate = ctx.what_if({KEY: size}).estimates.gpu
         return estimate is None or estimate.expected > room
 
-    return bisect_left(range(1, batch), True, key=is_too_large) or None
+    if size := bisect_left(range(1, batch), True, key=is_too_large):
+        return size
+    # Some of the tensors that were not taken for activations may still shrink with the batch.
+    fixed = sum(term.expected for term in ctx.estimates.gpu.terms if term.kind not in ("activations", "mixed"))
+    return 1 if batch > 1 and fixed < room else None
+
+
+def with_run(peaks: Sequence[GpuPeak], added: Sequence[GpuPeak]) -> tuple[GpuPeak, ...]:
+    """Add the peaks of a run at a smaller batch. Two runs show how much really grows with the batch."""
+    own = {peak.phase: peak for peak in peaks if peak.batch_size == peaks[0].batch_size}
+    per_sample = {
+        peak.phase: (own[peak.phase].allocated - peak.allocated) / (_batch(own[peak.phase]) - _batch(peak))
+        for peak in added
+        if peak.phase in own
+    }
+
+    def split_again(peak: GpuPeak) -> GpuPeak:
+        nameless = peak.activations + peak.other
+        growing = round(per_sample.get(peak.phase, 0) * _batch(peak))
+        activations = min(max(growing, peak.activations), nameless)
+        return replace(peak, activations=activations, other=nameless - activations)
+
+    return tuple(map(split_again, (*peaks, *added)))
+
+
+def _batch(peak: GpuPeak) -> int:
+    return peak.batch_size or 1
 
 
 def with_batch(command: Sequence[str], spec: JobSpec, then: int, now: int) -> tuple[str, ...] | None:

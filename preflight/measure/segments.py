@@ -60,11 +60,14 @@ class Segments:
             held |= _open_for_writing(pid)
         self._inodes.update(held)
         files = 0
+        by_pid = tuple(f"torch_{pid}_" for pid in pids)
         for entry in self._ours():
             self._claim(entry.name)
-            held[entry.inode()] = _size(entry.path)
             if not entry.name.startswith(_MADE_UP_NAMES):
-                files += held.pop(entry.inode())
+                files += _size(entry.path)
+                held.pop(entry.inode(), None)
+            elif entry.inode() in held or entry.name.startswith(by_pid):  # the others are another rank's
+                held[entry.inode()] = _size(entry.path)
         segments = sum(size for inode, size in held.items() if inode not in self._old_inodes)
         return Shared(segments, files, sum(elsewhere.values()))
 

@@ -95,7 +95,7 @@ class _Session:
             if not (again.finished and took_effect):
                 break
             peaks = tuple(replace(peak, batch_size=size) for peak in again.gpu_peaks)
-            measurement = replace(measurement, gpu_peaks=measurement.gpu_peaks + peaks)
+            measurement = replace(measurement, gpu_peaks=batch.with_run(measurement.gpu_peaks, peaks))
         return measurement
 
     def facts_with(self, measurement: Measurement, *notes: Note) -> engine.Facts:

@@ -25,11 +25,19 @@ def write(folder: str, job: Job) -> str:
     os.mkdir(programs)
     for name in NAMES:
         with open(os.path.join(programs, name), "w", encoding="utf-8") as file:
-            file.write(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m {__name__} {name} "$@"\n')
+            file.write(f"#!/bin/sh\n{_shell_line(name)}\n")
             os.fchmod(file.fileno(), 0o700)
     with open(os.path.join(folder, _TASKS_FILE), "w", encoding="utf-8") as file:
         json.dump([job.launch.launcher, job.launch.nproc, job.launch.nnodes], file)
     return programs
+
+
+def _shell_line(name: str) -> str:
+    if name == "scontrol":  # job scripts ask it for the first node's name
+        return "echo localhost"
+    if name in _REFUSED:
+        return f"echo 'measure does not run {name}; give it the command that {name} would start' >&2; exit 1"
+    return f'exec {shlex.quote(sys.executable)} -m {__name__} {name} "$@"'
 
 
 def slurm_variables(job: Job) -> dict[str, str]:
@@ -45,11 +53,6 @@ def slurm_variables(job: Job) -> dict[str, str]:
 
 def _main(name: str, words: Sequence[str]) -> int | str:
     """Return an exit code, or the message with which to fail."""
-    if name == "scontrol" and words[:1] == ["show"]:
-        print("localhost")
-        return 0
-    if name in (*_REFUSED, "scontrol"):
-        return f"preflight measure does not run {name}; measure the command that it would start, where that runs"
     command = _inner_command(name, words)
     if not command:
         return f"preflight measure found no command after {name}; give it the line that starts the script"

@@ -8,11 +8,13 @@ import textwrap
 import psutil
 import pytest
 
+from tests.measure.virtual.harness import has_cuda_torch
 from tests.support import run_preflight
 
 MiB = 2**20
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="measure reads /proc")
+cpu_torch = pytest.mark.skipif(has_cuda_torch(), reason="a CUDA build of torch gets the virtual GPU")
 
 PROLOGUE = """
 import os, sys, time
@@ -23,7 +25,7 @@ from torch.utils.data import DataLoader, TensorDataset
 torch.multiprocessing.set_start_method("fork", force=True)  # these scripts have no `__main__` guard
 
 def train(batches, model=None, each_step=lambda: None):
-    model = model or torch.nn.Linear(8, 1)
+    model = torch.nn.Linear(8, 1) if model is None else model
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for batch in batches:
         each_step()
@@ -40,21 +42,35 @@ def torchrun(ranks):
     return [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}", "train.py"]
 
 
+def python(*arguments):
+    return [sys.executable, "train.py", *arguments]
+
+
+def ranks(count):
+    """Options that start the script once per rank, without the seconds that torchrun takes to import torch."""
+    return ["--nproc", count, "--set", "launch.device=cpu"]
+
+
 def machine_with(folder, memory):
     (folder / "machine.json").write_text(json.dumps({"memory": {"total": memory, "swap": 0}, "gpus": []}))
     return ["--machine", "machine.json"]
 
 
 class Run:
-    def __init__(self, folder, *options, command):
-        self.done = run_preflight("measure", "--format=json", *options, "--", *command, cwd=folder)
+    def __init__(self, folder, *options, command=None, env=None):
+        command = command or python()
+        self.done = run_preflight("measure", "--format=json", *options, "--", *command, cwd=folder, env=env)
         assert self.done.returncode in (0, 1), self.done.stderr
         self.report = json.loads(self.done.stdout)
         self.host = self.report["estimates"]["host"]
+        self.gpu = self.report["estimates"]["gpu"]
         self.checks = {check["id"]: check for check in self.report["checks"]}
 
     def value(self, key):
         return self.report["job"][key]["value"]
+
+    def status(self, id):
+        return self.checks[id]["status"]
 
     def text(self, id):
         return json.dumps(self.checks[id], ensure_ascii=False)
@@ -62,5 +78,5 @@ class Run:
 
 def processes_in(folder):
     """The living processes that work in this folder."""
-    found = psutil.process_iter(["cwd", "status"])
+    found = psutil.process_iter(["cwd", "status", "cmdline"])
     return [one for one in found if one.info["cwd"] == os.path.realpath(folder) and one.info["status"] != "zombie"]

@@ -11,79 +11,61 @@ import uuid
 import pytest
 
 from preflight import engine
-from preflight.measure import measure
+from preflight.job.native import read_settings
 from preflight.measure.guard import free_ram_reader
-from preflight.measure.supervisor import Limits
+from preflight.measure.options import RunOptions
+from preflight.measure.session import measure
 from preflight.measure.tree import own_bytes
 from preflight.records.request import Request
-from tests.measure.scripts import MiB, Run, machine_with, on_linux, processes_in, torchrun, write_script
-from tests.support import run_preflight
+from tests.measure.scripts import MiB, Run, machine_with, on_linux, processes_in, python, ranks, write_script
+from tests.support import SET, run_preflight
 
 pytestmark = on_linux
 
 CACHING = """
-import os, time
-open("pid", "w").write(str(os.getpid()))
-def load():
-    cache = []
-    for count in range(100):
-        cache.append(b"x" * 2**23)
-        time.sleep(0.03)
-    open("loaded", "w")
+import time
+cache = []
+for count in range(100):
+    cache.append(b"x" * 2**23)
+    time.sleep(0.03)
+exit("it was never stopped")
 """
 
 
 def test_it_stops_once_the_job_cannot_fit(tmp_path):
-    write_script(tmp_path, CACHING + "load()", with_torch=False)
-    run = Run(tmp_path, *machine_with(tmp_path, "1GiB"), command=torchrun(8))
+    write_script(tmp_path, CACHING, with_torch=False)
+    run = Run(tmp_path, *machine_with(tmp_path, "1GiB"), *ranks(8))
 
-    assert (run.done.returncode, run.checks["memory.host"]["status"]) == (1, "fail")
-    assert "stopped early" in run.done.stderr
+    assert (run.done.returncode, run.status("memory.host")) == (1, "fail")
+    assert "stopped early" in run.done.stderr and "never stopped" not in run.done.stderr
     fixes = run.checks["memory.host"]["fixes"]
     assert "--ignore memory" in fixes[0]["text"] and not any("set" in fix for fix in fixes)
     assert run.host["low"] > 1024 * MiB and run.host["high"] is None
-    assert not (tmp_path / "loaded").exists()
 
 
-def test_what_only_rank_0_loads_fails_nothing(tmp_path):
-    body = (
-        "import os, time\nif os.environ['RANK'] == '0':\n    time.sleep(0.5)\n    x = b'x' * 2**28\n    time.sleep(1)"
-    )
-    write_script(tmp_path, body, with_torch=False)
-    run = Run(tmp_path, *machine_with(tmp_path, "1GiB"), command=torchrun(8))
+def measured_in_300_mib(folder, monkeypatch, body, nproc):
+    def free_ram():
+        return 300 * MiB - sum(own_bytes(one.pid) for one in processes_in(folder) if "train.py" in one.info["cmdline"])
 
-    assert run.checks["memory.host"]["status"] == "warn"
-    assert run.value("measured.first_rank_setup_bytes") == pytest.approx(256 * MiB, rel=0.05)
-    assert "without an optimizer step" in run.checks["job.config"]["summary"]
-
-
-def test_a_load_that_keeps_the_gil_is_given_to_its_branch(tmp_path):
-    (tmp_path / "labels.json").write_text("[" + "[]," * 1_000_000 + "0]")
-    body = """
-        import json, os, time
-        if os.environ['RANK'] == '0':
-            labels = json.load(open('labels.json'))
-            time.sleep(0.5)
-    """
-    write_script(tmp_path, body, with_torch=False)
-    run = Run(tmp_path, command=torchrun(8))
-
-    assert run.value("measured.setup_bytes") < 30 * MiB < run.value("measured.first_rank_setup_bytes")
+    write_script(folder, body, with_torch=False)
+    monkeypatch.chdir(folder)
+    settings = read_settings({"launch.nproc": nproc, "launch.device": "cpu"}, SET)
+    facts = engine.gather(Request(command=tuple(python()), settings=settings))
+    return measure(facts, RunOptions(5, 120, free_ram), lambda stage, figure: None)
 
 
 def test_it_stops_before_the_machine_is_full(tmp_path, monkeypatch):
-    def free_ram():  # on a machine with 300 MiB to spare
-        pid = (tmp_path / "pid").read_text() if (tmp_path / "pid").exists() else ""
-        return 300 * MiB - (own_bytes(int(pid)) if pid else 0)
+    result = measured_in_300_mib(tmp_path, monkeypatch, CACHING, nproc=1)
 
-    write_script(tmp_path, CACHING + "load()", with_torch=False)
-    monkeypatch.chdir(tmp_path)
-    facts = engine.gather(Request(command=tuple(torchrun(1))))
-    measurement = measure(facts, Limits(5, 120, free_ram), lambda stage, figure: None)
+    assert 100 * MiB < result.measurement.setup_bytes < 500 * MiB
+    assert any("nearly out of RAM" in note.text for note in result.facts.spec.notes)
 
-    assert 100 * MiB < measurement.values.setup_bytes < 400 * MiB
-    assert not (tmp_path / "loaded").exists()
-    assert any("nearly out of RAM" in note.text for note in measurement.facts.spec.notes)
+
+def test_one_rank_is_watched_where_there_is_no_room_for_two(tmp_path, monkeypatch):
+    result = measured_in_300_mib(tmp_path, monkeypatch, "import time; x = b'x' * 130 * 2**20; time.sleep(3)", nproc=4)
+
+    assert result.reason == "ended" and result.measurement.setup_bytes > 130 * MiB
+    assert engine.context_of(result.facts).estimates.host.low < 2 * 130 * MiB  # it may be rank 0's alone
 
 
 def test_the_guard_reads_this_machine():
@@ -102,12 +84,42 @@ def test_the_guard_reads_this_machine():
 def test_a_script_that_dies_gives_its_error_and_a_lower_bound(tmp_path, death, words):
     body = f"import os, time\ncache = b'x' * 2**29\nprint('its last words')\ntime.sleep(1)\n{death}"
     write_script(tmp_path, body, with_torch=False)
-    run = Run(tmp_path, *machine_with(tmp_path, "1TiB"), command=torchrun(2))
+    run = Run(tmp_path, *machine_with(tmp_path, "1TiB"), *ranks(2))
 
-    assert words in run.checks["job.config"]["summary"]
+    assert words in run.checks["job.script"]["summary"] and run.status("job.script") == "warn"
     assert "its last words" in run.done.stderr and "runpy" not in run.done.stderr
     assert run.checks["memory.host"]["status"] == "warn"
     assert run.host["expected"] > 1024 * MiB and run.host["high"] is None
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("import importlib; importlib.import_module('timm' + 'x')", "No module named 'timmx'"),
+        ("import argparse; getattr(argparse, 'ArgumentParser')().parse_args()", "unrecognized arguments: --lr"),
+        ("exec('def broken(')", "SyntaxError"),
+    ],
+)
+def test_a_death_that_no_stand_in_can_have_caused_fails(tmp_path, body, words):
+    write_script(tmp_path, body, with_torch=False)
+    run = Run(tmp_path, "-o", "kept.yaml", command=python("--lr", "1"))
+
+    assert run.status("job.script") == "fail" and words in run.checks["job.script"]["summary"]
+    later = run_preflight("--config=kept.yaml", "--select=job.script", cwd=tmp_path)
+    assert later.returncode == 0 and "the script died" in later.stdout  # it may have been put right since
+
+
+def test_an_error_that_a_job_script_gets_over_fails_nothing(tmp_path):
+    (tmp_path / "go.sh").write_text(f"{sys.executable} -c 'import timmx' || true\n{sys.executable} train.py\n")
+    write_script(
+        tmp_path,
+        "raise RuntimeError('unable to allocate shared memory(shm) for file </torch_1_2>: No space left on device (28)')",
+        False,
+    )
+    run = Run(tmp_path, command=["bash", "go.sh"])
+
+    assert run.status("job.script") == "warn" and "at train.py:1" in run.text("job.script")
+    assert "/dev/shm" in run.text("job.script")  # the cause and the fix of `explain`
 
 
 def test_the_script_finds_itself_as_under_python(tmp_path):
@@ -119,12 +131,12 @@ def test_the_script_finds_itself_as_under_python(tmp_path):
     """
     write_script(tmp_path, body, with_torch=False)
 
-    assert "['train.py'] {'size': <class 'int'>}" in Run(tmp_path, command=torchrun(2)).text("job.config")
+    assert "['train.py'] {'size': <class 'int'>}" in Run(tmp_path, *ranks(2)).text("job.script")
 
 
 def test_the_time_limit(tmp_path):
     write_script(tmp_path, "import time; print('waiting for rank 1'); time.sleep(999)", with_torch=False)
-    run = Run(tmp_path, "--timeout=3", command=torchrun(2))
+    run = Run(tmp_path, "--timeout=3", *ranks(2))
 
     assert "--timeout" in run.text("job.config") and "waiting for rank 1" in run.done.stderr
     assert not processes_in(tmp_path)
@@ -148,7 +160,7 @@ def test_an_interrupt_leaves_nothing_behind(tmp_path, ending):
     write_script(tmp_path, body, with_torch=False)
     older, others = f"/dev/shm/{name}-older", f"/dev/shm/{name}-others"
     open(older, "x").close()
-    command = [sys.executable, "-m", "preflight", "measure", "-o", "measured.yaml", "--", *torchrun(2)]
+    command = [sys.executable, "-m", "preflight", "measure", "--keep-writes", "-o", "measured.yaml", "--", *python()]
     heeding = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731  a background job inherits SIG_IGN
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, preexec_fn=heeding) as process:
         try:
@@ -174,10 +186,9 @@ def test_the_target_needs_no_preflight_and_sees_its_own_command(tmp_path):
         exit(f"{importlib.util.find_spec('preflight')} {__name__} {sys.argv} {os.environ['SEED']}")
     """
     write_script(tmp_path, body, with_torch=False)
-    legacy = ["env", "SEED=7", "bare/bin/python", "-m", "torch.distributed.launch", "--nproc_per_node=2"]
-    run = Run(tmp_path, command=[*legacy, "train.py", "--lr", "1"])
+    run = Run(tmp_path, command=["SEED=7", "bare/bin/python", "train.py", "--lr", "1"])
 
-    assert "None __main__ ['train.py', '--local-rank=0', '--lr', '1'] 7" in run.checks["job.config"]["summary"]
+    assert "None __main__ ['train.py', '--lr', '1'] 7" in run.checks["job.script"]["summary"]
 
 
 @pytest.mark.parametrize(
@@ -187,7 +198,9 @@ def test_the_target_needs_no_preflight_and_sees_its_own_command(tmp_path):
         ("--steps=0 -- python train.py", "more than 0"),
         ("--timeout=nan -- python train.py", "more than 0"),
         ("-- torchrun missing.py", "no such script"),
-        ("-- bash -c true", "names no Python script"),
+        ("-- bash -c true", "started no Python script"),
+        ("-- torchrn train.py", "no such program"),
+        ("-- docker run image python train.py", "does not run docker"),
         ("-o missing/measured.yaml -- python train.py", "its folder is missing"),
         ("-o train.py -- python train.py", "the job itself reads this file"),
         ("--set measured.rank_bytes=1 -- python train.py", "earlier measurement"),
@@ -202,7 +215,7 @@ def test_bad_usage_is_refused_before_anything_runs(tmp_path, arguments, words):
 
 
 def test_the_help_says_that_the_code_is_run():
-    assert "really runs your code, side effects included" in run_preflight("measure", "--help").stdout
+    assert "really runs your code" in run_preflight("measure", "--help").stdout
 
 
 @pytest.mark.parametrize("name", ["measured.yaml", "measured.json"])

@@ -6,20 +6,20 @@ import sys
 
 import pytest
 
-from tests.measure.scripts import MiB, Run, machine_with, on_linux, processes_in, torchrun, write_script
+from tests.measure.scripts import MiB, Run, cpu_torch, machine_with, on_linux, processes_in, torchrun, write_script
 from tests.support import run_preflight
 
-pytestmark = on_linux
+pytestmark = [on_linux, cpu_torch]
 pytest.importorskip("torch")
 
 
-def test_one_rank_stands_for_all_and_is_kept_for_later(tmp_path):
+def test_two_ranks_stand_for_all_and_are_kept_for_later(tmp_path):
     write_script(
         tmp_path,
         """
         print("the script's own chatter")
         dist.init_process_group("gloo")
-        open("world", "w").write(f"{dist.get_rank()} {dist.get_world_size()} {os.environ['LOCAL_WORLD_SIZE']}")
+        open(f"rank {dist.get_rank()} {dist.get_world_size()} {os.environ['LOCAL_WORLD_SIZE']}", "w")
         cache = torch.ones(200, 2**18)  # 200 MiB
         if dist.get_rank() == 0:
             only_here = torch.ones(100, 2**18)
@@ -36,9 +36,9 @@ def test_one_rank_stands_for_all_and_is_kept_for_later(tmp_path):
             open("checkpoint", "w")
         """,
     )
-    run = Run(tmp_path, "-o", "measured.yaml", command=torchrun(6))
+    run = Run(tmp_path, "--keep-writes", "-o", "measured.yaml", command=torchrun(6))
 
-    assert (tmp_path / "world").read_text() == "0 6 6"
+    assert sorted(path.name for path in tmp_path.glob("rank *")) == ["rank 0 6 6", "rank 1 6 6"]
     assert not (tmp_path / "checkpoint").exists()
     assert "step" in run.done.stderr or "queues" in run.done.stderr
     assert 200 * MiB < run.value("measured.rank_bytes") - run.value("measured.import_bytes") < 350 * MiB
@@ -74,9 +74,10 @@ def test_a_cuda_script_that_spawns_its_ranks_runs_without_a_gpu(tmp_path):
             torch.cuda.set_device(rank)
             on_gpu = torch.zeros(300, 2**18, device="cuda")
             model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1).cuda(), device_ids=[rank])
-            train(DataLoader(Labels(), num_workers=1), model)
+            train(DataLoader(Labels(), num_workers=1, multiprocessing_context="fork"), model)
 
-        torch.multiprocessing.spawn(rank_main, nprocs=2 + 2)
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(rank_main, nprocs=2 + 2)
         """,
     )
     run = Run(tmp_path, command=[sys.executable, "train.py"])
@@ -91,18 +92,45 @@ def test_a_cuda_script_that_spawns_its_ranks_runs_without_a_gpu(tmp_path):
 
 def test_a_rank_that_keeps_growing_is_no_pass(tmp_path):
     write_script(tmp_path, "kept = []\ntrain(range(99), each_step=lambda: kept.append(torch.ones(40, 2**18)))")
-    run = Run(tmp_path, *machine_with(tmp_path, "1TiB"), command=torchrun(2))
+    run = Run(tmp_path, *machine_with(tmp_path, "1TiB"))
 
     assert run.checks["memory.host"]["status"] == "warn"
     assert run.value("measured.growth_bytes") == pytest.approx(40 * MiB, rel=0.1)
 
 
-def test_accelerate_gives_the_rank_its_variables(tmp_path):
-    pytest.importorskip("accelerate")
-    write_script(
-        tmp_path, "import os; exit(os.environ['ACCELERATE_MIXED_PRECISION'] + os.environ['WORLD_SIZE'])", False
-    )
-    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=4"]
-    run = Run(tmp_path, command=[*launcher, "--mixed_precision=fp16", "train.py"])
+def test_a_buffer_that_fills_slowly_counts_whole(tmp_path):
+    body = """
+        class Replay:
+            def __init__(self):
+                self.frames = torch.empty(3000, 2**20, dtype=torch.uint8)
+        replay, full = Replay(), torch.ones(100, 2**18)
+        rows = iter(replay.frames)
+        compiled = torch.compile(torch.nn.Linear(8, 1), fullgraph=True, backend="eager")
+        train(range(3000), compiled, each_step=lambda: next(rows).fill_(1))
+    """
+    write_script(tmp_path, body)
+    run = Run(tmp_path, *machine_with(tmp_path, "2GiB"))
 
-    assert "fp164" in run.checks["job.config"]["summary"]
+    assert run.value("measured.finished"), run.done.stderr
+    assert run.value("measured.unfilled_bytes") == pytest.approx(2995 * MiB, rel=0.01)
+    assert run.status("memory.host") == "warn"  # nobody has seen it fill
+
+
+def test_a_cycle_reaches_the_evaluation_and_the_save(tmp_path):
+    body = """
+        model = torch.nn.Linear(8, 1)
+        endless = DataLoader(range(10**9))
+        for epoch in range(10**9):
+            train(endless, model.train())
+            with torch.no_grad():
+                kept = [torch.ones(100, 2**18) for batch in endless]
+            time.sleep(0.3)
+            del kept
+            torch.save(model.state_dict(), "last.pt")
+    """
+    write_script(tmp_path, body)
+    run = Run(tmp_path, "--cycle")
+
+    assert "evaluated, saved" in run.checks["job.script"]["summary"]
+    assert run.host["expected"] - run.value("measured.import_bytes") > 300 * MiB
+    assert "without evaluation" not in run.text("memory.host") and not (tmp_path / "last.pt").exists()

@@ -13,7 +13,7 @@ from preflight.records.capacity import gpus_in_use
 from preflight.records.estimate import Estimate, Estimates, Gap, Range, Term
 from preflight.records.job import Job
 from preflight.records.keys import KEYS
-from preflight.records.units import size_text
+from preflight.records.units import MiB, size_text
 
 STARTING = "start-up"
 SCRIPT = "the script"
@@ -117,7 +117,7 @@ def _launcher(measured: MeasuredJob, formulas: Estimates) -> list[Term]:
 def _copied_on_read(measured: MeasuredJob) -> list[Term]:
     """A few steps read few samples. Over an epoch, a forked worker copies the pages of all that it reads."""
     seen, job = measured.seen, measured.job
-    if not (seen.object_bytes and job.loader.num_workers and job.loader.start_method == "fork"):
+    if not (seen.object_bytes > MiB and job.loader.num_workers and job.loader.start_method == "fork"):
         return []
     samples = seen.samples or 1
     is_split = seen.epoch_samples < samples  # without a DistributedSampler every rank reads it all
