@@ -2,7 +2,9 @@
 
 import io
 import re
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from preflight.explain import explain_log
 from preflight.live.child import signal_name
@@ -44,7 +46,7 @@ def death_of(attempt: Attempt) -> Death | None:
         return replace(death, cause=attempt.faults[0], is_ours=True)
     if heard and heard["is_ours"]:
         return replace(death, is_ours=True)
-    cause = _cause(ending.output)
+    cause = _cause(_since_the_error_before(ending.output, shown, heard))
     is_last = bool(own_errors) or error in "\n".join(ending.output.splitlines()[-20:])
     is_certain = bool(_NEVER_OURS.search(error)) or (cause is not None and cause.id == "precision")
     if cause:
@@ -69,6 +71,12 @@ def _error_in_output(attempt: Attempt) -> str:
     if ending.code not in (None, 1, 126, 127):  # its last line may be any output
         return f"exit code {ending.code}"
     return ending.failure or "exit code 0"
+
+
+def _since_the_error_before(output: str, errors: list[Mapping[str, Any]], fatal: Mapping[str, Any] | None) -> str:
+    """An error that the job got over would be explained in place of the one that ended it."""
+    earlier = errors[: errors.index(fatal)] if fatal and fatal in errors else []
+    return output.partition(_first_line(earlier[-1]["error"]))[2] if earlier else output
 
 
 def _cause(output: str) -> Cause | None:

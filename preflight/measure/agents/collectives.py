@@ -33,6 +33,9 @@ def install() -> None:
         if local_rank() is None:  # the script started its ranks by hand
             ranks.join(rank, forked_with[-1])
         send({"backend": backend, "world_size": world_size})
+        if world_size > 1 and os.environ.get("LOCAL_WORLD_SIZE") != "1":
+            meeting.wait_for_arrivals()
+            meeting.meet()
 
     groups.install(on_init)
     group_class: Any = dist.ProcessGroup

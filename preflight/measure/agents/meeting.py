@@ -15,6 +15,7 @@ from .channel import in_folder, local_rank, settings
 SLOT_NUMBERS = 2
 GONE = 2**62  # as a count: this rank will not come again
 LONGEST_NAP_SECONDS = 0.01
+ARRIVAL_SECONDS = 3.0
 IDLE_SECONDS = 30.0  # a rank that does nothing for so long is waiting for one that is not running
 
 
@@ -48,6 +49,13 @@ def arrive(rank: int) -> None:
     """Take this rank's slot."""
     pids, counts = _slots()
     pids[rank], counts[rank] = os.getpid(), 0
+
+
+def wait_for_arrivals() -> None:
+    """Give a rank that the script has only just started the time to take its slot."""
+    deadline = time.monotonic() + ARRIVAL_SECONDS
+    while not all(_slots()[0]) and time.monotonic() < deadline:
+        time.sleep(LONGEST_NAP_SECONDS)
 
 
 def is_own_slot() -> bool:
