@@ -171,7 +171,8 @@ def _features(ctx: Context) -> Iterator[Result]:
         effect = "this torch refuses it" if refuses else "torch emulates it slowly, and many trainers refuse to start"
         fix = Fix("train in fp16, with loss scaling", set={"train.precision": "fp16-mixed"})
         yield lacks(hit, "bf16", "train.precision", refuses, fix, f"bf16 needs compute capability 8.0; below, {effect}")
-    if train.attention == "flash" and (hit := older_than(AMPERE)).gpus:
+    # Where a framework names the flash_attn package, cuda.extensions judges that.
+    if train.attention == "flash" and ctx.job.spec.is_in_our_format and (hit := older_than(AMPERE)).gpus:
         fix = Fix("use torch's own attention", set={"train.attention": "sdpa"})
         yield lacks(hit, "FlashAttention", "train.attention", True, fix, "version 2 needs compute capability 8.0")
     if train.compile and (hit := older_than(VOLTA)).gpus:

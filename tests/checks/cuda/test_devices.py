@@ -125,7 +125,7 @@ def test_other_makers_get_an_honest_word_and_no_failure(machine, status, word):
         ({"train.precision": "bf16-mixed"}, V100 | {"torch": {"version": "2.1.2"}}, "fail", None),
         ({"train.precision": "bf16-true"}, V100 | {"torch": {"version": "2.1.2"}}, "warn", None),
         ({"train.attention": "flash"}, V100, "fail", {"train.attention": "sdpa"}),
-        (foreign(guessed={"train.attention": "flash"}), V100, "warn", None),
+        (foreign(guessed={"train.precision": "bf16-true"}), V100, "warn", None),
         ({"train.compile": True}, {"gpus": [cards("P100", "6.0")]}, "fail", {"train.compile": False}),
         ({"train.compile": True, "train.precision": "fp16-mixed"}, V100, "pass", None),
     ],
