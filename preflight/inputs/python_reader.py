@@ -33,12 +33,13 @@ Names = dict[str, Any]
 
 
 def read_python(text: str) -> Names:
-    """Return the names that the file assigns, or what its `get_config()` returns. Raises Malformed."""
+    """Return the names that the file assigns, its `get_config()` returns, or yacs' `_C` holds. Raises Malformed."""
     module = _parse(text)
     if any(map(_starts_work, module.body)):
         raise Malformed("it is a script; give its launch command after `--`, or use `preflight measure`")
     names: Names = {}
-    return _Evaluator().run(module.body, names) or names
+    returned = _Evaluator().run(module.body, names) or names.get("_C")
+    return returned if isinstance(returned, dict) else names
 
 
 def calculate(text: str) -> int | float | None:

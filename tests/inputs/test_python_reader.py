@@ -28,6 +28,7 @@ def test_values_are_those_that_python_gives(text):
     ("text", "expected"),
     [
         ("def get_config():\n c = ConfigDict()\n c.train = CN()\n c.train.n = 4\n return c", {"train": {"n": 4}}),
+        ("_C = CN()\n_C.DATA = CN()\n_C.DATA.SIZE = 4", {"DATA": {"SIZE": 4}}),
         ("class Config:\n n = 4", {"Config": {"n": 4}}),
         ("from torch.optim import AdamW\nimport torch\na = AdamW\nb = torch.half", {"a": "AdamW", "b": "torch.half"}),
         ("a = L(torch.optim.SGD)(lr=1)", {"a": {"type": "SGD", "lr": 1}}),

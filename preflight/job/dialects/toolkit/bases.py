@@ -15,6 +15,7 @@ from preflight.records.spec import Note
 MAX_DEFAULT_FILES = 4  # that are tried as the unnamed base of a config
 
 _BASE_KEYS = ("_base_", "base", "base_config", "inherit", "inherit_from", "extends", "include", "includes")
+_YACS_FILES = ("config.py", "config/default.py", "config/defaults.py", "lib/config/default.py")
 _SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".py")
 
 
@@ -52,12 +53,14 @@ def _named_bases(tree: Tree) -> Iterator[tuple[str, str]]:
 def project_defaults(tree: Tree) -> dict[str, Entry]:
     """Return the keys of a file of defaults that the script probably lays this config over.
 
-    That is a file with `default` in its name, beside the config or one folder up, which has every key of the config.
+    It has every key of the config. It has `default` in its name and lies beside the config or one folder up, or it is
+    where projects keep yacs' defaults.
     """
     written = {name for name, entry in tree.entries.items() if entry.form == "file"}
     if not written or tree.has(*_BASE_KEYS):
         return {}
-    for path in _default_files(tree.file)[:MAX_DEFAULT_FILES]:
+    project = references.within(tree.scope, *tree.scope.folders[:1])
+    for path in (*_default_files(tree.file)[:MAX_DEFAULT_FILES], *filter(None, map(project.find, _YACS_FILES))):
         with suppress(InputError):
             entries = references.open_tree(path, references.within(tree.scope, "")).entries
             if written < entries.keys():
