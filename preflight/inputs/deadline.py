@@ -12,7 +12,7 @@ class Stalled(Exception):
 
 
 class Task(Generic[T]):
-    """Starts `call` at once, in the background."""
+    """A call that runs in the background from the moment that it is made."""
 
     def __init__(self, call: Callable[[], T]) -> None:
         self._value: T
@@ -27,6 +27,7 @@ class Task(Generic[T]):
             self._error = error
 
     def result(self, seconds: float) -> T:
+        """Wait for the call, and return its value or raise its error. Raises Stalled when the time is up."""
         self._thread.join(seconds)
         if self._thread.is_alive():
             raise Stalled(f"no answer in {seconds:g} s")
@@ -36,4 +37,5 @@ class Task(Generic[T]):
 
 
 def within(seconds: float, call: Callable[[], T]) -> T:
+    """Return what `call` returns, or raise Stalled after so many seconds."""
     return Task(call).result(seconds)

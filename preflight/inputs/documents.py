@@ -13,6 +13,8 @@ from preflight.records.errors import InputError
 
 
 class Document(NamedTuple):
+    """A parsed file."""
+
     path: str
     format: str  # yaml, json, toml or python
     parts: tuple[Any, ...]  # a YAML file may hold several documents; empty ones are left out
@@ -20,6 +22,7 @@ class Document(NamedTuple):
 
     @property
     def data(self) -> Any:
+        """The first document, or None."""
         return self.parts[0] if self.parts else None
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 
 def entry_points(group: str) -> list[tuple[str, str]]:
-    """The name and module of each."""
+    """Return the name and the module of each entry point in a group."""
     if not any(map(os.path.isfile, sys.path)) and (found := _from_folders(group)):
         return found
     from importlib import metadata  # it also knows zip archives and frozen programs

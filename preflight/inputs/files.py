@@ -26,7 +26,7 @@ _BOMS = (  # UTF-32's little-endian mark begins with UTF-16's
 
 
 def encoding_of(start: bytes) -> str:
-    """From a byte order mark, or from the zero bytes that UTF-16 puts between ASCII letters."""
+    """Tell the encoding from a byte order mark, or from the zero bytes that UTF-16 puts between ASCII letters."""
     for mark, encoding in _BOMS:
         if start.startswith(mark):
             return encoding
@@ -36,7 +36,7 @@ def encoding_of(start: bytes) -> str:
 
 
 def decode(data: bytes) -> str:
-    """Text with LF line ends, however an editor saved it."""
+    """Return text with LF line ends, however an editor saved it."""
     encoding = encoding_of(data)
     try:
         text = data.decode(encoding)
@@ -47,7 +47,7 @@ def decode(data: bytes) -> str:
 
 @contextmanager
 def read_errors(path: str) -> Iterator[None]:
-    """Turns a failure to read a file that the user named into its one-line error."""
+    """Turn a failure to read a file that the user named into its one-line error."""
     try:
         yield
     except Stalled as error:
@@ -61,7 +61,7 @@ def read_errors(path: str) -> Iterator[None]:
 
 
 def read_text(path: str, limit: int = MAX_TEXT_BYTES) -> str:
-    """A text file that the user named. A pipe works while something writes to it."""
+    """Read a text file that the user named. A pipe works while something writes to it."""
 
     def read() -> bytes:
         with open(path, "rb") as file:
@@ -78,7 +78,7 @@ def read_text(path: str, limit: int = MAX_TEXT_BYTES) -> str:
 
 
 def open_regular(path: str) -> BinaryIO:
-    """A file that we came across, for binary reading. Raises OSError for a pipe or a device, which could block."""
+    """Open a file that we came across, as binary. Raises OSError for a pipe or a device, which could block."""
     descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0))
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
@@ -87,12 +87,13 @@ def open_regular(path: str) -> BinaryIO:
 
 
 def candidates(path: str, folders: Iterable[str]) -> list[str]:
-    """Where a path may point: from the working directory first, then from each config's folder."""
+    """List where a path may point: from the working directory first, then from each config's folder."""
     path = os.path.expanduser(path)
     return list(dict.fromkeys([path, *(os.path.join(folder, path) for folder in folders)]))
 
 
 def locate(path: str, folders: Iterable[str]) -> str | None:
+    """Return the first of those places that exists."""
     return next((place for place in candidates(path, folders) if os.path.exists(place)), None)
 
 
@@ -128,6 +129,6 @@ def write_text(path: str, text: str) -> None:
 
 
 def reason(error: Exception) -> str:
-    """`permission denied`, without the number and path that OSError adds."""
+    """Return `permission denied`, without the number and path that OSError adds."""
     text = getattr(error, "strerror", None) or str(error)
     return text[:1].lower() + text[1:]

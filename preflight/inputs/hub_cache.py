@@ -10,6 +10,7 @@ _ID = r"\w[\w.-]{0,95}(?:/\w[\w.-]{0,95})?"
 
 
 def is_id(text: str) -> bool:
+    """Say whether the text has the form of a Hub id."""
     return re.fullmatch(_ID, text, re.ASCII) is not None
 
 
@@ -18,10 +19,12 @@ def _expanded(path: str) -> str:
 
 
 def home(env: dict[str, str]) -> str:
+    """Return the folder in which Hugging Face's libraries keep their files."""
     return _expanded(env.get("HF_HOME") or os.path.join(env.get("XDG_CACHE_HOME") or "~/.cache", "huggingface"))
 
 
 def first_line(path: str) -> str:
+    """Return a small file's first line, or nothing if it cannot be read."""
     with suppress(OSError, ValueError), open_regular(path) as file:
         return file.readline(4096).decode("ascii").strip()
     return ""

@@ -27,6 +27,7 @@ class WrittenFloat(float):
 
 
 def text(value: Any) -> str:
+    """Return a scalar as it was written."""
     if isinstance(value, WrittenFloat):
         return value.text
     if isinstance(value, bool):
@@ -57,6 +58,7 @@ def _bounded(amount: float, expected: str) -> int:
 
 
 def number(value: Any) -> float:
+    """Read a number that is not negative."""
     amount, unit = _with_unit(value, expected := "a number, 0 or more")
     if unit or not 0 <= amount <= LARGEST:
         raise ValueError(expected)
@@ -64,6 +66,7 @@ def number(value: Any) -> float:
 
 
 def integer(value: Any, least: int = 0, most: int = 2**31) -> int:
+    """Read a whole number, also from `"8"`, `8.0` or `1e3`."""
     amount, unit = _with_unit(value, expected := f"a whole number, {least} or more")
     if unit or amount != int(amount) or amount < least:
         raise ValueError(expected)
@@ -73,6 +76,7 @@ def integer(value: Any, least: int = 0, most: int = 2**31) -> int:
 
 
 def count(value: Any) -> int:
+    """Read a count, which may end in K, M, B or T."""
     amount, unit = _with_unit(value, expected := "a count such as 8.03B, 125M or 7e9")
     if unit not in _COUNT_UNITS or (not unit and amount != int(amount)):
         raise ValueError(expected)
@@ -80,7 +84,7 @@ def count(value: Any) -> int:
 
 
 def size(value: Any) -> int:
-    """`GiB`, `Gi` and `G` are binary; `GB` is decimal."""
+    """Read a number of bytes. `GiB`, `Gi` and `G` are binary; `GB` is decimal."""
     amount, unit = _with_unit(value, expected := "a size such as 64GiB, or a number of bytes")
     if unit in ("", "b") and amount == int(amount):
         return _bounded(amount, expected)
@@ -91,6 +95,7 @@ def size(value: Any) -> int:
 
 
 def boolean(value: Any) -> bool:
+    """Read `true`, `yes`, `on` or `1`, and their opposites."""
     word = str(value).strip().lower() if isinstance(value, str | int) else ""
     if word not in _BOOLEANS:
         raise ValueError("true or false")
@@ -98,17 +103,18 @@ def boolean(value: Any) -> bool:
 
 
 def is_empty(value: Any) -> bool:
-    """An empty value means "not given", never zero."""
+    """Say whether a value is left empty, which means "not given" and never zero."""
     return value is None or (isinstance(value, str) and not value.strip())
 
 
 def shown(value: Any) -> str:
-    """A user's value, short enough for an error message."""
+    """Return a user's value, short enough for an error message."""
     written = repr(value)
     return written if len(written) <= 60 else written[:57] + "..."
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """Return the known word that is spelt most like this one, if any is near enough."""
     from difflib import get_close_matches
 
     return next(iter(get_close_matches(word[:200], list(known), n=1, cutoff=cutoff)), None)

@@ -39,6 +39,8 @@ class Dropped(NamedTuple):
 
 
 class WslConfig(NamedTuple):
+    """The limits that the file sets, and the lines that WSL ignores."""
+
     memory: int | None = None  # as written: WSL forces it into 256 MiB to the host's RAM, and 0 is the default
     swap: int | None = None
     processors: int | None = None
@@ -96,6 +98,7 @@ class _Scanner:
 
 @lru_cache(maxsize=2)  # every trial of a fix judges the same file again
 def parse_wslconfig(text: str) -> WslConfig:
+    """Read the file as WSL does: a bad line is dropped, and the first of two values wins."""
     # Windows opens it in text mode: CRLF is LF, and Ctrl-Z ends the file.
     scanner = _Scanner(text.removeprefix("\ufeff").partition("\x1a")[0].replace("\r\n", "\n"))
     first_lines: dict[str, int] = {}

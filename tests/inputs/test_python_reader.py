@@ -73,9 +73,19 @@ def test_arithmetic(text, value):
 
 
 ATOMS = st.sampled_from(["a", "b", "_base_", "torch", "0", "-1.5", "1e999", "2j", "'x'", "b''", "None", "...", "True"])
-FORMS = (
-    "{}+{} {}**{} {}%{} ({}).c[{}] dict({},c={}) [{},*{}] {{{}:{}}} int({},{}) int({})({}) Net(c={},**{}) ({},{})"
-).split()
+FORMS = [
+    "{}+{}",
+    "{}**{}",
+    "{}%{}",
+    "({}).c[{}]",
+    "dict({},c={})",
+    "[{},*{}]",
+    "{{{}:{}}}",
+    "int({},{})",
+    "int({})({})",
+    "Net(c={},**{})",
+    "({},{})",
+]
 EXPRESSIONS = st.recursive(ATOMS, lambda inner: st.builds(str.format, st.sampled_from(FORMS), inner, inner))
 LINES = ["a = {}", "b = {}", "a.c = {}", "a, b = {}", "b += {}", "a.update({})", "_base_.c = {}", "if a: b['c'] = {}"]
 

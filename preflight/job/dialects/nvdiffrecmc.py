@@ -5,9 +5,10 @@ import os
 from glob import escape, glob
 
 from preflight.inputs.deadline import Stalled, within
-from preflight.inputs.files import READ_SECONDS, read_text
+from preflight.inputs.files import READ_SECONDS
 from preflight.job.dialects.toolkit import unmodelled
 from preflight.job.dialects.toolkit.reader import ConfigReader
+from preflight.job.scope import Scope
 from preflight.records.errors import InputError
 
 _FIXED = {
@@ -48,7 +49,7 @@ def _is_nvdiffrec(reader: ConfigReader) -> bool:
 def _read_scene(reader: ConfigReader, folder: str) -> None:
     """The validation set is preloaded as well: a NeRF scene's test frames, or an LLFF scene's images once more."""
     try:
-        images, count = within(READ_SECONDS, lambda: _images(folder))
+        images, count = within(READ_SECONDS, lambda: _images(reader.scope, folder))
     except (Stalled, InputError, ValueError, LookupError, TypeError, RecursionError):
         images, count = folder, 0  # the whole folder is sampled instead
     reader.state("dataset.path", images, "ref_mesh")
@@ -57,12 +58,13 @@ def _read_scene(reader: ConfigReader, folder: str) -> None:
         reader.leave_out(unmodelled.MASK_CHANNEL, os.path.basename(images) == "images")
 
 
-def _images(folder: str) -> tuple[str, int]:
-    if os.path.isfile(os.path.join(folder, "poses_bounds.npy")):
+def _images(scope: Scope, folder: str) -> tuple[str, int]:
+    if scope.find(os.path.join(folder, "poses_bounds.npy")):
         images = os.path.join(folder, "images")
         names = glob(os.path.join(escape(images), "*"))
         return images, 2 * sum(name.lower().endswith(("png", "jpg", "jpeg")) for name in names)
     train, test = (
-        json.loads(read_text(os.path.join(folder, f"transforms_{split}.json")))["frames"] for split in ("train", "test")
+        json.loads(scope.read(os.path.join(folder, f"transforms_{split}.json"))[1])["frames"]
+        for split in ("train", "test")
     )
     return os.path.dirname(os.path.normpath(os.path.join(folder, train[0]["file_path"]))), len(train) + len(test)

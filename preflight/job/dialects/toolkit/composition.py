@@ -20,6 +20,8 @@ _PRIMARY_NAMES = ("train", "config", "main", "default")
 
 
 class Composed(NamedTuple):
+    """The keys of a whole tree, and a note for each file that was missing."""
+
     entries: dict[str, Entry]
     notes: list[Note]
 

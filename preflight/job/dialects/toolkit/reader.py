@@ -50,6 +50,7 @@ class ConfigReader(JobBuilder):
         return ConfigReader(self.program, self.scope, self.settings, self.spellings, tree=self.tree)
 
     def source(self, name: str) -> Source:
+        """Return where one of their keys is written."""
         return self.tree.source(name)
 
     def state(self, key: str, value: Any, name: str, origin: Origin = "stated") -> None:

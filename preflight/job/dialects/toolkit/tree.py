@@ -34,6 +34,7 @@ class Entry(NamedTuple):
 
     @property
     def is_from_command(self) -> bool:
+        """Whether a flag or an override gives it."""
         return self.form in COMMAND_FORMS
 
     @property
@@ -109,6 +110,7 @@ class Tree:
 
     @property
     def is_file(self) -> bool:
+        """Whether a file holds any of it, and not the command alone."""
         return any(entry.form == "file" for entry in self.entries.values())
 
     def section(self, name: str) -> Tree:
