@@ -1,5 +1,6 @@
 """Packages that the job needs and the environment lacks."""
 
+import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -47,6 +48,8 @@ def _judge(ctx: Context, need: Need) -> Result | None:
     if imports and need.name in (imports.missing or ()):
         if not need.is_sure and not need.is_implied and not _is_public(need.name):
             return None  # the script has changed its path, most likely to import this
+        if folder := (imports.off_path or {}).get(need.name):
+            return _off_path(need, folder)
         return _missing(ctx, need, f"{need.name} is not installed")
     if imports is None and need.is_sure and _is_not_among_extensions(ctx, need.name):
         # The others are also left out of the list when they are installed for the CPU.
@@ -66,6 +69,16 @@ def _missing(ctx: Context, need: Need, summary: str) -> Result:
     if ctx.machine.python.guessed:  # all that is lacking may be the name of the right environment
         return replace(finding, status="warn", is_undecided=True)
     return finding if need.is_sure else replace(finding, status="warn")
+
+
+def _off_path(need: Need, folder: str) -> Result:
+    """A warning, as the user's shell or a wrapper may add the folder in a way that was not seen."""
+    return Result.warn(
+        f"{need.name} is not on the script's path",
+        Fix("add its folder, or install the project", paste=f"export PYTHONPATH={shlex.quote(folder)}:$PYTHONPATH"),
+        details=[need.reason, f"it lies in {folder}, and Python adds only the script's own folder"],
+        subject=need.name,
+    )
 
 
 def _is_not_among_extensions(ctx: Context, name: str) -> bool:

@@ -1,5 +1,6 @@
 """The Python environment that the job runs in."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -108,6 +109,7 @@ class Imports:
 
     found: tuple[str, ...] | None = None
     missing: tuple[str, ...] | None = None
+    off_path: Mapping[str, str] | None = None  # those of the missing that the job's own code holds, with the folder
     conflicts: tuple[Conflict, ...] | None = None
     missing_libraries: tuple[MissingLibrary, ...] | None = None
     shadowed: tuple[ShadowedLibrary, ...] | None = None

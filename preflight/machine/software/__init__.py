@@ -19,6 +19,8 @@ from preflight.records.machine import Machine
 from preflight.records.software import Extension, Python, Torch
 from preflight.records.spec import JobSpec
 
+_PLAIN_LAUNCHERS = ("none", "torchrun", "accelerate", "srun", "mpirun")
+
 
 def probe_software(target: Target) -> Machine:
     """Return a machine of which only the Python environment is known."""
@@ -31,7 +33,7 @@ def probe_software(target: Target) -> Machine:
         return machine  # a layout or an import hook that we don't know proves nothing
     torch = read_torch(folder, environment)
     versions = {name: one.version for name, one in sorted(environment.distributions.items()) if one.version}
-    imports = read_imports(target.spec, environment, environ, torch, _job_folders(target.spec))
+    imports = read_imports(target.spec, environment, environ, torch, _added_by_the_launch(target.spec, environ))
     machine = replace(machine, torch=torch, packages=versions, imports=imports)
     if sys.platform != "linux" or not folder:
         return machine
@@ -54,6 +56,19 @@ def _script_folder(spec: JobSpec) -> list[str]:
 def _job_folders(spec: JobSpec) -> list[str]:
     """List where the job's own code may lie."""
     return list(dict.fromkeys([*_script_folder(spec), os.getcwd(), *map(os.path.abspath, spec.folders)]))
+
+
+def _added_by_the_launch(spec: JobSpec, environ: Mapping[str, str]) -> list[str]:
+    """Python puts a script's own folder on the path; with `-m`, the working directory. Other launchers may add more.
+
+    A relative or empty entry of PYTHONPATH follows the job's working directory, which a `cd` may have changed.
+    """
+    is_plain = spec.script and not spec.script.runs_as_module and spec.value("launch.launcher") in _PLAIN_LAUNCHERS
+    folders = _script_folder(spec) if is_plain else _job_folders(spec)
+    if environ.get("PYTHONPATH"):
+        listed = [os.path.expanduser(entry) for entry in environ["PYTHONPATH"].split(os.pathsep)]
+        folders += [os.path.join(folder, entry) for entry in listed for folder in _job_folders(spec)]
+    return list(dict.fromkeys(folders))
 
 
 def _installed(

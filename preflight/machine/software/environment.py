@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from ast import literal_eval
+from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from preflight.machine.software.files import entries, start_of
 from preflight.records.needs import NOT_IN_EVERY_PYTHON, normalized
 from preflight.records.versions import release
 
-MAX_PTH_FOLDERS = 512
+MAX_FOLDERS = 512
 
 _MODULE_SUFFIXES = (".py", ".pyc", ".so", ".pyd")
 
@@ -44,6 +45,7 @@ class Environment:
     tag: str | None  # `3.11`, or `3.13t` without the GIL
     folders: tuple[Folder, ...]  # in the order of import
     editable: Mapping[str, str]  # top-level names that an import hook maps to a path
+    start_up_code: str  # the lines of `.pth` files that Python runs, but for those that were followed
 
     @property
     def version(self) -> str | None:
@@ -59,9 +61,12 @@ class Environment:
         return found
 
     @property
-    def has_archives(self) -> bool:
-        """Whether the path holds a zip file, whose packages are not looked at."""
-        return any(folder.path.endswith((".zip", ".egg", ".whl")) and not folder.names for folder in self.folders)
+    def is_whole(self) -> bool:
+        """Whether `folders` is all of the path. Zip files are not looked into, and start-up code is not run."""
+        if any(folder.path.endswith((".zip", ".egg", ".whl")) and not folder.names for folder in self.folders):
+            return False
+        custom = [start_of(self._modules[name]) for name in ("sitecustomize", "usercustomize") if name in self._modules]
+        return not any(re.search(r"sys\.path\b|addsitedir", code) for code in (self.start_up_code, *custom))
 
     def release_of(self, name: str) -> str | None:
         """Return the version of the distribution with this name."""
@@ -143,14 +148,31 @@ def read_environment(python: str, environ: Mapping[str, str], known: list[str]) 
     for prefix in filter(None, environ.get("EBPYTHONPREFIXES", "").split(os.pathsep)):  # EasyBuild's `module load`
         sites.append(os.path.join(prefix, "lib", f"python{tag}", "site-packages"))
     folders = {path: _folder(path) for path in filter(None, environ.get("PYTHONPATH", "").split(os.pathsep))}
+    code = _add_sites(sites, folders)
     editable: dict[str, str] = {}
-    for site in dict.fromkeys(os.path.realpath(path) for path in sites if os.path.isdir(path)):  # lib64 links to lib
-        folders[site] = Folder(site, entries(site), is_site=True)
-        for path in _pth_folders(folders[site]):
-            folders.setdefault(path, _folder(path))
-        editable = _editable_packages(folders[site]) | editable
+    for folder in folders.values():
+        editable = _editable_packages(folder) | editable
     folders |= {path: _folder(path) for path in known if path not in folders and os.path.realpath(path) not in folders}
-    return Environment(python, venv or base, base, tag, tuple(folders.values()), editable)
+    return Environment(python, venv or base, base, tag, tuple(folders.values()), editable, code)
+
+
+def _add_sites(sites: list[str], folders: dict[str, Folder]) -> str:
+    """Add site folders and what their `.pth` files name. Return the code in those files that was not followed."""
+    waiting, seen, code = deque(sites), set(), []
+    while waiting and len(folders) < MAX_FOLDERS:
+        site = os.path.realpath(waiting.popleft())  # lib64 links to lib
+        if site in seen or not os.path.isdir(site):
+            continue
+        seen.add(site)
+        folders[site] = Folder(site, entries(site), is_site=True)
+        for line in _pth_lines(folders[site])[:MAX_FOLDERS]:
+            if chained := re.fullmatch(r"""import site; *site\.addsitedir\(['"](/[^'"\0]*)['"]\);?""", line):
+                waiting.append(chained[1])
+            elif line.startswith(("import ", "import\t")):
+                code.append(line)
+            elif (path := os.path.normpath(os.path.join(site, line))) not in folders:
+                folders[path] = _folder(path)
+    return "\n".join(code)
 
 
 def _folder(path: str) -> Folder:
@@ -213,11 +235,10 @@ def home(environ: Mapping[str, str]) -> str:
     return environ.get("HOME") or os.path.expanduser("~")
 
 
-def _pth_folders(site: Folder) -> list[str]:
+def _pth_lines(site: Folder) -> list[str]:
     files = [name for name in site.names if name.endswith(".pth") and not name.startswith(".")]
     lines = [line.rstrip() for name in files for line in start_of(os.path.join(site.path, name)).splitlines()]
-    paths = [line for line in lines if line and not line.startswith(("#", "import ", "import\t"))]
-    return [os.path.normpath(os.path.join(site.path, path)) for path in paths[:MAX_PTH_FOLDERS]]
+    return [line for line in lines if line and not line.startswith("#")]
 
 
 def _editable_packages(site: Folder) -> dict[str, str]:

@@ -16,21 +16,23 @@ from preflight.records.needs import BINDINGS, IMPLICATIONS, needs_of, packages_u
 from preflight.records.software import Imports, MissingLibrary, ShadowedLibrary, Torch
 from preflight.records.spec import JobSpec
 
+MAX_LISTED = 64
+
 # Looked for whatever the job is, as a snapshot's job or a fix that is tried may imply them.
 _ALWAYS_ASKED = ("kernels", "triton", *(rule.package for rule in IMPLICATIONS))
 _DRIVER_LIBRARIES = ("libcuda.", "libnvidia-")  # `cuda.libraries` judges these
 
 
 def read_imports(
-    spec: JobSpec, environment: Environment, environ: Mapping[str, str], torch: Torch, beside_job: list[str]
+    spec: JobSpec, environment: Environment, environ: Mapping[str, str], torch: Torch, on_path: list[str]
 ) -> Imports:
-    """Read what the job uses, and nothing of the rest of the environment."""
-    needs = needs_of(spec, spec.value)
-    local = {name.partition(".")[0] for folder in beside_job if needs for name in entries(folder)}
+    """Read what the job uses, and nothing of the rest of the environment. `on_path` is what its launch adds."""
+    needed = [need.name for need in needs_of(spec, spec.value)]
+    local = {name.partition(".")[0] for folder in on_path if needed for name in entries(folder)}
     used = [name for name in packages_used(spec, spec.value) if environment.locate(name)]
-    asked = dict.fromkeys([*(need.name for need in needs), *_ALWAYS_ASKED])
+    asked = dict.fromkeys([*needed, *_ALWAYS_ASKED])
     found = [name for name in asked if name in local or environment.may_import(name)]
-    is_whole = not re.search(r"[$`]", environ.get("PYTHONPATH", "")) and not environment.has_archives
+    is_whole = not re.search(r"[$`]", environ.get("PYTHONPATH", "")) and environment.is_whole
     requirements = read_requirements(used, environment)
 
     libraries: list[MissingLibrary] = []
@@ -43,10 +45,29 @@ def read_imports(
     return Imports(
         found=tuple(found),
         missing=tuple(name for name in asked if name not in found) if is_whole else None,
+        off_path=_off_path([name for name in needed if name not in found], spec) or None,
         conflicts=requirements.conflicts,
         missing_libraries=tuple(libraries),
         shadowed=shadowed,
     )
+
+
+def _off_path(missing: list[str], spec: JobSpec) -> dict[str, str]:
+    """Look where a project keeps its own packages. A folder without code, such as `wandb/`, is none."""
+    roots = dict.fromkeys([os.getcwd(), *map(os.path.abspath, spec.folders)])
+    folders = [os.path.join(root, inner).rstrip(os.sep) for inner in ("", "src") for root in roots]
+    found: dict[str, str] = {}
+    for name in missing:
+        for folder in folders:
+            place = os.path.join(folder, name)
+            if os.path.isfile(f"{place}.py") or _holds_code(place):
+                found.setdefault(name, folder)
+    return found
+
+
+def _holds_code(folder: str) -> bool:
+    inner = (os.path.join(folder, name) for name, is_folder in entries(folder, MAX_LISTED).items() if is_folder)
+    return any(name.endswith(".py") for one in (folder, *inner) for name in entries(one, MAX_LISTED))
 
 
 def _bitsandbytes(environment: Environment, environ: Mapping[str, str], torch: Torch) -> Iterator[MissingLibrary]:

@@ -30,9 +30,9 @@ def venv(tmp_path, torch_package, monkeypatch):
     shutil.copytree(torch_package, site / "torch")
     monkeypatch.chdir(write(tmp_path / "job/train.py").parent)
 
-    def judge(script, **variables):
+    def judge(script, command="python train.py", **variables):
         write("train.py", script)
-        spec = read_job(Request(command=("python", "train.py"), machine="unused"))
+        spec = read_job(Request(command=tuple(command.split()), machine="unused"))
         data = machine_data(probe_software(Target(spec, {"HOME": str(tmp_path), **variables}, python)))
         machine = json.loads(json.dumps({name: data[name] for name in SOFTWARE}))
         return verdicts(spec, machine | {"env": variables})["python.packages"]
@@ -59,6 +59,7 @@ FILES = {
     "linked/by_pth/__init__.py": "",
     "SITE/space/inner/__init__.py": "",
     "SITE/single.py": "",
+    "base/chained/__init__.py": "",
     "SITE/_project_editable.pth": "import _project_editable\n",
     "SITE/_project_editable.py": "import sys, types\nsys.modules['hooked'] = types.ModuleType('hooked')\n",
 }
@@ -78,7 +79,7 @@ FILES = {
         "import imp",
         "import tomllib",
         "import distutils",
-        "import own, loose.module, single, space.inner, by_pth, hooked",
+        "import own, loose.module, single, space.inner, by_pth, hooked, chained",
         "try:\n    import absent\nexcept ImportError:\n    pass",
         "from typing import TYPE_CHECKING\nif TYPE_CHECKING:\n    import absent",
         "def later():\n    import absent",
@@ -90,16 +91,41 @@ FILES = {
 def test_a_package_is_missing_exactly_when_python_says_so(venv, tmp_path, script):
     for name, text in FILES.items():
         write(tmp_path / name.replace("SITE", str(venv.site)), text)
-    write(venv.site / "linked.pth", f"{tmp_path}/linked\n")
+    write(venv.site / "linked.pth", f"{tmp_path}/linked\nimport site; site.addsitedir('{tmp_path}/base')\n")
     verdict = venv.judge(script)
     assert (verdict.status == "fail") == ("ModuleNotFoundError" in venv.error(script))
     assert verdict.status != "warn"
+
+
+@pytest.mark.parametrize(("command", "status"), [("python tools/run.py", "warn"), ("python -m tools.run", "pass")])
+def test_the_working_directory_is_on_the_path_only_of_a_module(venv, command, status):
+    write("tools/run.py", "import project.model\n")
+    write("project/model.py")
+    verdict = venv.judge("", command=command)
+    assert verdict.status == status
+    assert (f"export PYTHONPATH={os.getcwd()}:" in text_of(verdict)) == (status == "warn")
+    assert bool(subprocess.run([sys.executable, *command.split()[1:]], capture_output=True).stderr) == (
+        status == "warn"
+    )
 
 
 def test_only_a_known_package_gets_a_command_to_paste(venv):
     assert "pip install opencv-python-headless" in text_of(venv.judge("import cv2"))
     assert "pip install" not in text_of(venv.judge("import my_own_tools"))
     assert venv.judge("import sys\nsys.path.append('..')\nimport cv2").status == "warn"
+
+
+@pytest.mark.parametrize("file", ["more.pth", "sitecustomize.py"])
+def test_start_up_code_may_add_anything(venv, file):
+    write(venv.site / file, "import os, sys; sys.path.append(os.environ['MORE'])\n")
+    assert venv.judge("import absent").status == "skip"
+
+
+def test_a_relative_path_follows_the_jobs_working_directory(venv):
+    write("project/tools/run.py", "import shared_code\n")
+    write("project/lib/shared_code.py")
+    write("run.sh", "#!/bin/bash\ncd project\nexport PYTHONPATH=lib\npython tools/run.py\n")
+    assert venv.judge("", command="bash run.sh").status == "pass"
 
 
 @pytest.mark.parametrize("path", ["$SOMEWHERE/src", "code.zip"])
