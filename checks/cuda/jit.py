@@ -4,6 +4,7 @@ import posixpath
 import re
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 
 from preflight import Context, Fix, Result, check
 from preflight.records.software import Jit, Lock
@@ -21,6 +22,7 @@ LOCKS_ARE_ADVISORY = ">=2.14.1"  # in such a torch, a leftover lock file blocks 
 LONGEST_BUILD_SECONDS = 3600  # a younger lock may belong to a build on another node that shares the folder
 KNOWS_BLACKWELL = ">=2.6"
 
+_CHOOSE_TOOLS = {"CC", "CUDA_HOME", "CUDA_PATH", "CXX", "PATH"}
 # From torch.utils.cpp_extension, in its order: longer names first.
 _FAMILIES = {
     "Kepler+Tesla": "3.7", "Kepler": "3.5+PTX", "Maxwell+Tegra": "5.3", "Maxwell": "5.0;5.2+PTX",
@@ -33,11 +35,20 @@ _FAMILIES = {
 @check("cuda.jit")
 def builds_can_run(ctx: Context) -> Iterator[Result]:
     """What is compiled at launch can be: the tools are there, nvcc suits torch, and no stale lock is in the way."""
-    jit, builds = ctx.machine.jit or Jit(), builds_of(ctx)
+    jit, builds = _tools_of_the_job(ctx), builds_of(ctx)
     problems = [*_locks(ctx, jit.locks or (), builds), *_arch_list(ctx), *missing_tools(ctx, jit, builds)]
     if unfit := unfit_nvcc(ctx, jit.nvcc, [*builds, *_built_before(ctx, builds)]):
         problems.append(unfit)
-    yield from problems or [_without_problems(ctx, builds)]
+    yield from problems or [_without_problems(ctx, jit, builds)]
+
+
+def _tools_of_the_job(ctx: Context) -> Jit:
+    """A machine file gives the tools that are found by default, and the job may choose others."""
+    jit, job = ctx.machine.jit or Jit(), ctx.job
+    chooses = job.spec.python_wrapper or _CHOOSE_TOOLS & {*job.spec.exported, *job.launch.env}  # `module load cuda`
+    if chooses and not ctx.is_local:
+        return replace(jit, nvcc=None, tools=None)
+    return jit
 
 
 def _built_before(ctx: Context, builds: list[Build]) -> list[Build]:
@@ -47,9 +58,8 @@ def _built_before(ctx: Context, builds: list[Build]) -> list[Build]:
     return [Build(name, (), wants_torchs_nvcc=True, has_kernels=True) for name in names]
 
 
-def _without_problems(ctx: Context, builds: list[Build]) -> Result:
-    jit = ctx.machine.jit
-    if jit is None or ctx.machine.platform == "win32":
+def _without_problems(ctx: Context, jit: Jit, builds: list[Build]) -> Result:
+    if (jit.tools is None and not jit.nvcc) or ctx.machine.platform == "win32":
         return Result.skip("the build tools are unknown")
     unfit = other_major_version(ctx, jit.nvcc) or unsupported_by_nvcc(ctx, jit.nvcc)
     if ctx.machine.torch.cuda and jit.nvcc and not unfit:

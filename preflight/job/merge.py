@@ -73,6 +73,7 @@ def _merge_two(earlier: JobSpec, later: JobSpec) -> JobSpec:
         unmodelled=tuple(dict.fromkeys(earlier.unmodelled + later.unmodelled)),
         script=later.script or earlier.script,
         python=later.python or earlier.python,
+        exported={**earlier.exported, **later.exported},
         python_wrapper=later.python_wrapper or earlier.python_wrapper,
         scheduler=later.scheduler or earlier.scheduler,
         is_submitted=earlier.is_submitted or later.is_submitted,

@@ -18,6 +18,8 @@ def probe_hub(target: Target) -> Hub | None:
     if target.sysroot:
         return None
     environ, folders = target.job_environ, target.spec.folders
+    if "$" in cache_folders(environ)[0]:  # only the run knows where it is
+        return None
     ids = hub_ids(target.spec.value).values()
     present = [one for one in ids if locate(one, folders) or _has_weights(cached_folder(one, environ))]
     token_file = os.path.expanduser(environ.get("HF_TOKEN_PATH") or os.path.join(home(environ), "token"))

@@ -27,11 +27,20 @@ class Target(NamedTuple):
         """Our variables as the job changes them. Its `PYTHONPATH=src:$PYTHONPATH` may reach us unexpanded."""
         removed = self.spec.value("launch.unset") or ()
         variables = {name: text for name, text in self.environ.items() if name not in removed}
-        for name, text in (self.spec.value("launch.env") or {}).items():
+        for name, text in {**self.spec.exported, **self._assigned}.items():
             if "\0" not in text:
                 before = variables.get(name, "")
                 variables[name] = text.replace(f"${{{name}}}", before).replace(f"${name}", before)
         return variables
+
+    @property
+    def _assigned(self) -> dict[str, str]:
+        """`launch.env`, but for the loader's variables where a script sets them: its process has started by then."""
+        setting = self.spec.settings.get("launch.env")
+        if setting is None:
+            return {}
+        is_late = setting.source.kind == "script"
+        return {name: text for name, text in setting.value.items() if not (is_late and name.startswith("LD_"))}
 
     def path(self, absolute: str) -> str:
         """Where a path under /proc, /sys, /etc or /mnt is read."""

@@ -65,6 +65,8 @@ class JobSpec:
     script: ScriptFacts | None = None
     python: str | None = None  # the interpreter or launcher that the launch command names
     python_wrapper: str | None = None  # `uv run`, `conda activate`: it picks an environment that we cannot see
+    # All that its shell exports, secrets included, so never shown. A value that only the run knows holds a `$`.
+    exported: Mapping[str, str] = field(default_factory=dict, repr=False)
     scheduler: str | None = None  # `slurm`, `kubernetes` or `docker`, for a file that is submitted to one
     is_submitted: bool = False  # the command runs `sbatch`, so the job gets an allocation of its own
     allocation: Allocation | None = None

@@ -30,6 +30,15 @@ def test_a_gated_model_needs_a_token_or_the_cache(tmp_path):
     assert hub_check(tmp_path, GATED, HF_HUB_OFFLINE="1")["status"] == "pass"
 
 
+def test_a_token_that_the_job_sets_counts_and_is_never_shown(tmp_path):
+    write(tmp_path / "train.py")
+    launch = ("--set", f"model.path={GATED}", "--", f"HF_TOKEN={TOKEN}", "python", "train.py")
+    printed = run_preflight(
+        "--format", "json", *launch, env={"HF_HOME": str(tmp_path), "HF_TOKEN": ""}, cwd=tmp_path
+    ).stdout
+    assert TOKEN not in printed and json.loads(printed)["machine"]["hub"]["has_token"]
+
+
 @pytest.mark.parametrize(
     ("model", "status"),
     [

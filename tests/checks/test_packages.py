@@ -149,6 +149,11 @@ def test_toolchains(job, machine, status, words):
     expect("cuda.jit", foreign(job), machine, status, words)
 
 
+def test_a_job_that_chooses_its_toolkit_is_not_judged_by_a_files():
+    chooses = foreign(OFFLOAD, exported={"CUDA_HOME": "/usr/local/cuda-12.8"})
+    expect("cuda.jit", chooses, jit(nvcc="11.8"), "skip", "unknown")
+
+
 def having(name, **fields):
     return {"extensions": [{"name": name, **fields}]}
 

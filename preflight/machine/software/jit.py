@@ -46,25 +46,22 @@ def read_jit(builds: Mapping[str, Mapping[str, bool]], environment: Environment,
         "cc": environ.get("CC", "").split()[:1] or ["gcc", "clang"],  # Triton's choice
         "c++": environ.get("CXX", "").split()[:1] or ["c++"],
     }
-    tools = [tool for tool, names in commands.items() if any(_is_there(name, path) for name in names)]
+    tools = [tool for tool, names in commands.items() if any(shutil.which(name, path=path) for name in names)]
     nvcc = _find_nvcc(environ, path)
     if nvcc:
         tools.insert(0, "nvcc")
+    is_known = not any("$" in environ.get(name, "") for name in ("PATH", "CC", "CXX", "CUDA_HOME", "CUDA_PATH"))
     locks = [os.path.join(folder, "lock") for folder, names in builds.items() if "lock" in names]
     triton_home = environ.get("TRITON_HOME") or home(environ)
     triton_cache = environ.get("TRITON_CACHE_DIR") or os.path.join(triton_home, ".triton", "cache")
     return Jit(
-        nvcc=nvcc and _nvcc_version(nvcc),
-        tools=tuple(tools),
+        nvcc=_nvcc_version(nvcc) if nvcc and is_known else None,
+        tools=tuple(tools) if is_known else None,
         locks=_abandoned(locks),
         python_headers=_has_python_headers(environment, environ),
         triton_cache=bool(entries(triton_cache, limit=1)),
         operators=_deepspeed_operators(environment),
     )
-
-
-def _is_there(command: str, path: str) -> bool:
-    return "$" in command or shutil.which(command, path=path) is not None  # an unknown variable may well name one
 
 
 def _has_python_headers(environment: Environment, environ: Mapping[str, str]) -> bool | None:
@@ -75,7 +72,7 @@ def _has_python_headers(environment: Environment, environ: Mapping[str, str]) ->
     folders = [os.path.join(root, "include", name) for root in (environment.base, environment.prefix) for name in names]
     for variable in ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH"):
         folders += filter(None, environ.get(variable, "").split(os.pathsep))
-    return any(os.path.isfile(os.path.join(folder, "Python.h")) for folder in folders)
+    return any("$" in folder or os.path.isfile(os.path.join(folder, "Python.h")) for folder in folders)
 
 
 def _deepspeed_operators(environment: Environment) -> tuple[str, ...] | None:

@@ -9,6 +9,7 @@ import pytest
 
 from preflight.machine.file import machine_data, machine_from
 from preflight.records.software import KernelGroup, Torch
+from preflight.records.spec import JobSpec
 from tests.stubs import nvml
 from tests.stubs.binaries import REMOVED_SYMBOL, TORCH_SYMBOLS, calling, shared_library, tool, write
 from tests.support import run_preflight
@@ -140,6 +141,10 @@ def test_nvccs_own_version_beats_the_headers_beside_it(env, tmp_path):
     (tmp_path / "cuda/bin").mkdir()
     (tmp_path / "cuda/bin/nvcc").symlink_to(nvcc)
     assert f"release {env.probe().jit.nvcc}," in printed
+
+
+def test_a_toolkit_that_only_the_run_knows_is_unknown(env):
+    assert env.probe(JobSpec(exported={"CUDA_HOME": "$EBROOTCUDA"})).jit.tools is None
 
 
 def test_what_else_a_build_needs(env, tmp_path):

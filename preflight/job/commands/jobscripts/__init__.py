@@ -95,6 +95,8 @@ def _with_doubt(spec: JobSpec, chosen: Candidate, strict: LaunchSearch) -> JobSp
         script = script._replace(is_launch_certain=False)
     if allocation and allocation != sure.allocation:
         allocation = sure.allocation
+    exported = {name: text if sure.exported.get(name) == text else "$?" for name, text in spec.exported.items()}
+    spec = replace(spec, exported=exported)
     return replace(spec, settings=settings, python_wrapper=wrapper, script=script, allocation=allocation)
 
 

@@ -21,7 +21,8 @@ def read_surroundings(command: Command, names_python: bool = False) -> JobSpec:
     changes: dict[str, str | None] = {**dict.fromkeys(sorted(scope.removed)), **scope.exported}
     settings = variable_settings(changes, scope.source("" if scope.file else "the launch command"))
     folders = tuple(folder for folder in scope.folders if folder)
-    return merge(command.request, replace(_environment(command, names_python), settings=settings, folders=folders))
+    environment = _environment(command, names_python)
+    return merge(command.request, replace(environment, settings=settings, folders=folders, exported=scope.exported))
 
 
 def _environment(command: Command, names_python: bool) -> JobSpec:
