@@ -18,7 +18,7 @@ def slurm_starts_every_rank(ctx: Context) -> Iterator[Result]:
     if allocation is None:
         yield Result.skip("the job names neither sbatch nor srun")
         return
-    findings = [*_line_ends(ctx, allocation), *_no_gpu(ctx, allocation), *_too_large(ctx)]
+    findings = [*_line_ends(ctx, allocation), *_no_gpu(ctx, allocation), *_too_large(ctx), *_no_nodes(allocation)]
     if ctx.job.launch.launcher in _PER_NODE_LAUNCHERS:
         findings += _launcher_nodes(ctx, allocation)
     elif ctx.job.train.framework == "lightning":
@@ -73,6 +73,17 @@ def _too_large(ctx: Context) -> Iterator[Result]:
             ),
             details=['unless the cluster has larger ones, sbatch says "Requested node configuration is not available"'],
             subject="request",
+        )
+
+
+def _no_nodes(allocation: Allocation) -> Iterator[Result]:
+    expected = allocation.expected_nodes
+    if allocation.omits_nodes and allocation.has_step and expected and expected.number > 1:
+        yield Result.warn(
+            f"the job waits for {expected.number} nodes, and the batch script asks for one",
+            Fix("ask for them, unless you give sbatch --nodes yourself", paste=f"#SBATCH --nodes={expected.number}"),
+            details=[f"from {expected.source}"],
+            subject="nodes",
         )
 
 

@@ -14,6 +14,7 @@ class Allocation(NamedTuple):
     """The nodes and tasks of `sbatch` and `srun`, beside those that the program inside expects. None is unknown."""
 
     nodes: int | None = None
+    omits_nodes: bool = False  # a batch script names none: it gets one, unless sbatch is given more
     tasks_per_node: int | None = None
     has_step: bool = False  # `srun` or `mpirun` starts the command; otherwise only the first node runs it
     is_part: bool = False  # the step has fewer nodes than its job, so other steps may start the rest

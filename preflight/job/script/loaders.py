@@ -11,12 +11,15 @@ LOADERS = ("DataLoader", "StatefulDataLoader", "create_loader")  # the last is t
 _EVALUATION = (
     r"(?<![a-z])(val|valid\w*|test|eval\w*|dev|sample|infer\w*|predict\w*)(?![a-z])|(val|test|eval)(data|load)"
 )
+_IMAGE_SIDES = (224, 227, 240, 288, 299, 336, 384, 416, 448, 518, 640)  # any other `input_size` may be a width
 _CROPS = ("RandomResizedCrop", "RandomCrop", "CenterCrop", "Resize")  # in the order in which they decide
 
 
 def read_loaders(builder: ScriptBuilder) -> None:
     """Read the loader that trains, and the size of a sample."""
     _read_sample(builder)
+    if "loader.sample_shape" in builder.settings:
+        builder.assume("loader.dtype", "float32", "images are usually batched as float32", "default")
     candidates = _training_loaders(builder.trace)
     if not candidates:
         return
@@ -55,8 +58,10 @@ def _read_sample(builder: ScriptBuilder) -> None:
             if call.library == "torchvision" and (size := call.argument("size", 0)):
                 shape = computed(_image_shape, plain(size))
                 if builder.take_value("loader.sample_shape", call, shape, name, is_sure=False):
-                    builder.assume("loader.dtype", "float32", "images are usually batched as float32", "default")
                     return
+    side = builder.trace.command_line.values.get("input_size")
+    if side and side.held in _IMAGE_SIDES and (loaders := builder.trace.named(*LOADERS)):
+        builder.take_value("loader.sample_shape", loaders[0], computed(_image_shape, side), "input_size", is_sure=False)
 
 
 def _image_shape(size: int | list[int]) -> list[int]:

@@ -127,8 +127,10 @@ def _is_better(shown: Setting, read: Setting | None) -> bool:
     """Say whether what a call shows beats what was read by name. A config and a framework's flag always win."""
     if read is None or read.origin in ("default", "framework") or isinstance(shown.value, Mapping):
         return True
-    if read.origin != "guessed" or read.source.kind == "config":
+    if read.origin != "guessed":
         return False
+    if read.source.kind == "config":
+        return shown.origin == "stated" and shown.value == read.value
     return read.source.kind == "script" or shown.source.kind == "command" or shown.origin == "stated"
 
 

@@ -10,6 +10,7 @@ from preflight.job.commands.launchers import slurm
 from preflight.job.commands.launchers.options import Option, scan
 from preflight.job.commands.launchers.prefixes import Command
 from preflight.job.merge import merge
+from preflight.records.allocation import Allocation
 from preflight.records.spec import Note
 
 MAX_LINES = 2000  # that are searched for directives
@@ -34,21 +35,21 @@ def submitted(command: Command, text: str, given: Mapping[str, Option] | None) -
     if scope.variable("SLURM_JOB_ID") and os.path.basename(scope.file) == "slurm_script":
         return command  # Slurm's copy of the running script: what was granted is known, and may differ
     directives, notes, is_whole = _directives(text, scope.file)
+    omits_nodes = given is None and "nodes" not in directives and not scope.variable("SLURM_JOB_NUM_NODES")
     if given is not None:  # a new job, to which the numbers of one that we may be in do not apply
         inherited = {name: value for name, value in scope.inherited.items() if not name.startswith("SLURM_")}
         scope = scope._replace(inherited=inherited)
-    elif "nodes" not in directives and not scope.variable("SLURM_JOB_NUM_NODES"):  # `sbatch -N` may yet give them
+    elif omits_nodes:  # `sbatch -N` may yet give them
         scope = scope.inheriting({"SLURM_JOB_NUM_NODES": "$SLURM_JOB_NUM_NODES"})
     if given and given.keys() & _MEMORY_OPTIONS:
         directives = {name: option for name, option in directives.items() if name not in _MEMORY_OPTIONS}
     request, inside = slurm.read_request("sbatch", {**directives, **(given or {})}, scope)
-    allocation = request.allocation
-    if allocation and not is_whole:
-        allocation = allocation._replace(nodes=None, tasks_per_node=None, asks_for_gpus=None)
-    if allocation and re.search(_REMOTE, text, re.MULTILINE):
-        allocation = allocation._replace(reaches_other_nodes=True)
-    if allocation and scope.has_dos_line_ends(scope.file):
-        allocation = allocation._replace(dos_file=scope.file)
+    asked = request.allocation if request.allocation and is_whole else Allocation()
+    allocation = asked._replace(
+        omits_nodes=omits_nodes and is_whole and not directives.keys() & {"ntasks", "gpus", "nodelist"},
+        reaches_other_nodes=re.search(_REMOTE, text, re.MULTILINE) is not None,
+        dos_file=scope.file if scope.has_dos_line_ends(scope.file) else None,
+    )
     request = replace(request, notes=(*request.notes, *notes), is_submitted=given is not None, allocation=allocation)
     return command._replace(scope=inside, request=merge(command.request, request), tasks=None)
 

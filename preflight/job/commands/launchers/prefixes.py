@@ -171,7 +171,7 @@ def _step_of(command: Command, step: Allocation, has_unknown_options: bool) -> A
     fixed = (name for name in ("RANK", "LOCAL_RANK") if command.scope.exported.get(name, "").isdigit())
     asks_for_gpus = step.asks_for_gpus or job.asks_for_gpus
     step = step._replace(asks_for_gpus=asks_for_gpus, dos_file=job.dos_file, fixed_rank=next(fixed, None))
-    return step._replace(is_part=_is_smaller(step, command))
+    return step._replace(is_part=_is_smaller(step, command), omits_nodes=job.omits_nodes and step.nodes is None)
 
 
 def _is_smaller(step: Allocation, command: Command) -> bool:

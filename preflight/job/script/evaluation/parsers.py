@@ -195,6 +195,8 @@ def parse(state: ScriptState, receiver: Value, words: Value, is_strict: bool) ->
     namespace = _namespace(state, parser, given)
     if not is_sure:
         namespace.blur()
+    if items.is_argv:
+        state.trace.command_line.values |= namespace.known()
     remaining = Items(map(Value, rest), is_open=not is_sure or parser.is_open, is_argv=items.is_argv)
     return Parsed(Value(Instance(namespace)), Value(remaining))
 

@@ -55,6 +55,7 @@ class CommandLine:
     long_names: dict[str, str] = field(default_factory=dict)  # of each flag: `-b` gives `--batch-size`
     switches: set[str] = field(default_factory=set)  # flags that take no value
     defaults: dict[str, Any] = field(default_factory=dict)  # by the long name, without its dashes
+    values: dict[str, Value] = field(default_factory=dict)  # as they were parsed, by `dest`
     dataclasses: list[str] = field(default_factory=list)  # a library's, whose fields are flags as well
     is_complete: bool = False  # a parser that we saw whole refuses every other flag
     takes_prefixes: bool = False
