@@ -10,77 +10,101 @@ from preflight.records.spec import JobSpec, Origin, Setting
 FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers its batch, extern and interactive steps from here up
 
 _COUNT_OPTIONS = {"torchrun": "--nproc_per_node=", "deepspeed": "--num_gpus=", "srun": "--ntasks-per-node="}
+_MPI_VARIABLES = {"OMPI_COMM_WORLD_LOCAL_RANK": "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALRANKID": "MPI_LOCALNRANKS"}
 
 
-class _Rank(NamedTuple):
-    launcher: str | None
+class RunningRank(NamedTuple):
+    """This process's place among those that a launcher has started."""
+
+    launcher: str | None  # None: the variables were set by hand, and do not say how ranks lie on nodes
     local_rank: int
-    nproc: int
+    nproc: int  # on this node
+    node: int
     nnodes: int
-    source: str
-    origin: Origin = "stated"
+    processes: int  # on all nodes
+    variable: str  # the one that gave `nproc`
 
 
 def read_rank(environ: Mapping[str, str], so_far: JobSpec, has_command: bool = False) -> JobSpec:
-    if so_far.is_submitted:
-        return JobSpec()  # a job of its own, which has nothing to do with a rank that we may be in
-    rank, task = _torch_rank(environ), _mpi_task(environ) or _slurm_task(environ)
-    launcher = so_far.value("launch.launcher")
-    # A job script that is only given as a config may be the one that has started this very rank.
-    has_run = not has_command and (launcher in ("srun", "mpirun") or (rank and rank.origin == "stated"))
-    if launcher not in (None, "none") and not has_run:
-        return JobSpec()  # the ranks are yet to be started, so the command's count and port are what matters
-    if rank is None or (task and rank.origin == "guessed"):
-        if task and task.nproc == 1 and so_far.value("launch.nproc") not in (None, 1):
-            return JobSpec()  # one task for each node, which will start that node's ranks
-        rank = task
+    """Return the ranks of the launch that we are in, unless the job describes one that is yet to start."""
+    rank = None if so_far.is_submitted else _rank_of_job(environ, so_far, has_command)
     if rank is None:
         return JobSpec()
     if rank.nproc == 1 and not so_far.sources:
         return JobSpec(local_rank=0)  # the machine alone is being checked
+    origin: Origin = "stated" if rank.launcher else "guessed"
     values = {"launch.nproc": rank.nproc, "launch.nnodes": rank.nnodes, "launch.launcher": rank.launcher}
-    settings = {
-        key: Setting(value, rank.origin, Source("environment", rank.source)) for key, value in values.items() if value
-    }
+    source = Source("environment", rank.variable)
     lead = _COUNT_OPTIONS.get(rank.launcher or "")
     return JobSpec(
-        settings,
+        {key: Setting(value, origin, source) for key, value in values.items() if value},
         sources=(Source("environment", f"the variables of {rank.launcher or 'the launcher'}"),),
         spellings={"launch.nproc": lambda value, job: f"{lead}{value}"} if lead else {},
         local_rank=rank.local_rank,
     )
 
 
+def _rank_of_job(environ: Mapping[str, str], so_far: JobSpec, has_command: bool) -> RunningRank | None:
+    rank, task = torch_rank(environ), _mpi_task(environ) or slurm_task(environ)
+    launcher = so_far.value("launch.launcher")
+    # A job script that is only given as a config may be the one that has started this very rank.
+    has_run = not has_command and (launcher in ("srun", "mpirun") or rank is not None)
+    if launcher not in (None, "none") and not has_run:
+        return None  # the ranks are yet to be started, so the command's count and port are what matters
+    if rank or not task:
+        return rank or _set_by_hand(environ)
+    starts_its_own = task.nproc == 1 and so_far.value("launch.nproc") not in (None, 1)
+    return None if starts_its_own else task
+
+
 def _number(environ: Mapping[str, str], *names: str) -> int | None:
-    """The first of these variables that holds one."""
+    """Return the first of these variables that holds a number."""
     texts = (environ.get(name, "").strip() for name in names)
     return next((int(text) for text in texts if re.fullmatch(r"[0-9]{1,10}", text)), None)
 
 
-def _torch_rank(environ: Mapping[str, str]) -> _Rank | None:
-    """accelerate starts its ranks through torchrun or deepspeed. Kubeflow sets all but LOCAL_RANK for a whole pod."""
-    local_rank, world = _number(environ, "LOCAL_RANK"), _number(environ, "WORLD_SIZE")
+def torch_rank(environ: Mapping[str, str]) -> RunningRank | None:
+    """Read the variables of torchrun or deepspeed, through which accelerate starts its ranks too."""
+    local_rank = _number(environ, "LOCAL_RANK")
     for name, launcher in (("LOCAL_WORLD_SIZE", "torchrun"), ("LOCAL_SIZE", "deepspeed")):
         if local_rank is not None and (nproc := _number(environ, name)):
-            nnodes = _number(environ, "GROUP_WORLD_SIZE", "CROSS_SIZE") or -(-(world or 1) // nproc)
-            return _Rank(launcher, local_rank, nproc, nnodes, name)
+            world = _number(environ, "WORLD_SIZE") or nproc
+            nnodes = _number(environ, "GROUP_WORLD_SIZE", "CROSS_SIZE") or -(-world // nproc)
+            node = _number(environ, "GROUP_RANK", "CROSS_RANK")
+            if node is None:
+                node = (_number(environ, "RANK") or 0) // nproc
+            return RunningRank(launcher, local_rank, nproc, node, nnodes, world, name)
+    return None
+
+
+def _set_by_hand(environ: Mapping[str, str]) -> RunningRank | None:
+    """Kubeflow sets all but LOCAL_RANK for a whole pod, which is no rank yet."""
+    local_rank, world = _number(environ, "LOCAL_RANK"), _number(environ, "WORLD_SIZE")
     if local_rank is None or not world:
         return None
-    return _Rank(None, local_rank, world, 1, "WORLD_SIZE", "guessed")
+    return RunningRank(None, local_rank, world, 0, 1, world, "WORLD_SIZE")
 
 
-def _slurm_task(environ: Mapping[str, str]) -> _Rank | None:
-    """A batch script and an interactive shell also look like task 0, but they are not ranks."""
-    local_rank, step = _number(environ, "SLURM_LOCALID"), _number(environ, "SLURM_STEP_ID", "SLURM_STEPID")
-    in_step = step < FIRST_SPECIAL_STEP if step is not None else bool(local_rank or _number(environ, "SLURM_PROCID"))
-    if local_rank is None or not in_step or "SLURM_PTY_PORT" in environ:
+def slurm_task(environ: Mapping[str, str], is_expected: bool = False) -> RunningRank | None:
+    """Read the variables of srun. A batch script and an interactive shell also look like task 0, but are no ranks.
+
+    `is_expected`: we should be in a task, so one without the number of its step is taken for one.
+    """
+    local_rank, task = _number(environ, "SLURM_LOCALID"), _number(environ, "SLURM_PROCID")
+    step = _number(environ, "SLURM_STEP_ID", "SLURM_STEPID")
+    if step is not None:
+        in_step = step < FIRST_SPECIAL_STEP
+    else:
+        in_step = bool(local_rank or task) or (is_expected and environ.get("ENVIRONMENT") != "BATCH")
+    if not in_step or "SLURM_PTY_PORT" in environ or (task if is_expected else local_rank) is None:
         return None
-    nnodes = _number(environ, "SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES") or 1
-    for name in ("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE"):
-        if nproc := _tasks_on(_number(environ, "SLURM_NODEID") or 0, environ.get(name, "")):
-            return _Rank("srun", local_rank, nproc, nnodes, name)
     tasks = _number(environ, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") or 1
-    return _Rank("srun", local_rank, -(-tasks // nnodes), nnodes, "SLURM_NTASKS")
+    nnodes = _number(environ, "SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES") or 1
+    node = _number(environ, "SLURM_NODEID") or 0
+    for name in ("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE"):
+        if nproc := _tasks_on(node, environ.get(name, "")):
+            return RunningRank("srun", local_rank or 0, nproc, node, nnodes, tasks, name)
+    return RunningRank("srun", local_rank or 0, -(-tasks // nnodes), node, nnodes, tasks, "SLURM_NTASKS")
 
 
 def _tasks_on(node: int, counts: str) -> int:
@@ -93,13 +117,11 @@ def _tasks_on(node: int, counts: str) -> int:
     return int(groups[-1][0]) if groups else 0
 
 
-def _mpi_task(environ: Mapping[str, str]) -> _Rank | None:
-    for rank_name, size_name in (
-        ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-        ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-    ):
+def _mpi_task(environ: Mapping[str, str]) -> RunningRank | None:
+    for rank_name, size_name in _MPI_VARIABLES.items():
         local_rank, nproc = _number(environ, rank_name), _number(environ, size_name)
         if local_rank is not None and nproc:
             world = _number(environ, "OMPI_COMM_WORLD_SIZE", "PMI_SIZE") or nproc
-            return _Rank("mpirun", local_rank, nproc, -(-world // nproc), size_name)
+            node = (_number(environ, "OMPI_COMM_WORLD_RANK", "PMI_RANK") or 0) // nproc
+            return RunningRank("mpirun", local_rank, nproc, node, -(-world // nproc), world, size_name)
     return None
