@@ -14,25 +14,39 @@ def script_findings(ctx: Context) -> Iterator[Result]:
     if seen and seen.death and not seen.changes:
         yield _death(ctx, seen, seen.death)
     elif seen and seen.steps and not seen.changes:
-        stages = {"evaluated": seen.evaluated, "saved": seen.saved}
-        done = [f"ran {plural(seen.steps, 'step')}", *(stage for stage, happened in stages.items() if happened)]
-        where = f", on a virtual {seen.card}" if seen.virtual else ""
-        yield Result.ok(", ".join(done) + where)
+        yield Result.ok(_what_ran(seen))
+
+
+def _what_ran(seen: Measurement) -> str:
+    text = f"ran {plural(seen.steps, 'step')}"
+    if seen.virtual:
+        text += " on a virtual GPU"
+    if seen.evaluated:
+        text += ", evaluated"
+    if seen.saved:
+        text += ", saved"
+    return f"{text}; {seen.discarded}" if seen.discarded else text
 
 
 def _death(ctx: Context, seen: Measurement, death: Death) -> Result:
     when = f"after {plural(seen.steps, 'step')}" if seen.steps else "before its first step"
     summary = f"the script died {when}: {death.error}"
-    details = [line for line in (death.line and f"at {death.line}", death.cause) if line]
+    details = [line for line in (death.line and f"at {death.line}", death.cause, seen.discarded) if line]
     if death.is_ours:
         details.append("this is a gap in preflight, and says nothing about the job")
         return Result.undecided(summary, "measure on a real GPU", details=details)
     fixes = [_fix(text) for text in death.fixes] or [Fix("see its output above, then measure again")]
-    # A machine file or a container describes another environment than the one in which the script ran.
-    runs_here = not ctx.machine.is_snapshot and ctx.job.spec.scheduler not in ("docker", "kubernetes")
-    if death.is_certain and runs_here and seen.is_fresh:  # a missing package may have been installed since
+    if _is_certain(ctx, seen, death):
         return Result.fail(summary, fixes, details=details)
     return Result.warn(summary, fixes, details=details)
+
+
+def _is_certain(ctx: Context, seen: Measurement, death: Death) -> bool:
+    # A kept death may have been put right since, and a scheduler's variables and images were not the real ones.
+    if not death.is_certain or not seen.is_fresh or ctx.job.spec.scheduler:
+        return False
+    has_another_python = ctx.machine.is_snapshot and bool(ctx.machine.python.path or ctx.machine.packages)
+    return not (death.is_import and has_another_python)
 
 
 def _fix(full_text: str) -> Fix:
@@ -64,5 +78,6 @@ def _confirmed_batch(ctx: Context, seen: Measurement) -> list[Fix]:
         trial = ctx.what_if(change)
         estimate, tightest = trial.estimates.gpu, trial.capacity("gpu")
         if estimate and tightest and tightest.status(estimate) == "pass":
-            return [Fix(f"use batch size {batch}: a second run with it needed {estimate.need_text}", set=change)]
+            text = f"use batch size {batch} (a second run confirmed it: needs {estimate.need_text})"
+            return [Fix(text, set=change, paste=seen.batch_flags.get(str(batch), ""))]
     return []

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from preflight.estimate.measured.gpu import CLOSE
 from preflight.records.context import Context
@@ -20,7 +21,7 @@ def smaller_batch(ctx: Context) -> int | None:
     room = tightest.free * (1 - CLOSE)
 
     def is_too_large(size: int) -> bool:
-        estimate = ctx.what_if({KEY: size}).estimates.gpu
+        estimate = ctx.sketch({KEY: size}, "gpu").estimates.gpu
         return estimate is None or estimate.expected > room
 
     if size := bisect_left(range(1, batch), True, key=is_too_large):
@@ -52,8 +53,15 @@ def _batch(peak: GpuPeak) -> int:
     return peak.batch_size or 1
 
 
-def with_batch(command: Sequence[str], spec: JobSpec, then: int, now: int) -> tuple[str, ...] | None:
-    """Return the command with its batch changed from `then` to `now`. None if no flag of it is known to set that."""
+class OtherBatch(NamedTuple):
+    """A launch command with another batch size."""
+
+    command: tuple[str, ...]
+    flag: str  # the words that set it
+
+
+def with_batch(command: Sequence[str], spec: JobSpec, then: int, now: int) -> OtherBatch | None:
+    """Change the command's batch from `then` to `now`. None if no flag of it is known to set that."""
     setting = spec.settings.get(KEY) or spec.settings.get("train.global_batch_size")
     if setting is None or setting.value % then:
         return None
@@ -61,11 +69,11 @@ def with_batch(command: Sequence[str], spec: JobSpec, then: int, now: int) -> tu
     for at, word in enumerate(command):
         name, equals, text = word.partition("=")
         if _is_same_flag(name, flag) and equals and text == str(setting.value):
-            return (*command[:at], f"{name}={value}", *command[at + 1 :])
+            return OtherBatch((*command[:at], f"{name}={value}", *command[at + 1 :]), f"{name}={value}")
         if _is_same_flag(name, flag) and list(command[at + 1 : at + 2]) == [str(setting.value)]:
-            return (*command[: at + 1], str(value), *command[at + 2 :])
+            return OtherBatch((*command[: at + 1], str(value), *command[at + 2 :]), f"{name} {value}")
     if setting.source.kind == "script" and flag.startswith("--"):  # the script's default for one of its flags
-        return (*command, flag, str(value))
+        return OtherBatch((*command, flag, str(value)), f"{flag} {value}")
     return None
 
 

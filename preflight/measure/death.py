@@ -15,43 +15,57 @@ from preflight.records.explanation import Cause
 from preflight.records.measurement import Death, Measurement
 
 MOST_ERROR_LETTERS = 300
+LAST_LINES = 20  # of the output: a launcher adds some of its own after the error
 OTHERS_SHARE = 0.05  # of a card: a desktop takes less, and is there in the real job too
 
 _EXCEPTION = re.compile(r"^(?:\[rank\d+\]: )?((?:\w+\.)*\w*(?:Error|Exception)\b.*)", re.MULTILINE)
 _OUT_OF_MEMORY = re.compile(r"CUDA out of memory|HIP out of memory|CUDA error: out of memory")
-_NEVER_OURS = re.compile(
-    r"""^(ModuleNotFoundError|SyntaxError|IndentationError|TabError)\b | ^ImportError:\ cannot\ import\ name
-    | :\ No\ module\ named
+_BAD_IMPORT = re.compile(r"^ModuleNotFoundError|^ImportError: cannot import name|: No module named")
+_BAD_CODE_OR_FLAG = re.compile(
+    r"""^(SyntaxError|IndentationError|TabError)\b
     | :\ error:\ (unrecognized\ arguments|argument\ |ambiguous\ option|the\ following\ arguments)  # argparse
     | ^Error:\ No\ such\ option | not\ used\ by\ the\ HfArgumentParser | Could\ not\ override  # click, HF, Hydra
     """,
     re.VERBOSE,
 )
 _ON_VIRTUAL = "see what it needs, and the batch that fits: measure with --virtual"
-_VAGUE_CAUSES = ("python-error", "exit-code")  # they would only repeat the error
 
 
 def death_of(attempt: Attempt) -> Death | None:
     """Return how the script died, or None if it did not."""
     tally, ending = attempt.tally, attempt.ending
     own_errors = [error for error in tally.errors if error["rank"] == 0]
-    if attempt.reason != "ended" or (ending.code == 0 and (tally.first.steps or not tally.errors) and not own_errors):
+    has_failed = ending.code != 0 or bool(own_errors)
+    # A job script may end well although its training died, or get over the error of an earlier program.
+    if attempt.reason != "ended" or not (has_failed or (tally.errors and not tally.first.steps)):
         return None
-    # A job script may have got over an earlier program's error, and a launcher adds one of its own.
     shown = [error for error in tally.errors if _first_line(error["error"]) in ending.output]
     heard = own_errors[0] if own_errors else next((one for one in reversed(shown) if one["line"]), None)
     error = _first_line(heard["error"]) if heard else _error_in_output(attempt)
     death = Death(error=error[:MOST_ERROR_LETTERS], line=heard["line"] if heard else None)
-    if attempt.faults:
-        return replace(death, cause=attempt.faults[0], is_ours=True)
-    if heard and heard["is_ours"]:
-        return replace(death, is_ours=True)
+    if attempt.faults or (heard and heard["is_ours"]):
+        return replace(death, cause=next(iter(attempt.faults), None), is_ours=True)
     cause = _cause(_since_the_error_before(ending.output, shown, heard))
-    is_last = bool(own_errors) or error in "\n".join(ending.output.splitlines()[-20:])
-    is_certain = bool(_NEVER_OURS.search(error)) or (cause is not None and cause.id == "precision")
-    if cause:
-        death = replace(death, cause=cause.summary, fixes=tuple(fix.full_text for fix in cause.fixes))
-    return replace(death, is_certain=is_certain and is_last and (ending.code != 0 or bool(own_errors)))
+    is_fatal = has_failed and (bool(own_errors) or error in "\n".join(_last_lines(attempt)))
+    return replace(
+        death,
+        cause=cause.summary if cause and error not in cause.summary else None,
+        fixes=tuple(fix.full_text for fix in cause.fixes) if cause else (),
+        is_import=bool(_BAD_IMPORT.search(error)),
+        is_certain=is_fatal and _is_never_ours(error, cause, attempt),
+    )
+
+
+def _is_never_ours(error: str, cause: Cause | None, attempt: Attempt) -> bool:
+    if _BAD_IMPORT.search(error):  # unless a job script could not activate its environment here
+        return "command not found" not in attempt.ending.output
+    if cause and cause.id == "precision" and cause.certainty == "certain":
+        return bool(attempt.tally.heard.get("has_gpu"))
+    return bool(_BAD_CODE_OR_FLAG.search(error))
+
+
+def _last_lines(attempt: Attempt) -> list[str]:
+    return [line.strip() for line in attempt.ending.output.splitlines()[-LAST_LINES:]]
 
 
 def _first_line(text: str) -> str:
@@ -62,8 +76,7 @@ def _error_in_output(attempt: Attempt) -> str:
     ending = attempt.ending
     if "signal" in attempt.tally.heard:
         return f"killed by {signal_name(attempt.tally.heard['signal'])}"
-    lines = [line.strip() for line in ending.output.splitlines()]
-    if known := [line for line in lines[-20:] if _NEVER_OURS.search(line)]:
+    if known := [line for line in _last_lines(attempt) if _BAD_IMPORT.search(line) or _BAD_CODE_OR_FLAG.search(line)]:
         return known[-1]
     raised = [found for found in _EXCEPTION.findall(ending.output) if "CalledProcessError" not in found]
     if raised and not ending.signal:
@@ -81,7 +94,7 @@ def _since_the_error_before(output: str, errors: list[Mapping[str, Any]], fatal:
 
 def _cause(output: str) -> Cause | None:
     causes = explain_log(io.BytesIO(output.encode())).causes
-    return next((cause for cause in causes[:1] if cause.id not in _VAGUE_CAUSES), None)
+    return next((cause for cause in causes[:1] if cause.id != "exit-code"), None)
 
 
 def with_real_shortage(measurement: Measurement, hardware: Hardware) -> Measurement:

@@ -23,6 +23,7 @@ PATH_KEEPER = os.path.join(_AGENTS, "libagents.so")
 
 # They describe this shell or this machine, and would mislead the job.
 _NOT_INHERITED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "PREFLIGHT_RANK")
+_NEED_PRIVILEGES = ("apptainer", "singularity", "enroot", "sudo")
 
 
 class LaunchPlan(NamedTuple):
@@ -59,6 +60,15 @@ def plan_launch(ctx: Context, request: Request, has_real_gpus: bool) -> LaunchPl
     if _lacks_its_launcher(job):
         command = (sys.executable, "-m", stand_ins.__name__, "ranks", *command)
     return LaunchPlan(job, command, python, env)
+
+
+def refuse_containers(command: Sequence[str]) -> None:
+    """Raise InputError for a program that cannot start in scratch space, which allows no mount and no setuid."""
+    for word in command:
+        if (name := os.path.basename(word)) in _NEED_PRIVILEGES:
+            raise InputError(
+                f"{name} cannot start while writes are diverted; run preflight inside it, or pass --keep-writes"
+            )
 
 
 def _lacks_its_launcher(job: Job) -> bool:

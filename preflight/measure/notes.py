@@ -12,7 +12,7 @@ from preflight.records.units import plural
 
 
 def notes_on(attempt: Attempt, measurement: Measurement, hardware: Hardware, options: RunOptions) -> Iterator[Note]:
-    """Yield the notes for `job.config`. A death is for `job.script` to tell."""
+    """Yield the notes for `job.config`. Steps and deaths are for `job.script` to tell."""
     if not measurement.death and (stop := _why_it_stopped(attempt, measurement, options)):
         yield stop
     error = attempt.tally.second.heard.get("error")
@@ -20,7 +20,7 @@ def notes_on(attempt: Attempt, measurement: Measurement, hardware: Hardware, opt
         text = f"rank 1 died, perhaps only because the other ranks did not run: {error.splitlines()[0]}"
         yield Note(text, "see whether that can happen in the real job", is_undecided=True)
     yield from _on_the_gpu(attempt, measurement, hardware)
-    if attempt.discarded:
+    if attempt.discarded and not (measurement.steps or measurement.death):
         yield Note(attempt.discarded)
 
 

@@ -25,7 +25,7 @@ _NAMED_SUFFIXES = (*SETTING_SUFFIXES, ".sh", ".sbatch", ".slurm")
 
 def measurement_of(tally: Tally, ctx: Context, hardware: Hardware) -> Measurement:
     """Return what has been seen so far, as an unfinished measurement."""
-    seen = _seen(tally, ctx.job, hardware)
+    seen = _seen(tally, ctx.job)
     return Measurement(
         steps=tally.first.steps,
         evaluated="evaluated" in tally.heard,
@@ -37,7 +37,7 @@ def measurement_of(tally: Tally, ctx: Context, hardware: Hardware) -> Measuremen
     )
 
 
-def _seen(tally: Tally, job: Job, hardware: Hardware) -> dict[str, Any]:
+def _seen(tally: Tally, job: Job) -> dict[str, Any]:
     """Return the job keys that the run showed, and those that a check with no launch command needs."""
     heard, loader = tally.heard, tally.first.loader
     seen = {
@@ -46,7 +46,7 @@ def _seen(tally: Tally, job: Job, hardware: Hardware) -> dict[str, Any]:
         "launch.launcher": job.launch.launcher,
         "launch.start_method": heard.get("start_method"),
         "launch.backend": heard.get("backend") if "gpu" in heard or heard.get("backend") == "nccl" else None,
-        "launch.device": _device(tally, job, hardware),
+        "launch.device": _device(tally, job),
         "train.strategy": heard.get("strategy") if "gpu" in heard else None,
         "train.batch_size": loader.get("batch_size"),
         **{f"loader.{name}": loader.get(name) for name in _LOADER_KEYS},
@@ -54,11 +54,11 @@ def _seen(tally: Tally, job: Job, hardware: Hardware) -> dict[str, Any]:
     return {key: value for key, value in seen.items() if value is not None}
 
 
-def _device(tally: Tally, job: Job, hardware: Hardware) -> str | None:
+def _device(tally: Tally, job: Job) -> str | None:
     heard = tally.heard
     if "gpu" in heard or "moved_bytes" in heard or heard.get("backend") == "nccl":
         return "cuda"
-    had_gpu = hardware.gpu != "none" and heard.get("torch_has_cuda")
+    had_gpu = heard.get("has_gpu")
     if job.launch.device == "cpu" or (had_gpu and tally.first.steps):
         return "cpu"
     return None if had_gpu else "auto"  # it may have looked for a GPU, and made do without

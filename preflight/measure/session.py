@@ -9,7 +9,7 @@ from preflight.job.measured import with_measurement
 from preflight.measure import batch
 from preflight.measure.death import death_of, with_real_shortage
 from preflight.measure.hardware import choose_hardware, with_cards
-from preflight.measure.launch import plan_launch
+from preflight.measure.launch import plan_launch, refuse_containers
 from preflight.measure.notes import notes_on
 from preflight.measure.options import RunOptions
 from preflight.measure.record import measurement_of, with_ties
@@ -38,6 +38,8 @@ class MeasureResult(NamedTuple):
 
 def measure(facts: engine.Facts, options: RunOptions, say: Say) -> MeasureResult:
     """Run the job's launch command. Raises InputError if it cannot be measured at all."""
+    if not options.keep_writes:
+        refuse_containers(facts.request.command)
     session = _Session(facts, options, say)
     attempt = session.run(facts.request.command)
     measurement = with_ties(session.measurement_of(attempt), attempt.tally, facts.request)
@@ -76,7 +78,8 @@ class _Session:
         death, steps = death_of(attempt), measurement.steps
         ended_well = attempt.reason == "ended" and not death and steps > 0
         is_finished = ended_well or (steps >= self._options.steps and attempt.reason != "fails")
-        measurement = with_real_shortage(replace(measurement, finished=is_finished, death=death), self.hardware)
+        measurement = replace(measurement, finished=is_finished, death=death, discarded=attempt.discarded)
+        measurement = with_real_shortage(measurement, self.hardware)
         return replace(measurement, finished=False) if death and measurement.gpu_ran_out_of else measurement
 
     def with_confirmed_batch(self, measurement: Measurement) -> Measurement:
@@ -86,16 +89,17 @@ class _Session:
             size, own = batch.smaller_batch(ctx), ctx.job.train.batch_size
             if not size or not own or any(peak.batch_size == size for peak in measurement.gpu_peaks):
                 break
-            command = batch.with_batch(self._facts.request.command, self._facts.spec, own, size)
-            if not command:
+            other = batch.with_batch(self._facts.request.command, self._facts.spec, own, size)
+            if not other:
                 break
             self._prefix = f"again, with a batch of {size}: "
-            again = self.measurement_of(self.run(command, watched=1))
+            again = self.measurement_of(self.run(other.command, watched=1))
             took_effect = again.seen.get(batch.KEY, size) == size and again.gpu_allocated < measurement.gpu_allocated
             if not (again.finished and took_effect):
                 break
-            peaks = tuple(replace(peak, batch_size=size) for peak in again.gpu_peaks)
-            measurement = replace(measurement, gpu_peaks=batch.with_run(measurement.gpu_peaks, peaks))
+            peaks = batch.with_run(measurement.gpu_peaks, [replace(peak, batch_size=size) for peak in again.gpu_peaks])
+            flags = {**measurement.batch_flags, str(size): other.flag}
+            measurement = replace(measurement, gpu_peaks=peaks, batch_flags=flags)
         return measurement
 
     def facts_with(self, measurement: Measurement, *notes: Note) -> engine.Facts:
@@ -121,7 +125,7 @@ class _Session:
     def _cannot_fit(self, tally: Tally) -> bool:
         """On what was measured: a formula's failure is what the user came to have checked."""
         facts = self._facts
-        if self.hardware.assumed and tally.heard.get("torch_has_cuda"):  # this machine may not be the job's
+        if self.hardware.assumed and tally.heard.get("has_gpu"):  # this machine may not be the job's
             return False
         measurement = measurement_of(tally, self._ctx, self.hardware)
         ctx = engine.context_of(self.facts_with(measurement), is_trial=True)

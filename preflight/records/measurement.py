@@ -63,6 +63,7 @@ class Death:
     cause: str | None = None  # as `preflight explain` words it
     fixes: tuple[str, ...] = ()
     is_certain: bool = False  # nothing that `measure` stands in for can be to blame
+    is_import: bool = False  # so it is certain only of the environment in which the script ran
     is_ours: bool = False  # the virtual GPU or the agent lacks something
 
 
@@ -103,6 +104,7 @@ class Measurement:
     gpu_allocated: Size = 0  # torch.cuda.max_memory_allocated()
     gpu_reserved: Size = 0  # torch.cuda.max_memory_reserved()
     gpu_peaks: tuple[GpuPeak, ...] = ()
+    batch_flags: Mapping[str, str] = field(default_factory=dict)  # of further runs, by batch: `--batch-size 12`
     gpu_ran_out_of: Size = 0  # the card's size, if torch's allocator found it too small
     virtual: bool = False  # the GPU was the virtual one
     cudnn: str | None = None  # `convolution` or `recurrent`, if it ran such layers
@@ -120,6 +122,7 @@ class Measurement:
     taken_at: str | None = None  # ISO 8601, in UTC
 
     source: Source = field(default=THE_RUN, metadata=_NOT_STORED)
+    discarded: str | None = field(default=None, metadata=_NOT_STORED)  # a line on the writes that were thrown away
     changes: tuple[str, ...] = field(default=(), metadata=_NOT_STORED)  # what differs since; any makes it a guess
 
     @property

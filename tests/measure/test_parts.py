@@ -30,7 +30,9 @@ AGENTS = [*pathlib.Path(START).parent.glob("*.py"), *pathlib.Path(agents.__file_
 )
 def test_the_flag_that_sets_the_batch_is_changed(key, value, source, command, changed):
     spec = JobSpec({f"train.{key}": Setting(value, "stated", source)})
-    assert with_batch(command.split(), spec, 32, 8) == (changed and tuple(changed.split()))
+    other = with_batch(command.split(), spec, 32, 8)
+    assert (other and " ".join(other.command)) == changed
+    assert not other or changed.endswith(other.flag)
 
 
 def test_a_second_run_shows_what_grows_with_the_batch():

@@ -199,6 +199,7 @@ def test_the_target_needs_no_preflight_and_sees_its_own_command(tmp_path):
         ("--timeout=nan -- python train.py", "more than 0"),
         ("-- torchrun missing.py", "no such script"),
         ("-- bash -c true", "started no Python script"),
+        ("-- apptainer exec image.sif python train.py", "--keep-writes"),
         ("-- torchrn train.py", "no such program"),
         ("-- docker run image python train.py", "does not run docker"),
         ("-o missing/measured.yaml -- python train.py", "its folder is missing"),

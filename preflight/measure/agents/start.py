@@ -47,10 +47,12 @@ def _attach(torch: Any, import_bytes: int) -> None:
         raise SystemExit(1)
     from . import collectives, gpu, watch
 
-    send({"import_bytes": import_bytes, "torch_has_cuda": bool(torch.backends.cuda.is_built())})
+    rank_gpu = gpu.install()
+    has_cuda = bool(torch.backends.cuda.is_built())
+    send({"import_bytes": import_bytes, "torch_has_cuda": has_cuda, "has_gpu": rank_gpu.stand_in is None})
     _keep_sockets_in_our_folder()
     collectives.install()
-    watch.install(gpu.install())
+    watch.install(rank_gpu)
 
 
 def _keep_sockets_in_our_folder() -> None:
