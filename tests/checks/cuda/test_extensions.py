@@ -103,7 +103,7 @@ def locked(age, torch="2.8.0"):
         (NEEDS, locked(7200), "fail", "2 hours old"),
         (NEEDS, locked(60), "warn", "another node"),
         (NEEDS, locked(7200) | {"taken_at": "2026-01-01"}, "warn", "stale lock"),
-        (NEEDS, locked(7200, torch="2.14.1"), "skip", "no nvcc"),
+        (NEEDS, locked(7200, torch="2.14.1"), "skip", "unknown"),
         (JOB, {"jit": {"nvcc": "12.4", "tools": TOOLS}}, "pass", "nvcc 12.4"),
         (JOB, {"jit": {"nvcc": "11.8", "tools": TOOLS}}, "skip", "nothing that needs it"),
         (NEEDS, having(source_only=True) | {"jit": {"nvcc": "11.8", "tools": TOOLS}}, "warn", "CUDA 12.8 toolkit"),
