@@ -32,7 +32,7 @@ def platform_can_start_it(ctx: Context) -> Iterator[Result]:
 
 def _nccl(ctx: Context) -> Iterator[Result]:
     job = ctx.job
-    if job.launch.backend != "nccl" or ctx.machine.torch.nccl:
+    if job.launch.backend != "nccl":
         return
     summary = "torch has no NCCL on Windows"
     fixes = [Fix("use gloo", set={"launch.backend": "gloo"}), _USE_WSL]

@@ -13,13 +13,13 @@ from tests.checks.cuda import foreign
 from tests.stubs.binaries import write
 from tests.support import text_of, verdicts
 
-WINDOWS = {"platform": "win32", "torch": {"nccl": None}}
+WINDOWS = {"platform": "win32"}
 WORKERS = {"launch.nproc": 1, "loader.num_workers": 8}
 UNGUARDED = foreign(WORKERS, script=ScriptFacts(unguarded_start="train.py:6"))
 
 
 def with_memory(swap, cuda="12.8"):
-    return {"platform": "win32", "memory": {"total": "16GiB", "swap": swap}, "torch": {"cuda": cuda, "nccl": None}}
+    return {"platform": "win32", "memory": {"total": "16GiB", "swap": swap}, "torch": {"cuda": cuda}}
 
 
 @pytest.mark.parametrize(
