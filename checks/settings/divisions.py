@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from preflight import Context, Fix, Result
-from preflight.records.needs import TRAINERS, needs_of
+from preflight.records.needs import TRAINERS, framework_keys, needs_of
 from preflight.records.units import plural
 from preflight.records.versions import satisfies
 
@@ -114,5 +114,5 @@ def _groups(ctx: Context) -> Result | None:
         fixes,
         details=[" × ".join(f"{name} {factor}" for name, factor in zip([*keys, "ranks"], factors, strict=True))],
         subject="generations",
-        rests_on=[*keys, *_RANKS, "generation.group_size", "train.framework"],
+        rests_on=[*keys, *_RANKS, "generation.group_size", *framework_keys(job.spec, train.framework)],
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from preflight import Context, Fix, Result
-from preflight.records.needs import TRAINERS
+from preflight.records.needs import TRAINERS, framework_keys
 from preflight.records.versions import satisfies
 
 from ..cuda.stakes import hit_by, model, variable, why_no_gpus
@@ -28,6 +28,7 @@ class Refusal:
     versions: Mapping[str, str] = field(default_factory=dict)  # by distribution; an unknown version is in no range
     below_capability: float | None = None
     also: Callable[[Context], object] = lambda ctx: True
+    rests_on: tuple[str, ...] = ()  # the keys that `also` reads
     is_fatal: bool = True  # False where something that we cannot see may get the job past it
 
 
@@ -112,6 +113,7 @@ REFUSALS = (
         fixes=(_NO_DEVICE_MAP,),
         keys={"model.device_map": _SPREAD, **_ZERO3},
         also=_has_ranks,
+        rests_on=("launch.nproc",),
     ),
     Refusal(  # it gets through if the script loads its model before it reads DeepSpeed's settings
         name="zero3-device-map",
@@ -141,6 +143,7 @@ REFUSALS = (
         ),
         versions={"torch": ">=2.6"},
         also=_unsafe_globals,
+        rests_on=("model.checkpoint",),
     ),
     Refusal(  # the Hub may have a converted copy, which transformers then fetches
         name="pickled-weights",
@@ -204,7 +207,9 @@ def _finding(ctx: Context, refusal: Refusal) -> Result | None:
     details = [f'it ends in "{refusal.error}"']
     if not is_fatal:
         return Result.warn(summary, refusal.fixes, details=details, subject=refusal.name)
-    rests_on = list(refusal.keys)
+    rests_on = [*(key for key in refusal.keys if key != "train.framework"), *refusal.rests_on]
+    if "train.framework" in refusal.keys:
+        rests_on += framework_keys(ctx.job.spec, ctx.job.train.framework)
     if refusal.versions:
         rests_on.append("machine.python")
     return Result.fail(summary, refusal.fixes, details=details, subject=refusal.name, rests_on=rests_on)

@@ -111,6 +111,13 @@ def hub_ids(value: Callable[[str], Any]) -> dict[str, str]:
     return {key: value(key) for key in keys if re.fullmatch(_HUB_ID, value(key) or "", re.ASCII)}
 
 
+def framework_keys(spec: JobSpec, framework: str | None) -> tuple[str, ...]:
+    """Return what a finding about a Trainer rests on. Which Trainer it is may be a guess, if the script imports one."""
+    if framework in TRAINERS and spec.script and {"transformers", "trl"} & {*spec.script.imports}:
+        return ()
+    return ("train.framework",)
+
+
 def _implied(spec: JobSpec, value: Callable[[str], Any]) -> Iterator[Need]:
     framework, listed = value("train.framework"), set(value("requires.packages") or ())
     for rule in IMPLICATIONS:
@@ -118,7 +125,7 @@ def _implied(spec: JobSpec, value: Callable[[str], Any]) -> Iterator[Need]:
             continue
         reason = f"{rule.key} is {value(rule.key)}"
         if framework in rule.frameworks:
-            yield Need(rule.package, reason, (rule.key, "train.framework"), is_implied=True)
+            yield Need(rule.package, reason, (rule.key, *framework_keys(spec, framework)), is_implied=True)
         elif spec.is_in_our_format or (rule.frameworks and framework is None):
             yield Need(rule.package, reason, (rule.key,), is_sure=False, is_implied=True)
 

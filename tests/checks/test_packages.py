@@ -53,6 +53,8 @@ def expect(id, job, machine, status, words=""):
         ({"train.strategy": "zero3"}, lacking("deepspeed"), "warn", "deepspeed"),
         (foreign(QLORA), lacking("bitsandbytes"), "fail", "model.method is qlora"),
         (foreign(TRAINER, {"model.method": "qlora"}), lacking("bitsandbytes"), "warn", "only a warning"),
+        (foreign(QLORA, {"train.framework": "trl"}), lacking("bitsandbytes"), "warn", "train.framework"),
+        (foreign(QLORA, {"train.framework": "trl"}, script=ScriptFacts(("trl",))), lacking("bitsandbytes"), "fail", ""),
         (foreign(QLORA | {"train.framework": "torchtune"}), lacking("bitsandbytes"), "pass", ""),
         (foreign(QLORA | {"requires.packages": ["hqq"]}), lacking("bitsandbytes"), "skip", ""),
         (foreign(QLORA), {"platform": "win32", "extensions": []}, "skip", "unknown"),
