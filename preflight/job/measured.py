@@ -30,9 +30,10 @@ def lift_measurement(spec: JobSpec, command: Sequence[str]) -> JobSpec:
 
 def recall(spec: JobSpec, measurement: Measurement, command: Sequence[str], changes: Sequence[str] = ()) -> JobSpec:
     """Use a kept measurement, as a guess if anything has changed since. `changes` are those that the caller found."""
+    has_other_arguments = _has_other_arguments(command, spec, measurement)
     spec = with_measurement(spec, measurement)
     found = list(measurement.changed_settings(spec.settings))
-    if _is_another_command(command, measurement.command):
+    if has_other_arguments:
         found.append("the script's arguments")
     then = {**measurement.files, **measurement.modules}
     found += [path for path, digest in digests(then).items() if digest != then[path]]
@@ -82,19 +83,43 @@ def digests(paths: Iterable[str]) -> dict[str, str]:
     return found
 
 
-def command_digest(command: Sequence[str]) -> str | None:
+def command_digest(command: Sequence[str], apart_from: Setting | None = None) -> str | None:
     """Return a digest of the script and its arguments, or None where a job script hides them."""
     from preflight.job.commands.launchers import split_command
 
     try:
-        return _digest(shlex.join(split_command(command).argv))
+        argv = split_command(command).argv
     except InputError:
         return None
+    left_out = find_flag(argv, apart_from) if apart_from else ()
+    return _digest(shlex.join(word for at, word in enumerate(argv) if at not in left_out))
+
+
+def batch_setting(spec: JobSpec) -> Setting | None:
+    """Return what sets the batch, whether for one rank or for all."""
+    return spec.settings.get("train.batch_size") or spec.settings.get("train.global_batch_size")
+
+
+def find_flag(words: Sequence[str], setting: Setting) -> range:
+    """Return the places of the one or two words that gave this setting. Empty if they are not there."""
+
+    def bare(flag: str) -> str:
+        return flag.lstrip("-+").replace("-", "_")
+
+    for at, word in enumerate(words):
+        name, equals, text = word.partition("=")
+        value = text if equals else "".join(words[at + 1 : at + 2])
+        if bare(name) == bare(setting.source.name) and value == str(setting.value):
+            return range(at, at + 1 if equals else at + 2)
+    return range(0)
 
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:DIGEST_LETTERS]
 
 
-def _is_another_command(command: Sequence[str], measured: str | None) -> bool:
-    return bool(command and measured) and command_digest(command) not in (measured, None)
+def _has_other_arguments(command: Sequence[str], spec: JobSpec, measurement: Measurement) -> bool:
+    """Another batch is named as a changed key, and a measurement scales to it."""
+    if not command or not measurement.command or command_digest(command) in (measurement.command, None):
+        return False
+    return command_digest(command, apart_from=batch_setting(spec)) != measurement.command_but_batch

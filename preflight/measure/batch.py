@@ -6,11 +6,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from preflight.estimate.measured.gpu import CLOSE
+from preflight.job.measured import batch_setting, find_flag
 from preflight.records.context import Context
-from preflight.records.measurement import GpuPeak
+from preflight.records.measurement import GpuPeak, Measurement
 from preflight.records.spec import JobSpec
 
 KEY = "train.batch_size"
+NEAR = 1.15
 
 
 def smaller_batch(ctx: Context) -> int | None:
@@ -29,6 +31,11 @@ def smaller_batch(ctx: Context) -> int | None:
     # Some of the tensors that were not taken for activations may still shrink with the batch.
     fixed = sum(term.expected for term in ctx.estimates.gpu.terms if term.kind not in ("activations", "mixed"))
     return 1 if batch > 1 and fixed < room else None
+
+
+def is_confirmed(size: int, measurement: Measurement) -> bool:
+    """Say whether a run was made with this batch, or with one so little smaller that another is not worth its time."""
+    return any(int(tried) <= size <= int(tried) * NEAR for tried in measurement.batch_flags)
 
 
 def with_run(peaks: Sequence[GpuPeak], added: Sequence[GpuPeak]) -> tuple[GpuPeak, ...]:
@@ -62,20 +69,14 @@ class OtherBatch(NamedTuple):
 
 def with_batch(command: Sequence[str], spec: JobSpec, then: int, now: int) -> OtherBatch | None:
     """Change the command's batch from `then` to `now`. None if no flag of it is known to set that."""
-    setting = spec.settings.get(KEY) or spec.settings.get("train.global_batch_size")
+    setting = batch_setting(spec)
     if setting is None or setting.value % then:
         return None
     value, flag = setting.value // then * now, setting.source.name
-    for at, word in enumerate(command):
-        name, equals, text = word.partition("=")
-        if _is_same_flag(name, flag) and equals and text == str(setting.value):
-            return OtherBatch((*command[:at], f"{name}={value}", *command[at + 1 :]), f"{name}={value}")
-        if _is_same_flag(name, flag) and list(command[at + 1 : at + 2]) == [str(setting.value)]:
-            return OtherBatch((*command[: at + 1], str(value), *command[at + 2 :]), f"{name} {value}")
+    if place := find_flag(command, setting):
+        name = command[place.start].partition("=")[0]
+        words = (f"{name}={value}",) if len(place) == 1 else (name, str(value))
+        return OtherBatch((*command[: place.start], *words, *command[place.stop :]), " ".join(words))
     if setting.source.kind == "script" and flag.startswith("--"):  # the script's default for one of its flags
         return OtherBatch((*command, flag, str(value)), f"{flag} {value}")
     return None
-
-
-def _is_same_flag(word: str, flag: str) -> bool:
-    return word.lstrip("-+").replace("-", "_") == flag.lstrip("-+").replace("-", "_")

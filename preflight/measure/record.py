@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import datetime, timezone
 from typing import Any
 
-from preflight.job.measured import command_digest, digests, given_values
+from preflight.job.measured import batch_setting, command_digest, digests, given_values
 from preflight.measure.agents.ties import SETTING_SUFFIXES
 from preflight.measure.hardware import Hardware
 from preflight.measure.tally import Tally
@@ -14,6 +14,7 @@ from preflight.records.context import Context
 from preflight.records.job import Job
 from preflight.records.measurement import GpuModel, GpuPeak, Measurement
 from preflight.records.request import Request
+from preflight.records.spec import JobSpec
 from preflight.records.units import MiB
 
 VARYING_SHARE = 0.02  # by which two steps' peaks must differ for their shapes to count as different
@@ -109,7 +110,7 @@ def _doubt(device: Mapping[str, Any]) -> str | None:
     return None
 
 
-def with_ties(measurement: Measurement, tally: Tally, request: Request) -> Measurement:
+def with_ties(measurement: Measurement, tally: Tally, request: Request, spec: JobSpec) -> Measurement:
     """Add all that the measurement is valid for."""
     words = (word.rpartition("=")[2] for word in (*request.configs, *request.command))
     named = [word for word in words if word.endswith(_NAMED_SUFFIXES) and os.path.isfile(word)]
@@ -119,6 +120,7 @@ def with_ties(measurement: Measurement, tally: Tally, request: Request) -> Measu
     return replace(
         measurement,
         command=command_digest(request.command),
+        command_but_batch=command_digest(request.command, apart_from=batch_setting(spec)),
         files=digests([*named, *(path for path in read if path not in (*_relative(named), *modules))]),
         modules=digests(modules),
         libraries=tally.heard.get("libraries", {}),

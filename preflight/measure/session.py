@@ -42,7 +42,7 @@ def measure(facts: engine.Facts, options: RunOptions, say: Say) -> MeasureResult
         refuse_containers(facts.request.command)
     session = _Session(facts, options, say)
     attempt = session.run(facts.request.command)
-    measurement = with_ties(session.measurement_of(attempt), attempt.tally, facts.request)
+    measurement = with_ties(session.measurement_of(attempt), attempt.tally, facts.request, facts.spec)
     if measurement.finished and measurement.virtual:
         measurement = session.with_confirmed_batch(measurement)
     cannot_fit = attempt.reason == "fails" or measurement.gpu_ran_out_of > 0
@@ -87,7 +87,7 @@ class _Session:
         for _ in range(0 if self._options.keep_writes else MOST_CONFIRMATIONS):
             ctx = engine.context_of(self.facts_with(measurement), is_trial=True)
             size, own = batch.smaller_batch(ctx), ctx.job.train.batch_size
-            if not size or not own or any(peak.batch_size == size for peak in measurement.gpu_peaks):
+            if not size or not own or batch.is_confirmed(size, measurement):
                 break
             other = batch.with_batch(self._facts.request.command, self._facts.spec, own, size)
             if not other:

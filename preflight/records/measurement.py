@@ -115,6 +115,7 @@ class Measurement:
     seen: JobValues = field(default_factory=dict)  # job keys as the script really used them
     given: JobValues = field(default_factory=dict)  # job keys as the configs and the command gave them
     command: str | None = None  # a digest of the script's name and arguments, which may hold a token
+    command_but_batch: str | None = None  # the same, without the flag that sets the batch
     files: Mapping[str, str] = field(default_factory=dict)  # digests of the script and its configs, by path
     modules: Mapping[str, str] = field(default_factory=dict)  # digests of the local modules that it imported
     libraries: Mapping[str, str] = field(default_factory=dict)  # versions of the distributions that it imported

@@ -113,7 +113,8 @@ def test_an_error_that_a_job_script_gets_over_fails_nothing(tmp_path):
     (tmp_path / "go.sh").write_text(f"{sys.executable} -c 'import timmx' || true\n{sys.executable} train.py\n")
     write_script(
         tmp_path,
-        "raise RuntimeError('unable to allocate shared memory(shm) for file </torch_1_2>: No space left on device (28)')",
+        "raise RuntimeError('unable to allocate shared memory(shm) for file </torch_1_2>: "
+        "No space left on device (28)')",
         False,
     )
     run = Run(tmp_path, command=["bash", "go.sh"])

@@ -9,7 +9,7 @@ from preflight.estimate.gpu.overhead import SLACK, context_term, cudnn_workspace
 from preflight.estimate.measured.then import MeasuredJob, measured_term
 from preflight.records.estimate import Estimate, Kind, Range, Term
 from preflight.records.job import Job
-from preflight.records.measurement import GpuPeak, Measurement
+from preflight.records.measurement import GpuPeak
 from preflight.records.units import MiB
 
 TENSORS = "torch's tensors"
@@ -19,13 +19,16 @@ REFUSED = "what did not fit"
 SLACK_SHARE = Range(0, 0.04, 0.13)
 RECURRENT_SHARE = Range(0, 0.15, 0.25)  # cuDNN's reserve for an LSTM took 15% there, and the run needed 23%
 CLOSE = 0.1  # a run of fixed shapes is left undecided only within this share of the card
-SCALING_DOUBT = 0.2  # of how far a peak was scaled: a margin, as nobody has seen that run
+# Margins, as shares of how far a peak was scaled. Activations include some tensors that do not grow, so scaling
+# them up errs on the safe side. More ranks gather layers that the run did not.
+GROWING_DOUBT, SHRINKING_DOUBT, SHARDING_DOUBT = 0.05, 0.1, 0.2
 STALE_DOUBT = 0.25  # of the peak, after a change whose effect is unknown: library versions move one that far
 LONGER_BATCHES = 0.5  # of the activations, where shapes vary
 
 _SCALED_HERE = (
     "train.batch_size",
     "train.global_batch_size",
+    "train.grad_accum",
     "train.seq_len",
     "train.strategy",
     "launch.nproc",
@@ -93,12 +96,17 @@ def _tensors(peak: GpuPeak, measured: MeasuredJob, factor: float) -> list[Term]:
 
     def term(name: str, kind: Kind, size: int, scale: float) -> Term:
         scaled = size * scale * factor
-        doubt = SCALING_DOUBT * abs(scaled - size)
+        doubt = abs(scaled - size) * SHARDING_DOUBT
+        if kind == "activations":
+            doubt = max((scaled - size) * GROWING_DOUBT, (size - scaled) * SHRINKING_DOUBT)
         return measured_term(name, kind, Range(max(scaled - doubt, 0), scaled, scaled + doubt))
 
     def share(kind: Kind) -> float:
         return _shards(then, kind) / _shards(measured.job, kind)
 
+    gradients = peak.gradients
+    if measured.ratio("train.grad_accum") > 1 and peak.phase != "setup":  # they then outlast the next forward pass
+        gradients = max(one.gradients for one in measured.seen.gpu_peaks)
     weights = []
     for model in peak.models:
         name = f"{model.name} ({'weights' if model.is_trained else 'frozen'})"
@@ -106,7 +114,7 @@ def _tensors(peak: GpuPeak, measured: MeasuredJob, factor: float) -> list[Term]:
         weights.append(term(name, "weights", model.size, max(share("weights"), 0 if model.is_trained else 1)))
     return [
         *weights,
-        term("gradients", "gradients", peak.gradients, share("gradients")),
+        term("gradients", "gradients", gradients, share("gradients")),
         term("optimizer state", "optimizer", peak.optimizer, share("optimizer")),
         term("activations", "activations", peak.activations, growth),
         term("other tensors", "mixed", peak.other, 1),
@@ -160,8 +168,11 @@ def _bounded(estimate: Estimate, measured: MeasuredJob, formula: Estimate | None
     seen = measured.seen
     activations = sum(term.expected for term in estimate.terms if term.kind == "activations")
     low, high = estimate.low, estimate.sized_high
-    if _is_same_run(measured):
-        high = min(high, round(estimate.expected / (1 - CLOSE)))
+    # The worst cases of slack, workspaces and context never came together.
+    scaling = sum(term.high - term.expected for term in estimate.terms if term.kind != "overhead")
+    high = min(high, round(estimate.expected / (1 - CLOSE)) + scaling)
+    if "train.seq_len" in measured.changes:  # attention's scores may grow with its square
+        high += round(activations * max(1 - 1 / measured.ratio("train.seq_len"), 0) * LONGER_BATCHES)
     if seen.shapes_vary:
         high += round(LONGER_BATCHES * activations)
     if seen.virtual and (seen.shapes_vary or seen.doubt):  # invented values may have made them larger than they are
@@ -174,17 +185,7 @@ def _bounded(estimate: Estimate, measured: MeasuredJob, formula: Estimate | None
     return replace(estimate, low=min(formula.low if formula else 0, estimate.expected), high=high, terms=terms)
 
 
-def _is_same_run(measured: MeasuredJob) -> bool:
-    """Whether the job is one of those that ran, the one that confirmed another batch included."""
-    if _has_unknown_change(measured) or any("batch_size" not in key for key in measured.changes):
-        return False
-    return not measured.changes or _was_run(measured.seen, measured.job.train.batch_size)
-
-
-def _was_run(seen: Measurement, batch: int | None) -> bool:
-    return any(peak.batch_size == batch for peak in seen.gpu_peaks)
-
-
 def _has_unknown_change(measured: MeasuredJob) -> bool:
     changed = {*measured.seen.changes, *measured.changes}
-    return bool(changed - set(_SCALED_HERE if measured.seen.gpu_peaks else ()))
+    known = _SCALED_HERE if measured.seen.gpu_peaks else ()
+    return any(change not in known and not change.startswith("loader.") for change in changed)
