@@ -15,7 +15,7 @@ import os, sys
 if "smoke" in sys.orig_argv:
     import torch.distributed as dist
     from preflight.measure.virtual.agent import device, values
-    values.MOST_OTHER_BYTES = 2**20
+    values.NUMBERS.each = 2**20
     device.install()
     over_nccl = dist.all_reduce
     def all_reduce(tensor):

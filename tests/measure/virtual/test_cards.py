@@ -51,9 +51,8 @@ def test_no_visible_device_is_no_gpu():
 
 
 @on_virtual_gpu(PREFLIGHT_CPUS="96")
-def test_python_sees_the_targets_cpus_and_torch_keeps_its_threads():
+def test_python_sees_the_targets_cpus():
     assert os.cpu_count() == len(os.sched_getaffinity(0)) == 96
-    assert torch.get_num_threads() != 96
 
 
 @on_virtual_gpu()

@@ -50,6 +50,13 @@ def test_small_values_are_those_of_the_cpu():
 
 
 @on_virtual_gpu()
+def test_many_small_weights_do_not_crowd_out_a_mask():
+    weights = [torch.zeros(2**16, device="cuda") for _ in range(2000)]
+    assert device.report()["resident_bytes"] < len(weights) * weights[0].nbytes / 10
+    assert torch.ones(2048, 2048, dtype=torch.bool, device="cuda").tril().sum() == 2048 * 2049 // 2
+
+
+@on_virtual_gpu()
 def test_invented_values_look_healthy():
     for tensor in (unknown(8, 8), unknown(1024, 1024), unknown(8192, 8192)):
         assert torch.isfinite(tensor).all() and not torch.isnan(tensor).any()

@@ -59,6 +59,7 @@ def is_present() -> bool:
 
 def install() -> None:
     """Give the virtual GPU values, in this thread and in every later one. A forked worker goes without."""
+    torch.set_num_threads(1)  # values are small, and on a busy machine OpenMP's threads take longer than the work
     mode = ValueMode(_events.note)
     thread: Any = threading.Thread
     start_thread, owner = thread._bootstrap_inner, os.getpid()
@@ -90,7 +91,7 @@ def report() -> dict[str, Any]:
         "ran_out_at": _events.ran_out_at,
         "catches_oom": _events.catches_out_of_memory,
         "host_bytes": library.untouched_host_bytes(),
-        "resident_bytes": values.Shadow.total_bytes,
+        "resident_bytes": values.INDICES.held + values.NUMBERS.held,
         "invented_reads": list(_events.invented_reads),
         "early_invented_reads": [line for line, is_early in _events.invented_reads.items() if is_early],
         "invented_shapes": _events.has_invented_shapes or library.has_guessed_sizes(),

@@ -174,7 +174,7 @@ class ValueMode(TorchDispatchMode):
         if call.operator.name not in ("copy_", "_to_copy") or not target.is_cpu:
             return
         for source in call.inputs():
-            if values.shadow_of(source) or source.numel() * source.element_size() <= values.MOST_OTHER_BYTES:
+            if values.shadow_of(source) or source.numel() * source.element_size() <= values.NUMBERS.each:
                 target.copy_(values.read(source))
             if not values.is_true(source):
                 self._notify("read")

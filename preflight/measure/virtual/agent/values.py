@@ -13,10 +13,7 @@ import torch
 
 KiB, MiB = 2**10, 2**20
 
-MOST_INDEX_BYTES = 8 * MiB  # of masks and indices, which become shapes and branches
-MOST_OTHER_BYTES = 256 * KiB
 MOST_INVENTED_ELEMENTS = 8 * MiB
-BUDGET_BYTES = 128 * MiB  # once all shadows hold this much, only tiny ones are added
 TINY_BYTES = 16 * KiB
 
 _INDEX_TYPES = (torch.bool, torch.int32, torch.int64)
@@ -24,19 +21,34 @@ _PATTERN_LENGTH = 65521  # a prime, so that the rows of a matrix differ
 _ATTRIBUTE = "_preflight_shadow"
 
 
+class Budget:
+    """Limits the shadows of one kind. Once they hold `total` bytes, only tiny ones are added."""
+
+    def __init__(self, each: int, total: int) -> None:
+        self.each, self.total = each, total
+        self.held = 0
+
+    def allows(self, size: int) -> bool:
+        """Whether a storage of this size may have a shadow."""
+        return size <= (self.each if self.held < self.total else TINY_BYTES)
+
+
+# Apart, so that a model's many small weights cannot crowd out the masks and indices that become shapes and branches.
+INDICES = Budget(each=8 * MiB, total=256 * MiB)
+NUMBERS = Budget(each=256 * KiB, total=32 * MiB)
+
+
 class Shadow:
     """A storage's bytes on the CPU."""
 
-    total_bytes = 0
-
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, budget: Budget) -> None:
+        self.size, self._budget = size, budget
         self.is_true = False
-        Shadow.total_bytes += size
+        budget.held += size
         self._storage = torch.zeros(size, dtype=torch.uint8, device="cpu").untyped_storage()
 
     def __del__(self) -> None:
-        type(self).total_bytes -= self.size
+        self._budget.held -= self.size
 
     def view(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return the part of these bytes that the tensor on the card stands for."""
@@ -44,12 +56,13 @@ class Shadow:
         return view.set_(self._storage, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[no-any-return,call-overload]
 
 
+def _budget(tensor: torch.Tensor) -> Budget:
+    return INDICES if tensor.dtype in _INDEX_TYPES else NUMBERS
+
+
 def is_small(tensor: torch.Tensor) -> bool:
     """Whether its storage may have a shadow."""
-    size = tensor.untyped_storage().nbytes()
-    if Shadow.total_bytes > BUDGET_BYTES:
-        return size <= TINY_BYTES
-    return size <= (MOST_INDEX_BYTES if tensor.dtype in _INDEX_TYPES else MOST_OTHER_BYTES)
+    return _budget(tensor).allows(tensor.untyped_storage().nbytes())
 
 
 def is_whole(tensor: torch.Tensor) -> bool:
@@ -83,7 +96,7 @@ def write(tensor: torch.Tensor, values: Any, are_true: bool) -> None:
         return
     shadow = shadow_of(tensor)
     if not shadow:
-        shadow = Shadow(tensor.untyped_storage().nbytes())
+        shadow = Shadow(tensor.untyped_storage().nbytes(), _budget(tensor))
         setattr(tensor.untyped_storage(), _ATTRIBUTE, shadow)
     shadow.view(tensor).copy_(values)
     shadow.is_true = are_true and (shadow.is_true or is_whole(tensor))
