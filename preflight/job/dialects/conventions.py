@@ -149,7 +149,7 @@ CONVENTIONS = (
     Convention("train.compile", "compile torch_compile use_compile"),
     Convention(
         "train.output_dir",
-        "output_dir out_dir save_dir save_folder default_root_dir work_dir checkpoint_dir ckpt_dir",
+        "output_dir output_directory out_dir save_dir save_folder default_root_dir work_dir checkpoint_dir ckpt_dir",
         _location,
     ),
     Convention("optimizer.momentum", "optim.momentum solver.momentum train.momentum .momentum"),
@@ -158,7 +158,8 @@ CONVENTIONS = (
     Convention(
         "model.path",
         "model_name_or_path pretrained_model_name_or_path model.name_or_path base_model model_id model_path "
-        "pretrained_model pretrained_model_name pretrained_model_path model_name model model.name pretrained",
+        "pretrained_model pretrained_model_name pretrained_model_path model_name model model.name pretrained "
+        "llm_backbone llm_path llm_name base_model_name_or_path base_model_path",
         _model,
     ),
     Convention(

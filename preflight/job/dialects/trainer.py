@@ -48,6 +48,9 @@ def read_arguments(reader: ConfigReader, eval_batch: int = EVAL_BATCH) -> None:
     read_run(reader, "num_train_epochs")
     read_optimizer(reader, "optim")
     reader.state_if_on("launch.device", "cpu", "use_cpu", "no_cuda")
+    if reader.switch("bf16") and reader.switch("fp16"):
+        text = f"{reader.tree.file}: bf16 and fp16 are both on, which the Trainer refuses"
+        reader.notes.append(Note(text, "turn one of them off"))
     reader.read("launch.backend", "ddp_backend", convert=lambda name: name if name in ("nccl", "gloo") else None)
     if reader.word("eval_strategy", "evaluation_strategy") not in ("", "no", "false") or reader.switch("do_eval"):
         reader.read_table({"train.eval_batch_size": ("per_device_eval_batch_size", eval_batch)})
@@ -183,7 +186,9 @@ def read_sharding(
     uses_fsdp = options not in ("", "false") or (is_axolotl and reader.tree.is_section("fsdp_config"))
     reader.spell("train.strategy", engine)
     reader.spell("train.offload", engine)
+    before = dict(reader.settings)
     if deepspeed.follow(reader, "deepspeed"):
+        _note_disagreements(reader, before)
         if reader.value("train.strategy") == "zero3":  # the model is built already partitioned
             reader.state("model.load", "direct", "deepspeed", "framework")
         return False
@@ -195,6 +200,15 @@ def read_sharding(
         reader.state_if_on("train.grad_scaler", True, "fp16")
         accelerate.assume_unless_configured(reader, accelerate.UNSHARDED)
     return uses_fsdp
+
+
+def _note_disagreements(reader: ConfigReader, before: dict[str, Setting]) -> None:
+    """The Trainer stops where DeepSpeed's config gives another number than its own arguments."""
+    for key in ("train.batch_size", "train.grad_accum"):
+        own, theirs = before.get(key), reader.settings.get(key)
+        if own and theirs and own.origin == "stated" and own.value != theirs.value:
+            text = f"{theirs.source} is {theirs.value}, but {own.source} is {own.value}; the Trainer refuses that"
+            reader.notes.append(Note(text, 'write "auto" in DeepSpeed\'s config'))
 
 
 def _read_fsdp(reader: ConfigReader, options: str) -> None:

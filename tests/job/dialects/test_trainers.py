@@ -100,6 +100,18 @@ def test_what_is_not_modelled_is_said_and_widens_the_range(sample, changes, part
     assert gpu.low < plain.low or gpu.high is None or gpu.high > plain.high
 
 
+@pytest.mark.parametrize(
+    ("changes", "text", "cure"),
+    [
+        ({"fp16": True}, "bf16 and fp16 are both on", "turn one of them off"),
+        ({"deepspeed": {"train_micro_batch_size_per_gpu": 99}}, "is 99, but", 'write "auto"'),
+    ],
+)
+def test_what_the_trainer_refuses_at_its_start_is_a_finding(changes, text, cure):
+    (note,) = job_of("trl", changes).spec.notes
+    assert text in note.text and cure in note.fix and not note.is_undecided
+
+
 def test_a_hidden_default_names_its_framework():
     setting = job_of("llamafactory").settings["train.activation_checkpointing"]
     assert shown(setting) == (True, "framework", "LLaMA-Factory's default")
