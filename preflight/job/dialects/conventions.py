@@ -20,7 +20,7 @@ def _weights_file(written: Any) -> Any:
 
 
 def _location(written: Any) -> Any:
-    return written if isinstance(written, str) and "://" not in written else None
+    return written if isinstance(written, str) and not re.search("://|:.*=", written) else None
 
 
 def _model(written: Any) -> Any:

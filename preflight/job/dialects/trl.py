@@ -191,6 +191,8 @@ def _read_precision(reader: ConfigReader, is_trl: bool, origin: Origin) -> None:
         reader.assume("train.autocast", True, "TRL's default", origin)
     if name:
         words.read_dtype(reader, name)
+    elif origin == "framework":
+        reader.assume("model.dtype", "float32", "TRL's default")
     if name and written == "auto":  # the checkpoint's own type
         reader.state("train.precision", "bf16-true", name, "guessed")
     elif name and written not in ("", "float32"):

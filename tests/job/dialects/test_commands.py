@@ -29,6 +29,7 @@ KOHYA = "python flux_train_network.py --pretrained_model_name_or_path f.safetens
             {"train.activation_checkpointing": True, "train.precision": "bf16-mixed", "train.seq_len": 1024},
         ),
         (f"trl dpo {TRL}", {"train.objective": "dpo", "train.framework": "trl"}),
+        (f"trl sft {TRL} --use_peft", {"model.dtype": "float32"}),
         (f"trl reward {TRL}", {"train.objective": "reward"}),
         (f"python online_dpo.py {TRL}", {"train.objective": "grpo"}),
         (f"python run_sft.py {TRL} --beta 1", {"train.objective": "supervised"}),
