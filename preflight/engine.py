@@ -75,7 +75,7 @@ def gather(request: Request, say: Say = lambda step: None) -> Facts:
         raise
     say("reading the machine")
     machine = read_machine(request, spec, survey, say)
-    spec = with_remembered(request, spec, machine)
+    spec = _with_remembered(request, spec, machine)
     say("sizing the model and the dataset")
     facts = Facts(request, checks, spec, machine, size_files(spec, request.online))
     if request.trace:
@@ -88,6 +88,16 @@ def gather(request: Request, say: Say = lambda step: None) -> Facts:
         ctx = context_of(facts)
         facts = facts._replace(live=run_tests(ctx, say, selection_of(request, ctx).reason_to_skip))
     return facts
+
+
+def for_request(facts: Facts, request: Request) -> Facts:
+    """Return facts, gathered with `fresh`, for other cards: with the measurement that suits those."""
+    return facts._replace(request=request, spec=_with_remembered(request, facts.spec, facts.machine))
+
+
+def _with_remembered(request: Request, spec: JobSpec, machine: Machine) -> JobSpec:
+    """A measurement is tied to a kind of card, so it is matched with the cards that the job will get."""
+    return with_remembered(request, spec, place(machine, spec, request).machine)
 
 
 def _with_a_rank_per_card(spec: JobSpec, request: Request) -> JobSpec:

@@ -1,31 +1,36 @@
-"""What to rent: for each card, the fewest that hold the job. Pure."""
+"""What to rent: for each card, the fewest that hold the job."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from preflight.engine import Facts, context_of, selection_of
+from preflight.engine import Facts, Say, context_of, for_request, gather, selection_of
 from preflight.fixes.largest import BATCH, largest_value
 from preflight.fixes.remedies import Remedy
 from preflight.fixes.search import changes_of, ordinary_changes
+from preflight.fixes.writing import measure_command
 from preflight.judge import judge
 from preflight.records.cards import CARDS, Card, CardChoice
 from preflight.records.context import Context
 from preflight.records.plan import Offer, Plan
+from preflight.records.request import Request
 from preflight.records.units import plural
 
 CARDS_PER_NODE = 8
 COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 
-def plan(facts: Facts) -> Plan:
+def plan(request: Request, say: Say) -> Plan:
     """Size the job on every card that is commonly rented, or on the one of `--gpu`."""
-    chosen = facts.request.gpu
+    chosen = request.gpu
+    # With any card named, this machine's own GPUs are not read.
+    facts = gather(replace(request, gpu=CardChoice(CARDS[-1], None), fresh=True), say)._replace(request=request)
+    say("trying the cards")
     cards = [chosen.card] if chosen else [card for card in CARDS if card.is_rented]
     contexts = {card: _on(card, facts) for card in cards}
     largest = contexts[cards[-1]]
     estimate = largest.what_if(_batch_if_missing(largest)).estimates.gpu
     if estimate is None or estimate.high is None:
-        return Plan(largest.job, unknowns=estimate.gaps if estimate else (), measure_command=largest.measure_command)
+        return Plan(largest.job, unknowns=estimate.gaps if estimate else (), measure_command=measure_command(request))
     offers, too_small, unfit = [], [], {}
     # What is wrong on every card, such as a missing package, is for a plain check to say.
     problems = {card: _problems(ctx, facts) for card, ctx in contexts.items()}
@@ -41,13 +46,16 @@ def plan(facts: Facts) -> Plan:
             too_small.append(card)
             fewest = COUNTS[-1] + 1
     offers.sort(key=lambda offer: (offer.count, offer.card.usable))
-    return Plan(largest.job, tuple(offers), tuple(reversed(too_small)), unfit, is_sized=True)
+    # The header tells of a measurement, which is a guess on every card but its own.
+    as_measured = (
+        ctx.job for ctx in contexts.values() if ctx.job.spec.measurement and not ctx.job.spec.measurement.changes
+    )
+    return Plan(next(as_measured, largest.job), tuple(offers), tuple(reversed(too_small)), unfit, is_sized=True)
 
 
 def _on(card: Card, facts: Facts) -> Context:
     request = replace(facts.request, gpu=CardChoice(card, CARDS_PER_NODE))
-    ctx = context_of(facts._replace(request=request))
-    return replace(ctx, is_trial=True)
+    return context_of(for_request(facts, request), is_trial=True)
 
 
 def _batch_if_missing(ctx: Context) -> dict[str, int]:
@@ -55,8 +63,8 @@ def _batch_if_missing(ctx: Context) -> dict[str, int]:
 
 
 def _problems(ctx: Context, facts: Facts) -> dict[str, str]:
-    """Return what is wrong with the job on a card, memory and the number of ranks aside."""
-    checks = [one for one in facts.checks if not one.id.startswith("memory.")]
+    """Return what is wrong with the job on a card, apart from its memory and how well it was read."""
+    checks = [one for one in facts.checks if not one.id.startswith(("memory.", "job.config"))]
     trial = ctx.what_if({"launch.nproc": min(ctx.job.launch.nproc, CARDS_PER_NODE)})
     verdicts = judge(trial, checks, selection_of(facts.request, trial))
     found = {}

@@ -110,7 +110,7 @@ def _with_limit_of_the_unknown(result: Result, ctx: Context, estimate: Estimate)
 def _remarks(ctx: Context, estimate: Estimate, capacity: Capacity) -> list[str]:
     job, remarks = ctx.job, []
     limits = estimate.fits_up_to or {}
-    if "train.batch_size" in limits and job.train.batch_size:
+    if "train.batch_size" in limits and job.train.batch_size and not job.spec.measurement:
         remarks.append(f"the largest batch that surely fits is {limits['train.batch_size']:,}")
     gpu = (ctx.machine.visible_gpus or ())[capacity.gpu_number]
     if gpu.least_memory and estimate.sized_high > gpu.least_memory:

@@ -3,12 +3,9 @@
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from dataclasses import replace
 
-from preflight import engine
 from preflight.cli.options import Parser, add_check_options, parse, request_from
 from preflight.plan import plan
-from preflight.records.cards import CARDS, CardChoice
 from preflight.render.plan import print_plan
 from preflight.render.progress import Progress
 
@@ -29,9 +26,6 @@ def main(arguments: Sequence[str]) -> int:
     if not (request.configs or request.command or request.settings):
         parser.error("give a job: --config FILE, --set KEY=VALUE, or its launch command after --")
     with Progress() as progress, redirect_stdout(sys.stderr):
-        # With any card named, this machine's own GPUs are not read.
-        facts = engine.gather(replace(request, gpu=request.gpu or CardChoice(CARDS[-1], None)), progress.say)
-        progress.say("trying the cards")
-        found = plan(facts._replace(request=request))
+        found = plan(request, progress.say)
     print_plan(found, sys.stdout, options.format)
     return 0

@@ -224,10 +224,13 @@ class _Search:
         return None
 
     def _pared_down(self, taken: list[Remedy], used: Sequence[Steps], goal: Goal) -> list[Remedy]:
+        """Drop each remedy that the others can do without, then take no larger step of the rest than is needed."""
         for steps in reversed(used):
             others = [remedy for remedy in taken if remedy is not steps[-1]]
             if others and self._meets(others, goal):
                 taken = others
-            elif gentler := self._smallest_step(others, steps, goal):
+        for steps in reversed(used):
+            others = [remedy for remedy in taken if remedy is not steps[-1]]
+            if len(others) < len(taken) and (gentler := self._smallest_step(others, steps, goal)):
                 taken = [gentler if remedy is steps[-1] else remedy for remedy in taken]
         return taken

@@ -40,7 +40,7 @@ def recall(spec: JobSpec, measurement: Measurement, command: Sequence[str], chan
     found += changes
     if not found:
         return spec
-    note = Note(f"the measurement is only a guess: {', '.join(found)} changed", AGAIN)
+    note = Note(f"the measurement is only a guess: {', '.join(found)} changed", AGAIN, is_undecided=True)
     return replace(spec, measurement=replace(measurement, changes=tuple(found)), notes=(*spec.notes, note))
 
 

@@ -86,8 +86,11 @@ def _open_questions(page: Page, report: Report) -> None:
 
 
 def _is_measured(verdict: Verdict) -> bool:
+    """A measured need is shown in full: always the GPU's, and the others where there is a capacity to compare with."""
     gauge = verdict.findings[0].gauge
-    return gauge is not None and any(term.measured for term in gauge.terms)
+    if gauge is None or (gauge.room is None and verdict.id != "memory.gpu"):
+        return False
+    return any(term.measured for term in gauge.terms)
 
 
 def _findings(page: Page, verdict: Verdict, verbose: bool) -> None:
