@@ -54,7 +54,7 @@ def read(reader: ConfigReader) -> None:
     _read_sharding(reader)
     _read_objective(reader)
     _read_unmodelled(reader)
-    if reader.word("val_set_size").strip("0.") or reader.tree.first("test_datasets"):
+    if reader.amount("val_set_size") or reader.tree.first("test_datasets"):
         reader.read_table({"train.eval_batch_size": ("eval_batch_size", reader.value("train.batch_size"))})
         if not reader.tree.first("eval_batch_size"):
             reader.revise("train.eval_batch_size", lambda job, _: job.train.batch_size)

@@ -41,7 +41,7 @@ def read(reader: ConfigReader) -> None:
             reader.settings[key] = reader.settings[key]._replace(value=value)
     if not reader.tree.first("gradient_accumulation_steps"):
         reader.revise("train.grad_accum", _accumulation)
-    if reader.word("split_dataset_ratio").strip("0.") or reader.tree.first("val_dataset"):
+    if reader.amount("split_dataset_ratio") or reader.tree.first("val_dataset"):
         reader.read_table({"train.eval_batch_size": ("per_device_eval_batch_size", 1)})
     read_model(reader, default_tuner="lora")
     read_objective(reader, uses_vllm=False)
@@ -93,7 +93,7 @@ def read_objective(reader: ConfigReader, uses_vllm: bool) -> None:
     objective = reader.value("train.objective")
     if objective == "ppo":
         reader.read("models.critic", "reward_model")
-    if objective == "grpo" and reader.tree.first("beta") and not reader.word("beta").strip("0."):
+    if objective == "grpo" and reader.amount("beta") == 0:
         reader.state("models.reference", "none", "beta")
     if objective in objectives.GENERATING:
         prompt = reader.count("max_length") or trl.PROMPT_LENGTH

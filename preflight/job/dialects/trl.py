@@ -119,7 +119,7 @@ def _read_objective(reader: ConfigReader, is_trl: bool) -> None:
         _read_generation(reader)
     if objective == "ppo":
         reader.read("models.critic", "reward_model_path")
-    if objective == "grpo" and not tree.has("reward_model_path") and not reader.word("beta").strip("0."):
+    if objective == "grpo" and not tree.has("reward_model_path") and not reader.amount("beta"):
         reader.state("models.reference", "none", "beta", "stated" if tree.first("beta") else "guessed")
     if reader.switch("precompute_ref_log_probs"):  # unless the script hands the trainer a reference model
         reader.state("models.reference", "none", "precompute_ref_log_probs", "guessed")

@@ -66,7 +66,7 @@ KOHYA = "python flux_train_network.py --pretrained_model_name_or_path f.safetens
             f"torchrun -m verl.trainer.fsdp_sft_trainer model.partial_pretrain={QWEN} model.lora_rank=8",
             {"model.path": QWEN, "model.method": "lora", "train.batch_size": 4},
         ),
-        (RAY, {"launch.nproc": 8, "generation.engine": "server", "models.reference": "none", "models.critic": None}),
+        (RAY, {"launch.nproc": 8, "generation.engine": "server", "models.reference": "none", "models.critic": "none"}),
         (
             f"{RAY} --train.colocate_all --reward.model_name_or_path a/rm",
             {
@@ -114,6 +114,7 @@ def test_commands(line, expected):
         (SWIFT, {"train.seq_len": 512}, "--max_length 512"),
         (VERL, {"train.batch_size": 2}, "++actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=2"),
         (RAY, {"train.activation_checkpointing": True}, "--actor.gradient_checkpointing_enable"),
+        (f"python -m openrlhf.cli.train_sft --pretrain {QWEN}", {"train.strategy": "zero3"}, "--zero_stage 3"),
         (MEGATRON, {"train.strategy": "zero1"}, "--use-distributed-optimizer"),
         (f"python train_dreambooth.py {SDXL}", {"train.activation_checkpointing": True}, "--gradient_checkpointing"),
         (f"python train_dreambooth.py {SDXL}", {"model.method": "lora"}, None),

@@ -18,7 +18,7 @@ def lines(tree: Tree, changes: Mapping[str, Any]) -> str:
     words = []
     for name, value in changes.items():
         entry = tree.entry(name)
-        parts = entry.parts if entry else tuple((tree.prefix + name).split("."))
+        parts = entry.parts if entry else tuple(tree.whole_name(name).split("."))
         syntax = _syntax(tree, entry)
         if value is None and not tree.has(name):
             continue

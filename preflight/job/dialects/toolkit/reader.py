@@ -103,6 +103,10 @@ class ConfigReader(JobBuilder):
         """Return the first of these keys as a whole number; 0 where it is absent or -1."""
         return max(self.number(*names) or 0, 0)
 
+    def amount(self, *names: str) -> float | None:
+        """Return the first of these keys as a number that may have a fraction."""
+        return self._parsed(self._named(names), scalars.number)
+
     def text(self, *names: str) -> str:
         """Return the first of these keys as text. A list's items are joined by spaces."""
         return self._parsed(self._named(names), _text) or ""

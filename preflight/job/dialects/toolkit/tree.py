@@ -101,6 +101,7 @@ class Tree:
     scope: Scope = field(default_factory=Scope)
     call: Invocation = field(default_factory=lambda: Invocation(program=""))
     defaults: Mapping[str, Entry] = field(default_factory=dict)
+    aliases: Mapping[str, str] = field(default_factory=dict)  # what this release calls the keys that a reader asks for
     is_referenced: bool = False  # another file names it, so a fix must say where it goes
     prefix: str = ""
 
@@ -117,6 +118,10 @@ class Tree:
         """Return the same tree with names that start inside a section."""
         return replace(self, prefix=f"{self.prefix}{name}.") if name else self
 
+    def whole_name(self, name: str) -> str:
+        """Return a key's name from the top of the config."""
+        return self.aliases.get(self.prefix + name, self.prefix + name)
+
     def names(self) -> list[str]:
         """Return the names in this section, the script's defaults last."""
         prefix = normal(self.prefix)
@@ -124,16 +129,16 @@ class Tree:
 
     def entry(self, name: str) -> Entry | None:
         """Return what is written under a name, or else the script's default."""
-        whole = normal(self.prefix + name)
+        whole = normal(self.whole_name(name))
         return self.entries.get(whole) or self.defaults.get(whole)
 
     def is_section(self, name: str) -> bool:
         """Say whether keys stand under this name."""
-        return normal(self.prefix + name) in self._sections
+        return normal(self.whole_name(name)) in self._sections
 
     def has(self, *names: str) -> bool:
         """Say whether the user wrote any of these keys, even an empty one."""
-        return any(normal(self.prefix + name) in self.entries or self.is_section(name) for name in names)
+        return any(normal(self.whole_name(name)) in self.entries or self.is_section(name) for name in names)
 
     def first(self, *names: str) -> str | None:
         """Return the first name that holds a value, in the layer that wins."""
@@ -145,7 +150,7 @@ class Tree:
         entry = self.entry(name)
         if entry is None:
             return None
-        value = interpolate(entry.value, normal(self.prefix + name), self._written, self.scope.variable)
+        value = interpolate(entry.value, normal(self.whole_name(name)), self._written, self.scope.variable)
         is_null = is_empty(value) or value in ({}, [], "None", "null")
         return None if is_null else value
 
@@ -156,7 +161,7 @@ class Tree:
         """Return where a key is written, or would be."""
         entry = self.entry(name)
         if entry is None:
-            return Source("config" if self.is_file else "command", self.prefix + name, self.file)
+            return Source("config" if self.is_file else "command", self.whole_name(name), self.file)
         written = ".".join(entry.parts)
         if entry.form == "file":
             return Source("config", written, entry.file)
