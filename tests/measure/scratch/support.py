@@ -21,12 +21,12 @@ def state_of(folder):
     return state
 
 
-def run(command, **options):
+def run(command):
     """Run a command in scratch space, and see that the working directory stays as it was."""
     before = state_of(".")
     with Scratch() as scratch:
         env = scratch.variables(os.environ)
-        done = subprocess.run(scratch.command(command, env), env=env, capture_output=True, text=True, **options)
+        done = subprocess.run(scratch.command(command, env), env=env, capture_output=True, text=True, timeout=300)
     assert state_of(".") == before
     done.summary = scratch.summary
     return done

@@ -54,7 +54,8 @@ def test_a_deep_tree_can_be_removed(project):
 
 def test_native_writers_and_loader_workers():
     source = """
-import numpy, sqlite3, torch, safetensors.torch
+import numpy, sqlite3, tempfile, torch, safetensors.torch
+tempfile.tempdir = "/tmp"  # the test's own may be too long for the workers' sockets
 torch.save(torch.ones(2), "out/last.pt")
 safetensors.torch.save_file({"w": torch.ones(3)}, "out/train.log")
 with sqlite3.connect("runs.db") as database:
