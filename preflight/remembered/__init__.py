@@ -25,12 +25,12 @@ def remember(request: Request, spec: JobSpec, measurement: Measurement, cannot_f
 
     A run that did not finish is kept only if it showed that the job `cannot_fit`. Any other end may not happen again.
     """
-    from preflight.remembered.entry import Entry
+    from preflight.remembered.entry import CacheEntry
 
     if not measurement.finished and not cannot_fit:
         return False
     with suppress(OSError, Stalled):
-        entry = Entry.of(request, spec, measurement)
+        entry = CacheEntry.of(request, spec, measurement)
         within(5 * CACHE_SECONDS, lambda: store.save(entry.identity, entry.as_json()))
         return True
     return False

@@ -25,7 +25,7 @@ _PLACING_VARIABLES = ("CUDA_VISIBLE_DEVICES", "MASTER_", "NCCL_", "GLOO_", "SLUR
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
+class CacheEntry:
     """One file of the cache. It holds no word of the command and no variable's value, as either may be a secret."""
 
     measurement: Measurement
@@ -38,7 +38,7 @@ class Entry:
     data: dict[str, str]  # stamps of the dataset and the model
 
     @classmethod
-    def of(cls, request: Request, spec: JobSpec, measurement: Measurement) -> "Entry":
+    def of(cls, request: Request, spec: JobSpec, measurement: Measurement) -> "CacheEntry":
         """Describe the job that has just been measured."""
         read = digests(source.file for source in spec.sources if source.file and source.kind != "job file")
         known = set(map(os.path.realpath, measurement.files))
@@ -57,7 +57,7 @@ class Entry:
         )
 
     @classmethod
-    def from_json(cls, text: str) -> "Entry":
+    def from_json(cls, text: str) -> "CacheEntry":
         """Read an entry. Raises InputError, KeyError, TypeError or ValueError for one of another release."""
         values = json.loads(text)
         return cls(**{**values, "measurement": read_measurement(values["measurement"], SOURCE)})

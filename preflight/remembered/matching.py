@@ -15,7 +15,7 @@ from preflight.records.measurement import Measurement
 from preflight.records.needs import normalized
 from preflight.records.request import Request
 from preflight.records.spec import JobSpec
-from preflight.remembered.entry import SOURCE, Entry, digest, files_of, script_of, stamp, variables_of
+from preflight.remembered.entry import SOURCE, CacheEntry, digest, files_of, script_of, stamp, variables_of
 
 MOST_AGE = timedelta(days=30)  # data that the script finds for itself changes unseen
 
@@ -26,7 +26,7 @@ def best_match(texts: Iterable[str], request: Request, spec: JobSpec, machine: M
     candidates = []
     for text in texts:
         with suppress(InputError, KeyError, TypeError, ValueError):
-            entry = Entry.from_json(text)
+            entry = CacheEntry.from_json(text)
             if _is_same_job(entry, request, spec):
                 candidates.append(_recall(entry, request, spec, machine))
                 if not any(_distance(candidates[-1])):
@@ -39,7 +39,7 @@ def _distance(spec: JobSpec) -> tuple[int, bool]:
     return len(spec.measurement.changes), not spec.measurement.finished
 
 
-def _is_same_job(entry: Entry, request: Request, spec: JobSpec) -> bool:
+def _is_same_job(entry: CacheEntry, request: Request, spec: JobSpec) -> bool:
     if entry.directory != os.getcwd():
         return False
     if entry.script and (script := script_of(spec)):
@@ -47,14 +47,14 @@ def _is_same_job(entry: Entry, request: Request, spec: JobSpec) -> bool:
     return _is_same_command(entry, request) or not files_of(request, spec).isdisjoint(entry.files)
 
 
-def _is_same_command(entry: Entry, request: Request) -> bool:
+def _is_same_command(entry: CacheEntry, request: Request) -> bool:
     if not request.command:
         return False
     program = entry.measurement.command
     return digest(request.command) == entry.command or (bool(program) and command_digest(request.command) == program)
 
 
-def _recall(entry: Entry, request: Request, spec: JobSpec, machine: Machine) -> JobSpec:
+def _recall(entry: CacheEntry, request: Request, spec: JobSpec, machine: Machine) -> JobSpec:
     seen = entry.measurement
     changes = [*_changes_to_job(entry, request, spec), *_changes_to_machine(seen, machine)]
 
@@ -69,7 +69,7 @@ def _recall(entry: Entry, request: Request, spec: JobSpec, machine: Machine) -> 
     return _with_guesses(recalled, request, machine)
 
 
-def _changes_to_job(entry: Entry, request: Request, spec: JobSpec) -> Iterator[str]:
+def _changes_to_job(entry: CacheEntry, request: Request, spec: JobSpec) -> Iterator[str]:
     """Name the changes that `recall` does not look for."""
     if not request.command:
         named = (source.file for source in spec.sources if source.kind in ("config", "command") and source.file)

@@ -38,6 +38,8 @@ SIGNATURES = (
             r"Triton only supports devices of CUDA Capability",
             r"is not supported for the current GPU\. Minimum capability",
             r"FATAL: kernel \S+ is for sm\d+-sm\d+, but was built for",
+            r"FlashAttention .{0,60}requires (?:A100|Ampere|Hopper)",
+            r"no kernel found to launch",
             r"named symbol not found",
             r"cublasLt ran into an error",
         ),

@@ -17,7 +17,9 @@ class Diagnosis(NamedTuple):
 
 
 _DIAGNOSES = (
-    Diagnosis(_POSIX_ONLY, "this code does not run on Windows", (Fix("run it under WSL"),)),
+    Diagnosis(
+        f"{_POSIX_ONLY}|Windows not yet supported", "this code does not run on Windows", (Fix("run it under WSL"),)
+    ),
     Diagnosis(
         r"No module named '([\w.]{1,80})'",
         "a package is missing",

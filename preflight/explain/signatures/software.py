@@ -164,6 +164,7 @@ SIGNATURES = (
             r"Unable to JIT load the \w+ op",
             r"C\+\+ compile error",
             r"Internal Triton PTX codegen error",
+            r"PassManager::run failed",
             r"Cannot find a working triton installation",
             r"nvrtc: error: ",
             r"ld: cannot find -lcuda\b",  # DeepSpeed's harmless probes fail alike, on -laio and -lcufile
@@ -198,6 +199,7 @@ SIGNATURES = (
         "a system library is not installed, or the loader does not find it",
         (
             r"lib[\w.+-]+\.so[\d.]*: cannot open shared object file",
+            r"not found in the system path \[",
             r"sndfile library not found",
             r"Could not load libtorchcodec",
             r"cannot load MPI library",

@@ -19,10 +19,10 @@ def install() -> None:
     if MODULE in sys.modules:
         _disarm(sys.modules[MODULE])
     else:
-        sys.meta_path.insert(0, _Finder())
+        sys.meta_path.insert(0, _HubFinder())
 
 
-class _Finder:
+class _HubFinder:
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name == MODULE else None
         if spec is None:

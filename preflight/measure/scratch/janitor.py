@@ -40,7 +40,7 @@ clean_up(sys.argv[1])
 """
 
 
-class Ledger:
+class CleanupLedger:
     """The list of what there is to clean up."""
 
     def __init__(self, file: TextIO) -> None:
@@ -58,7 +58,7 @@ class Ledger:
 
 
 @contextmanager
-def on_duty(root: str) -> Iterator[Ledger]:
+def on_duty(root: str) -> Iterator[CleanupLedger]:
     """Create the folder with its ledger, and see that all is cleaned up when the block or this process ends."""
     command = [sys.executable, "-B", "-c", _JANITOR, root, *map(os.path.abspath, sys.path)]
     quiet = subprocess.DEVNULL
@@ -68,7 +68,7 @@ def on_duty(root: str) -> Iterator[Ledger]:
     ) as janitor:
         os.mkdir(root, 0o700)
         with open(os.path.join(root, LEDGER), "x", encoding="utf-8") as file:
-            ledger = Ledger(file)
+            ledger = CleanupLedger(file)
             with suppress(OSError):  # without locks, nobody can tell that the folder is abandoned
                 fcntl.flock(file, fcntl.LOCK_EX)
                 ledger.add("host", socket.gethostname())
