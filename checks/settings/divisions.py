@@ -25,10 +25,10 @@ def uneven_divisions(ctx: Context) -> Iterator[Result]:
 
 
 def _knows_ranks(ctx: Context) -> bool:
-    """A config without its launch command says nothing of the ranks, and so cannot contradict them."""
+    """Nearly any size fails to divide by a guess, or by the one rank of a config without its launch command."""
     job = ctx.job
-    is_given = job.origin("launch.nproc") != "default" or job.launch.launcher == "none"
-    return is_given and (job.origin("launch.nnodes") != "guessed" or job.launch.nnodes > 1)
+    origins = job.origin("launch.nproc"), job.origin("launch.nnodes")
+    return "guessed" not in origins and (origins[0] != "default" or job.launch.launcher == "none")
 
 
 def _ranks(ctx: Context) -> Result | None:
@@ -74,7 +74,8 @@ def _global_batch(ctx: Context) -> Result | None:
         return None
     ranks = job.parallelism.data
     product = train.batch_size * train.grad_accum * ranks
-    if product == train.global_batch_size:
+    would_divide = train.global_batch_size % (train.batch_size * ranks) == 0
+    if product == train.global_batch_size or (would_divide and job.origin("train.grad_accum") == "guessed"):
         return None
     factors = []
     if train.global_batch_size % ranks == 0:  # otherwise no batch and no accumulation would do

@@ -91,6 +91,13 @@ def test_a_guess_only_warns():
     assert judged(foreign(TRAINER, {"train.tf32": True}), V100).status == "warn"
 
 
+@pytest.mark.parametrize("guessed", [{"train.grad_accum": 1}, {"launch.nproc": 3}, {"launch.nnodes": 1}])
+def test_a_guess_contradicts_no_batch(guessed):
+    stated = DEEPSPEED | {"train.global_batch_size": 32, "train.batch_size": 2, "train.grad_accum": 1}
+    assert judged(stated).status == "fail"
+    assert judged(foreign(stated, guessed)).status == "skip"
+
+
 PICKLED = Sizes(checkpoint=WeightsFile("torch", 0, 0, None, None, ("argparse.Namespace",)))
 LOADS = ScriptFacts(plain_load="train.py:3")
 
