@@ -93,6 +93,8 @@ def _read_optimizer(reader: ConfigReader) -> None:
         reader.state_if_on("optimizer.name", "lion", "use_lion_optimizer")
     reader.spell_as("optimizer.name", "optimizer_type", {"adamw_8bit": "AdamW8bit", "adafactor": "Adafactor"})
     reader.state_if_on("optimizer.impl", "in-backward", "fused_backward_pass", "blockwise_fused_optimizers")
+    if not reader.tree.first("optimizer_args"):
+        reader.assume("optimizer.impl", "foreach")
     reader.cannot_change("optimizer.impl")
 
 

@@ -69,6 +69,7 @@ def _read_optimizer(reader: ConfigReader, pretrains: bool) -> None:
     elif pretrains:
         reader.assume("optimizer.impl", "fused")
     reader.state_if_on("optimizer.impl", "fused", "optimizer.init_args.fused")
+    reader.assume("optimizer.impl", "foreach")
     reader.spell_choices("optimizer.impl", {"fused": {"optimizer.init_args.fused": True}} if "." in name else {})
 
     def eight_bit(value: str, job: Job) -> dict[str, str] | None:

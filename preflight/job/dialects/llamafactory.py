@@ -120,6 +120,7 @@ def _read_precision(reader: ConfigReader) -> None:
         reader.state("train.precision", words.mixed(autocast), autocast)
         if reader.value("model.method") == "lora":
             reader.assume("model.dtype", words.DTYPES[autocast], "only the adapters are raised to fp32")
+        reader.assume("model.lora_dtype", "float32")
     elif reader.value("model.method") == "full":
         reader.assume("train.precision", "fp32")
     else:

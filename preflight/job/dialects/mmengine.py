@@ -38,6 +38,7 @@ def read(reader: ConfigReader) -> None:
     reader.read("loader.start_method", "env_cfg.mp_cfg.mp_start_method")
     optimizers.read_optimizer(reader, "optim_wrapper.optimizer.type")
     reader.read("optimizer.momentum", "optim_wrapper.optimizer.momentum")
+    reader.state_if_on("optimizer.impl", "fused", "optim_wrapper.optimizer.fused")
     _read_precision(reader)
     if reader.tree.has("model.backbone"):
         _read_backbone(reader)
@@ -72,9 +73,9 @@ def _read_backbone(reader: ConfigReader) -> None:
     fields = {name: backbone.count(name) for name in ("depth", "patch_size", "groups", "width_per_group")}
     pattern = _NAMES.get(kind, kind + ("{depth}" if fields["depth"] else "_{arch}"))
     name = backbone.text("model_name") or pattern.format(arch=_SIZES.get(arch, arch), **fields).rstrip("_")
+    is_classifier = reader.word("model.type") == "imageclassifier"
     if words.known_model(name):
         reader.state("model.path", name, "model.backbone.type")
-        is_classifier = reader.word("model.type") == "imageclassifier"
         reader.leave_out(unmodelled.AROUND_BACKBONE, not is_classifier)
         reader.leave_out(unmodelled.PARTLY_FROZEN, backbone.count("frozen_stages"))
     reader.read("train.activation_checkpointing", "model.backbone.with_cp", default=False)
@@ -82,6 +83,6 @@ def _read_backbone(reader: ConfigReader) -> None:
         reader.spell_as("train.activation_checkpointing", "model.backbone.with_cp")
     steps = r"train_dataloader\.dataset\..*pipeline\.\d+\.(scale|crop_size|size)"
     if sizes := [name for name in reader.tree.names() if re.fullmatch(steps, name)]:
-        words.read_images(reader.quietly(), sizes[-1], origin="guessed")
+        words.read_images(reader.quietly(), sizes[-1], origin="stated" if is_classifier else "guessed")
     reader.assume("model.method", "full")
     reader.cannot_change("model.method", "train.loss")

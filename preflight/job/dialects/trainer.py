@@ -10,7 +10,9 @@ from preflight.job.dialects.toolkit.reader import Changes, ConfigReader, Table
 from preflight.records.errors import InputError
 from preflight.records.job import Job
 from preflight.records.machine import Machine
+from preflight.records.source import Source
 from preflight.records.spec import Note, Setting
+from preflight.records.versions import satisfies
 
 EVAL_BATCH = 8
 GALORE_RANK = 128
@@ -84,7 +86,7 @@ def read_run(reader: ConfigReader, epochs: str) -> None:
 
 
 def read_optimizer(reader: ConfigReader, name: str) -> None:
-    """Read one of transformers' optimizer names. The default is fused or not by torch's version, so it is uncertain."""
+    """Read one of transformers' optimizer names."""
     word = reader.word(name)
     _require_matching(reader, name, _OPTIMIZER_PACKAGES)
     if word.startswith(("galore", "apollo")):
@@ -96,11 +98,20 @@ def read_optimizer(reader: ConfigReader, name: str) -> None:
     optimizers.read_optimizer(reader, name, default="adamw")
     if word == "adamw_torch":
         reader.assume("optimizer.impl", "foreach")
+    elif not reader.tree.first(name):
+        reader.rules.append(_fused_in_new_releases)
     reader.spell_as("optimizer.name", name, _OPTIMIZERS)
     reader.spell(
         "optimizer.impl",
         lambda impl, job: {name: "adamw_torch_fused"} if (impl, job.optimizer.name) == ("fused", "adamw") else None,
     )
+
+
+def _fused_in_new_releases(job: Job, machine: Machine) -> dict[str, Setting]:
+    is_old = satisfies(machine.package_version("transformers"), "<4.55")
+    if is_old or not satisfies(machine.torch.version, ">=2.8") or job.optimizer.name != "adamw":
+        return {}
+    return {"optimizer.impl": Setting("fused", "default", Source("default", "the Trainer's default since torch 2.8"))}
 
 
 def use_low_rank(reader: ConfigReader, name: str, rank: int, is_layerwise: bool) -> None:

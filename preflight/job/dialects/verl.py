@@ -85,7 +85,7 @@ def _read_model(model: ConfigReader) -> None:
 
 def _read_fsdp(config: ConfigReader) -> None:
     """`param_offload` and `optimizer_offload` make room for the rollout, and bring everything back for the update."""
-    config.assume("train.strategy", "fsdp")
+    config.assume_all({"train.strategy": "fsdp", "optimizer.impl": "foreach"})
     config.assume("model.load", "rank0", "verl's way, unless the embeddings are tied", "default")
     choices = {"fp32": "bf16-mixed", "float32": "bf16-mixed", "bf16": "bf16-true", "bfloat16": "bf16-true"}
     config.read_choice("train.precision", "model_dtype", choices, default="bf16-mixed")

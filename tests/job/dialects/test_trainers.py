@@ -112,6 +112,18 @@ def test_what_the_trainer_refuses_at_its_start_is_a_finding(changes, text, cure)
     assert text in note.text and cure in note.fix and not note.is_undecided
 
 
+@pytest.mark.parametrize(
+    ("machine", "impl"),
+    [
+        ({"torch": {"version": "2.8.0"}}, "fused"),
+        ({"torch": {"version": "2.7.1"}}, "foreach"),
+        ({"packages": {"transformers": "4.54.0"}}, "foreach"),
+    ],
+)
+def test_the_default_optimizer_follows_the_installed_releases(machine, impl):
+    assert job_of("trl", {"optim": None}, machine=machine).optimizer.impl == impl
+
+
 def test_a_hidden_default_names_its_framework():
     setting = job_of("llamafactory").settings["train.activation_checkpointing"]
     assert shown(setting) == (True, "framework", "LLaMA-Factory's default")
