@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
+from functools import partial
 
 from preflight import Context, Fix, Result, check, size_text
 from preflight.records.allocation import Allocation
@@ -9,6 +10,7 @@ from preflight.records.units import plural
 
 # Each node runs its own copy of these. DeepSpeed and Ray reach the other nodes by themselves.
 _PER_NODE_LAUNCHERS = ("torchrun", "torch.distributed.launch", "accelerate", "tune", "llamafactory-cli", "swift")
+_RANK_KEYS = ("launch.node_rank", "launch.nnodes")
 
 
 @check("job.slurm")
@@ -94,7 +96,8 @@ def _launcher_nodes(ctx: Context, allocation: Allocation) -> Iterator[Result]:
     waits = f"{ctx.job.launch.launcher} waits for {plural(expected.number, 'node')}"
     details = [f"from {expected.source}"]
     if not allocation.has_step and expected.number > 1:
-        if not allocation.reaches_other_nodes:
+        may_use_pdsh = ctx.job.launch.launcher == "accelerate" and ctx.job.train.strategy.startswith("zero")
+        if not allocation.reaches_other_nodes and not may_use_pdsh:
             fix = Fix("start it on every node", paste=f"srun --ntasks-per-node=1 {ctx.job.launch.launcher} ...")
             yield Result.warn(
                 f"{waits}, but without srun only the first runs it", fix, details=details, subject="nodes"
@@ -119,7 +122,9 @@ def _same_node_rank(ctx: Context) -> Iterator[Result]:
     rank = ctx.job.settings.get("launch.node_rank")
     if rank is None:
         return
-    yield Result.fail(
+    # Where the command names no rank, a container's hook or a prolog may still give each node one by a variable.
+    report = Result.warn if rank.origin == "framework" else partial(Result.fail, rests_on=_RANK_KEYS)
+    yield report(
         f"every node would call itself node {rank.value}",
         Fix(
             "let each task's own shell fill in its number",
@@ -127,7 +132,6 @@ def _same_node_rank(ctx: Context) -> Iterator[Result]:
         ),
         details=[f"from {rank.source}", "in the batch script itself, $SLURM_PROCID and $SLURM_NODEID are always 0"],
         subject="rank",
-        rests_on=["launch.node_rank", "launch.nnodes"],
     )
 
 

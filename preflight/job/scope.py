@@ -32,6 +32,7 @@ class Scope(NamedTuple):
     in_container: bool = False  # so a file that we cannot find may well be in the image
     file: str = ""  # the job script or manifest that holds the command
     folders: tuple[str, ...] = ("",)  # where relative paths are tried, in order
+    is_folder_known: bool = True  # false after a `cd` to one that only the run knows
     mounted: Mapping[str, str] = _NOTHING  # the text of files that a manifest supplies, by their path
     binds: tuple[tuple[str, str], ...] = ()  # a container's folders, each with the one of ours that it shows
     python_wrapper: str | None = None  # `uv run`, `conda activate`: it picks an environment that we cannot see
@@ -63,7 +64,7 @@ class Scope(NamedTuple):
     def entering(self, folder: str) -> "Scope":
         """Return the scope after `cd`. Earlier folders are still tried: the new one may exist only where it runs."""
         if is_unresolved(folder) or len(folder) > MAX_PATH or len(self.folders[0]) > MAX_PATH:
-            return self
+            return self._replace(is_folder_known=False)
         inside = (os.path.normpath(os.path.join(base, os.path.expanduser(folder))) for base in self.folders[:2])
         return self._replace(folders=tuple(dict.fromkeys((*inside, *self.folders[-2:]))))
 
@@ -92,6 +93,14 @@ class Scope(NamedTuple):
     def find(self, *paths: str) -> str | None:
         """Return the place of the first regular file among these names."""
         return self._first(paths, self._holds)
+
+    def surely_finds(self, path: str) -> bool:
+        """Say whether the file that we find is the one that the job will. A container's may be in its image."""
+        place = self._replace(folders=self.folders[:1]).find(path)
+        if place is None or not (self.is_folder_known or os.path.isabs(path)):
+            return False
+        inside = os.path.normpath(os.path.join(self.folders[0], path))
+        return not self.in_container or place in self.mounted or place != inside
 
     def find_folder(self, *paths: str) -> str | None:
         """Return the place of the first folder among these names."""

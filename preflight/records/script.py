@@ -36,7 +36,7 @@ class ScriptFacts(NamedTuple):
     shared_gpu: str | None = None  # `train.py:12: set_device()`, by which every rank takes the same GPU
     joins_by_variables: bool = False  # it leaves its rank to the variable RANK
     runs_as_module: bool = False  # with `-m`, so the working directory is on its path, and not its own folder
-    is_launch_certain: bool = True  # false where a job script may run it with other words, or not at all
+    is_launch_certain: bool = True  # false where the job may run another copy, other words, or not this at all
 
     def accepts(self, flag: str) -> bool:
         """Say whether the script may take a flag such as `--batch-size`. False only where it surely refuses it."""

@@ -8,6 +8,7 @@ from preflight.job.script.evaluation.values import CERTAIN, LIKELY, UNKNOWN, Ext
 
 _NO_MODEL = r"Tokenizer|Processor|Config|Scheduler|FeatureExtractor|Peft|EMAModel|GenerationC"
 _BESIDE = r"ref|teacher|reward|critic|vae|text_enc|ema|pipe"  # names of a model that is not the trained one
+_OTHER_HEAD = r"For(Sequence|Token|Question|Multiple)|\.AutoModel\."
 _WEIGHTS = r"model|net|ckpt|checkpoint|state|weights"
 
 
@@ -35,7 +36,16 @@ def pretrained_models(trace: Trace) -> list[Call]:
 
 def path_of(load: Call) -> Value:
     """Return the model that a `from_pretrained` call names."""
-    return load.argument("pretrained_model_name_or_path", 0) or load.argument("model_name") or UNKNOWN
+    path = load.keywords.get("model_name") or load.argument("pretrained_model_name_or_path", 0) or UNKNOWN
+    # With another head or other dimensions, it is not quite the model that its files describe.
+    is_altered = re.search(_OTHER_HEAD, load.name) or load.keywords.keys() & {"config", "num_hidden_layers"}
+    return path.at_most(LIKELY) if is_altered else path
+
+
+def adapters_of(trace: Trace) -> list[Call]:
+    """Return the calls that set up LoRA: PEFT's config, or Unsloth's function with the same keywords."""
+    calls = trace.named("LoraConfig", "get_peft_model", least=LIKELY)
+    return [call for call in calls if call.last_name == "LoraConfig" or call.library == "unsloth"]
 
 
 def _names(loads: list[Call], built: list[tuple[Call, Value]]) -> list[Value]:
@@ -87,7 +97,7 @@ def quantization_of(load: Call) -> tuple[Call, int] | None:
 
 
 def _read_adapters(builder: ScriptBuilder) -> None:
-    for call in builder.trace.named("LoraConfig", least=LIKELY)[:1]:
+    for call in adapters_of(builder.trace)[:1]:
         if "model.method" not in builder.settings:
             builder.show("model.method", "lora", call)
         builder.take("model.lora_rank", call, "r")

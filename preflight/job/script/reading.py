@@ -31,7 +31,7 @@ class ParsedScript:
         tree = parse(text)
         imports = within(READ_SECONDS, lambda: read_imports(tree, text, place))
         self.trace = trace = trace_script(tree, place, start)
-        self.trainer = find_trainer(trace)
+        self.trainer = find_trainer(trace, text)
         self._builder = builder = ScriptBuilder("the script", start.scope, trace=trace)
         devices.read_devices(builder, text)
         devices.read_variables(builder)
@@ -98,8 +98,7 @@ class ParsedScript:
             if type(setting.value) is int and setting.value == value.held:
                 spellings[key] = spelling_of(call, value, name)
         read = replace(read, settings=settings, spellings=spellings)
-        has_hidden_keywords = self.trainer.settings_call is not None and self.trainer.settings_call.has_more
-        return in_doubt(read) if has_hidden_keywords else read
+        return in_doubt(read) if self.trainer.has_unseen_settings else read
 
     def _accepted(self, key: str, spelling: Spelling) -> Spelling:
         """Keep a fix from naming a flag that the script lacks. It is then a keyword of the trainer, or only words."""

@@ -9,12 +9,17 @@ from typing import Any, NamedTuple
 
 from preflight.job.script.builder import dtype_of
 from preflight.job.script.evaluation.trace import Call, Trace
-from preflight.job.script.evaluation.values import LIKELY, External, Value, plain
-from preflight.job.script.models import path_of, pretrained_models, quantization_of
+from preflight.job.script.evaluation.values import CERTAIN, LIKELY, External, Value, plain
+from preflight.job.script.models import adapters_of, path_of, pretrained_models, quantization_of
 
 _LIGHTNING = r"(pytorch_lightning|lightning)\.(\w+\.)*(Trainer|LightningCLI)"
 _HUGGING_FACE = r"(trl|transformers)\.(\w+\.)*\w*Trainer"
 _ARGUMENTS = r"transformers\.(\w+\.)*\w*TrainingArguments|trl\.(\w+\.)*(?!Model|Lora)\w+Config"
+_CHANGES_THE_STEP = (
+    r"requires_grad|freeze|unsloth|liger|\.(half|bfloat16)\(|\.to\((dtype=)?torch\.|optimizers *=|model_init_kwargs"
+    r"|compute_loss|create_optimizer|training_step"
+)
+_CHECKPOINTING = ("gradient_checkpointing_enable", "prepare_model_for_kbit_training")
 _OF_LOADS = ("torch_dtype", "dtype", "attn_implementation", "device_map")
 _OF_ADAPTERS = {"r": "lora_r", "target_modules": "lora_target_modules", "modules_to_save": "lora_modules_to_save"}
 
@@ -41,16 +46,17 @@ class ScriptTrainer(NamedTuple):
     name: str = ""  # `trl.DPOTrainer`; empty where there is none
     keywords: Mapping[str, Keyword] = {}  # by their names in the framework's config
     settings_call: Call | None = None  # `TrainingArguments(...)`, where the script itself writes the settings
+    has_unseen_settings: bool = False  # the script may change what the framework does by default
 
 
-def find_trainer(trace: Trace) -> ScriptTrainer:
+def find_trainer(trace: Trace, text: str) -> ScriptTrainer:
     """Return the trainer that the script builds, or parses arguments for."""
     calls = sorted((call for call in trace.calls if call.certainty >= LIKELY), key=lambda call: -call.certainty)
     if lightning := next((call for call in calls if re.fullmatch(_LIGHTNING, call.name)), None):
         if lightning.last_name != "Trainer":
             return ScriptTrainer("lightning.Trainer")
         keywords = {f"trainer.{name}": Keyword(lightning, name, value) for name, value in lightning.keywords.items()}
-        return ScriptTrainer("lightning.Trainer", keywords, lightning)
+        return ScriptTrainer("lightning.Trainer", keywords, lightning, lightning.has_more)
     trainer = next((call for call in calls if re.fullmatch(_HUGGING_FACE, call.name)), None)
     is_parsed = any(re.fullmatch(_ARGUMENTS, name) for name in trace.command_line.dataclasses)
     settings = None if is_parsed else next((call for call in calls if re.fullmatch(_ARGUMENTS, call.name)), None)
@@ -60,7 +66,22 @@ def find_trainer(trace: Trace) -> ScriptTrainer:
     if settings:
         keywords |= {name: Keyword(settings, name, value) for name, value in settings.keywords.items()}
     name = f"{trainer.library}.{trainer.last_name}" if trainer else "transformers.Trainer"
-    return ScriptTrainer(name, keywords, settings)
+    return ScriptTrainer(name, keywords, settings, bool(settings) and _has_unseen_settings(trace, text, trainer))
+
+
+def _has_unseen_settings(trace: Trace, text: str, trainer: Call | None) -> bool:
+    """Say whether the script does more than load a model and hand it to the trainer with keywords that we read."""
+    loads = pretrained_models(trace)
+    if trainer is None or trainer.has_more or re.search(_CHANGES_THE_STEP, text):
+        return True
+    if not trace.named("LoraConfig", least=CERTAIN) and re.search("(?i)peft|lora", text):
+        return True
+    if any(call.has_more for call in trace.calls if re.fullmatch(_ARGUMENTS, call.name)):
+        return True
+    if not loads:
+        return not isinstance(trainer.constant("model", 0), str)
+    is_unread = "quantization_config" in loads[0].keywords and not quantization_of(loads[0])
+    return is_unread or loads[0].has_more or len(loads) > 1
 
 
 def _model_keywords(trace: Trace, trainer: Call | None, is_parsed: bool) -> dict[str, Keyword]:
@@ -76,7 +97,10 @@ def _model_keywords(trace: Trace, trainer: Call | None, is_parsed: bool) -> dict
         if quantized := quantization_of(load):
             name = f"load_in_{quantized[1]}bit"
             keywords[name] = Keyword(quantized[0], name, quantized[0].keywords[name])
-    for lora in trace.named("LoraConfig", least=LIKELY)[:1]:
+    for call in trace.named(*_CHECKPOINTING, least=LIKELY)[:1]:
+        is_on = call.argument("use_gradient_checkpointing", 1) or Value(True)
+        keywords["gradient_checkpointing"] = Keyword(call, "gradient_checkpointing", is_on)
+    for lora in adapters_of(trace)[:1]:
         keywords["use_peft"] = Keyword(lora, "LoraConfig", Value(True))
         given = {"r": Value(8), **lora.keywords}  # PEFT's default is not TRL's
         keywords |= {ours: Keyword(lora, name, given[name]) for name, ours in _OF_ADAPTERS.items() if name in given}

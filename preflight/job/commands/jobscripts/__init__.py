@@ -17,6 +17,7 @@ from preflight.records.spec import JobSpec, Note, Setting
 
 MAX_LAUNCHES = 8
 
+_PATHS = ("train.output_dir", "dataset.path")  # launches that differ only in these need the same
 _GIVE_THE_COMMAND = "add the line that starts the training: preflight ... -- torchrun ..."
 
 
@@ -60,15 +61,19 @@ def _read_launches(launches: list[Candidate], strict: LaunchSearch, findings: Jo
     """Return the first launch, holding those of the others that differ from it in a setting."""
     specs: list[JobSpec] = []
     seen = []
-    for number, launch in enumerate(launches[:MAX_LAUNCHES], start=1):
+    last_turns = {launch.place: launch.turn for launch in launches}
+    # Of a loop, the ends are likeliest to need the most.
+    numbered = [(at, one) for at, one in enumerate(launches, start=1) if one.turn in (0, 1, last_turns[one.place])]
+    chosen = numbered[:MAX_LAUNCHES]
+    for number, launch in chosen:
         spec = _with_doubt(read_launch(launch.command), launch, strict)
-        values = {key: setting.value for key, setting in spec.settings.items() if key != "train.output_dir"}
+        values = {key: setting.value for key, setting in spec.settings.items() if key not in _PATHS}
         if (values, spec.script) in seen:
             continue
         seen.append((values, spec.script))
         if len(launches) > 1:
             text = f"of {len(launches)} launch commands, this is number {number}: line {launch.place[-1].line}"
-            unread = f"; only the first {MAX_LAUNCHES} were read" if len(launches) > MAX_LAUNCHES else ""
+            unread = f"; only {len(chosen)} were read" if len(launches) > len(chosen) else ""
             spec = merge(spec, JobSpec(notes=(Note(launch.command.scope.located(text + unread)),)))
         specs.append(merge(spec, findings))
     return replace(specs[0], other_launches=tuple(specs[1:]))

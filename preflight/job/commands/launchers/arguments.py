@@ -71,7 +71,9 @@ def _read_script(path: str, launch: Launch, scope: Scope) -> JobSpec:
     script = open_script(path, ScriptStart.under(launch.spec, scope, words, launch.local_rank_flag))
     if isinstance(script, Note):
         return merge(_read_arguments(_invocation(launch), scope), JobSpec(notes=(script,)))
-    script.facts = script.facts._replace(runs_as_module=launch.program[0] == "-m")
+    is_module = launch.program[0] == "-m"
+    is_certain = scope.surely_finds(path if is_module else launch.program[0])
+    script.facts = script.facts._replace(runs_as_module=is_module, is_launch_certain=is_certain)
     line = script.trace.command_line
     call = _invocation(launch, line.switches, line.long_names)
     configs = call.configs or _hydra_config(path, script, call, scope) or _default_config(script, call, scope)

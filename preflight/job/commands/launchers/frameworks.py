@@ -36,6 +36,8 @@ def read_llamafactory(call: Subcommand, scope: Scope) -> Launch:
     """Read `llamafactory-cli train`, which starts torchrun on every visible GPU."""
     builder = launcher_builder("llamafactory-cli", scope)
     builder.read_launch_variables({"launch.nproc": "auto", "launch.master_port": FREE_PORT, **_ONE_NODE})
+    if scope.variable("RDZV_ID"):  # an elastic launch, whose rendezvous numbers the nodes
+        builder.settings.pop("launch.node_rank", None)
     return Launch(builder.spec(), ("-m", "llamafactory.launcher", *call.words))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from preflight.job.commands.launchers.builder import Launch, launcher_builder, program_of
-from preflight.job.commands.launchers.options import Grammar, scan
+from preflight.job.commands.launchers.options import Grammar, scan, take_options
 from preflight.job.scope import Scope
 
 
@@ -29,6 +29,7 @@ _LAUNCHERS = {
         "auto",
     ),
 }
+_FABRIC_OPTIONS = ("accelerator", "strategy", "node_rank", "main_address", "precision")
 _SPREADING = ("world_size", "hostfile", "host", "hosts")  # they add nodes, of which we do not count how many
 
 
@@ -36,11 +37,13 @@ def read(name: str, words: Sequence[str], scope: Scope) -> Launch:
     """Read `composer`, `fabric run` or `colossalai run`."""
     launcher, builder = _LAUNCHERS[name], launcher_builder(name, scope)
     scanned = scan(words, launcher.grammar)
-    if spreading := next((option for option in _SPREADING if option in scanned.options), None):
+    options, rest = scanned.options, scanned.rest
+    if name == "fabric":  # it also takes its options after the script
+        later, rest = take_options(rest, (*launcher.options.values(), *_FABRIC_OPTIONS))
+        options |= later
+    if spreading := next((option for option in _SPREADING if option in options), None):
         builder.unknown("launch.nnodes", f"{name} is given --{spreading}")
     for key, option in launcher.options.items():
-        builder.read(key, scanned.options.get(option))
-    # Fabric also takes its options after the script, where we do not look for them.
-    builder.assume("launch.nproc", launcher.default_ranks, origin="default" if name == "fabric" else "framework")
-    is_module = bool(scanned.options.keys() & {"module", "module_mode"})
-    return Launch(builder.spec(), program_of(scanned.rest, is_module))
+        builder.read(key, options.get(option))
+    builder.assume("launch.nproc", launcher.default_ranks)
+    return Launch(builder.spec(), program_of(rest, is_module=bool(options.keys() & {"module", "module_mode"})))

@@ -152,6 +152,10 @@ def _srun(command: Command, words: tuple[str, ...]) -> Command:
     from preflight.job.commands.launchers import slurm
 
     scanned = scan(words, slurm.SRUN)
+    if not command.scope.variable("SLURM_JOB_ID") and (command.scope.file or not command.scope.is_local):
+        # It may run inside an allocation that we are not shown, and take its nodes and GPUs from that.
+        unknown = {name: f"${name}" for name in ("SLURM_JOB_ID", "SLURM_JOB_NUM_NODES")}
+        command = command._replace(scope=command.scope._replace(inherited={**unknown, **command.scope.inherited}))
     tasks = slurm.read_tasks(scanned.options, command.scope)
     request, scope = slurm.read_request("srun", scanned.options, command.scope)
     if step := request.allocation:

@@ -12,8 +12,10 @@ from preflight.job.script.evaluation.names import (
     LocalClass,
     LocalFiles,
     LocalFunction,
+    Parent,
     is_worth_parsing,
 )
+from preflight.job.script.evaluation.parsers import Parser
 from preflight.job.script.evaluation.state import CallArguments, ScriptState
 from preflight.job.script.evaluation.values import (
     CERTAIN,
@@ -25,6 +27,7 @@ from preflight.job.script.evaluation.values import (
     External,
     Instance,
     Items,
+    Mutable,
     Table,
     Value,
     blur,
@@ -46,6 +49,7 @@ class Expressions(ScriptState, ast.NodeVisitor):
     def __init__(self, file: str, start: ScriptStart) -> None:
         super().__init__(file, start)
         self._files = LocalFiles(file, start.scope)
+        self.imports: set[Imported] = set()
         self._modules: dict[str, Frame | Value] = {}  # a value stands for every name of one that was not followed
 
     @abstractmethod
@@ -119,8 +123,15 @@ class Expressions(ScriptState, ast.NodeVisitor):
 
     def _share(self, frame: Frame) -> None:
         """Modules that we never follow may import this one too, and add to a parser or a dict of its own."""
-        values = frame.names.known().values()
-        blur(*(value for value in values if not isinstance(value.held, Instance)))
+        for value in frame.names.known().values():
+            if isinstance(value.held, Parser):
+                value.held.is_shared = True
+            elif isinstance(value.held, Mutable):
+                value.held.blur()
+
+    def has_unread_modules(self) -> bool:
+        files = {self._files.find(module) for module in self.imports if not module.is_library}
+        return any(file and file.endswith(".py") and not isinstance(self._modules.get(file), Frame) for file in files)
 
     def _external(self, name: str) -> Value:
         if name in ("os.environ", "sys.argv"):
@@ -128,7 +139,10 @@ class Expressions(ScriptState, ast.NodeVisitor):
         return Value(External(name))
 
     def visit_Attribute(self, node: ast.Attribute) -> Value:
-        return self.attribute(self.value_of(node.value), node.attr)
+        holder = self.value_of(node.value)
+        if isinstance(holder.held, Mutable):  # `add = parser.add_argument`: it may be changed by that name
+            holder.held.blur()
+        return self.attribute(holder, node.attr)
 
     def attribute(self, holder: Value, name: str) -> Value:
         held, found = holder.held, None
@@ -139,6 +153,8 @@ class Expressions(ScriptState, ast.NodeVisitor):
             found = self._attribute_of_instance(holder, held, name)
         elif isinstance(held, LocalClass):
             found = held.lookup(name)
+        elif isinstance(held, Parent):
+            found = self._inherited(held, name)
         elif isinstance(held, str) and name == "type":  # of a torch.device, which we hold as its name
             found = Value(held.partition(":")[0])
         return found.at_most(holder.certainty) if found else UNKNOWN
@@ -153,8 +169,17 @@ class Expressions(ScriptState, ast.NodeVisitor):
         found: Value | None = held.of_class.lookup(name)
         if found and isinstance(found.held, LocalFunction):
             return self._bound(found.held, holder)
-        # A base's `__init__`, which is not followed, may have replaced the value of the class.
-        return found.at_most(LIKELY) if found and (held.of_class.bases or held.attributes.is_open) else found
+        if found is None and held.of_class.has_unseen_base:  # its method may change the instance
+            held.attributes.blur()
+        return found.at_most(LIKELY) if found and held.attributes.is_open else found
+
+    def _inherited(self, parent: Parent, name: str) -> Value | None:
+        found = next(filter(None, (one.attributes.get(name) for one in parent.classes)), None)
+        if found and isinstance(found.held, LocalFunction):
+            return self._bound(found.held, parent.instance)
+        if parent.instance.held.of_class.has_unseen_base:
+            blur(parent.instance)
+        return found or Value(External(f"super().{name}"))
 
     def _bound(self, function: LocalFunction, holder: Value) -> Value:
         kinds = {one.held.name for one in function.decorators if isinstance(one.held, External)}

@@ -73,7 +73,8 @@ class Functions(Expressions):
             return result
         function = self.attribute(receiver, name)
         if function.is_unknown:
-            blur(*(value for value in (receiver,) if isinstance(value.held, Mutable)))
+            if isinstance(receiver.held, Mutable):
+                receiver.held.blur()
             return self._call_unknown(f".{name}", arguments, receiver)
         if isinstance(function.held, External):
             return self._call_library(function, arguments, receiver)
@@ -149,7 +150,7 @@ class Functions(Expressions):
 
     def _follow(self, function: LocalFunction, arguments: CallArguments, called: Value) -> Value:
         node = function.node
-        frame = Frame(function.frame.file, outer=function.frame)
+        frame = Frame(function.frame.file, outer=function.frame, function=function)
         reach = min(self.reach or UNLIKELY, called.certainty)
         for name, value in self._parameters(function, signatures.with_click_options(self, function, arguments)).items():
             frame.names.set(name, value, reach)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from preflight.job.script.evaluation import methods, signatures
-from preflight.job.script.evaluation.names import Imported, LocalFunction, Partial
+from preflight.job.script.evaluation.names import Imported, LocalClass, LocalFunction, Parent, Partial
 from preflight.job.script.evaluation.parsers import Parser
 from preflight.job.script.evaluation.signatures import DataclassParser
 from preflight.job.script.evaluation.state import CallArguments, ScriptState
@@ -23,6 +23,7 @@ from preflight.job.script.evaluation.values import (
     Items,
     Table,
     Value,
+    blur,
     computed,
     update,
 )
@@ -84,7 +85,8 @@ def _vars(state: ScriptState, call: Call) -> Value:
 
 def _getattr(state: ScriptState, call: Call) -> Value:
     holder, name, default = (*call.positional, UNKNOWN, UNKNOWN, UNKNOWN)[:3]
-    if not isinstance(name.held, str):
+    if isinstance(holder.held, Parser) or not isinstance(name.held, str):
+        blur(holder)  # it may be a method, which changes the holder
         return UNKNOWN
     if isinstance(holder.held, Instance) and holder.held.of_class is None:
         return methods.entry_or(state.attribute(holder, "__dict__"), name, default)
@@ -107,6 +109,17 @@ def _copy(state: ScriptState, call: Call) -> Value | None:
     if isinstance(held := original.held, Instance) and not isinstance(held.of_class, Imported):
         return original._replace(held=held._replace(attributes=Table(held.attributes.known(), held.attributes.is_open)))
     return UNKNOWN
+
+
+def _super(state: ScriptState, call: Call) -> Value:
+    method = state.frame.function
+    instance = call.positional[1] if len(call.positional) > 1 else method and method.receiver
+    if not method or not instance or not isinstance(instance.held, Instance):
+        blur(*state.frame.names.known().values())  # the base's method gets an object that we cannot name
+        return UNKNOWN
+    ancestry = instance.held.of_class.ancestry() if isinstance(instance.held.of_class, LocalClass) else []
+    owners = [index for index, one in enumerate(ancestry) if method.node in one.node.body]
+    return Value(Parent(instance, ancestry[owners[0] + 1 :])) if owners else UNKNOWN
 
 
 def _exit(state: ScriptState, call: Call) -> Value:
@@ -227,4 +240,5 @@ _MODELS: dict[str, Model] = {
     "exec": _exec,
     "getattr": _getattr,
     "setattr": _setattr,
+    "super": _super,
 }

@@ -39,6 +39,7 @@ class Frame:
     shared: set[str] = field(default_factory=set)  # declared `global` or `nonlocal`
     star_imports: list[Imported] = field(default_factory=list)
     returned: list[tuple[Value, Certainty]] = field(default_factory=list)
+    function: LocalFunction | None = None  # whose call this is
     jumps: int = 0  # how often `return`, `break` or `continue` was met
 
     def holder_of(self, name: str) -> Frame | None:
@@ -80,9 +81,21 @@ class LocalClass(NamedTuple):
             found += [base for base in bases if not any(base is known for known in found)]
         return found
 
+    @property
+    def has_unseen_base(self) -> bool:
+        """Whether it derives from something of the job's own that we could not follow."""
+        return any(base.is_unknown for one in self.ancestry() for base in one.bases)
+
     def lookup(self, name: str) -> Value | None:
         """Return an attribute of the class or of a local base."""
         return next(filter(None, (one.attributes.get(name) for one in self.ancestry())), None)
+
+
+class Parent(NamedTuple):
+    """What `super()` returned."""
+
+    instance: Value
+    classes: list[LocalClass]  # those after the one whose method asked
 
 
 class Partial(NamedTuple):

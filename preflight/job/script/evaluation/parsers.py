@@ -65,6 +65,7 @@ class Parser(Mutable):
         self.defaults = Table()
         self._dests: set[str] = set()
         self.takes_prefixes = takes_prefixes
+        self.is_shared = False  # it is a name of a local module, which others may import and add to
 
     def blur(self) -> None:
         self.is_open = True
@@ -114,6 +115,7 @@ class Parser(Mutable):
         self.arguments += parent.arguments
         self._dests |= parent._dests
         self.is_open |= parent.is_open
+        self.is_shared |= parent.is_shared
         for dest, default in parent.defaults.known().items():
             self.defaults.set(dest, default)
 
@@ -179,6 +181,7 @@ def parse(state: ScriptState, receiver: Value, words: Value, is_strict: bool) ->
     """Follow `parse_args`, or else `parse_known_args`. `words` is None for the command line."""
     parser: Parser = receiver.held
     state.spend(len(parser.arguments))
+    parser.is_open |= parser.is_shared and state.has_unread_modules()
     items = words.held if isinstance(words.held, Items) else Items(state.argv.values[1:], state.argv.is_open, True)
     is_sure = not items.is_open and not words.is_unknown and min(words.certainty, receiver.certainty) == CERTAIN
     texts = [item.held if isinstance(item.held, str) else "$WORD" for item in items.values]
@@ -272,25 +275,30 @@ def _refusal(
     place = str(state.place)
     if {"-h", "--help"}.intersection(words) or any(word.startswith("@") for word in words):
         return None
-    if flags := [word.partition("=")[0] for word in rest if word.startswith("-") and not is_unresolved(word[:3])]:
-        unknown = [flag for flag in flags if flag != "--" and not is_unresolved(flag)]
-        return Refusal("flag", tuple(unknown), place) if unknown else None
+    flags = [word.partition("=")[0] for word in rest if word.startswith("-") and word != "--"]
+    if unknown := [flag for flag in flags if not is_unresolved(flag)]:
+        return Refusal("flag", tuple(unknown), place)
     for argument, value in given:
         for word in value if isinstance(value, list) else [value]:
             if isinstance(word, str) and (expected := _expected_instead(argument, word)):
                 return Refusal("value", (argument.long_name, word), place, expected)
-    if any(map(is_unresolved, words)):
+    if any(map(_may_be_other_words, words)):
         return None
-    if rest:
-        return Refusal("word", tuple(rest), place)
+    if left_over := [word for word in rest if word != "--"]:  # what becomes of `--` differs between Pythons
+        return Refusal("word", tuple(left_over), place)
     named = {one.argument.dest for one in given} | ({"local_rank"} if state.start.rank_flag else set())
     missing = [one.long_name for one in parser.arguments if one.is_required and one.dest not in named]
     return Refusal("missing", tuple(missing), place) if missing else None
 
 
+def _may_be_other_words(word: str) -> bool:
+    """In a job script, the shell expands a variable, a glob or braces."""
+    return is_unresolved(word) or any(sign in word for sign in "*?{")
+
+
 def _expected_instead(argument: Argument, word: str) -> str | None:
     kind = argument.type.held.name if isinstance(argument.type.held, External) else argument.type.held
-    if is_unresolved(word) or argument.type.certainty < CERTAIN or kind not in (None, "int", "float", "str"):
+    if _may_be_other_words(word) or argument.type.certainty < CERTAIN or kind not in (None, "int", "float", "str"):
         return None
     try:
         value = _TYPES[kind or "str"](word)

@@ -70,6 +70,10 @@ class ScriptState(ABC):
     def attribute(self, holder: Value, name: str) -> Value:
         """Return `holder.name`."""
 
+    @abstractmethod
+    def has_unread_modules(self) -> bool:
+        """Say whether a local module is imported whose statements we have not followed."""
+
     @property
     def certainty(self) -> Certainty:
         """How sure it is that the current line runs."""

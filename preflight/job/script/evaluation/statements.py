@@ -24,6 +24,7 @@ from preflight.job.script.evaluation.values import (
     Value,
     blur,
     chance,
+    computed,
     opposite,
 )
 from preflight.job.script.start import ScriptStart
@@ -131,6 +132,7 @@ class Statements(Functions):
     def visit_Import(self, node: ast.Import) -> None:
         for alias in node.names:
             package = alias.name.partition(".")[0]
+            self.imports.add(Imported(alias.name))
             self.record(f"import {package}", CallArguments())
             self._bind(alias.asname or package, Value(Imported(alias.name if alias.asname else package)))
 
@@ -138,6 +140,7 @@ class Statements(Functions):
         folder = os.path.join(os.path.dirname(self.frame.file), *[".."] * (node.level - 1)) if node.level else None
         module = Imported(node.module or "", folder)
         self.record(f"import {module.name.partition('.')[0]}", CallArguments())
+        self.imports.update((module, *(module.child(alias.name) for alias in node.names)))
         for alias in node.names:
             if alias.name == "*":
                 self.frame.module.star_imports.insert(0, module)
@@ -259,7 +262,7 @@ class Statements(Functions):
         if not is_listed or held.is_open or iterable.certainty < CERTAIN:
             blur(iterable)
             with self.changed(writes_are_unsure=True):
-                self._turn(node, UNKNOWN)
+                self._turn(node, UNKNOWN, CERTAIN if _has_items(iterable) else LIKELY)
         self._branch((LIKELY, node.orelse), (UNLIKELY, []))
 
     def visit_While(self, node: ast.While) -> None:
@@ -282,6 +285,16 @@ class Statements(Functions):
         self.reach = min(before, LIKELY) if has_returned or leaves_turns else before
         if not has_returned:
             self.frame.jumps = jumps
+
+
+def _has_items(iterable: Value) -> bool:
+    """Say whether a loop surely has a turn: it is over a loader, or over a range that we know."""
+    held = iterable.held
+    if not isinstance(held, External) or held.call is None or iterable.certainty < CERTAIN:
+        return False
+    if held.name == "range()":
+        return chance(computed(lambda *bounds: bool(range(*bounds)), *held.call.positional)) == CERTAIN
+    return held.name.endswith("DataLoader()")
 
 
 def _exits(node: ast.Raise) -> bool:

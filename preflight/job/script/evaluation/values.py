@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from enum import IntEnum
+from functools import cache
 from typing import Any, NamedTuple
 
 from preflight.job.script.start import Topology
@@ -193,6 +194,7 @@ def computed(function: Callable[..., Any], *operands: Value) -> Value:
     flags = [operand.flag for operand in known if operand.flag]
     flag = max(flags, key=lambda flag: flag.is_given)._replace(is_exact=False) if flags else None
 
+    @cache  # an operand may be used many times over
     def formula(counts: Topology) -> Any:
         return function(*(operand.formula(counts) if operand.formula else operand.held for operand in known))
 
