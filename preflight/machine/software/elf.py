@@ -107,7 +107,8 @@ class Elf:
         """List the symbol versions that it needs of its libraries, such as `GLIBC_2.32`."""
         table = self._table(".gnu.version_r")
         start, size = self.sections.get(".dynstr", (0, 0))
-        names, at = [], 0
+        names: list[str] = []
+        at = 0
         while at + _VERSION_BYTES <= len(table) and len(names) < MAX_NEEDED:
             count, first, following = struct.unpack_from("<2xH4xII", table, at)
             entry = at + first
