@@ -108,7 +108,9 @@ def shadowed_libraries(ctx: Context) -> Iterator[Result]:
     """Yield one finding for each of NVIDIA's libraries of which torch would load an older copy."""
     imports = ctx.machine.imports
     for shadowed in (imports and imports.shadowed) or ():
-        library = (shadowed.library or "a library").partition(".")[0].partition("_")[0]
+        if not shadowed.library or not shadowed.cause:
+            continue
+        library = shadowed.library.partition(".")[0].partition("_")[0]
         summary = f"{shadowed.cause} gives torch an older {library}"
         versions = f"{shadowed.version or 'of another version'}, and torch came with {shadowed.wheel_version}"
         details = [f"{shadowed.path} is {versions}"]

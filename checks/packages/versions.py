@@ -69,7 +69,9 @@ FIRST_TRANSFORMERS = {
 def version_conflicts(ctx: Context) -> Iterator[Result]:
     """Yield what the job's packages declare and do not get, and then the clashes that they do not declare."""
     imports, used = ctx.machine.imports, packages_used(ctx.job.spec, ctx.job.value)
-    declared = [one for one in (imports and imports.conflicts) or () if one.imported_as in (*used, None)]
+    declared = [
+        one for one in (imports and imports.conflicts) or () if one.requires and one.imported_as in (*used, None)
+    ]
     yield from (_declared(ctx, conflict) for conflict in declared)
     reported = {(conflict.package, conflict.requires) for conflict in declared}
     for clash in CLASHES:

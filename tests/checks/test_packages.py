@@ -70,6 +70,11 @@ def test_packages_that_settings_imply(job, machine, status, words):
     expect("python.packages", job, machine, status, words)
 
 
+def test_empty_entries_of_a_machine_file_say_nothing():
+    machine = {"imports": {"conflicts": [{}], "missing_libraries": [{}], "shadowed": [{}]}}
+    expect("python.packages", foreign(TRAINER), machine, "pass")
+
+
 def test_a_guessed_environment_leaves_it_undecided():
     machine = lacking("timm") | {"python": {"guessed": True}}
     (finding,) = verdicts(importing("timm"), machine)["python.packages"].findings
