@@ -1,4 +1,4 @@
-"""Compares what `preflight measure` predicts from one pretend rank with real gloo runs.
+"""Compares what `preflight measure` predicts from two ranks with real gloo runs.
 
     python -m benchmarks.measure [--ranks 2 4 6] [NAME...]
 

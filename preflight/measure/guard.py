@@ -11,7 +11,8 @@ from preflight.machine.target import Target
 from preflight.records.spec import JobSpec
 from preflight.records.units import GiB, MiB
 
-POLL_SECONDS = 0.01
+SHORTEST_POLL_SECONDS, LONGEST_POLL_SECONDS = 0.01, 0.1
+FASTEST_GROWTH = 100 * GiB  # a second: far beyond what many threads can fill
 RESERVE_SHARE = 0.1  # of the RAM that is free at the start
 LEAST_RESERVE_BYTES, MOST_RESERVE_BYTES = 64 * MiB, 4 * GiB
 POLLS_AHEAD = 3  # we may be late by this many, and the script goes on at its present rate
@@ -51,12 +52,16 @@ class Guard:
         self._thread.join()
 
     def _watch(self) -> None:
-        while not self._done.wait(POLL_SECONDS):
+        while not self._done.wait(self._seconds_to_spare()):
             before, self._free = self._free, self._free_ram()
             if self._free - min(POLLS_AHEAD * max(before - self._free, 0), self._reserve) < self._reserve:
                 self._trip("memory")
             elif self._is_disk_full():
                 self._trip("disk")
+
+    def _seconds_to_spare(self) -> float:
+        seconds = (self._free - self._reserve) / FASTEST_GROWTH
+        return min(max(seconds, SHORTEST_POLL_SECONDS), LONGEST_POLL_SECONDS)
 
     def _trip(self, lacking: Literal["memory", "disk"]) -> None:
         self._halt()

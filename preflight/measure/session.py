@@ -19,10 +19,11 @@ from preflight.records.capacity import host_capacity, shm_capacity
 from preflight.records.errors import InputError
 from preflight.records.measurement import Measurement
 from preflight.records.spec import Note
-from preflight.records.units import size_text
+from preflight.records.units import MiB, size_text
 
 WATCHED_RANKS = 2
 MOST_CONFIRMATIONS = 2
+JUDGED_EVERY_BYTES = 32 * MiB
 
 Say = Callable[[str, str], None]  # told the stage that the script is at, and what it holds
 
@@ -59,6 +60,7 @@ class _Session:
         self._ctx = engine.context_of(facts)
         self.hardware = choose_hardware(facts, options.virtual)
         self._prefix = ""  # of each stage, in a further run
+        self._judged = ("", 0)
 
     def run(self, command: tuple[str, ...], watched: int = WATCHED_RANKS) -> Attempt:
         """Watch two ranks, or one if there is no room for two."""
@@ -120,7 +122,10 @@ class _Session:
             stage = "starting the script"
         held = f"a rank holds {size_text(rank.now)} of RAM" if rank.now else ""
         self._say(self._prefix + stage, held)
-        return self._cannot_fit(tally)
+        # Judging takes far longer than looking, so it waits until there is more to judge.
+        state = (stage, (tally.first.now + tally.second.now + tally.outside + tally.shm_files) // JUDGED_EVERY_BYTES)
+        is_news, self._judged = state != self._judged, state
+        return is_news and self._cannot_fit(tally)
 
     def _cannot_fit(self, tally: Tally) -> bool:
         """On what was measured: a formula's failure is what the user came to have checked."""

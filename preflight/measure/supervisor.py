@@ -40,7 +40,8 @@ class Attempt(NamedTuple):
 def supervise(plan: LaunchPlan, hardware: Hardware, options: RunOptions, watched_ranks: int, review: Review) -> Attempt:
     """Run the command in scratch space, and leave nothing of it behind."""
     tally = Tally(plan.job.launch.nproc)
-    settings = Settings(options.steps, options.cycle, hardware.gpu, watched_ranks)
+    cycle_batches = options.steps * plan.job.train.grad_accum if options.cycle else 0
+    settings = Settings(options.steps, cycle_batches, hardware.gpu, watched_ranks)
     with Scratch(options.keep_writes, plan.env) as scratch:
         folder = os.path.join(scratch.folder, "run")
         os.mkdir(folder)

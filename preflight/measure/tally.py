@@ -120,10 +120,10 @@ class Tally:
         self.first, self.second = RankTally(), RankTally()
         self.heard: dict[str, Any] = {}  # the latest word on each subject from any process
         self.errors: list[Mapping[str, Any]] = []  # in order, apart from the second rank's
-        self.shm_files = 0
+        self.shm_files = self.outside = 0
         self._expected_nproc, self._highest_rank = nproc, 0
         self._setup = (0, 0)  # what each rank held, and rank 0 beyond that, when the node held the most
-        self._second_setup = self._outside = 0
+        self._second_setup = self._launcher = 0
         self._paired = 0  # the most that both ranks held at once
         self._first_watched = self._first_alone = 0  # the most that rank 0 held with and without the second running
 
@@ -147,14 +147,14 @@ class Tally:
 
     def see(self, looks: Mapping[int, RankLook], outside: int, shm_files: int = 0) -> None:
         """Take in one look at the living ranks, and at the RAM of all other processes."""
-        self.shm_files = max(self.shm_files, shm_files)
+        self.shm_files, self.outside = max(self.shm_files, shm_files), outside
         for rank, look in looks.items():
             (self.first, self.second)[rank].see(look)
         if 0 not in looks:
             if not looks:  # nothing shows yet that this is one rank of several
                 self._see_setup(0, outside)
             return
-        self._outside = outside
+        self._launcher = outside
         first = self.first.setup_now
         second = self.second.setup_now if 1 in looks else first
         if 1 in looks:
@@ -197,7 +197,7 @@ class Tally:
             "first_rank_bytes": _beyond_noise(first.held_bytes - held, held),
             "other_rank_bytes": _beyond_noise(second.held_bytes - held, held),
             "paired_bytes": self._paired if is_unpaired else None,
-            "launcher_bytes": self._outside,
+            "launcher_bytes": self._launcher,
             "step_bytes": (first.step_bytes + second.step_bytes) // 2,
             "worker_bytes": (first.workers + second.workers) // 2,
             "shm_bytes": segments,

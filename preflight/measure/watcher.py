@@ -10,7 +10,7 @@ from preflight.measure.segments import Segments
 from preflight.measure.tally import RankLook, Tally
 
 WALK_SECONDS = 0.05
-BUSY_SHARE = 0.1  # of the time, at most, goes into walking page tables
+BUSY_SHARE = 0.04  # of the time, at most, goes into walking page tables
 
 Rank = int | None  # None: the processes outside all ranks
 

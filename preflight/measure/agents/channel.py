@@ -15,7 +15,7 @@ class Settings(NamedTuple):
     """The options of the run."""
 
     steps: int
-    cycle: bool
+    cycle_batches: int  # under `--cycle`, the length to which loaders are cut; otherwise 0
     gpu: str  # `virtual`, `real` or `none`
     watched_ranks: int  # so many ranks run; any further one ends as it starts
 

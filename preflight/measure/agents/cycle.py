@@ -5,13 +5,15 @@ from __future__ import annotations
 from typing import Any, Callable
 
 import torch
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from .channel import send, settings
 from .imports import after_import
 
-FEW_BATCHES = 3
-MOST_STEPS = 2000  # some scripts never evaluate, or never save
+EVALUATED_BATCHES = 3
+MOST_STEPS = 1000  # some scripts never evaluate, or never save
+
+full_length = DataLoader.__len__
 
 
 class Cycle:
@@ -24,7 +26,7 @@ class Cycle:
     @property
     def is_complete(self) -> bool:
         """Whether there is nothing more to wait for."""
-        return self._seen == {"evaluated", "saved"} or self.steps >= MOST_STEPS
+        return self._seen == {"evaluated", "saved"} or self.steps > MOST_STEPS
 
     def install(self) -> None:
         """Start shortening loaders and listening."""
@@ -59,22 +61,28 @@ class Cycle:
         module.save_file = self._saving(module.save_file)
 
     def _shorten_loaders(self) -> None:
+        """Its length is cut too, as Lightning and others evaluate when they reach the last batch by number."""
+        loader_class: Any = DataLoader
         iterator_class: Any = _BaseDataLoaderIter
         real_next = iterator_class.__next__
 
         def next_batch(iterator: Any) -> Any:
             if iterator._num_yielded == 0:
                 iterator.preflight_start = (self.steps, self.backward_passes)
-            if iterator._num_yielded >= FEW_BATCHES and self._has_had_enough(*iterator.preflight_start):
+            if self._has_had_enough(iterator._num_yielded, *iterator.preflight_start):
                 raise StopIteration
             return real_next(iterator)
 
         iterator_class.__next__ = next_batch
+        loader_class.__len__ = lambda loader: min(full_length(loader), settings().cycle_batches)
 
-    def _has_had_enough(self, steps_at_start: int, backward_passes_at_start: int) -> bool:
-        if self.backward_passes > backward_passes_at_start:
-            return self.steps >= max(settings().steps, steps_at_start + 1)
-        if not self.steps and torch.is_grad_enabled():  # it may be gathering a step's batches, or building a cache
+    def _has_had_enough(self, batches: int, steps_at_start: int, backward_passes_at_start: int) -> bool:
+        is_at_end = batches >= settings().cycle_batches
+        if self.backward_passes > backward_passes_at_start:  # it may accumulate over more batches than we know
+            return is_at_end and self.steps > steps_at_start
+        if not self.steps:  # it may be building a cache, which has to be whole
             return False
-        self._note("evaluated")
-        return True
+        is_over = is_at_end or (batches >= EVALUATED_BATCHES and not torch.is_grad_enabled())
+        if is_over:
+            self._note("evaluated")
+        return is_over

@@ -12,6 +12,7 @@ from torch.utils.data._utils import fetch
 
 from . import ranks
 from .channel import send
+from .cycle import full_length
 from .own_memory import object_bytes
 from .tensors import tensor_bytes
 
@@ -48,7 +49,7 @@ def _describe(loader: Any) -> dict[str, Any]:
     if loader.num_workers and start_method == "fork":
         facts["object_bytes"] = object_bytes(loader.dataset)
         with contextlib.suppress(TypeError):  # it has no length
-            facts.update(samples=len(loader.dataset), epoch_samples=len(loader) * (batch_size or 1))
+            facts.update(samples=len(loader.dataset), epoch_samples=full_length(loader) * (batch_size or 1))
     return facts
 
 

@@ -14,7 +14,7 @@ from .channel import in_folder, local_rank, settings
 
 SLOT_NUMBERS = 2
 GONE = 2**62  # as a count: this rank will not come again
-LONGEST_NAP_SECONDS = 0.01
+LONGEST_NAP_SECONDS = 0.05
 ARRIVAL_SECONDS = 3.0
 IDLE_SECONDS = 30.0  # a rank that does nothing for so long is waiting for one that is not running
 
@@ -83,7 +83,7 @@ def meet() -> None:
     pids, counts = _slots()
     number = counts[local_rank() or 0] = next_number()
     for rank in range(len(pids)):
-        nap, busy_at = LONGEST_NAP_SECONDS / 100, time.monotonic()
+        nap, busy_at = LONGEST_NAP_SECONDS / 500, time.monotonic()
         ticks: int | None = None
         while counts[rank] < number:
             before, ticks = ticks, cpu_ticks(pids[rank])

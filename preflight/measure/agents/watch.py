@@ -37,7 +37,7 @@ class _Training:
         self._has_begun = False
 
     def install(self) -> None:
-        if settings().cycle:
+        if settings().cycle_batches:
             self._cycle.install()
         # Only where the CPU runs the step does its first forward pass have to be told from loading.
         if self._gpu.stand_in:
@@ -91,7 +91,7 @@ class _Training:
             _hold_still()
 
     def _has_cycled(self) -> bool:
-        if not settings().cycle:
+        if not settings().cycle_batches:
             return True
         return meeting.has_left(0) if local_rank() else self._cycle.is_complete
 
