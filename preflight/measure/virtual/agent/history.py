@@ -25,14 +25,23 @@ class Block(NamedTuple):
     is_sharding: bool
 
 
+def _is_kept() -> bool:
+    """The cudaMallocAsync allocator keeps no record."""
+    return torch.cuda.get_allocator_backend() == "native"
+
+
 def restart() -> None:
     """Drop the record so far, and keep a new one."""
+    if not _is_kept():
+        return
     torch.cuda.memory._record_memory_history(None)
     torch.cuda.memory._record_memory_history("all", context="all", stacks="python", max_entries=MOST_EVENTS)
 
 
 def at_peak(device: int) -> tuple[list[Block], str | None]:
     """Return the blocks that were alive at the record's peak, and the user's line that reached it."""
+    if not _is_kept():
+        return [], None
     snapshot: Any = torch.cuda.memory._snapshot()  # type: ignore[no-untyped-call]
     events = [event for event in snapshot["device_traces"][device] if event["action"] in ("alloc", "free_requested")]
     levels = [0, *accumulate(event["size"] if event["action"] == "alloc" else -event["size"] for event in events)]

@@ -174,8 +174,9 @@ class ValueMode(TorchDispatchMode):
         if call.operator.name not in ("copy_", "_to_copy") or not target.is_cpu:
             return
         for source in call.inputs():
-            if values.shadow_of(source) or source.numel() * source.element_size() <= values.NUMBERS.each:
-                target.copy_(values.read(source))
+            if not values.shadow_of(source) and source.numel() * source.element_size() > values.NUMBERS.each:
+                continue  # weights on their way to a file; the library has written zeros
+            target.copy_(values.read(source))
             if not values.is_true(source):
                 self._notify("read")
 
