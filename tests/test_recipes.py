@@ -14,7 +14,7 @@ from preflight.records.units import GiB
 from tests.job.support import config, scratch_folder, values, warnings, write  # noqa: F401
 from tests.support import HEALTHY, context_for
 
-PAGE = (Path(__file__).parent.parent / "docs/recipes.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parent.parent / "docs/launching.md").read_text(encoding="utf-8")
 HUGE = "{dataset.cache: ram, dataset.samples: 1000000, dataset.sample_bytes: 1GiB, launch.device: cpu}"
 
 pytestmark = pytest.mark.skipif(not shutil.which("bash"), reason="bash is not installed")

@@ -16,7 +16,7 @@ _NEEDS_CUDA = (
     r"|Stream|\w+Tensor)|assert torch\.cuda\.is_available|.*\.cuda|import tinycudann"
 )
 _ASKS_CUDA = ("torch.cuda.is_available", "torch.cuda.is_bf16_supported")
-_CHOOSE_NO_GPU = ("torch", "torchvision", "numpy", "tqdm", "PIL")  # unlike a local module or a training library
+_CHOOSE_NO_GPU = ("torch", "torchvision", "numpy", "tqdm", "PIL")  # unlike a training library
 
 
 def _device_of(call: Call) -> Value | None:
@@ -84,7 +84,7 @@ def shared_gpu(trace: Trace) -> str | None:
         return None
     numbered = [call for call, gpu in choices if gpu.held not in ("cuda", None)]
     imported = {call.name.removeprefix("import ") for call in trace.calls if call.name.startswith("import ")}
-    is_all_seen = imported <= {*_CHOOSE_NO_GPU, *sys.stdlib_module_names}
+    is_all_seen = not trace.has_local_modules and imported <= {*_CHOOSE_NO_GPU, *sys.stdlib_module_names}
     evidence = numbered or ([call for call, _ in choices] if is_all_seen else [])
     if len({str(gpu.held).removeprefix("cuda:") for call, gpu in choices if call in numbered}) > 1:
         return None

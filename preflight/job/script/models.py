@@ -9,7 +9,8 @@ from preflight.job.script.evaluation.values import CERTAIN, LIKELY, UNKNOWN, Ext
 _NO_MODEL = r"Tokenizer|Processor|Config|Scheduler|FeatureExtractor|Peft|EMAModel|GenerationC"
 _BESIDE = r"ref|teacher|reward|critic|vae|text_enc|ema|pipe"  # names of a model that is not the trained one
 _OTHER_HEAD = r"For(Sequence|Token|Question|Multiple)|\.AutoModel\."
-_WEIGHTS = r"model|net|ckpt|checkpoint|state|weights"
+_WEIGHTS = r"model|net|ckpt|checkpoint|state|weights|resume|pretrain"
+_DATA = r"data|train|val|test|feat|label|embed|cache|token"
 
 
 def read_model(builder: ScriptBuilder, is_trained: bool) -> None:
@@ -71,8 +72,7 @@ def _read_pretrained(builder: ScriptBuilder, load: Call, is_sure: bool) -> None:
     is_placed = load.argument("device_map") is not None  # it may spread over several GPUs, or stay on the CPU
     is_part = "subfolder" in load.keywords and load.library != "diffusers"
     builder.take_value("model.path", load, path_of(load), "from_pretrained", is_sure and not is_placed and not is_part)
-    if isinstance(load.constant("device_map"), str):
-        builder.take("model.device_map", load, "device_map")
+    read_device_map(builder)
     dtype = load.argument("dtype") or load.argument("torch_dtype")
     if dtype and (name := dtype_of(dtype)):
         builder.take_value("model.dtype", load, dtype._replace(held=name), "dtype")
@@ -87,6 +87,13 @@ def _read_pretrained(builder: ScriptBuilder, load: Call, is_sure: bool) -> None:
         is_certain = call.keywords[f"load_in_{bits}bit"].certainty == CERTAIN and load.certainty == CERTAIN
         builder.show("model.method", "qlora", call, is_certain)
         builder.show("model.quant_bits", bits, call, is_certain)
+
+
+def read_device_map(builder: ScriptBuilder) -> None:
+    """Read a `device_map` such as `auto`. One that names devices is no job key's value."""
+    for load in pretrained_models(builder.trace)[:1]:
+        if isinstance(load.constant("device_map"), str):
+            builder.take("model.device_map", load, "device_map")
 
 
 def quantization_of(load: Call) -> tuple[Call, int] | None:
@@ -111,10 +118,11 @@ def read_checkpoint(builder: ScriptBuilder, text: str) -> str | None:
         path = call.argument("f", 0)
         if call.name != "torch.load" or not path or not isinstance(path.held, str):
             continue
-        is_weights = re.search(_WEIGHTS, f"{call.target} {path.held}".lower()) or builder.trace.named("load_state_dict")
-        if not is_weights or not builder.scope.find(path.held):
+        names = f"{call.target} {path.held} {path.flag.name if path.flag else ''}".lower()
+        is_weights = bool(re.search(_WEIGHTS, names) or builder.trace.named("load_state_dict"))
+        if not builder.scope.find(path.held) or (not is_weights and re.search(_DATA, names)):
             continue
-        builder.take("model.checkpoint", call, "f", 0)
+        builder.take("model.checkpoint", call, "f", 0, is_sure=is_weights)
         only_weights = call.argument("weights_only") or Value(True)
         is_plain = only_weights.held is True and only_weights.certainty == CERTAIN
         is_plain = is_plain and call.argument("pickle_module", 2) is None and "safe_globals" not in text

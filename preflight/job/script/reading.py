@@ -21,6 +21,7 @@ from preflight.records.job import Job
 from preflight.records.script import ScriptFacts
 from preflight.records.spec import JobSpec, Setting, Spelling
 
+_AS_LOADED = {"model.method": "full", "train.activation_checkpointing": False}
 _FLAG = r"(?m)^(--[\w.-]+)(?:[ =](.*))?$"  # a line of a fix
 
 
@@ -57,6 +58,7 @@ class ParsedScript:
         builder = self._builder
         if self.trainer.name.startswith(("transformers.", "trl.")):
             training.read_tokens(builder)
+            models.read_device_map(builder)
             return
         loaders.read_loaders(builder)
         models.read_model(builder, is_trained=bool(training.optimizers_of(self.trace)))
@@ -98,7 +100,14 @@ class ParsedScript:
             if type(setting.value) is int and setting.value == value.held:
                 spellings[key] = spelling_of(call, value, name)
         read = replace(read, settings=settings, spellings=spellings)
-        return in_doubt(read) if self.trainer.has_unseen_settings else read
+        if self.trainer.has_unseen_settings:
+            return in_doubt(read)
+        call = self.trainer.settings_call
+        if not call or call.library != "transformers" or self.trace.has_local_modules:
+            return read
+        # The dialect allows for a script that adds adapters or checkpointing, and this one is seen not to.
+        seen = {key: Setting(value, "framework", call.place) for key, value in _AS_LOADED.items()}
+        return merge(JobSpec(seen), read)
 
     def _accepted(self, key: str, spelling: Spelling) -> Spelling:
         """Keep a fix from naming a flag that the script lacks. It is then a keyword of the trainer, or only words."""

@@ -31,7 +31,7 @@ _IDLE = r"(sleep|tail|jupyter\S*)( .*)?|(ba|z)?sh"
 
 
 def read_container(words: Sequence[str], scope: Scope, request: JobSpec, variable_line: str) -> JobSpec:
-    """`words` follow the image's entry point, which we cannot see, unless the manifest replaces it.
+    """Return a container's job. `words` follow the image's entry point, unless the manifest replaces it.
 
     `variable_line` is how the manifest gives a variable its value, with `{name}` and `{value}`.
     """

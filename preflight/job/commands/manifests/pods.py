@@ -10,18 +10,21 @@ MAX_DEPTH = 12  # a JobSet's pod is 8 levels down
 
 
 class Pod(NamedTuple):
+    """One container, with the pod and the object that hold it."""
+
     owner: dict[str, Any]  # the Pod, Job or PyTorchJob
     spec: dict[str, Any]  # empty for a TrainJob, whose runtime holds it
     container: dict[str, Any]
 
 
 def objects_of(document: Document) -> list[dict[str, Any]]:
+    """Return every object of a file, also from inside a List."""
     listed = [one for part in document.parts for one in items(part, "items") or [part]]
     return [one for one in listed if isinstance(one, dict)]
 
 
 def pods_of(objects: list[dict[str, Any]]) -> list[Pod]:
-    """Every container, with the likeliest to train first."""
+    """Return every container, with the likeliest to train first."""
     pods = [
         Pod(owner, spec, container)
         for owner in objects
@@ -45,6 +48,7 @@ def _specs(data: Any, depth: int) -> Iterator[dict[str, Any]]:
 
 
 def gpu_field(container: dict[str, Any]) -> tuple[str, ...] | None:
+    """Return the keys under which a container asks for GPUs."""
     for section in ("limits", "requests"):
         for name in mapping(container, "resources", section):
             if name.endswith("/gpu") or name.startswith("nvidia.com/mig-"):

@@ -29,6 +29,7 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
 
 
 def calculate(expression: str, variable: Callable[[str], str | None]) -> int | None:
+    """Return the value of `$((expression))`, or None if only the run can know it."""
     if len(expression) > MAX_LENGTH:
         return None
     numbers = re.sub(r"\b[A-Za-z_]\w*", lambda name: f"({variable(name[0]) or '?'})", expression)

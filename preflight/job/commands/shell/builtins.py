@@ -19,6 +19,8 @@ _ACTIVATORS = ("conda", "mamba", "micromamba", "module", "ml", "spack", "workon"
 
 
 class Assignment(NamedTuple):
+    """`name=value`, `name+=value` or `name[index]=value`."""
+
     name: str
     has_index: bool
     appends: bool
@@ -33,10 +35,12 @@ def _assignment(word: Word) -> Assignment | None:
 
 
 def leading_assignments(words: Sequence[Word]) -> list[Assignment]:
+    """Return the assignments before a command."""
     return list(filter(None, takewhile(bool, map(_assignment, words))))
 
 
 def assign(assignment: Assignment, state: State, expander: Expander, export: bool = False) -> None:
+    """Give a variable its value."""
     name, last = assignment.name, assignment.value[-1]
     old = (state.get(name) or "") if assignment.appends else ""
     value: Value
@@ -51,7 +55,7 @@ def assign(assignment: Assignment, state: State, expander: Expander, export: boo
 
 
 def declare(command: str, words: Sequence[Word], state: State, expander: Expander, shadowed: Shadowed) -> None:
-    """`export`, `local` and their kind."""
+    """Follow `export`, `local` and their kind."""
     flags = ""
     for word in words:
         assignment = _assignment(word)
@@ -75,7 +79,7 @@ def declare(command: str, words: Sequence[Word], state: State, expander: Expande
 
 
 def change(name: str, operands: Sequence[str], state: State) -> bool:
-    """Whether this is a command that only changes the state."""
+    """Say whether this is a command that only changes the state."""
     plain = [word for word in operands if not word.startswith("-")]
     if name in ("cd", "pushd"):
         state.scope = state.scope.entering(plain[0]) if plain else state.scope
@@ -125,7 +129,7 @@ def _set(operands: Sequence[str], state: State) -> None:
 
 
 def activate(path: str, state: State) -> bool:
-    """Whether a sourced file picks a Python environment. Such a file is long, and sets nothing else that we use."""
+    """Say whether a sourced file picks a Python environment. Such a file is long, and sets nothing else that we use."""
     folder, name = os.path.split(path)
     if name not in ("activate", "conda.sh", "mamba.sh", ".bashrc", ".bash_profile", ".profile"):
         return False
@@ -138,6 +142,7 @@ def activate(path: str, state: State) -> bool:
 
 
 def output_of(words: Sequence[str], scope: Scope) -> str | None:
+    """Return what a command prints, for the few that we can tell."""
     if any(map(is_unresolved, words)):
         return None
     name, operands = words[0], [word for word in words[1:] if not re.fullmatch(r"--|-[a-zA-Z]", word)]

@@ -12,10 +12,12 @@ _COMPARISONS = {"-eq": "==", "-ne": "!=", "-lt": "<", "-le": "<=", "-gt": ">", "
 
 
 def negated(status: bool | None) -> bool | None:
+    """Return the status of `! command`."""
     return None if status is None else not status
 
 
 def holds(words: Sequence[str], takes_patterns: bool) -> bool | None:
+    """Return the result of a test. `takes_patterns` is for `[[`."""
     if len(words) > MAX_WORDS or "(" in words:
         return None
     for signs, decisive in ((("||", "-o"), True), (("&&", "-a"), False)):

@@ -14,6 +14,8 @@ _Piece = Text | None  # None parts two elements of an array
 
 
 class Expander:
+    """Expands variables, arithmetic and `$(...)` in words."""
+
     def __init__(self, state: State, output_of: Callable[[str], str], unset_is_empty: bool = False) -> None:
         """An unset variable stays unknown, as the job may be given it. Only a test finds it empty."""
         self._state = state
@@ -21,10 +23,11 @@ class Expander:
         self._unset_is_empty = unset_is_empty
 
     def text(self, word: Word) -> str:
-        """Without splitting, as in an assignment."""
+        """Return a word without splitting, as in an assignment."""
         return "".join(piece.text if piece else " " for piece in self._pieces(word))
 
     def fields(self, words: Iterable[Word]) -> tuple[str, ...]:
+        """Return the words that a command gets, after splitting."""
         return tuple(field for word in words for field in _split(self._pieces(word)))
 
     def _pieces(self, word: Word) -> list[_Piece]:
@@ -48,6 +51,7 @@ class Expander:
         return pieces
 
     def calculate(self, expression: str) -> str:
+        """Return the value of `$((expression))` as text, and forget the variables that it assigns."""
         self._state.run.spend(10 * len(expression))
         for assigned in re.finditer(r"\b([A-Za-z_]\w*)\s*(\+\+|--|[-+*/%]?=(?!=))", expression):
             self._state.forget(assigned[1])
@@ -121,6 +125,7 @@ class Expander:
 
 
 def matches(text: str, pattern: str) -> bool | None:
+    """Say whether a text matches a pattern. None: only the run can know."""
     is_known = "$" not in text + pattern and max(len(text), len(pattern)) <= MAX_MATCHED
     return True if pattern == "*" else fnmatchcase(text, pattern) if is_known else None
 

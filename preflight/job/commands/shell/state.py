@@ -30,20 +30,25 @@ class Pass:
         self._effort = 0
 
     def may_guess(self) -> bool:
+        """Say whether this pass takes the likely value, and remember that there was doubt."""
         self.met_doubt = True
         return not self.is_strict
 
     def spend(self, characters: int = 0) -> None:
+        """Count work. Raises Unreadable once there has been too much."""
         self._effort += STEP_EFFORT + characters
         if self.is_spent:
             raise Unreadable("it is too long, or repeats itself too often")
 
     @property
     def is_spent(self) -> bool:
+        """Whether the work has reached its limit."""
         return self._effort > MAX_EFFORT
 
 
 class State:
+    """A shell's variables, arguments and folder."""
+
     def __init__(self, run: Pass, scope: Scope, name: str, arguments: Sequence[str] | None) -> None:
         self.run = run
         self.scope = scope
@@ -55,6 +60,7 @@ class State:
         self.is_open = False  # something that we could not read may have set any variable
 
     def get(self, name: str) -> Value | None:
+        """Return a variable's value, or None if it is unset."""
         if name in self.values:
             return self.values[name]
         if re.fullmatch(r"[@*#]|[0-9]{1,4}", name):
@@ -71,28 +77,31 @@ class State:
         return f"${name}" if value is None and self.is_open and not self.run.may_guess() else value
 
     def set(self, name: str, value: Value | None, export: bool = False) -> None:
+        """Give a variable a value. One that the environment holds stays exported."""
         is_argument = isinstance(value, str) and re.fullmatch(r"\$\{?\d\}?", value)
         self.values[name] = f"${name}" if is_argument else value  # its name says more than `$2` does
         if export or self.exports_all or self.scope.variable(name) is not None:
             self.exported.add(name)
 
     def forget(self, name: str) -> None:
+        """Give a variable a value that only the run knows."""
         self.set(name, f"${name}")
 
     def environment(self) -> Scope:
-        """The scope of a command that the shell starts."""
+        """Return the scope of a command that the shell starts."""
         values = {name: self.values[name] for name in sorted(self.exported) if name in self.values}
         scope = self.scope.without(self.removed.union(name for name, value in values.items() if value is None))
         return scope.exporting({name: value for name, value in values.items() if isinstance(value, str)})
 
     def fork(self) -> State:
+        """Return a copy, for a subshell or a branch."""
         self.run.spend(len(self.values))
         twin = copy(self)
         twin.values, twin.exported, twin.removed = dict(self.values), set(self.exported), set(self.removed)
         return twin
 
     def join(self, branch: State) -> None:
-        """Takes in a branch that may or may not have run. The likely value is the first that was given."""
+        """Take in a branch that may or may not have run. The likely value is the first that was given."""
         self.exported |= branch.exported
         self.removed |= branch.removed
         self.is_open |= branch.is_open

@@ -20,6 +20,8 @@ from preflight.job.commands.shell.tokens import (
 
 @dataclass(frozen=True)
 class Simple:
+    """One command, with its assignments and redirections."""
+
     words: tuple[Word, ...]
     place: Place
     document: HereDocument | None = None  # its standard input
@@ -28,6 +30,8 @@ class Simple:
 
 @dataclass(frozen=True)
 class Pipeline:
+    """`first | second`, or `! command`."""
+
     stages: Body
     is_negated: bool
 
@@ -50,6 +54,8 @@ class Branches:
 
 @dataclass(frozen=True)
 class For:
+    """`for name in items`."""
+
     name: str
     items: tuple[Word, ...] | None  # None: the arguments, or a count
     body: Body
@@ -57,18 +63,24 @@ class For:
 
 @dataclass(frozen=True)
 class Case:
+    """`case subject in`, with the patterns and the body of each arm."""
+
     subject: Word
     arms: tuple[tuple[tuple[Word, ...], Body], ...]
 
 
 @dataclass(frozen=True)
 class Group:
+    """`{ body; }` or `(body)`."""
+
     body: Body
     is_subshell: bool
 
 
 @dataclass(frozen=True)
 class Function:
+    """The definition of a function."""
+
     name: str
     body: Node
 
@@ -84,7 +96,7 @@ _CLOSERS = ("then", "elif", "else", "fi", "do", "done", "esac", "}", ")", *_ARM_
 
 
 def parse(text: str) -> Iterator[Node]:
-    """One command at a time, as a shell reads them: those before a mistake still count. Raises Unreadable."""
+    """Yield one command at a time, as a shell reads them: those before a mistake still count. Raises Unreadable."""
     return _Parser(text).script()
 
 

@@ -14,6 +14,8 @@ class Unreadable(ValueError):
 
 
 class Text(NamedTuple):
+    """Letters that stand for themselves."""
+
     text: str
     is_quoted: bool
 
@@ -29,11 +31,15 @@ class Parameter(NamedTuple):
 
 
 class Arithmetic(NamedTuple):
+    """`$((expression))`"""
+
     expression: Word
     is_quoted: bool
 
 
 class Substitution(NamedTuple):
+    """`$(script)`, or a script in backquotes."""
+
     script: str
     is_quoted: bool
 
@@ -58,11 +64,15 @@ class HereDocument:
 
 
 class Place(NamedTuple):
+    """Where a token starts."""
+
     line: int
     offset: int
 
 
 class Token(NamedTuple):
+    """A word or an operator."""
+
     operator: str  # empty for a word
     place: Place
     word: Word = ()
@@ -89,10 +99,13 @@ _INNER_TEXT = re.compile(r"[^\\'\"$`(){}]+")
 
 
 def literal(word: Word) -> str:
+    """Return the text of a word that has no quotes or expansions."""
     return "".join(part.text for part in word if isinstance(part, Text))
 
 
 class Scanner:
+    """Splits a script into tokens."""
+
     def __init__(self, text: str, depth: int = 0) -> None:
         self._text = text
         self._at = 0
@@ -101,6 +114,7 @@ class Scanner:
         self._documents: list[HereDocument] = []
 
     def tokens(self) -> Iterator[Token]:
+        """Yield the tokens in order. Raises Unreadable."""
         while self._take(_BLANKS) and self._at < len(self._text):
             place = Place(self._line(), self._at)
             if expression := self._arithmetic(is_quoted=True):

@@ -34,6 +34,8 @@ Status = bool | None  # None: only the run can know
 
 
 class Call(NamedTuple):
+    """A program that the script would start."""
+
     words: tuple[str, ...]
     scope: Scope
     place: Place
@@ -42,6 +44,8 @@ class Call(NamedTuple):
 
 
 class Walk:
+    """One way through a script, which collects its calls."""
+
     def __init__(self, state: State) -> None:
         self.calls: list[Call] = []
         self._state = state
@@ -53,7 +57,7 @@ class Walk:
         self._jumps = 0  # how often `break` or `continue` was met
 
     def script(self, text: str) -> Status:
-        """Raises Unreadable, and keeps the calls before that point."""
+        """Follow a script. Raises Unreadable, and keeps the calls before that point."""
         self._state.run.spend(len(text) * PARSING_EFFORT)
         return self._body(parse(text), ends=("exit", "return"))
 
@@ -240,7 +244,8 @@ class Walk:
                 return self._enter(name, operands, node.place)
             finally:
                 self._state = outer
-        self._jumps += name in ("break", "continue")
+        if name in ("break", "continue"):
+            self._jumps += 1
         if name in ("true", ":", "false"):
             return name != "false"
         stdin = self._expander().text(node.document.body) if node.document else None

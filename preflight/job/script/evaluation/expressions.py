@@ -129,9 +129,13 @@ class Expressions(ScriptState, ast.NodeVisitor):
             elif isinstance(value.held, Mutable):
                 value.held.blur()
 
+    def imported_files(self) -> set[str]:
+        """Return the local modules that were imported so far."""
+        files = (self._files.find(module) for module in self.imports if not module.is_library)
+        return {file for file in files if file and file.endswith(".py")}
+
     def has_unread_modules(self) -> bool:
-        files = {self._files.find(module) for module in self.imports if not module.is_library}
-        return any(file and file.endswith(".py") and not isinstance(self._modules.get(file), Frame) for file in files)
+        return any(not isinstance(self._modules.get(file), Frame) for file in self.imported_files())
 
     def _external(self, name: str) -> Value:
         if name in ("os.environ", "sys.argv"):

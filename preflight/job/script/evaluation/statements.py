@@ -39,6 +39,7 @@ def trace_script(tree: ast.Module, file: str, start: ScriptStart) -> Trace:
     statements = Statements(file, start)
     with suppress(OutOfSteps, RecursionError):
         statements.run(tree.body)
+    statements.trace.has_local_modules = bool(statements.imported_files())
     return statements.trace
 
 

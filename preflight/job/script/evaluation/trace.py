@@ -68,6 +68,7 @@ class Trace:
 
     calls: list[Call] = field(default_factory=list)
     command_line: CommandLine = field(default_factory=CommandLine)
+    has_local_modules: bool = False  # of which we may have followed only a part
 
     def named(self, *last_names: str, least: Certainty = Certainty.POSSIBLE) -> list[Call]:
         """Return the calls of these functions or methods that are at least so certain, the most certain first."""
