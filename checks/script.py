@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 
 from preflight import Context, Fix, Result, check
-from preflight.records.script import Refusal, ScriptFacts
+from preflight.records.script import ArgumentRefusal, ScriptFacts
 from preflight.records.units import plural
 from preflight.records.versions import release
 
@@ -44,7 +44,7 @@ def _refused_arguments(script: ScriptFacts) -> Iterator[Result]:
         yield Result.fail(summary, fixes, details=details, subject="flags")
 
 
-def _refusal_text(refusal: Refusal, script: ScriptFacts) -> tuple[str, list[Fix]]:
+def _refusal_text(refusal: ArgumentRefusal, script: ScriptFacts) -> tuple[str, list[Fix]]:
     words = [word[:60] for word in refusal.words[:MOST_SHOWN]]
     listed = ", ".join(words)
     if refusal.kind == "flag":

@@ -11,7 +11,7 @@ class Import(NamedTuple):
     path_is_known: bool = True  # nothing that runs before it changes where Python imports from
 
 
-class Refusal(NamedTuple):
+class ArgumentRefusal(NamedTuple):
     """What a script's parser would stop it for."""
 
     kind: Literal["flag", "value", "word", "missing"]
@@ -31,7 +31,7 @@ class ScriptFacts(NamedTuple):
     has_only_these_flags: bool = False  # its whole parser was seen, and refuses any other
     takes_prefixes: bool = True  # a flag may be shortened, as argparse allows
     import_sites: tuple[Import, ...] = ()  # of `imports`
-    refusal: Refusal | None = None
+    refusal: ArgumentRefusal | None = None
     rank_flag: str | None = None  # that the launcher passes to it, such as `--local-rank`
     shared_gpu: str | None = None  # `train.py:12: set_device()`, by which every rank takes the same GPU
     joins_by_variables: bool = False  # it leaves its rank to the variable RANK

@@ -7,7 +7,7 @@ from typing import Any
 
 from preflight.job.builder import JobBuilder
 from preflight.job.scope import is_unresolved
-from preflight.job.script.evaluation.trace import Call, Trace
+from preflight.job.script.evaluation.trace import LibraryCall, ScriptTrace
 from preflight.job.script.evaluation.values import CERTAIN, LIKELY, External, Value, plain
 from preflight.job.script.start import Topology
 from preflight.job.values import parse_value
@@ -22,17 +22,19 @@ _DTYPES = {"half": "float16", "float": "float32", "fp16": "float16", "bf16": "bf
 class ScriptBuilder(JobBuilder):
     """A builder that reads the calls of a script."""
 
-    trace: Trace = field(default_factory=Trace)
+    trace: ScriptTrace = field(default_factory=ScriptTrace)
 
-    def show(self, key: str, value: Any, call: Call, is_sure: bool = True) -> None:
+    def show(self, key: str, value: Any, call: LibraryCall, is_sure: bool = True) -> None:
         """Set a key to what a call shows by being made."""
         self.put(key, value, call.place, "stated" if is_sure and call.certainty == CERTAIN else "guessed")
 
-    def take(self, key: str, call: Call, keyword: str, position: int | None = None, is_sure: bool = True) -> bool:
+    def take(
+        self, key: str, call: LibraryCall, keyword: str, position: int | None = None, is_sure: bool = True
+    ) -> bool:
         """Set a key to an argument of a call, and say whether that was known."""
         return self.take_value(key, call, call.argument(keyword, position), keyword, is_sure)
 
-    def take_value(self, key: str, call: Call, value: Value | None, keyword: str, is_sure: bool = True) -> bool:
+    def take_value(self, key: str, call: LibraryCall, value: Value | None, keyword: str, is_sure: bool = True) -> bool:
         """Set a key to a value that a call is given as `keyword`, and say whether that was known."""
         known = plain(value) if value else None
         if not known or known.is_unknown or known.held is None or is_unresolved(str(known.held)):
@@ -49,7 +51,7 @@ class ScriptBuilder(JobBuilder):
             self.revise(key, lambda job, machine: _for_machine(key, formula, job, machine))
         return True
 
-    def source_of(self, call: Call, value: Value, keyword: str) -> Source:
+    def source_of(self, call: LibraryCall, value: Value, keyword: str) -> Source:
         """Return the flag that gave a value, or else the line of the call."""
         if value.flag and value.flag.is_given:
             source = self.scope.source(value.flag.name)
@@ -58,7 +60,7 @@ class ScriptBuilder(JobBuilder):
         return Source("script", name, call.place.file, call.place.line)
 
 
-def spelling_of(call: Call, value: Value, keyword: str) -> Callable[[Any, Job], str]:
+def spelling_of(call: LibraryCall, value: Value, keyword: str) -> Callable[[Any, Job], str]:
     """Return how to change a value: by the flag that holds it, or else in the call itself."""
     flag = value.flag
     if flag and flag.is_exact and not isinstance(value.held, bool):
@@ -96,7 +98,7 @@ def dtype_of(value: Value | None) -> str | None:
     return name if name in ("float32", "float16", "bfloat16") else None
 
 
-def is_on(call: Call, keyword: str, position: int | None = None, default: bool = False) -> bool:
+def is_on(call: LibraryCall, keyword: str, position: int | None = None, default: bool = False) -> bool:
     """Say whether a call is likely to be made with a switch on."""
     value = call.argument(keyword, position)
     return call.certainty >= LIKELY and (bool(value.held) if value and value.is_constant else default)

@@ -4,7 +4,7 @@ import re
 import sys
 
 from preflight.job.script.builder import ScriptBuilder
-from preflight.job.script.evaluation.trace import Call, Trace
+from preflight.job.script.evaluation.trace import LibraryCall, ScriptTrace
 from preflight.job.script.evaluation.values import CERTAIN, LIKELY, UNKNOWN, UNLIKELY, Items, Value
 from preflight.job.variables import variable_settings
 
@@ -19,14 +19,14 @@ _ASKS_CUDA = ("torch.cuda.is_available", "torch.cuda.is_bf16_supported")
 _CHOOSE_NO_GPU = ("torch", "torchvision", "numpy", "tqdm", "PIL")  # unlike a training library
 
 
-def _device_of(call: Call) -> Value | None:
+def _device_of(call: LibraryCall) -> Value | None:
     if call.last_name == "to":
         return call.argument("device", 0)
     is_factory = call.library == "torch" and call.last_name not in ("device", "GradScaler", "Generator")
     return call.keywords.get("device") if is_factory else None
 
 
-def needs_cuda(call: Call, least: int = LIKELY) -> bool:
+def needs_cuda(call: LibraryCall, least: int = LIKELY) -> bool:
     """Say whether a call raises without a GPU, by arguments that are at least so certain."""
     if call.last_name == "init_process_group":
         backend = call.argument("backend", 0) or UNKNOWN
@@ -36,7 +36,7 @@ def needs_cuda(call: Call, least: int = LIKELY) -> bool:
     return re.fullmatch(_NEEDS_CUDA, call.name) is not None
 
 
-def starts_cuda(call: Call, asks_nvml: bool) -> bool:
+def starts_cuda(call: LibraryCall, asks_nvml: bool) -> bool:
     """Say whether a call leaves the process unable to use CUDA after a fork."""
     if call.name in _ASKS_CUDA:
         return not asks_nvml
@@ -75,7 +75,7 @@ def read_variables(builder: ScriptBuilder) -> None:
         builder.settings |= variable_settings(changes, place)
 
 
-def shared_gpu(trace: Trace) -> str | None:
+def shared_gpu(trace: ScriptTrace) -> str | None:
     """Return the call by which every rank takes the same GPU, unless the script may also choose one by rank."""
     if not trace.named("init_process_group", least=LIKELY):
         return None
@@ -91,7 +91,7 @@ def shared_gpu(trace: Trace) -> str | None:
     return next((f"{call.place}: {call.last_name}()" for call in evidence if call.certainty == CERTAIN), None)
 
 
-def _gpu_chosen(call: Call) -> Value | None:
+def _gpu_chosen(call: LibraryCall) -> Value | None:
     """Return the GPU that a call selects or moves something to. Its value is None for the current one."""
     if call.name == "os.putenv":
         is_for_gpus = call.positional[:1] == (Value("CUDA_VISIBLE_DEVICES"),)
@@ -105,7 +105,7 @@ def _gpu_chosen(call: Call) -> Value | None:
     return None if device is None or device.held == "cpu" else device
 
 
-def joins_by_variables(trace: Trace) -> bool:
+def joins_by_variables(trace: ScriptTrace) -> bool:
     """Say whether the script takes its rank from RANK, and does not set that itself."""
     sets_rank = any(call.positional[:1] == (Value("RANK"),) for call in trace.calls if call.name == "os.putenv")
     groups = trace.named("init_process_group", least=LIKELY)

@@ -3,7 +3,7 @@
 import re
 
 from preflight.job.script.builder import ScriptBuilder, is_on
-from preflight.job.script.evaluation.trace import Call, Trace
+from preflight.job.script.evaluation.trace import LibraryCall, ScriptTrace
 from preflight.job.script.evaluation.values import LIKELY, Value, computed, plain
 
 LOADERS = ("DataLoader", "StatefulDataLoader", "create_loader")  # the last is timm's
@@ -32,7 +32,7 @@ def read_loaders(builder: ScriptBuilder) -> None:
         builder.take(f"loader.{name}", loader, name, is_sure=is_sure)
 
 
-def _training_loaders(trace: Trace) -> list[Call]:
+def _training_loaders(trace: ScriptTrace) -> list[LibraryCall]:
     """Return those that may be the one that trains, the likeliest first."""
     loaders = [call for call in trace.named(*LOADERS) if call.last_name != "create_loader" or call.library == "timm"]
     loaders = [call for call in loaders if not re.search(_EVALUATION, call.target.lower())]
@@ -41,7 +41,7 @@ def _training_loaders(trace: Trace) -> list[Call]:
     return shuffled or named or loaders
 
 
-def _read_batch(builder: ScriptBuilder, loader: Call, is_sure: bool) -> None:
+def _read_batch(builder: ScriptBuilder, loader: LibraryCall, is_sure: bool) -> None:
     size = loader.argument("batch_size", 2 if loader.library == "timm" else 1)
     if size is None and loader.argument("batch_sampler") is None and loader.library == "torch":
         size = Value(1, LIKELY)  # the dataset may give whole batches

@@ -3,7 +3,7 @@
 import re
 
 from preflight.job.script.builder import ScriptBuilder, dtype_of, is_on
-from preflight.job.script.evaluation.trace import Call, Trace
+from preflight.job.script.evaluation.trace import LibraryCall, ScriptTrace
 from preflight.job.script.evaluation.values import CERTAIN, LIKELY, UNKNOWN, External, Value
 
 _NO_MODEL = r"Tokenizer|Processor|Config|Scheduler|FeatureExtractor|Peft|EMAModel|GenerationC"
@@ -28,14 +28,14 @@ def read_model(builder: ScriptBuilder, is_trained: bool) -> None:
     _read_adapters(builder)
 
 
-def pretrained_models(trace: Trace) -> list[Call]:
+def pretrained_models(trace: ScriptTrace) -> list[LibraryCall]:
     """Return the `from_pretrained` calls that load a model, the likeliest to be trained first."""
     loads = [call for call in trace.named("from_pretrained") if not re.search(_NO_MODEL, call.name)]
     loads = [call for call in loads if call.name != ".from_pretrained" and "tok" not in call.target]
     return sorted(loads, key=lambda call: re.search(_BESIDE, call.target.lower()) is not None)
 
 
-def path_of(load: Call) -> Value:
+def path_of(load: LibraryCall) -> Value:
     """Return the model that a `from_pretrained` call names."""
     path = load.keywords.get("model_name") or load.argument("pretrained_model_name_or_path", 0) or UNKNOWN
     # With another head or other dimensions, it is not quite the model that its files describe.
@@ -43,17 +43,17 @@ def path_of(load: Call) -> Value:
     return path.at_most(LIKELY) if is_altered else path
 
 
-def adapters_of(trace: Trace) -> list[Call]:
+def adapters_of(trace: ScriptTrace) -> list[LibraryCall]:
     """Return the calls that set up LoRA: PEFT's config, or Unsloth's function with the same keywords."""
     calls = trace.named("LoraConfig", "get_peft_model", least=LIKELY)
     return [call for call in calls if call.last_name == "LoraConfig" or call.library == "unsloth"]
 
 
-def _names(loads: list[Call], built: list[tuple[Call, Value]]) -> list[Value]:
+def _names(loads: list[LibraryCall], built: list[tuple[LibraryCall, Value]]) -> list[Value]:
     return [*map(path_of, loads), *(name for _, name in built)]
 
 
-def _architectures(trace: Trace) -> list[tuple[Call, Value]]:
+def _architectures(trace: ScriptTrace) -> list[tuple[LibraryCall, Value]]:
     """Return the models of torchvision and timm that are built, each with its name."""
     found = []
     for call in sorted(trace.calls, key=lambda call: -call.certainty):
@@ -68,7 +68,7 @@ def _architectures(trace: Trace) -> list[tuple[Call, Value]]:
     return found
 
 
-def _read_pretrained(builder: ScriptBuilder, load: Call, is_sure: bool) -> None:
+def _read_pretrained(builder: ScriptBuilder, load: LibraryCall, is_sure: bool) -> None:
     is_placed = load.argument("device_map") is not None  # it may spread over several GPUs, or stay on the CPU
     is_part = "subfolder" in load.keywords and load.library != "diffusers"
     builder.take_value("model.path", load, path_of(load), "from_pretrained", is_sure and not is_placed and not is_part)
@@ -96,7 +96,7 @@ def read_device_map(builder: ScriptBuilder) -> None:
             builder.take("model.device_map", load, "device_map")
 
 
-def quantization_of(load: Call) -> tuple[Call, int] | None:
+def quantization_of(load: LibraryCall) -> tuple[LibraryCall, int] | None:
     """Return the call that asks for quantized weights, and their bits."""
     config = (load.argument("quantization_config") or UNKNOWN).held
     call = config.call if isinstance(config, External) and config.call else load

@@ -8,7 +8,7 @@ from preflight.job.resolve import default_start_method
 from preflight.job.script.builder import ScriptBuilder
 from preflight.job.script.devices import NVML_CHECK, needs_cuda, starts_cuda
 from preflight.job.script.evaluation.names import LocalFunction
-from preflight.job.script.evaluation.trace import Call, Trace
+from preflight.job.script.evaluation.trace import LibraryCall, ScriptTrace
 from preflight.job.script.evaluation.values import CERTAIN, LIKELY, POSSIBLE, UNKNOWN, External, Value
 from preflight.job.script.loaders import LOADERS
 from preflight.job.script.start import Topology
@@ -24,7 +24,7 @@ _ANY_COUNTS = Topology(gpus=101, world=103)  # they tell which of the two a form
 
 
 class _RankStart(NamedTuple):
-    call: Call
+    call: LibraryCall
     method: str
     ranks: Value | None
     uses_cuda: bool  # the children are seen to
@@ -68,7 +68,7 @@ def _state_method(builder: ScriptBuilder, start: _RankStart, origin: Origin) -> 
             builder.put("loader.start_method", start.method, place.with_remark("as its ranks"), origin)
 
 
-def _first_touch(trace: Trace, start: Call, asks_nvml: bool) -> Call | None:
+def _first_touch(trace: ScriptTrace, start: LibraryCall, asks_nvml: bool) -> LibraryCall | None:
     before = trace.calls[: trace.calls.index(start)]
     touches = [
         call for call in before if not call.started_by and call.certainty >= POSSIBLE and starts_cuda(call, asks_nvml)
@@ -85,7 +85,7 @@ def _method(value: Value | None, otherwise: str) -> str:
     return value.held if value.held in START_METHODS else NOT_KNOWN
 
 
-def _start_of(call: Call, chosen: Call | None, trace: Trace) -> _RankStart | None:
+def _start_of(call: LibraryCall, chosen: LibraryCall | None, trace: ScriptTrace) -> _RankStart | None:
     if call.last_name in ("spawn", "start_processes") and call.name.startswith("torch.multiprocessing."):
         method = _method(call.argument("start_method", 5), "spawn") if call.last_name != "spawn" else "spawn"
         return _RankStart(call, method, call.argument("nprocs", 2), _child_uses_cuda(call, trace))
@@ -107,7 +107,7 @@ def _takes_a_rank(worker: Value) -> bool:
     return any(re.search("rank|gpu", parameter.arg) for parameter in parameters)
 
 
-def _child_uses_cuda(start: Call, trace: Trace) -> bool:
+def _child_uses_cuda(start: LibraryCall, trace: ScriptTrace) -> bool:
     return any(call.started_by is start and needs_cuda(call) for call in trace.calls)
 
 
@@ -122,7 +122,7 @@ def _count_of(ranks: Value | None) -> int | str | None:
     return ranks.held if 0 < ranks.held < 2**16 else None
 
 
-def _read_workers(builder: ScriptBuilder, chosen: Call | None) -> None:
+def _read_workers(builder: ScriptBuilder, chosen: LibraryCall | None) -> None:
     asked = [(call, call.keywords.get("multiprocessing_context")) for call in builder.trace.named(*LOADERS)]
     asked += [(chosen, chosen.argument("method", 0))] if chosen else []
     for call, value in asked:
@@ -131,7 +131,7 @@ def _read_workers(builder: ScriptBuilder, chosen: Call | None) -> None:
             return
 
 
-def unguarded_start(trace: Trace) -> str | None:
+def unguarded_start(trace: ScriptTrace) -> str | None:
     """Return the line that starts processes whenever the script is imported, as a spawned child does."""
     for call in trace.calls:
         if not call.is_guarded and call.must_work and not call.started_by and _starts_processes(call, trace):
@@ -139,7 +139,7 @@ def unguarded_start(trace: Trace) -> str | None:
     return None
 
 
-def _starts_processes(call: Call, trace: Trace) -> bool:
+def _starts_processes(call: LibraryCall, trace: ScriptTrace) -> bool:
     if "multiprocessing" in call.name and "dummy" not in call.name and "get_context" not in call.name:
         return call.last_name in ("spawn", "Pool") or call.name.endswith("Process().start")
     if call.last_name == "train" and call.library in ("transformers", "trl"):

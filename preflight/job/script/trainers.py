@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from preflight.job.script.builder import dtype_of
-from preflight.job.script.evaluation.trace import Call, Trace
+from preflight.job.script.evaluation.trace import LibraryCall, ScriptTrace
 from preflight.job.script.evaluation.values import CERTAIN, LIKELY, External, Value, plain
 from preflight.job.script.models import adapters_of, path_of, pretrained_models, quantization_of
 
@@ -27,7 +27,7 @@ _OF_ADAPTERS = {"r": "lora_r", "target_modules": "lora_target_modules", "modules
 class Keyword(NamedTuple):
     """A value that the script passes to its trainer or its model."""
 
-    call: Call
+    call: LibraryCall
     name: str  # in that call
     value: Value
 
@@ -45,11 +45,11 @@ class ScriptTrainer(NamedTuple):
 
     name: str = ""  # `trl.DPOTrainer`; empty where there is none
     keywords: Mapping[str, Keyword] = {}  # by their names in the framework's config
-    settings_call: Call | None = None  # `TrainingArguments(...)`, where the script itself writes the settings
+    settings_call: LibraryCall | None = None  # `TrainingArguments(...)`, where the script itself writes the settings
     has_unseen_settings: bool = False  # the script may change what the framework does by default
 
 
-def find_trainer(trace: Trace, text: str) -> ScriptTrainer:
+def find_trainer(trace: ScriptTrace, text: str) -> ScriptTrainer:
     """Return the trainer that the script builds, or parses arguments for."""
     calls = sorted((call for call in trace.calls if call.certainty >= LIKELY), key=lambda call: -call.certainty)
     if lightning := next((call for call in calls if re.fullmatch(_LIGHTNING, call.name)), None):
@@ -69,7 +69,7 @@ def find_trainer(trace: Trace, text: str) -> ScriptTrainer:
     return ScriptTrainer(name, keywords, settings, bool(settings) and _has_unseen_settings(trace, text, trainer))
 
 
-def _has_unseen_settings(trace: Trace, text: str, trainer: Call | None) -> bool:
+def _has_unseen_settings(trace: ScriptTrace, text: str, trainer: LibraryCall | None) -> bool:
     """Say whether the script does more than load a model and hand it to the trainer with keywords that we read."""
     loads = pretrained_models(trace)
     if trainer is None or trainer.has_more or re.search(_CHANGES_THE_STEP, text):
@@ -84,7 +84,7 @@ def _has_unseen_settings(trace: Trace, text: str, trainer: Call | None) -> bool:
     return is_unread or loads[0].has_more or len(loads) > 1
 
 
-def _model_keywords(trace: Trace, trainer: Call | None, is_parsed: bool) -> dict[str, Keyword]:
+def _model_keywords(trace: ScriptTrace, trainer: LibraryCall | None, is_parsed: bool) -> dict[str, Keyword]:
     """Return how the model is loaded, under the names of TRL's flags."""
     keywords = {}
     if trainer and isinstance(trainer.constant("model", 0), str):

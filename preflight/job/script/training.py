@@ -4,7 +4,7 @@ import re
 
 from preflight.job.dialects.toolkit.optimizers import optimizer_named
 from preflight.job.script.builder import ScriptBuilder, dtype_of, is_on
-from preflight.job.script.evaluation.trace import Call, Trace
+from preflight.job.script.evaluation.trace import LibraryCall, ScriptTrace
 from preflight.job.script.evaluation.values import CERTAIN, LIKELY, POSSIBLE, UNKNOWN, Value
 
 _OPTIMIZER_CLASS = r".*\b(optim|optimizers?|optimization|ops\.adam)\.(\w+\.)?[A-Z]\w+|transformers\.(AdamW|Adafactor)"
@@ -18,7 +18,7 @@ _STRATEGIES = {
 _CHECKPOINTING = ("gradient_checkpointing_enable", "enable_gradient_checkpointing", "apply_activation_checkpointing")
 
 
-def optimizers_of(trace: Trace) -> list[tuple[Call, Value]]:
+def optimizers_of(trace: ScriptTrace) -> list[tuple[LibraryCall, Value]]:
     """Return the calls that build an optimizer, each with the name of its class, the most certain first."""
     found = []
     for call in sorted(trace.calls, key=lambda call: -call.certainty):
@@ -70,7 +70,7 @@ def _read_precision(builder: ScriptBuilder) -> None:
         builder.show("train.autocast", True, asked[0], is_sure=False)
 
 
-def _autocast(trace: Trace) -> tuple[Call, Value] | None:
+def _autocast(trace: ScriptTrace) -> tuple[LibraryCall, Value] | None:
     """Return the call that turns autocast on for the step, and `fp16` or `bf16`."""
     if accelerators := trace.named("Accelerator"):  # any other autocast in such a script is for evaluation
         asked = accelerators[0].argument("mixed_precision") or UNKNOWN

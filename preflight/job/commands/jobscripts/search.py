@@ -15,7 +15,7 @@ from preflight.job.commands.launchers.options import scan
 from preflight.job.commands.launchers.prefixes import Command
 from preflight.job.commands.launchers.recognise import KnownCommand, find_program, known_command, runs_a_shell
 from preflight.job.commands.shell.state import Pass, State
-from preflight.job.commands.shell.tokens import Place, Unreadable
+from preflight.job.commands.shell.tokens import Place, ShellError
 from preflight.job.commands.shell.walk import Walk
 from preflight.records.errors import InputError
 from preflight.records.spec import Note
@@ -99,7 +99,7 @@ class LaunchSearch:
                 self.script(script, place, is_certain)
         except InputError as error:
             self.notes.append(Note(command.scope.located(f"a script was not read: {error}")))
-        except Unreadable:
+        except ShellError:
             return
 
     def _note_line_ends(self, script: ShellScript) -> None:
@@ -120,7 +120,7 @@ class LaunchSearch:
         walk = Walk(state)
         try:
             walk.script(script.text)
-        except Unreadable as error:
+        except ShellError as error:
             what = command.scope.located("the shell command") if script.is_inline else file
             self.notes.append(Note(f"{what} was read only in part: {error}", "check it with `bash -n`"))
         self._reading.append(script.text)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from preflight.job.commands.launchers import python
-from preflight.job.commands.launchers.builder import Launch
+from preflight.job.commands.launchers.builder import LauncherReading
 from preflight.job.commands.launchers.prefixes import Command
 from preflight.job.commands.launchers.recognise import find_program, known_command, runs_a_shell
 from preflight.job.merge import merge
@@ -51,7 +51,7 @@ def read_launch(command: Command) -> JobSpec:
     return _with_whole_node(_with_expected_counts(spec, merge(program, launch.spec)))
 
 
-def _launch(command: Command) -> Launch:
+def _launch(command: Command) -> LauncherReading:
     words, scope = command.words, command.scope
     if known := known_command(words):
         return known.read(scope)
@@ -60,10 +60,12 @@ def _launch(command: Command) -> Launch:
     if command.name.endswith(".py"):
         return python.read(words, scope)
     text = f"{command.name} is no launcher that preflight knows, so only its arguments were read"
-    return Launch(JobSpec(notes=(Note(text if words else "the launch command names no program"),)), words, False)
+    return LauncherReading(
+        JobSpec(notes=(Note(text if words else "the launch command names no program"),)), words, False
+    )
 
 
-def _label(command: Command, launch: Launch) -> str:
+def _label(command: Command, launch: LauncherReading) -> str:
     """Name a command briefly: `torchrun train.py`."""
     launcher = launch.spec.value("launch.launcher")
     if launch.subcommand:

@@ -8,7 +8,13 @@ from typing import Any
 from preflight.inputs import scalars
 from preflight.inputs.documents import Document
 from preflight.job.builder import in_doubt
-from preflight.job.commands.launchers.builder import DEFAULT_PORT, Launch, OptionBuilder, launcher_builder, program_of
+from preflight.job.commands.launchers.builder import (
+    DEFAULT_PORT,
+    LauncherReading,
+    OptionBuilder,
+    launcher_builder,
+    program_of,
+)
 from preflight.job.commands.launchers.options import Grammar, Option, scan, whole_number
 from preflight.job.configs import load_named, read_named
 from preflight.job.merge import merge
@@ -42,7 +48,7 @@ _SECTIONS = {  # where the config file keeps an option, by the start of its name
 _PRECISIONS = {"fp32": "no", "bf16-mixed": "bf16", "fp16-mixed": "fp16"}
 
 
-def read(words: Sequence[str], scope: Scope) -> Launch:
+def read(words: Sequence[str], scope: Scope) -> LauncherReading:
     """Read the words after `accelerate launch`."""
     scanned = scan(words, GRAMMAR)
     options, builder = scanned.options, launcher_builder("accelerate", scope)
@@ -65,7 +71,7 @@ def read(words: Sequence[str], scope: Scope) -> Launch:
         builder.notes.append(Note(text, "remove --multi_gpu"))
     spec = merge(in_doubt(spec) if hidden else spec, builder.spec())
     spec = replace(spec, spellings={**spec.spellings, **builder.spellings})
-    return Launch(spec, program_of(scanned.rest, "module" in options), "no_python" not in options)
+    return LauncherReading(spec, program_of(scanned.rest, "module" in options), "no_python" not in options)
 
 
 def _config_path(options: Mapping[str, Option], scope: Scope) -> str | None:

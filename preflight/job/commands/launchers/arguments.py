@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from preflight.job.builder import in_doubt
 from preflight.job.commands.kinds import CONFIG_SUFFIXES
-from preflight.job.commands.launchers.builder import Launch
+from preflight.job.commands.launchers.builder import LauncherReading
 from preflight.job.commands.launchers.prefixes import Command
 from preflight.job.configs import read_invocation
 from preflight.job.invocation import Invocation, plain_name
@@ -35,7 +35,7 @@ _OVERRIDE = r"[+~]{0,2}[A-Za-z_][\w./@-]*=|~[A-Za-z][\w.]*$"
 _OVERRIDE_LISTS = ("opts", "options", "cfg_options", "overrides", "set")  # flags that are followed by overrides
 
 
-def read_program(launch: Launch, command: Command) -> JobSpec:
+def read_program(launch: LauncherReading, command: Command) -> JobSpec:
     """Return what the program that trains, its arguments and its configs say about the job."""
     program, scope = launch.program, command.scope
     code = "".join(program[1:2]) if program[:1] == ("-c",) else None
@@ -53,7 +53,7 @@ def read_program(launch: Launch, command: Command) -> JobSpec:
     return merge(_read_script(path, launch, scope), named)
 
 
-def _script_path(launch: Launch, scope: Scope) -> str | None:
+def _script_path(launch: LauncherReading, scope: Scope) -> str | None:
     program = launch.program
     if launch.subcommand:
         return None
@@ -65,7 +65,7 @@ def _script_path(launch: Launch, scope: Scope) -> str | None:
     return scope.find(program[0]) or program[0]
 
 
-def _read_script(path: str, launch: Launch, scope: Scope) -> JobSpec:
+def _read_script(path: str, launch: LauncherReading, scope: Scope) -> JobSpec:
     """The script is parsed first: it says which flags are switches, and its defaults are the lowest layer."""
     words = _name_and_words(launch)[1]
     script = open_script(path, ScriptStart.under(launch.spec, scope, words, launch.local_rank_flag))
@@ -96,7 +96,7 @@ def _guess_of_default(setting: Setting) -> Setting:
     return setting._replace(origin="guessed") if is_default else setting
 
 
-def _name_and_words(launch: Launch) -> tuple[str, tuple[str, ...]]:
+def _name_and_words(launch: LauncherReading) -> tuple[str, tuple[str, ...]]:
     program = launch.program
     if launch.subcommand:
         return launch.subcommand.program, launch.subcommand.words
@@ -104,7 +104,9 @@ def _name_and_words(launch: Launch) -> tuple[str, tuple[str, ...]]:
     return program[start], program[start + 1 :]
 
 
-def _invocation(launch: Launch, switches: Collection[str] = (), long_names: Mapping[str, str] = {}) -> Invocation:
+def _invocation(
+    launch: LauncherReading, switches: Collection[str] = (), long_names: Mapping[str, str] = {}
+) -> Invocation:
     name, words = _name_and_words(launch)
     call = split_arguments(words, switches, long_names)
     subcommand = launch.subcommand.name if launch.subcommand else ""

@@ -30,7 +30,7 @@ class Subcommand(NamedTuple):
     words: tuple[str, ...]
 
 
-class Launch(NamedTuple):
+class LauncherReading(NamedTuple):
     """What a launcher makes of its words."""
 
     spec: JobSpec

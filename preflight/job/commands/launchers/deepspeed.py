@@ -3,7 +3,13 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from preflight.job.commands.launchers.builder import DEFAULT_PORT, Launch, OptionBuilder, launcher_builder, program_of
+from preflight.job.commands.launchers.builder import (
+    DEFAULT_PORT,
+    LauncherReading,
+    OptionBuilder,
+    launcher_builder,
+    program_of,
+)
 from preflight.job.commands.launchers.options import Grammar, Option, scan, whole_number
 from preflight.job.scope import Scope, is_unresolved
 from preflight.records.errors import InputError
@@ -20,7 +26,7 @@ GRAMMAR = Grammar(
 )
 
 
-def read(words: Sequence[str], scope: Scope) -> Launch:
+def read(words: Sequence[str], scope: Scope) -> LauncherReading:
     """Read the words after `deepspeed`."""
     scanned = scan(words, GRAMMAR)
     options = {name: option for name, option in scanned.options.items() if option.value != "-1"}  # its "not given"
@@ -43,7 +49,9 @@ def read(words: Sequence[str], scope: Scope) -> Launch:
     if "master_port" not in options and not scanned.unresolved:
         builder.assume("launch.master_port", DEFAULT_PORT)
     flag = None if "no_local_rank" in options else "--local_rank"
-    return Launch(builder.spec(), program_of(scanned.rest, "module" in options), "no_python" not in options, flag)
+    return LauncherReading(
+        builder.spec(), program_of(scanned.rest, "module" in options), "no_python" not in options, flag
+    )
 
 
 def _read_hostfile(option: Option | None, builder: OptionBuilder) -> None:

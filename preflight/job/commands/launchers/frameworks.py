@@ -6,7 +6,7 @@ from contextlib import suppress
 from preflight.inputs import scalars
 from preflight.inputs.documents import parse_document
 from preflight.job.commands.launchers import accelerate, python, torchrun
-from preflight.job.commands.launchers.builder import FREE_PORT, Launch, Subcommand, launcher_builder
+from preflight.job.commands.launchers.builder import FREE_PORT, LauncherReading, Subcommand, launcher_builder
 from preflight.job.commands.launchers.options import Option, take_options
 from preflight.job.scope import Scope
 from preflight.records.errors import InputError
@@ -23,25 +23,25 @@ _TRL_CONFIGS = {  # the accelerate configs inside the package, as options
 _TRL_ACCELERATE_OPTIONS = (*accelerate.TOPOLOGY, "accelerate_config", "config_file", "mixed_precision")
 
 
-def read_plain(call: Subcommand, scope: Scope) -> Launch:
+def read_plain(call: Subcommand, scope: Scope) -> LauncherReading:
     """Read a command whose own settings choose its ranks, such as `litgpt` or `yolo`."""
     return _launch(JobSpec(), call)
 
 
-def _launch(spec: JobSpec, call: Subcommand) -> Launch:
-    return Launch(spec, (call.program, call.name, *call.words), uses_python=False, subcommand=call)
+def _launch(spec: JobSpec, call: Subcommand) -> LauncherReading:
+    return LauncherReading(spec, (call.program, call.name, *call.words), uses_python=False, subcommand=call)
 
 
-def read_llamafactory(call: Subcommand, scope: Scope) -> Launch:
+def read_llamafactory(call: Subcommand, scope: Scope) -> LauncherReading:
     """Read `llamafactory-cli train`, which starts torchrun on every visible GPU."""
     builder = launcher_builder("llamafactory-cli", scope)
     builder.read_launch_variables({"launch.nproc": "auto", "launch.master_port": FREE_PORT, **_ONE_NODE})
     if scope.variable("RDZV_ID"):  # an elastic launch, whose rendezvous numbers the nodes
         builder.settings.pop("launch.node_rank", None)
-    return Launch(builder.spec(), ("-m", "llamafactory.launcher", *call.words))
+    return LauncherReading(builder.spec(), ("-m", "llamafactory.launcher", *call.words))
 
 
-def read_with_variables(call: Subcommand, scope: Scope) -> Launch:
+def read_with_variables(call: Subcommand, scope: Scope) -> LauncherReading:
     """Read ms-swift's or XTuner's command, which starts torchrun only if NPROC_PER_NODE or NNODES is set."""
     if not scope.variable("NPROC_PER_NODE") and not scope.variable("NNODES"):
         builder = launcher_builder("none", scope)
@@ -52,7 +52,7 @@ def read_with_variables(call: Subcommand, scope: Scope) -> Launch:
     return _launch(builder.spec(), call)
 
 
-def read_axolotl(call: Subcommand, scope: Scope) -> Launch:
+def read_axolotl(call: Subcommand, scope: Scope) -> LauncherReading:
     """Read `axolotl train CONFIG [--launcher NAME] [--KEY VALUE ...] [-- LAUNCHER OPTIONS]`."""
     split = call.words.index("--") if "--" in call.words else len(call.words)
     taken, own = take_options(call.words[:split], ("launcher", "num_processes", "main_process_port"))
@@ -72,7 +72,7 @@ def _as_words(options: dict[str, Option]) -> list[str]:
     return [f"--{name}={option.value}" for name, option in options.items()]
 
 
-def read_trl(call: Subcommand, scope: Scope) -> Launch:
+def read_trl(call: Subcommand, scope: Scope) -> LauncherReading:
     """Read `trl sft` and its kind. What the trainer does not know, in flags or in `--config`, goes to a launcher."""
     names = (*_TRL_ACCELERATE_OPTIONS, *torchrun.VALUED)
     given, own = take_options(call.words, names)
@@ -99,7 +99,7 @@ def _in_config(words: Sequence[str], names: Collection[str], scope: Scope) -> di
     return {name: Option(scalars.text(data[name]), "") for name in names if isinstance(data.get(name), str | int)}
 
 
-def read_mim(call: Subcommand, scope: Scope) -> Launch:
+def read_mim(call: Subcommand, scope: Scope) -> LauncherReading:
     """Read `mim train PACKAGE CONFIG [--launcher NAME] [--gpus N]`."""
     options, own = take_options(call.words, ("launcher", "gpus", "gpus_per_node", "port", "partition", "srun_args"))
     launcher = options["launcher"].value if "launcher" in options else "none"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from preflight.job.commands.launchers.builder import Launch, launcher_builder, program_of
+from preflight.job.commands.launchers.builder import LauncherReading, launcher_builder, program_of
 from preflight.job.commands.launchers.options import Grammar, scan, take_options
 from preflight.job.scope import Scope
 
@@ -33,7 +33,7 @@ _FABRIC_OPTIONS = ("accelerator", "strategy", "node_rank", "main_address", "prec
 _SPREADING = ("world_size", "hostfile", "host", "hosts")  # they add nodes, of which we do not count how many
 
 
-def read(name: str, words: Sequence[str], scope: Scope) -> Launch:
+def read(name: str, words: Sequence[str], scope: Scope) -> LauncherReading:
     """Read `composer`, `fabric run` or `colossalai run`."""
     launcher, builder = _LAUNCHERS[name], launcher_builder(name, scope)
     scanned = scan(words, launcher.grammar)
@@ -46,4 +46,4 @@ def read(name: str, words: Sequence[str], scope: Scope) -> Launch:
     for key, option in launcher.options.items():
         builder.read(key, options.get(option))
     builder.assume("launch.nproc", launcher.default_ranks)
-    return Launch(builder.spec(), program_of(rest, is_module=bool(options.keys() & {"module", "module_mode"})))
+    return LauncherReading(builder.spec(), program_of(rest, is_module=bool(options.keys() & {"module", "module_mode"})))

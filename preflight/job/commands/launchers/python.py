@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from preflight.job.commands.launchers.builder import Launch, launcher_builder
+from preflight.job.commands.launchers.builder import LauncherReading, launcher_builder
 from preflight.job.scope import Scope
 
 
@@ -24,6 +24,6 @@ def without_options(words: Sequence[str]) -> tuple[str, ...]:
     return tuple(words[at:])
 
 
-def read(words: Sequence[str], scope: Scope) -> Launch:
+def read(words: Sequence[str], scope: Scope) -> LauncherReading:
     """Read the words after `python`."""
-    return Launch(launcher_builder("none", scope).spec(), without_options(words))
+    return LauncherReading(launcher_builder("none", scope).spec(), without_options(words))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from preflight.job.commands.kinds import SHELL_SUFFIXES
 from preflight.job.commands.launchers import python
-from preflight.job.commands.launchers.builder import Launch, Subcommand
+from preflight.job.commands.launchers.builder import LauncherReading, Subcommand
 from preflight.job.commands.launchers.prefixes import Command, unwrap
 from preflight.job.scope import Scope
 
@@ -57,10 +57,10 @@ class KnownCommand(NamedTuple):
     subcommand: str
     words: tuple[str, ...]  # after those that name it
 
-    def read(self, scope: Scope) -> Launch:
+    def read(self, scope: Scope) -> LauncherReading:
         """Return what its reader makes of it."""
         module, _, name = self.reader.partition(".")
-        function: Callable[..., Launch] = getattr(import_module(f"{__package__}.{module}"), name)
+        function: Callable[..., LauncherReading] = getattr(import_module(f"{__package__}.{module}"), name)
         if self.subcommand:
             return function(Subcommand(self.program, self.subcommand, self.words), scope)
         if module == "others":

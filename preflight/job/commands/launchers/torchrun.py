@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from preflight.job.commands.launchers.builder import (
     DEFAULT_PORT,
     FREE_PORT,
-    Launch,
+    LauncherReading,
     OptionBuilder,
     launcher_builder,
     program_of,
@@ -24,19 +24,19 @@ VALUED = ("nnodes", "nproc_per_node", "node_rank", "master_addr", "master_port",
 GRAMMAR = Grammar(_SWITCHES, {"m": "module", "h": "help"}, (*_SWITCHES, *VALUED))
 
 
-def read(words: Sequence[str], scope: Scope) -> Launch:
+def read(words: Sequence[str], scope: Scope) -> LauncherReading:
     """Read the words after `torchrun`."""
     return read_scanned(scan(words, GRAMMAR), launcher_builder("torchrun", scope))
 
 
-def read_legacy(words: Sequence[str], scope: Scope) -> Launch:
+def read_legacy(words: Sequence[str], scope: Scope) -> LauncherReading:
     """Read the words after `python -m torch.distributed.launch`, which tells each rank its number by a flag."""
     scanned = scan(words, GRAMMAR)
     launch = read_scanned(scanned, launcher_builder("torch.distributed.launch", scope))
     return launch if "use_env" in scanned.options else launch._replace(local_rank_flag="--local-rank")
 
 
-def read_scanned(scanned: Scanned, builder: OptionBuilder) -> Launch:
+def read_scanned(scanned: Scanned, builder: OptionBuilder) -> LauncherReading:
     """Read torchrun's options, also for the launchers that hand theirs to it."""
     presets = {name: from_variable(builder.scope, f"PET_{name.upper()}") for name in GRAMMAR.shortened}
     options = {name: option for name, option in presets.items() if option} | scanned.options
@@ -51,7 +51,7 @@ def read_scanned(scanned: Scanned, builder: OptionBuilder) -> Launch:
         builder.read("launch.start_method", options.get("start_method"))
     builder.assume("launch.start_method", "spawn" if _is_on(options, "run_path") else "exec")
     program = program_of(scanned.rest, _is_on(options, "module"))
-    return Launch(builder.spec(), program, uses_python=not _is_on(options, "no_python"))
+    return LauncherReading(builder.spec(), program, uses_python=not _is_on(options, "no_python"))
 
 
 def _is_on(options: Mapping[str, Option], name: str) -> bool:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from glob import escape, glob
 
 from preflight.job.commands.launchers import torchrun
-from preflight.job.commands.launchers.builder import Launch, Subcommand, launcher_builder
+from preflight.job.commands.launchers.builder import LauncherReading, Subcommand, launcher_builder
 from preflight.job.commands.launchers.options import ON, Option, scan
 from preflight.job.scope import Scope
 
 
-def read(words: Sequence[str], scope: Scope) -> Launch:
+def read(words: Sequence[str], scope: Scope) -> LauncherReading:
     """Read the words after `tune run`."""
     scanned = scan(words, torchrun.GRAMMAR)
     builder = launcher_builder("tune", scope)

@@ -15,7 +15,7 @@ from preflight.job.commands.manifests.container import read_container, with_a_ra
 from preflight.job.commands.manifests.fields import at, items, mapping, option, text
 from preflight.job.commands.shell.expansion import Expander
 from preflight.job.commands.shell.state import Pass, State
-from preflight.job.commands.shell.tokens import Scanner, Text, Unreadable
+from preflight.job.commands.shell.tokens import Letters, Scanner, ShellError
 from preflight.job.scope import Scope
 from preflight.records.errors import InputError
 from preflight.records.spec import JobSpec, Note
@@ -38,7 +38,7 @@ def read_compose(document: Document, outside: Scope) -> JobSpec:
         for variable in [one for one in variables if one not in outside.inherited]:  # each may use those above
             variables[variable] = _interpolated(variables[variable], expander)
         service = _interpolated(_extended(services[name], services), expander)
-    except Unreadable as error:
+    except ShellError as error:
         raise InputError(f"{path}: a ${{...}} in the service {name} or in .env cannot be read: {error}") from None
     scope = docker.container_scope(outside)._replace(file=path, folders=("", folder))
     scope = docker.with_binds(scope.exporting(_environment(service, beside, variables)), _volumes(service), folder)
@@ -89,7 +89,7 @@ def _interpolated(data: Any, expander: Expander) -> Any:
     if not isinstance(data, str) or "$" not in data:
         return data
     escaped = re.sub(r"\$\$|[\\`]|\$(?![{A-Za-z_])", lambda found: "\\" + found[0][0], data)
-    return expander.text((Text("", True), *Scanner(escaped).template()))
+    return expander.text((Letters("", True), *Scanner(escaped).template()))
 
 
 def _words(service: dict[str, Any], key: str) -> list[str]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from preflight.job.commands.shell.arithmetic import calculate
 from preflight.job.commands.shell.expansion import Expander
 from preflight.job.commands.shell.state import State, Value
-from preflight.job.commands.shell.tokens import Array, Text, Word
+from preflight.job.commands.shell.tokens import Letters, ShellArray, Word
 from preflight.job.scope import Scope, is_unresolved
 
 Shadowed = dict[str, Value | None]  # what a function's `local` variables held before it
@@ -28,10 +28,10 @@ class Assignment(NamedTuple):
 
 
 def _assignment(word: Word) -> Assignment | None:
-    start = word[0].text if word and isinstance(word[0], Text) and not word[0].is_quoted else ""
+    start = word[0].text if word and isinstance(word[0], Letters) and not word[0].is_quoted else ""
     if not (found := re.match(r"([A-Za-z_]\w*)(?:(\[)|(\+?)=)", start, re.ASCII)):
         return None
-    return Assignment(found[1], bool(found[2]), bool(found[3]), (Text(start[found.end() :], False), *word[1:]))
+    return Assignment(found[1], bool(found[2]), bool(found[3]), (Letters(start[found.end() :], False), *word[1:]))
 
 
 def leading_assignments(words: Sequence[Word]) -> list[Assignment]:
@@ -46,7 +46,7 @@ def assign(assignment: Assignment, state: State, expander: Expander, export: boo
     value: Value
     if assignment.has_index:
         value = f"${name}"
-    elif isinstance(last, Array):
+    elif isinstance(last, ShellArray):
         value = (*(old if isinstance(old, tuple) else filter(None, [old])), *expander.fields(last.elements))
     else:
         value = old + expander.text(assignment.value) if isinstance(old, str) else f"${name}"

@@ -6,11 +6,11 @@ from fnmatch import fnmatchcase
 
 from preflight.job.commands.shell.arithmetic import calculate
 from preflight.job.commands.shell.state import STEP_EFFORT, State, Value
-from preflight.job.commands.shell.tokens import Arithmetic, Array, Parameter, Substitution, Text, Word
+from preflight.job.commands.shell.tokens import Arithmetic, Letters, Parameter, ShellArray, Substitution, Word
 
 MAX_MATCHED = 300  # characters of a pattern, or of a value that is trimmed by one
 
-_Piece = Text | None  # None parts two elements of an array
+_Piece = Letters | None  # None parts two elements of an array
 
 
 class Expander:
@@ -34,17 +34,20 @@ class Expander:
         pieces: list[_Piece] = []
         for at, part in enumerate(word):
             match part:
-                case Text(text, False) if at == 0 and re.match(r"~(/|$)", text):
-                    new: list[_Piece] = [Text(self._state.scope.variable("HOME") or "~", True), Text(text[1:], False)]
-                case Text():
+                case Letters(text, False) if at == 0 and re.match(r"~(/|$)", text):
+                    new: list[_Piece] = [
+                        Letters(self._state.scope.variable("HOME") or "~", True),
+                        Letters(text[1:], False),
+                    ]
+                case Letters():
                     new = [part]
                 case Parameter():
                     new = self._parameter(part)
                 case Arithmetic(expression, is_quoted):
-                    new = [Text(self.calculate(self.text(expression)), is_quoted)]
+                    new = [Letters(self.calculate(self.text(expression)), is_quoted)]
                 case Substitution(script, is_quoted):
-                    new = [Text(self._output_of(script), is_quoted)]
-                case Array():
+                    new = [Letters(self._output_of(script), is_quoted)]
+                case ShellArray():
                     new = []
             self._state.run.spend(sum(len(piece.text) + STEP_EFFORT for piece in new if piece))
             pieces += new
@@ -65,22 +68,22 @@ class Expander:
             is_set = value is not None and (bool(value) or ":" not in part.operator)
             if isinstance(value, str) and re.fullmatch(r"\$(\w+|[@*])", value):  # only the run knows if it is set
                 if not self._state.run.may_guess():
-                    return [Text(value, part.is_quoted)]
+                    return [Letters(value, part.is_quoted)]
                 is_set = False
             if is_set == (operator == "+"):
                 if operator == "=":
                     self._state.set(part.name, self.text(part.argument))
-                return self._pieces(part.argument) or [Text("", part.is_quoted)]
+                return self._pieces(part.argument) or [Letters("", part.is_quoted)]
             value = "" if operator == "+" else value
         elif value is None:
             value = "" if self._unset_is_empty and not operator else None
         elif operator not in ("", "?"):
             value = self._edited(value, part)
         if value is None:
-            return [Text(f"${{{part.name}}}" if part.operator else f"${part.name}", part.is_quoted)]
+            return [Letters(f"${{{part.name}}}" if part.operator else f"${part.name}", part.is_quoted)]
         if isinstance(value, str) or "*" in (part.name, part.subscript):
-            return [Text(value if isinstance(value, str) else " ".join(value), part.is_quoted)]
-        return [piece for element in value for piece in (None, Text(element, part.is_quoted))][1:]
+            return [Letters(value if isinstance(value, str) else " ".join(value), part.is_quoted)]
+        return [piece for element in value for piece in (None, Letters(element, part.is_quoted))][1:]
 
     def _lookup(self, part: Parameter) -> Value | None:
         value = self._state.get(part.name)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from copy import copy
 
-from preflight.job.commands.shell.tokens import Unreadable
+from preflight.job.commands.shell.tokens import ShellError
 from preflight.job.scope import Scope
 
 MAX_EFFORT = 3_000_000  # characters read or made, with a price for each step; real scripts take under a tenth
@@ -35,10 +35,10 @@ class Pass:
         return not self.is_strict
 
     def spend(self, characters: int = 0) -> None:
-        """Count work. Raises Unreadable once there has been too much."""
+        """Count work. Raises ShellError once there has been too much."""
         self._effort += STEP_EFFORT + characters
         if self.is_spent:
-            raise Unreadable("it is too long, or repeats itself too often")
+            raise ShellError("it is too long, or repeats itself too often")
 
     @property
     def is_spent(self) -> bool:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from preflight.job.commands.shell.tokens import (
     MAX_NESTING,
     HereDocument,
+    Letters,
     Place,
     Scanner,
-    Text,
+    ShellError,
     Token,
-    Unreadable,
     Word,
     literal,
 )
@@ -70,7 +70,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Group:
+class Block:
     """`{ body; }` or `(body)`."""
 
     body: Body
@@ -86,7 +86,7 @@ class Function:
 
 
 # Not named tuples: mypy takes minutes to match on a recursive union of those.
-Node = Simple | Pipeline | Chain | Branches | For | Case | Group | Function
+Node = Simple | Pipeline | Chain | Branches | For | Case | Block | Function
 Body = tuple[Node, ...]
 
 _END = "the end"
@@ -96,7 +96,7 @@ _CLOSERS = ("then", "elif", "else", "fi", "do", "done", "esac", "}", ")", *_ARM_
 
 
 def parse(text: str) -> Iterator[Node]:
-    """Yield one command at a time, as a shell reads them: those before a mistake still count. Raises Unreadable."""
+    """Yield one command at a time, as a shell reads them: those before a mistake still count. Raises ShellError."""
     return _Parser(text).script()
 
 
@@ -122,10 +122,10 @@ class _Parser:
         if not self._accept(name):
             raise self._unexpected()
 
-    def _unexpected(self) -> Unreadable:
+    def _unexpected(self) -> ShellError:
         if self._token.operator == _END:
-            return Unreadable("it ends in the middle of a command")
-        return Unreadable(f"line {self._token.place.line} has an unexpected {self._token.bare[:20] or 'word'!r}")
+            return ShellError("it ends in the middle of a command")
+        return ShellError(f"line {self._token.place.line} has an unexpected {self._token.bare[:20] or 'word'!r}")
 
     def _skip(self, *operators: str) -> None:
         while self._token.operator in operators:
@@ -162,7 +162,7 @@ class _Parser:
     def _command(self) -> Node:
         self._depth += 1
         if self._depth > MAX_NESTING:
-            raise Unreadable(f"line {self._token.place.line} is nested more than {MAX_NESTING} levels deep")
+            raise ShellError(f"line {self._token.place.line} is nested more than {MAX_NESTING} levels deep")
         if node := self._compound():
             while self._is_redirection():
                 self._redirection()
@@ -174,12 +174,12 @@ class _Parser:
     def _compound(self) -> Node | None:
         keyword = self._token.bare
         if self._accept("(", "{"):
-            return Group(self._body(")" if keyword == "(" else "}"), keyword == "(")
+            return Block(self._body(")" if keyword == "(" else "}"), keyword == "(")
         if self._accept("if"):
             return self._if()
         if self._accept("while", "until"):
             condition = self._body("do")
-            condition = condition if keyword == "while" else (Pipeline((Group(condition, False),), True),)
+            condition = condition if keyword == "while" else (Pipeline((Block(condition, False),), True),)
             return Branches(((condition, self._body("done")),), repeats=True)
         if self._accept("for", "select"):
             return self._for()
@@ -238,7 +238,7 @@ class _Parser:
             if (token := self._next()).operator == _END:
                 raise self._unexpected()
             if token.operator != "\n":
-                words.append(token.word or (Text(token.operator, True),))
+                words.append(token.word or (Letters(token.operator, True),))
         return Simple(tuple(words), place)
 
     def _is_redirection(self) -> bool:

@@ -9,11 +9,11 @@ from typing import NamedTuple
 MAX_NESTING = 40
 
 
-class Unreadable(ValueError):
+class ShellError(ValueError):
     """The script cannot be followed any further; the message says why."""
 
 
-class Text(NamedTuple):
+class Letters(NamedTuple):
     """Letters that stand for themselves."""
 
     text: str
@@ -44,13 +44,13 @@ class Substitution(NamedTuple):
     is_quoted: bool
 
 
-class Array(NamedTuple):
+class ShellArray(NamedTuple):
     """What follows `name=` in `name=(a b)`."""
 
     elements: tuple[Word, ...]
 
 
-Part = Text | Parameter | Arithmetic | Substitution | Array
+Part = Letters | Parameter | Arithmetic | Substitution | ShellArray
 Word = tuple[Part, ...]
 
 
@@ -82,7 +82,7 @@ class Token(NamedTuple):
     def bare(self) -> str:
         """The operator, or the word if it could be a keyword."""
         match self.word:
-            case (Text(text, False),):
+            case (Letters(text, False),):
                 return text
         return self.operator
 
@@ -100,7 +100,7 @@ _INNER_TEXT = re.compile(r"[^\\'\"$`(){}]+")
 
 def literal(word: Word) -> str:
     """Return the text of a word that has no quotes or expansions."""
-    return "".join(part.text for part in word if isinstance(part, Text))
+    return "".join(part.text for part in word if isinstance(part, Letters))
 
 
 class Scanner:
@@ -114,11 +114,11 @@ class Scanner:
         self._documents: list[HereDocument] = []
 
     def tokens(self) -> Iterator[Token]:
-        """Yield the tokens in order. Raises Unreadable."""
+        """Yield the tokens in order. Raises ShellError."""
         while self._take(_BLANKS) and self._at < len(self._text):
             place = Place(self._line(), self._at)
             if expression := self._arithmetic(is_quoted=True):
-                yield Token("", place, (Text("((", False), expression))
+                yield Token("", place, (Letters("((", False), expression))
             elif _PLACEHOLDER.match(self._text, self._at) or not (found := self._take(_OPERATOR)):
                 yield Token("", place, self._word())
             elif found[1] in ("<<", "<<-"):
@@ -146,8 +146,8 @@ class Scanner:
         self._at += len(text) * is_there
         return is_there
 
-    def _unclosed(self, what: str, start: int) -> Unreadable:
-        return Unreadable(f"the {what} on line {self._text.count(chr(10), 0, start) + 1} is never closed")
+    def _unclosed(self, what: str, start: int) -> ShellError:
+        return ShellError(f"the {what} on line {self._text.count(chr(10), 0, start) + 1} is never closed")
 
     def _read_documents(self) -> None:
         documents, self._documents = self._documents, []
@@ -159,9 +159,9 @@ class Scanner:
                 if line == delimiter:
                     break
                 lines.append(line + "\n")
-            is_literal = any(isinstance(part, Text) and part.is_quoted for part in document.delimiter)
+            is_literal = any(isinstance(part, Letters) and part.is_quoted for part in document.delimiter)
             body = "".join(lines)
-            document.body = (Text(body, True),) if is_literal else Scanner(body, self._depth + 1).template()
+            document.body = (Letters(body, True),) if is_literal else Scanner(body, self._depth + 1).template()
 
     def _until(self, end: str, may_end: bool = False) -> str:
         start, stop = self._at, self._text.find(end, self._at)
@@ -177,14 +177,14 @@ class Scanner:
     def _word(self) -> Word:
         parts: list[Part] = []
         while True:
-            ends_with = parts[-1].text[-1:] if parts and isinstance(parts[-1], Text) else ""
+            ends_with = parts[-1].text[-1:] if parts and isinstance(parts[-1], Letters) else ""
             if found := self._take(_WORD_TEXT) or self._take(_PLACEHOLDER):
-                parts.append(Text(found[0], False))
+                parts.append(Letters(found[0], False))
             elif self._skip("<(") or self._skip(">("):
                 self._parenthesised()
                 parts.append(Parameter("pipe", True, operator="other"))
             elif ends_with == "=" and self._skip("("):
-                parts.append(Array(tuple(token.word for token in self._parenthesised() if not token.operator)))
+                parts.append(ShellArray(tuple(token.word for token in self._parenthesised() if not token.operator)))
             elif ends_with in tuple("?*+@") and self._skip("("):
                 self._parenthesised()  # an extended pattern
             elif self._text.startswith(tuple("\\'\"$`"), self._at):
@@ -211,7 +211,7 @@ class Scanner:
     def _deeper(self) -> None:
         self._depth += 1
         if self._depth > MAX_NESTING:
-            raise Unreadable(f"line {self._line()} is nested more than {MAX_NESTING} levels deep")
+            raise ShellError(f"line {self._line()} is nested more than {MAX_NESTING} levels deep")
 
     def _inside(self, closer: str, is_quoted: bool) -> list[Part]:
         """Up to a closing `"`, `}` or `)`; without one, to the end."""
@@ -226,12 +226,12 @@ class Scanner:
             if not character:
                 break
             if found := self._take(_INNER_TEXT):
-                parts.append(Text(found[0], is_quoted))
+                parts.append(Letters(found[0], is_quoted))
             elif character in "\\$`" + quotes:
                 parts += self._special(is_quoted, escapable)
             else:
                 parentheses += {"(": 1, ")": -1}.get(character, 0) if closer == ")" else 0
-                parts.append(Text(character, is_quoted))
+                parts.append(Letters(character, is_quoted))
                 self._at += 1
         self._depth -= 1
         return parts
@@ -243,14 +243,14 @@ class Scanner:
         if self._skip("\\"):
             character = self._text[self._at : self._at + 1]
             is_escape = character and (escapable is None or character in escapable)
-            return [Text(character if is_escape and self._skip(character) else "\\", True)]
+            return [Letters(character if is_escape and self._skip(character) else "\\", True)]
         if self._skip("'"):
-            return [Text(self._until("'"), True)]
+            return [Letters(self._until("'"), True)]
         if self._skip('"') or (not is_quoted and self._skip('$"')):
-            return self._inside('"', is_quoted=True) or [Text("", True)]
+            return self._inside('"', is_quoted=True) or [Letters("", True)]
         if not is_quoted and self._skip("$'"):
             text = self._escaped("'")
-            return [Text(re.sub(r"\\([nt'\"\\])", lambda m: {"n": "\n", "t": "\t"}.get(m[1], m[1]), text), True)]
+            return [Letters(re.sub(r"\\([nt'\"\\])", lambda m: {"n": "\n", "t": "\t"}.get(m[1], m[1]), text), True)]
         if self._skip("`"):
             return [Substitution(re.sub(r"\\([$`\\])", r"\1", self._escaped("`")), is_quoted)]
         self._skip("$")
@@ -270,7 +270,7 @@ class Scanner:
             return Substitution(self._text[start : self._at - 1], is_quoted)
         if not self._skip("{"):
             name = self._take(_NAME)
-            return Parameter(name[0], is_quoted) if name else Text("$", is_quoted)
+            return Parameter(name[0], is_quoted) if name else Letters("$", is_quoted)
         head = self._take(_BRACED)
         argument = tuple(self._inside("}", is_quoted))
         if not head or head[1] == "!" or (argument and (head[1] or not head[4])):

@@ -11,19 +11,19 @@ from preflight.job.commands.shell.conditions import holds, negated
 from preflight.job.commands.shell.expansion import Expander, matches
 from preflight.job.commands.shell.state import PARSING_EFFORT, State
 from preflight.job.commands.shell.syntax import (
+    Block,
     Body,
     Branches,
     Case,
     Chain,
     For,
     Function,
-    Group,
     Node,
     Pipeline,
     Simple,
     parse,
 )
-from preflight.job.commands.shell.tokens import Arithmetic, Place, Text, Unreadable, literal
+from preflight.job.commands.shell.tokens import Arithmetic, Letters, Place, ShellError, literal
 from preflight.job.scope import Scope
 from preflight.records.errors import InputError
 
@@ -33,7 +33,7 @@ MAX_TURNS = 32
 Status = bool | None  # None: only the run can know
 
 
-class Call(NamedTuple):
+class ShellCall(NamedTuple):
     """A program that the script would start."""
 
     words: tuple[str, ...]
@@ -47,7 +47,7 @@ class Walk:
     """One way through a script, which collects its calls."""
 
     def __init__(self, state: State) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[ShellCall] = []
         self._state = state
         self._functions: dict[str, Node] = {}
         self._locals: list[builtins.Shadowed] = []
@@ -57,7 +57,7 @@ class Walk:
         self._jumps = 0  # how often `break` or `continue` was met
 
     def script(self, text: str) -> Status:
-        """Follow a script. Raises Unreadable, and keeps the calls before that point."""
+        """Follow a script. Raises ShellError, and keeps the calls before that point."""
         self._state.run.spend(len(text) * PARSING_EFFORT)
         return self._body(parse(text), ends=("exit", "return"))
 
@@ -75,7 +75,7 @@ class Walk:
         self._depth += 1
         try:
             if self._depth > MAX_DEPTH:
-                raise Unreadable(f"it calls itself, or is nested more than {MAX_DEPTH} levels deep")
+                raise ShellError(f"it calls itself, or is nested more than {MAX_DEPTH} levels deep")
             return self._follow(node)
         finally:
             self._depth -= 1
@@ -88,9 +88,9 @@ class Walk:
                 return self._chain(node)
             case Pipeline():
                 return self._pipeline(node)
-            case Group(body, False):
+            case Block(body, False):
                 return self._body(body)
-            case Group(body, True):
+            case Block(body, True):
                 self._apart(body, self._is_certain)
             case Function(name, body):
                 self._functions[name] = body
@@ -196,7 +196,7 @@ class Walk:
         walk._depth = self._depth + 5  # each `$(` takes that much more of Python's own stack
         try:
             walk.script(script)
-        except Unreadable:
+        except ShellError:
             self._state.run.spend()  # this raises again if the effort is spent
             walk.calls.clear()
         if len(walk.calls) == 1 and walk.calls[0].is_certain:
@@ -217,15 +217,15 @@ class Walk:
                 builtins.assign(assignment, self._state, self._expander())
             return None
         match words[0]:
-            case (Text("((", False), Arithmetic(expression)):
+            case (Letters("((", False), Arithmetic(expression)):
                 number = self._expander().calculate(self._expander().text(expression))
                 return None if "$" in number else number != "0"
-            case (Text("[[", False),):
+            case (Letters("[[", False),):
                 return holds([self._expander(unset_is_empty=True).text(word) for word in words[1:]], True)
-            case (Text("[" | "test" as name, False),):
+            case (Letters("[" | "test" as name, False),):
                 operands = self._expander(unset_is_empty=True).fields(words[1:])
                 return holds(operands[:-1] if name == "[" else operands, False)
-            case (Text("export" | "declare" | "typeset" | "local" | "readonly" as name, False),):
+            case (Letters("export" | "declare" | "typeset" | "local" | "readonly" as name, False),):
                 shadowed = self._locals[-1] if name == "local" and self._locals else {}
                 builtins.declare(name, words[1:], self._state, self._expander(), shadowed)
                 return None
@@ -257,7 +257,7 @@ class Walk:
             self._state.scope = self._state.scope.holding(path, stdin)
         builtins.note_installer(fields, self._state)
         state.run.spend(len(state.exported) + len(state.scope.inherited))
-        self.calls.append(Call(fields, state.environment(), node.place, self._is_certain, stdin))
+        self.calls.append(ShellCall(fields, state.environment(), node.place, self._is_certain, stdin))
         return None
 
     def _file_written(self, fields: tuple[str, ...], node: Simple) -> str | None:
@@ -288,7 +288,7 @@ class Walk:
         state, arguments = self._state, self._state.arguments
         state.arguments = None if any(word in ("$@", "$*") for word in operands) else tuple(operands)
         self._locals.append({})
-        self._body(function.body if isinstance(function, Group) else (function,), ends=("return",))
+        self._body(function.body if isinstance(function, Block) else (function,), ends=("return",))
         state.values |= self._locals.pop()
         state.arguments = arguments
 
@@ -309,7 +309,7 @@ class Walk:
         state.set("BASH_SOURCE", place)
         try:
             self.script(text)
-        except Unreadable:
+        except ShellError:
             state.run.spend()
             state.is_open = True
         state.set("BASH_SOURCE", name)

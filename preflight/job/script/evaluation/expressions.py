@@ -15,7 +15,7 @@ from preflight.job.script.evaluation.names import (
     Parent,
     is_worth_parsing,
 )
-from preflight.job.script.evaluation.parsers import Parser
+from preflight.job.script.evaluation.parsers import DeclaredParser
 from preflight.job.script.evaluation.state import CallArguments, ScriptState
 from preflight.job.script.evaluation.values import (
     CERTAIN,
@@ -124,7 +124,7 @@ class Expressions(ScriptState, ast.NodeVisitor):
     def _share(self, frame: Frame) -> None:
         """Modules that we never follow may import this one too, and add to a parser or a dict of its own."""
         for value in frame.names.known().values():
-            if isinstance(value.held, Parser):
+            if isinstance(value.held, DeclaredParser):
                 value.held.is_shared = True
             elif isinstance(value.held, Mutable):
                 value.held.blur()

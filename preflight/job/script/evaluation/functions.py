@@ -7,9 +7,9 @@ from collections import Counter
 from preflight.job.script.evaluation import library, methods, signatures
 from preflight.job.script.evaluation.expressions import Expressions
 from preflight.job.script.evaluation.names import Frame, LocalClass, LocalFunction, Partial
-from preflight.job.script.evaluation.parsers import Parser
+from preflight.job.script.evaluation.parsers import DeclaredParser
 from preflight.job.script.evaluation.state import MAX_STEPS, CallArguments
-from preflight.job.script.evaluation.trace import Call
+from preflight.job.script.evaluation.trace import LibraryCall
 from preflight.job.script.evaluation.values import (
     CERTAIN,
     LIKELY,
@@ -128,7 +128,7 @@ class Functions(Expressions):
         self._run_entry_points(call)
         return methods.handed_parser(arguments) or UNKNOWN
 
-    def _run_entry_points(self, call: Call) -> None:
+    def _run_entry_points(self, call: LibraryCall) -> None:
         """Follow `launch(main, args=(options,))` and its kind."""
         passed = call.keywords.get("args", UNKNOWN).held
         arguments = CallArguments(tuple(passed.values) if isinstance(passed, Items) else (), has_more=True)
@@ -171,7 +171,7 @@ class Functions(Expressions):
         for name in (name for node in body if isinstance(node, ast.Global) for name in node.names):
             names.set(name, UNKNOWN, UNLIKELY)
         if not self.trace.command_line.long_names:
-            blur(*(value for value in names.entries.values() if isinstance(value.held, Parser)))
+            blur(*(value for value in names.entries.values() if isinstance(value.held, DeclaredParser)))
 
     def _parameters(self, function: LocalFunction, arguments: CallArguments) -> dict[str, Value]:
         """A decorator that we do not know may pass further arguments."""

@@ -9,10 +9,10 @@ from typing import Any
 
 from preflight.job.script.evaluation import methods, signatures
 from preflight.job.script.evaluation.names import Imported, LocalClass, LocalFunction, Parent, Partial
-from preflight.job.script.evaluation.parsers import Parser
+from preflight.job.script.evaluation.parsers import DeclaredParser
 from preflight.job.script.evaluation.signatures import DataclassParser
 from preflight.job.script.evaluation.state import CallArguments, ScriptState
-from preflight.job.script.evaluation.trace import Call
+from preflight.job.script.evaluation.trace import LibraryCall
 from preflight.job.script.evaluation.values import (
     CERTAIN,
     LIKELY,
@@ -28,7 +28,7 @@ from preflight.job.script.evaluation.values import (
     update,
 )
 
-Model = Callable[[ScriptState, Call], Value | None]
+Model = Callable[[ScriptState, LibraryCall], Value | None]
 
 RANK = Value(0, LIKELY)  # the first rank stands for them all
 
@@ -43,7 +43,7 @@ _PROCESSES = (
 )
 
 
-def result_of(state: ScriptState, call: Call) -> Value | None:
+def result_of(state: ScriptState, call: LibraryCall) -> Value | None:
     """Return what a library's call gives, or None if we know only its name."""
     if call.name in _PURE:
         if call.keywords or call.has_more:
@@ -59,33 +59,33 @@ def result_of(state: ScriptState, call: Call) -> Value | None:
     return None
 
 
-def _first(call: Call) -> Value:
+def _first(call: LibraryCall) -> Value:
     return call.positional[0] if call.positional else UNKNOWN
 
 
-def _same(state: ScriptState, call: Call) -> Value | None:
+def _same(state: ScriptState, call: LibraryCall) -> Value | None:
     """`tqdm(loader)` and `enumerate(loader)` stand for the loader."""
     return _first(call) if isinstance(_first(call).held, External) else UNKNOWN
 
 
-def _dict(state: ScriptState, call: Call) -> Value:
+def _dict(state: ScriptState, call: LibraryCall) -> Value:
     table = Table()
     for other in (*call.positional, Value(Table(call.keywords, call.has_more))):
         update(table, other, CERTAIN)
     return Value(table)
 
 
-def _namespace(state: ScriptState, call: Call) -> Value:
+def _namespace(state: ScriptState, call: LibraryCall) -> Value:
     return Value(Instance(Table(call.keywords, call.has_more)))
 
 
-def _vars(state: ScriptState, call: Call) -> Value:
+def _vars(state: ScriptState, call: LibraryCall) -> Value:
     return state.attribute(_first(call), "__dict__") if call.positional else Value(state.frame.names)
 
 
-def _getattr(state: ScriptState, call: Call) -> Value:
+def _getattr(state: ScriptState, call: LibraryCall) -> Value:
     holder, name, default = (*call.positional, UNKNOWN, UNKNOWN, UNKNOWN)[:3]
-    if isinstance(holder.held, Parser) or not isinstance(name.held, str):
+    if isinstance(holder.held, DeclaredParser) or not isinstance(name.held, str):
         blur(holder)  # it may be a method, which changes the holder
         return UNKNOWN
     if isinstance(holder.held, Instance) and holder.held.of_class is None:
@@ -94,7 +94,7 @@ def _getattr(state: ScriptState, call: Call) -> Value:
     return found._replace(flag=found.flag or name.flag)
 
 
-def _setattr(state: ScriptState, call: Call) -> Value:
+def _setattr(state: ScriptState, call: LibraryCall) -> Value:
     holder, name, value = (*call.positional, UNKNOWN, UNKNOWN, UNKNOWN)[:3]
     table = state.attribute(holder, "__dict__")
     if isinstance(table.held, Table):
@@ -104,14 +104,14 @@ def _setattr(state: ScriptState, call: Call) -> Value:
     return NONE
 
 
-def _copy(state: ScriptState, call: Call) -> Value | None:
+def _copy(state: ScriptState, call: LibraryCall) -> Value | None:
     original = _first(call)
     if isinstance(held := original.held, Instance) and not isinstance(held.of_class, Imported):
         return original._replace(held=held._replace(attributes=Table(held.attributes.known(), held.attributes.is_open)))
     return UNKNOWN
 
 
-def _super(state: ScriptState, call: Call) -> Value:
+def _super(state: ScriptState, call: LibraryCall) -> Value:
     method = state.frame.function
     instance = call.positional[1] if len(call.positional) > 1 else method and method.receiver
     if not method or not instance or not isinstance(instance.held, Instance):
@@ -122,52 +122,52 @@ def _super(state: ScriptState, call: Call) -> Value:
     return Value(Parent(instance, ancestry[owners[0] + 1 :])) if owners else UNKNOWN
 
 
-def _exit(state: ScriptState, call: Call) -> Value:
+def _exit(state: ScriptState, call: LibraryCall) -> Value:
     state.may_have_exited = True
     return UNKNOWN
 
 
-def _exec(state: ScriptState, call: Call) -> Value:
+def _exec(state: ScriptState, call: LibraryCall) -> Value:
     signatures.configure_globals(state)
     return NONE
 
 
-def _getenv(state: ScriptState, call: Call) -> Value:
+def _getenv(state: ScriptState, call: LibraryCall) -> Value:
     return methods.entry_or(Value(state.environ), _first(call), call.argument("default", 1) or NONE)
 
 
-def _partial(state: ScriptState, call: Call) -> Value:
+def _partial(state: ScriptState, call: LibraryCall) -> Value:
     return Value(Partial(_first(call), call.positional[1:], dict(call.keywords), call.has_more))
 
 
-def _field(state: ScriptState, call: Call) -> Value:
+def _field(state: ScriptState, call: LibraryCall) -> Value:
     factory = call.keywords.get("default_factory")
     return call.keywords.get("default") or (state.call(factory, CallArguments()) if factory else UNKNOWN)
 
 
-def _argument_parser(state: ScriptState, call: Call) -> Value:
-    parser = Parser(takes_prefixes=call.argument("allow_abbrev") != Value(False))
+def _argument_parser(state: ScriptState, call: LibraryCall) -> Value:
+    parser = DeclaredParser(takes_prefixes=call.argument("allow_abbrev") != Value(False))
     changes_syntax = {"prefix_chars", "argument_default", "exit_on_error"}.intersection(call.keywords)
     parser.is_open = call.has_more or bool(changes_syntax) or len(call.positional) > 3
     parents = call.keywords.get("parents", Value(Items([])))
     parser.is_open |= not isinstance(parents.held, Items) or parents.held.is_open or parents.certainty < CERTAIN
     for parent in parents.held.values if isinstance(parents.held, Items) else ():
-        if isinstance(parent.held, Parser):
+        if isinstance(parent.held, DeclaredParser):
             parser.inherit(parent.held)
-        parser.is_open |= not isinstance(parent.held, Parser) or parent.certainty < CERTAIN
+        parser.is_open |= not isinstance(parent.held, DeclaredParser) or parent.certainty < CERTAIN
     return Value(parser)
 
 
-def _dataclass_parser(state: ScriptState, call: Call) -> Value:
+def _dataclass_parser(state: ScriptState, call: LibraryCall) -> Value:
     classes = call.argument("dataclass_types", 0) or UNKNOWN
     return Value(DataclassParser(tuple(classes.held.values) if isinstance(classes.held, Items) else (classes,)))
 
 
-def _command_line_of(state: ScriptState, call: Call) -> Value:
+def _command_line_of(state: ScriptState, call: LibraryCall) -> Value:
     return signatures.parse_into(state, call.keywords.get("config_class") or _first(call))
 
 
-def _device(state: ScriptState, call: Call) -> Value:
+def _device(state: ScriptState, call: LibraryCall) -> Value:
     """A device is held as its name: `cuda:0`."""
     if len(call.positional) > 1:
         return computed("{}:{}".format, *call.positional[:2])
@@ -175,30 +175,30 @@ def _device(state: ScriptState, call: Call) -> Value:
     return computed("cuda:{}".format, device) if isinstance(device.held, int) else device
 
 
-def _likely(value: Any, state: ScriptState, call: Call) -> Value:
+def _likely(value: Any, state: ScriptState, call: LibraryCall) -> Value:
     return Value(value, LIKELY)
 
 
-def _gpu_count(state: ScriptState, call: Call) -> Value:
+def _gpu_count(state: ScriptState, call: LibraryCall) -> Value:
     return Value(state.start.counts.gpus, LIKELY, formula=lambda counts: counts.gpus)
 
 
-def _world_size(state: ScriptState, call: Call) -> Value:
+def _world_size(state: ScriptState, call: LibraryCall) -> Value:
     return Value(state.start.counts.world, LIKELY, formula=lambda counts: counts.world)
 
 
-def _has_process_group(state: ScriptState, call: Call) -> Value:
+def _has_process_group(state: ScriptState, call: LibraryCall) -> Value:
     return Value(bool(state.trace.named("init_process_group", least=LIKELY)), LIKELY)
 
 
-def _prepare(state: ScriptState, call: Call) -> Value | None:
+def _prepare(state: ScriptState, call: LibraryCall) -> Value | None:
     """accelerate returns what it is given, wrapped."""
     if call.library != "accelerate":
         return None
     return _first(call) if len(call.positional) == 1 else Value(Items(call.positional))
 
 
-def _start_process(state: ScriptState, call: Call) -> None:
+def _start_process(state: ScriptState, call: LibraryCall) -> None:
     is_process, is_notebook = call.last_name == "Process", call.last_name == "notebook_launcher"
     worker = call.argument("target", 1) if is_process else call.argument("function" if is_notebook else "fn", 0)
     passed = call.argument("args", 3 if is_process else 1) or Value(Items([]))

@@ -1,7 +1,7 @@
 """The methods of texts, lists, dicts and parsers."""
 
 from preflight.job.script.evaluation import operators, parsers, signatures
-from preflight.job.script.evaluation.parsers import Parser
+from preflight.job.script.evaluation.parsers import DeclaredParser
 from preflight.job.script.evaluation.signatures import DataclassParser
 from preflight.job.script.evaluation.state import CallArguments, ScriptState
 from preflight.job.script.evaluation.values import (
@@ -34,7 +34,7 @@ def call_method(state: ScriptState, receiver: Value, name: str, arguments: CallA
         held.is_open |= min(state.write_certainty, receiver.certainty) < CERTAIN
         held.values += arguments.positional
         return NONE
-    if isinstance(held, Parser):
+    if isinstance(held, DeclaredParser):
         return _of_parser(state, receiver, name, arguments)
     if isinstance(held, DataclassParser) and name.startswith("parse_") and name != "parse_args":
         parsed = [signatures.parse_into(state, one) for one in held.classes]
@@ -87,7 +87,7 @@ def _view(table: Table, name: str) -> Value:
 
 
 def _of_parser(state: ScriptState, receiver: Value, name: str, arguments: CallArguments) -> Value | None:
-    parser: Parser = receiver.held
+    parser: DeclaredParser = receiver.held
     if name == "add_argument":
         parser.add(arguments, min(state.write_certainty, receiver.certainty))
         return UNKNOWN
@@ -111,7 +111,7 @@ def _of_parser(state: ScriptState, receiver: Value, name: str, arguments: CallAr
 def handed_parser(arguments: CallArguments) -> Value | None:
     """Return the parser that a function which we do not follow was given. It may add flags, and mostly returns it."""
     for value in arguments.values:
-        if isinstance(value.held, Parser):
+        if isinstance(value.held, DeclaredParser):
             value.held.is_open = True
             return value.at_most(LIKELY)
     return None

@@ -24,7 +24,7 @@ from preflight.job.script.evaluation.values import (
     plain,
     wrapped,
 )
-from preflight.records.script import Refusal
+from preflight.records.script import ArgumentRefusal
 
 LITERAL = Value(External("ast.literal_eval"))  # the type of a flag whose word is read as the value that it spells
 
@@ -57,7 +57,7 @@ class Argument(NamedTuple):
         return next((name for name in self.names if name.startswith("--")), self.names[0])
 
 
-class Parser(Mutable):
+class DeclaredParser(Mutable):
     """The arguments that a script has declared so far."""
 
     def __init__(self, takes_prefixes: bool = True) -> None:
@@ -110,7 +110,7 @@ class Parser(Mutable):
             negations = tuple(f"--no-{name[2:]}" for name in argument.names if name.startswith("--"))
             self.arguments += [Argument(negations, argument.dest, 0, Value(False))] if negations else []
 
-    def inherit(self, parent: "Parser") -> None:
+    def inherit(self, parent: "DeclaredParser") -> None:
         """Follow `parents=[parent]`."""
         self.arguments += parent.arguments
         self._dests |= parent._dests
@@ -148,7 +148,7 @@ class _Given(NamedTuple):
 class _Rebuilt(argparse.ArgumentParser):
     """Only says which words go to which argument."""
 
-    def __init__(self, parser: Parser) -> None:
+    def __init__(self, parser: DeclaredParser) -> None:
         super().__init__("script", add_help=False, allow_abbrev=parser.takes_prefixes, conflict_handler="resolve")
         self.given: list[_Given] = []
         group = self.add_argument_group()  # adding to a group spares a help formatter for each
@@ -179,7 +179,7 @@ class Parsed(NamedTuple):
 
 def parse(state: ScriptState, receiver: Value, words: Value, is_strict: bool) -> Parsed:
     """Follow `parse_args`, or else `parse_known_args`. `words` is None for the command line."""
-    parser: Parser = receiver.held
+    parser: DeclaredParser = receiver.held
     state.spend(len(parser.arguments))
     parser.is_open |= parser.is_shared and state.has_unread_modules()
     items = words.held if isinstance(words.held, Items) else Items(state.argv.values[1:], state.argv.is_open, True)
@@ -204,7 +204,7 @@ def parse(state: ScriptState, receiver: Value, words: Value, is_strict: bool) ->
     return Parsed(Value(Instance(namespace)), Value(remaining))
 
 
-def _namespace(state: ScriptState, parser: Parser, given: Sequence[_Given]) -> Table:
+def _namespace(state: ScriptState, parser: DeclaredParser, given: Sequence[_Given]) -> Table:
     namespace = Table(parser.defaults.known(), is_open=parser.is_open)
     for argument in reversed(parser.arguments):
         default = parser.defaults.get(argument.dest) or UNKNOWN
@@ -253,7 +253,7 @@ def _literal(word: str) -> Value:
         return Value(word)
 
 
-def _describe(state: ScriptState, parser: Parser, is_complete: bool) -> None:
+def _describe(state: ScriptState, parser: DeclaredParser, is_complete: bool) -> None:
     line = state.trace.command_line
     line.is_complete |= is_complete
     line.takes_prefixes |= parser.takes_prefixes
@@ -269,26 +269,26 @@ def _describe(state: ScriptState, parser: Parser, is_complete: bool) -> None:
 
 
 def _refusal(
-    state: ScriptState, parser: Parser, given: Sequence[_Given], rest: Sequence[str], words: Sequence[str]
-) -> Refusal | None:
+    state: ScriptState, parser: DeclaredParser, given: Sequence[_Given], rest: Sequence[str], words: Sequence[str]
+) -> ArgumentRefusal | None:
     """Return the first thing about which argparse would stop the script."""
     place = str(state.place)
     if {"-h", "--help"}.intersection(words) or any(word.startswith("@") for word in words):
         return None
     flags = [word.partition("=")[0] for word in rest if word.startswith("-") and word != "--"]
     if unknown := [flag for flag in flags if not is_unresolved(flag)]:
-        return Refusal("flag", tuple(unknown), place)
+        return ArgumentRefusal("flag", tuple(unknown), place)
     for argument, value in given:
         for word in value if isinstance(value, list) else [value]:
             if isinstance(word, str) and (expected := _expected_instead(argument, word)):
-                return Refusal("value", (argument.long_name, word), place, expected)
+                return ArgumentRefusal("value", (argument.long_name, word), place, expected)
     if any(map(_may_be_other_words, words)):
         return None
     if left_over := [word for word in rest if word != "--"]:  # what becomes of `--` differs between Pythons
-        return Refusal("word", tuple(left_over), place)
+        return ArgumentRefusal("word", tuple(left_over), place)
     named = {one.argument.dest for one in given} | ({"local_rank"} if state.start.rank_flag else set())
     missing = [one.long_name for one in parser.arguments if one.is_required and one.dest not in named]
-    return Refusal("missing", tuple(missing), place) if missing else None
+    return ArgumentRefusal("missing", tuple(missing), place) if missing else None
 
 
 def _may_be_other_words(word: str) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from preflight.job.script.evaluation import parsers
 from preflight.job.script.evaluation.names import LocalClass, LocalFunction
-from preflight.job.script.evaluation.parsers import Argument, Parser
+from preflight.job.script.evaluation.parsers import Argument, DeclaredParser
 from preflight.job.script.evaluation.state import CallArguments, ScriptState
 from preflight.job.script.evaluation.values import (
     CERTAIN,
@@ -62,7 +62,7 @@ def fill_dataclass(state: ScriptState, instance: Value, arguments: CallArguments
 def parse_flags(state: ScriptState, defaults: Mapping[str, Value], takes_any: bool = False) -> dict[str, Value]:
     """Return the values of flags with these names and defaults. `takes_any`: and of every other flag that is given."""
     words = [word.held for word in state.argv.values[1:]]
-    parser = Parser(takes_prefixes=False)
+    parser = DeclaredParser(takes_prefixes=False)
     parser.is_open = True
     given = [word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")]
     for name in dict.fromkeys((*defaults, *(filter(str.isidentifier, given) if takes_any else ()))):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from preflight.job.scope import is_unresolved
 from preflight.job.script.evaluation.names import Frame
-from preflight.job.script.evaluation.trace import Call, Trace
+from preflight.job.script.evaluation.trace import LibraryCall, ScriptTrace
 from preflight.job.script.evaluation.values import CERTAIN, LIKELY, UNKNOWN, Certainty, Items, Table, Value
 from preflight.job.script.start import ScriptStart
 from preflight.records.source import Source
@@ -45,7 +45,7 @@ class ScriptState(ABC):
 
     def __init__(self, file: str, start: ScriptStart) -> None:
         self.start = start
-        self.trace = Trace()
+        self.trace = ScriptTrace()
         self.frame = Frame(file, Table({"__name__": Value("__main__"), "__file__": Value(file)}))
         self.line = 1
         self.steps = 0
@@ -54,7 +54,7 @@ class ScriptState(ABC):
         self.writes_are_unsure = False  # in a loop whose turns we cannot count, or in a `try`
         self.is_caught = False
         self.is_guarded = False
-        self.started_by: Call | None = None
+        self.started_by: LibraryCall | None = None
         self.argv = _argv(file, start)
         self.environ = _environ(start)
 
@@ -109,9 +109,9 @@ class ScriptState(ABC):
         """Return a context for code that runs with at most this certainty."""
         return self.changed(reach=min(self.reach or Certainty.UNLIKELY, certainty))
 
-    def record(self, name: str, arguments: CallArguments, receiver: Value = UNKNOWN) -> Call:
+    def record(self, name: str, arguments: CallArguments, receiver: Value = UNKNOWN) -> LibraryCall:
         """Add a call to the trace."""
-        call = Call(
+        call = LibraryCall(
             name,
             self.place,
             self.certainty,

@@ -9,7 +9,7 @@ from preflight.job.script.evaluation import operators
 from preflight.job.script.evaluation.functions import Functions
 from preflight.job.script.evaluation.names import Frame, Imported, LocalClass
 from preflight.job.script.evaluation.state import CallArguments, OutOfSteps
-from preflight.job.script.evaluation.trace import Trace
+from preflight.job.script.evaluation.trace import ScriptTrace
 from preflight.job.script.evaluation.values import (
     CERTAIN,
     LIKELY,
@@ -34,7 +34,7 @@ MAX_TURNS = 64
 Branch = tuple[Certainty | None, list[ast.stmt]]  # with the chance that it is taken
 
 
-def trace_script(tree: ast.Module, file: str, start: ScriptStart) -> Trace:
+def trace_script(tree: ast.Module, file: str, start: ScriptStart) -> ScriptTrace:
     """Follow a script, as far as that goes."""
     statements = Statements(file, start)
     with suppress(OutOfSteps, RecursionError):

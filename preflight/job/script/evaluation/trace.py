@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from preflight.job.script.evaluation.values import CERTAIN, UNKNOWN, Certainty, Value
-from preflight.records.script import Refusal
+from preflight.records.script import ArgumentRefusal
 from preflight.records.source import Source
 
 
 @dataclass(eq=False)
-class Call:
+class LibraryCall:
     """A call of something that is not the script's own."""
 
     name: str  # `torch.cuda.init`; `.cuda` for a method of a value that we do not know; `import tinycudann`
@@ -22,7 +22,7 @@ class Call:
     receiver: Value = UNKNOWN
     is_caught: bool = False  # a `try` around it lets the script go on if it raises
     is_guarded: bool = False  # by a test of `__name__`
-    started_by: "Call | None" = None  # in a process that this call starts
+    started_by: "LibraryCall | None" = None  # in a process that this call starts
     target: str = ""  # the name that its result is given
 
     def __post_init__(self) -> None:
@@ -59,18 +59,18 @@ class CommandLine:
     dataclasses: list[str] = field(default_factory=list)  # a library's, whose fields are flags as well
     is_complete: bool = False  # a parser that we saw whole refuses every other flag
     takes_prefixes: bool = False
-    refusal: Refusal | None = None
+    refusal: ArgumentRefusal | None = None
 
 
 @dataclass
-class Trace:
+class ScriptTrace:
     """The calls in the order that they would be made. A change to `os.environ` is a call of `os.putenv`."""
 
-    calls: list[Call] = field(default_factory=list)
+    calls: list[LibraryCall] = field(default_factory=list)
     command_line: CommandLine = field(default_factory=CommandLine)
     has_local_modules: bool = False  # of which we may have followed only a part
 
-    def named(self, *last_names: str, least: Certainty = Certainty.POSSIBLE) -> list[Call]:
+    def named(self, *last_names: str, least: Certainty = Certainty.POSSIBLE) -> list[LibraryCall]:
         """Return the calls of these functions or methods that are at least so certain, the most certain first."""
         found = [call for call in self.calls if call.certainty >= least and call.last_name in last_names]
         return sorted(found, key=lambda call: -call.certainty)

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from preflight.job.commands.shell.state import Pass, State
-from preflight.job.commands.shell.tokens import Unreadable
+from preflight.job.commands.shell.tokens import ShellError
 from preflight.job.commands.shell.walk import Walk
 from preflight.job.scope import Scope
 from tests.job.support import write
@@ -140,7 +140,7 @@ def test_nothing_is_ever_run():
     ids=range(13),
 )
 def test_gives_up_on_what_has_no_end(text):
-    with pytest.raises(Unreadable):
+    with pytest.raises(ShellError):
         walk(text)
 
 
@@ -153,5 +153,5 @@ TOKENS = st.sampled_from([*"\n\n  ;&|()<>'\"`\\#{}[]=$*²", *SIGNS.split(), *(f"
 @settings(max_examples=500)
 @given(st.lists(TOKENS, max_size=25).map("".join), st.booleans())
 def test_any_text_is_read_or_refused(text, is_strict):
-    with suppress(Unreadable):
+    with suppress(ShellError):
         assert all(call.words for call in walk(text, is_strict))
