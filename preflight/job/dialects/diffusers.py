@@ -22,6 +22,7 @@ _KEYS: Table = {
     "loader.num_workers": ("dataloader_num_workers", 0),
 }
 _ATTENTION_LAYERS = ("to_q", "to_k", "to_v", "to_out.0")
+_EXAMPLES = "train_(text_to_image|dreambooth|instruct_pix2pix|controlnet|t2i_adapter|lcm_)|textual_inversion"
 _WHOLE_DENOISER = r"train_(text_to_image|dreambooth|instruct_pix2pix)(_(sdxl|sd3|flux))?\.py"
 _FREES_TEXT_ENCODERS = r"dreambooth_(lora_)?(flux|sd3|qwen|hidream|sana|lumina)"
 _BY_SCRIPT = {
@@ -49,7 +50,11 @@ def read(reader: ConfigReader) -> None:
     reader.leave_out(_CLASS_IMAGES, reader.switch("with_prior_preservation"))
     reader.leave_out(unmodelled.FP8, reader.switch("do_fp8_training"))
     reader.require_if_on({"enable_xformers_memory_efficient_attention": "xformers"})
-    guessing.guess(reader, ("dataset.path",))
+    if re.match(_EXAMPLES, script):
+        guessing.guess(reader, ("dataset.path",))
+    else:  # a copy with a new name may have changed anything
+        reader.doubts.append(script)
+        guessing.guess(reader)
     reader.assume_all({"train.attention": "sdpa", "dataset.cache": "none", "optimizer.impl": "foreach"})
     accelerate.assume_unless_configured(reader, accelerate.UNSHARDED)
     reader.cannot_change("train.attention", "train.loss", "optimizer.impl", "model.load", "loader.prefetch_factor")

@@ -25,7 +25,7 @@ _KEYS: Table = {
 _MODELS = {
     "flux_": "black-forest-labs/FLUX.1-dev",
     "sdxl_": "stabilityai/stable-diffusion-xl-base-1.0",
-    "(train_|fine_tune)": "stable-diffusion-v1-5/stable-diffusion-v1-5",
+    "train_(network|db|textual_inversion|control_?net)|fine_tune": "stable-diffusion-v1-5/stable-diffusion-v1-5",
 }
 _FP8_BASE = Unmodelled("frozen weights in fp8", 0.5, 0.6, ("weights",))
 

@@ -68,18 +68,24 @@ def imports(tree: Tree, package: str) -> bool:
     return tree.call.script is not None and package in tree.call.script.imports
 
 
+def _may_be_swift(tree: Tree) -> bool:
+    """Its keys are too plain to tell, where a script of the user's own takes them."""
+    is_for_swift = not tree.call.program or imports(tree, "swift")
+    return is_for_swift and isinstance(tree.get("model"), str) and tree.has("dataset") and not tree.has("batch_size")
+
+
 def _is_swift(tree: Tree) -> bool:
-    has_its_keys = tree.has("tuner_type", "train_type", "rlhf_type", "split_dataset_ratio")
-    return isinstance(tree.get("model"), str) and tree.has("dataset") and has_its_keys and not tree.has("batch_size")
+    return _may_be_swift(tree) and tree.has("tuner_type", "train_type", "rlhf_type", "split_dataset_ratio")
 
 
 def _is_megatron_swift(tree: Tree) -> bool:
-    has_model = isinstance(tree.get("model"), str)
-    return has_model and tree.has("dataset") and tree.has("tensor_model_parallel_size", "recompute_granularity")
+    return _may_be_swift(tree) and tree.has("tensor_model_parallel_size", "recompute_granularity")
 
 
 def _is_megatron(tree: Tree) -> bool:
-    has_its_keys = tree.has("tensor_model_parallel_size", "num_attention_heads", "use_mcore_models")
+    has_its_keys = tree.has("tensor_model_parallel_size", "use_mcore_models") or (
+        tree.has("num_attention_heads") and tree.has("micro_batch_size")
+    )
     return (
         has_its_keys
         and tree.has("seq_length", "encoder_seq_length")

@@ -1,6 +1,7 @@
 """transformers' TrainingArguments with a script's own beside them, as TRL and its recipes write them."""
 
 import re
+from dataclasses import replace
 
 from preflight.job.dialects import guessing, trainer
 from preflight.job.dialects.recognise import imports
@@ -47,6 +48,7 @@ _TUNED_PARTS = {
 
 def read(reader: ConfigReader) -> None:
     """Read the arguments of a Trainer, with TRL's defaults where TRL takes them."""
+    reader = _with_arguments_on_top(reader)
     tree = reader.tree
     is_command = re.fullmatch(r"trl(\.scripts\.\w+)?|(.*/)?trl/scripts/\w+\.py", tree.call.program) is not None
     is_trl = is_command or tree.call.trainer.startswith("trl.") or imports(tree, "trl")
@@ -67,11 +69,32 @@ def read(reader: ConfigReader) -> None:
     if not tree.first("dataloader_num_workers"):
         del reader.settings["loader.num_workers"]  # the script may pass on a key of its own
     guessing.guess(reader, _SCRIPT_KEYS)
+    _guess_what_the_script_passes_on(reader)
     reader.assume("loader.num_workers", 0)
     if is_command:
         reader.assume_all({"train.attention": "sdpa", "dataset.cache": "none"})
     trainer.read_sharding(reader)
     trainer.upcast_when(reader)
+
+
+def _with_arguments_on_top(reader: ConfigReader) -> ConfigReader:
+    """A script that builds the Trainer may keep its arguments in a section, such as `training`."""
+    tree, batch = reader.tree, "per_device_train_batch_size"
+    nested = next((name for name in tree.entries if name.endswith(f".{batch}")), None)
+    if nested is None or tree.has(batch):
+        return reader
+    section = nested.removesuffix(batch)
+    aliases = {name.removeprefix(section): name for name in tree.entries if name.startswith(section)}
+    return reader.on(replace(tree, aliases=aliases))
+
+
+def _guess_what_the_script_passes_on(reader: ConfigReader) -> None:
+    """Where the script computes an argument, its value is probably under a name of the user's own."""
+    guesses = reader.trial()
+    guessing.guess(guesses, reader.unread - reader.settings.keys())
+    for key, setting in guesses.settings.items():
+        reader.settings.setdefault(key, setting)
+    reader.spellings.update(guesses.spellings)
 
 
 def _read_checkpointing(reader: ConfigReader, is_trl: bool, origin: Origin) -> None:
@@ -171,10 +194,11 @@ def _read_length(reader: ConfigReader, origin: Origin) -> None:
         objectives.read_lengths(reader, prompt, completion, COMPLETION_LENGTH)
     else:
         guessing.guess(reader, ("train.seq_len",))
-        if "train.seq_len" not in reader.settings and not tree.has("max_length"):
+    may_be_trl = reader.value("train.framework") == "trl" or not tree.call.program
+    if may_be_trl and "train.seq_len" not in reader.settings:
+        reader.spell_as("train.seq_len", "max_length")
+        if not tree.has("max_length"):  # where it is null, nothing is cut
             reader.assume("train.seq_len", MAX_LENGTH, "TRL's default", origin)
-        if "train.seq_len" not in reader.spellings:
-            reader.spell_as("train.seq_len", "max_length")
     reader.state_if_on("train.padded", True, "packing")
     if origin == "framework":
         reader.assume("train.padded", False)

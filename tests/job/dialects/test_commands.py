@@ -30,6 +30,7 @@ KOHYA = "python flux_train_network.py --pretrained_model_name_or_path f.safetens
         ),
         (f"trl dpo {TRL}", {"train.objective": "dpo", "train.framework": "trl"}),
         (f"trl sft {TRL} --use_peft", {"model.dtype": "float32"}),
+        (f"python mine.py {TRL}", {"train.seq_len": None}),
         (f"trl reward {TRL}", {"train.objective": "reward"}),
         (f"python online_dpo.py {TRL}", {"train.objective": "grpo"}),
         (f"python run_sft.py {TRL} --beta 1", {"train.objective": "supervised"}),
@@ -55,7 +56,7 @@ KOHYA = "python flux_train_network.py --pretrained_model_name_or_path f.safetens
             {"train.batch_size": 1, "train.seq_len": 99},
         ),
         (f"srun --nodes 1 --ntasks 1 {VERL} trainer.nnodes=2", {"launch.nproc": 8, "launch.nnodes": 2}),
-        ("python text_generation.py --num-attention-heads 8 --seq-length 99", {"train.seq_len": None}),
+        ("python text_generation.py --tensor-model-parallel-size 2 --seq-length 99", {"train.seq_len": None}),
         (f"{VERL} actor_rollout_ref.actor.ppo_micro_batch_size=16", {"train.batch_size": 2}),
         (f"{VERL} actor_rollout_ref.actor.fsdp_config.optimizer_offload=True", {"train.offload": "none"}),
         (
@@ -165,6 +166,22 @@ def test_the_trainer_that_a_script_builds_names_the_dialect_and_the_objective():
     job = invoked(trainer="trl.KTOTrainer", defaults={"per_device_train_batch_size": 2, "max_length": "$length"}).job
     check(job, {"train.objective": "kto", "train.batch_size": 2, "train.seq_len": None})
     assert said(job) == ""
+
+
+def test_a_trainers_arguments_are_found_in_a_section_and_under_the_users_own_names():
+    write("run.yaml", "fit: {per_device_train_batch_size: 2, bf16: true}\ndata: {seq_len: 300}\naccum_steps: 5")
+    unknown = {"max_length": "$length", "gradient_accumulation_steps": "$steps"}
+    ctx = invoked(trainer="trl.SFTTrainer", configs=("run.yaml",), defaults=unknown)
+    check(ctx.job, {"train.batch_size": 2, "train.autocast": True, "train.seq_len": 300, "train.grad_accum": 5})
+    assert fix(ctx, {"train.batch_size": 1}) == "fit:\n  per_device_train_batch_size: 1"
+
+
+@pytest.mark.parametrize(
+    "flags", [SDXL, "--model a/b --dataset c --train_type full", "--num_attention_heads 8 --seq_length 99"]
+)
+def test_a_script_that_borrows_a_frameworks_flags_may_have_other_defaults(flags):
+    job = launched(f"torchrun mine.py {flags}").job
+    assert not any(map(job.is_certain, ("train.precision", "train.strategy", "train.activation_checkpointing")))
 
 
 def test_a_config_is_laid_over_the_projects_file_of_defaults():
