@@ -16,7 +16,8 @@ from preflight.records.versions import release
 MAX_LENGTH = 1024
 PROMPT_LENGTH = 512  # what older releases cut a prompt to; newer ones leave it to the data
 COMPLETION_LENGTH = 512
-FIRST_CHUNKED_RELEASE = (1, 7)
+# The first release that is known to take this objective's loss in chunks, and never to hold all the logits.
+_NO_LOGITS_SINCE = {"supervised": (1, 7), "dpo": (1, 20), "kto": (1, 20), "grpo": (1, 20)}
 
 _LORA: Table = {
     "model.lora_rank": ("lora_r", 16),
@@ -65,7 +66,7 @@ def read(reader: ConfigReader) -> None:
     _read_precision(reader, is_trl, trl_origin)
     _read_step(reader)
     if is_trl:
-        reader.rules.append(_chunked_in_new_releases)
+        reader.rules.append(_no_logits_in_new_releases)
     if not tree.first("dataloader_num_workers"):
         del reader.settings["loader.num_workers"]  # the script may pass on a key of its own
     guessing.guess(reader, _SCRIPT_KEYS)
@@ -243,14 +244,14 @@ def _spell_precision(reader: ConfigReader, dtype: str | None) -> None:
 def _read_step(reader: ConfigReader) -> None:
     trainer.read_attention(reader, "attn_implementation")
     if reader.word("loss_type") == "chunked_nll":
-        reader.state("train.loss", "chunked", "loss_type")
+        reader.state("train.loss", "fused", "loss_type")
     trainer.read_liger(reader, "use_liger_kernel", "use_liger")
     reader.state_if_on("train.activation_offload", True, "activation_offloading")
 
 
-def _chunked_in_new_releases(job: Job, machine: Machine) -> dict[str, Setting]:
-    """How much of the logits it keeps differs between releases, so this stays uncertain."""
+def _no_logits_in_new_releases(job: Job, machine: Machine) -> dict[str, Setting]:
     version = machine.package_version("trl")
-    if job.train.objective != "supervised" or release(version) < FIRST_CHUNKED_RELEASE:
+    first = _NO_LOGITS_SINCE.get(job.train.objective)
+    if first is None or release(version) < first:
         return {}
-    return {"train.loss": Setting("chunked", "default", Source("default", f"the default of TRL {version}"))}
+    return {"train.loss": Setting("fused", "default", Source("default", f"the default of TRL {version}"))}

@@ -199,6 +199,6 @@ def test_a_reference_to_a_variable_reads_the_jobs_environment(monkeypatch):
     assert launched("python train.py --config run.yaml").job.train.batch_size == 2
 
 
-@pytest.mark.parametrize(("version", "loss"), [("1.6.0", "plain"), ("1.7.0", "chunked")])
+@pytest.mark.parametrize(("version", "loss"), [("1.6.0", "plain"), ("1.7.0", "fused")])
 def test_trls_loss_follows_its_installed_release(version, loss):
     assert launched(f"trl sft {TRL}", {"packages": {"trl": version}}).job.train.loss == loss
