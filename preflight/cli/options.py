@@ -81,7 +81,7 @@ def add_check_options(parser: Parser) -> None:
     add("--strict", action="store_true", help="warnings exit 1")
     add_plugin_option(checks)
     add("--live", action="store_true", help="really test imports, GPUs, an all-reduce and a loader")
-    add("--trace", action="store_true", help="trace one step on fake tensors; imports the model's code")
+    add("--trace", action="store_true", help="trace one step of the model; imports the model's code")
     add("--online", action="store_true", help="ask the Hugging Face Hub for a model's metadata")
     add("--fresh", action="store_true", help="use no remembered measurement")
     output = parser.add_argument_group("the output")

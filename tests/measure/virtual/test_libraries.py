@@ -79,6 +79,13 @@ def test_a_cuda_graph_is_captured():
     assert result.shape == batch.shape
 
 
+@on_virtual_gpu()
+def test_the_profiler_runs_without_a_fault():
+    with torch.profiler.profile() as profile:
+        large(512, 512).sin()
+    assert "aten::sin" in [event.key for event in profile.key_averages()]
+
+
 @on_virtual_gpu(needs=["triton"])
 def test_a_compiled_model_is_fused_and_keeps_its_caches_to_itself():
     model = nn.Sequential(layers(1), *(nn.Tanh() for _ in range(12)))

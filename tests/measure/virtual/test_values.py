@@ -3,6 +3,7 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -66,11 +67,23 @@ def test_invented_values_look_healthy():
 
 
 @on_virtual_gpu()
+def test_invented_values_pass_assertions_and_true_ones_need_not():
+    scores = unknown(8, 8)
+    assert (scores < 0).all() and (scores > 1).any().item()
+    if (scores > 0).any():
+        raise ValueError("positive")
+    torch.distributions.Categorical(unknown(512, 512).softmax(-1)).log_prob(torch.zeros(512, device="cuda"))
+    torch.distributions.Dirichlet(scores).log_prob(scores)
+    with pytest.raises(AssertionError):
+        assert (torch.ones(8, device="cuda") < 0).all()
+
+
+@on_virtual_gpu()
 def test_a_read_before_training_is_told_from_a_later_one():
-    assert unknown(4, 4).sum() > 0
+    unknown(4, 4).sum().item()
     model = layers(1)
     train(model)
-    assert model.get_submodule("0").weight.sum() > 0
+    model[0].weight.sum().item()
     report = device.report()
     assert len(report["invented_reads"]) == 2
     assert report["early_invented_reads"] == report["invented_reads"][:1]

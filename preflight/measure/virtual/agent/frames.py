@@ -16,13 +16,20 @@ _PREFLIGHT = os.path.abspath(os.path.join(__file__, "..", "..", "..", "..")) + o
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _GENERATED = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "/tmp/torchinductor_")
+_DISPATCH_FILES = ("/_ops.py", "/_compile.py", "/eval_frame.py", "/utils/_device.py")
 
 USER, LIBRARY, MACHINERY = range(3)
 
 
+@lru_cache(maxsize=None)
 def is_ours(path: str) -> bool:
     """Whether this file is preflight's."""
     return os.path.abspath(path).startswith(_PREFLIGHT)
+
+
+def is_dispatch(path: str) -> bool:
+    """Whether this file only stands between an operator's caller and its kernel."""
+    return is_ours(path) or (path.startswith(_TORCH) and path.endswith(_DISPATCH_FILES))
 
 
 @lru_cache(maxsize=None)
@@ -34,13 +41,13 @@ def _owner(path: str) -> int:
     return MACHINERY if path.startswith(_STANDARD_LIBRARY) else USER
 
 
-def user_line(stack: Iterable[tuple[str, int]]) -> str | None:
-    """Return `file:line` of the innermost frame of the user's code, or of a library's if the user wrote none."""
+def user_line(stack: Iterable[tuple[str, int]], otherwise: str | None = None) -> str | None:
+    """Return `file:line` of the innermost frame of the user's code; without one, `otherwise` or a library's."""
     frames = [frame for frame in stack if _owner(frame[0]) != MACHINERY]
     # A console script is the user's by its place, but only calls the library.
     own = [frame for frame in frames if _owner(frame[0]) == USER and frame[0].endswith((".py", ">"))]
-    if not frames:
-        return None
+    if not own and (otherwise or not frames):
+        return otherwise
     path, line = (own or frames)[0]
     return f"{_short(path)}:{line}"
 

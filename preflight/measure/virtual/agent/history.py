@@ -38,8 +38,8 @@ def restart() -> None:
     torch.cuda.memory._record_memory_history("all", context="all", stacks="python", max_entries=MOST_EVENTS)
 
 
-def at_peak(device: int) -> tuple[list[Block], str | None]:
-    """Return the blocks that were alive at the record's peak, and the user's line that reached it."""
+def at_peak(device: int, otherwise: str | None) -> tuple[list[Block], str | None]:
+    """Return the blocks that were alive at the record's peak, and the user's line that reached it, or `otherwise`."""
     if not _is_kept():
         return [], None
     snapshot: Any = torch.cuda.memory._snapshot()  # type: ignore[no-untyped-call]
@@ -60,7 +60,7 @@ def at_peak(device: int) -> tuple[list[Block], str | None]:
         Block(address, last["size"], address not in born, address not in changed, _is_sharding(born.get(address, last)))
         for address, last in alive.items()
     ]
-    return blocks, frames.user_line(_stack(before[-1])) if before else None
+    return blocks, frames.user_line(_stack(before[-1]), otherwise) if before else None
 
 
 def _alive_now(snapshot: Any, device: int) -> dict[int, Any]:
@@ -82,6 +82,6 @@ def _is_sharding(event: Any) -> bool:
     """Whether the innermost code, apart from ours and torch's dispatch to it, is of that kind."""
     for frame in event.get("frames", ()):
         path = frame["filename"]
-        if not path.endswith(("/_ops.py", "/_compile.py", "/eval_frame.py")) and not frames.is_ours(path):
+        if not frames.is_dispatch(path):
             return any(part in path for part in _SHARDING_CODE)
     return False

@@ -11,7 +11,7 @@ from typing import Any, Callable, Iterator
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import library, values
+from . import assertions, library, values
 from .operators import Operator, describe, tensors_in
 
 _MASKS = (torch.bool, torch.uint8)
@@ -119,10 +119,13 @@ class ValueMode(TorchDispatchMode):
         return tensor
 
     def answer(self, call: Call) -> Any:
-        """Give Python a number. Invented tensors are equal, so that a script's numeric self-test passes."""
+        """Give Python a number. Invented tensors pass assertions and are equal, so that a self-test passes."""
         inputs = call.inputs()
         if all(map(values.is_true, inputs)):
             return call.on_cpu().run()
+        passing = assertions.answer_that_passes()
+        if passing is not None and (len(inputs) > 1 or inputs[0].dtype == torch.bool):
+            return passing
         self._notify("read")
         if len(inputs) == 1:
             return call.on_cpu().run()

@@ -67,7 +67,7 @@ class Phases:
                 self.step_peak = max(self.step_peak, allocated)
             earlier, self._roles = self._roles, roles.current()
             if allocated > (self.peaks[ended].allocated if ended in self.peaks else 0):
-                blocks, peak_line = history.at_peak(device)
+                blocks, peak_line = history.at_peak(device, line if ended == "backward" else None)
                 named, nameless = name_blocks(blocks, earlier, self._roles)
                 self.peaks[ended] = Peak.of(ended, allocated, peak_line or line, named, nameless, self.uses_autocast)
                 self._find_lasting(ended, nameless)

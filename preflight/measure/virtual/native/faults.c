@@ -33,12 +33,13 @@ int unanswered(const char *call) {
     return NOT_SUPPORTED;
 }
 
-/* The driver's undocumented tables. A CUDA runtime that is linked statically cannot start without them. NVRTC only
- * looks for its cache there.
+/* The driver's undocumented tables. A CUDA runtime that is linked statically cannot start without them. The compilers
+ * and the profiler do without.
  */
 int cuGetExportTable(void) {
     const char *caller = library_of(__builtin_return_address(0));
-    if (!strstr(caller, "nvrtc") && !strstr(caller, "nvJitLink")) record("private", caller);
+    int does_without = strstr(caller, "nvrtc") || strstr(caller, "nvJitLink") || strstr(caller, "cupti");
+    if (!does_without) record("private", caller);
     return NOT_SUPPORTED;
 }
 
