@@ -26,7 +26,7 @@ class RankTally:
     def __init__(self) -> None:
         self.heard: dict[str, Any] = {}  # its latest word on each subject
         self.loader: Mapping[str, Any] = {}
-        self.gpu_reports: list[Mapping[str, Any]] = []  # at each step
+        self.gpu_reports: list[Mapping[str, Any]] = []  # at each step before an evaluation
         self.now = self.setup_now = self.training_peak = self.workers = 0
         self._steps: list[int] = []
         self._batch = self._most_segments = self._last_segments = self._moved_at_start = 0
@@ -56,7 +56,7 @@ class RankTally:
         self.heard |= message
         if "step" in message:
             self._steps.append(self._as_real(message["step_bytes"]))
-            if "gpu" in message:
+            if "gpu" in message and "evaluated" not in self.heard:
                 self.gpu_reports.append(message["gpu"])
 
     def _as_real(self, own: int) -> int:

@@ -78,10 +78,9 @@ def test_the_largest_batch_fits_and_is_not_far_from_the_card():
     assert 0.75 * CARD < (14 + 2 * batch) * GiB < 0.9 * CARD
 
 
-@pytest.mark.parametrize("weakness", [{"shapes_vary": True}, {"doubt": "it read a made-up value"}])
-def test_made_up_values_never_fail_a_job(weakness):
-    assert verdict_on(facts_with(measurement(100 * GiB))).status == "fail"
-    assert verdict_on(facts_with(measurement(100 * GiB, **weakness))).status == "warn"
+def test_made_up_values_never_fail_a_job():
+    assert verdict_on(facts_with(measurement(100 * GiB, shapes_vary=True))).status == "fail"
+    assert verdict_on(facts_with(measurement(100 * GiB, doubt="it read a made-up value"))).status == "warn"
 
 
 def test_shapes_that_vary_need_more_room_to_pass():

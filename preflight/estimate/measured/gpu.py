@@ -175,7 +175,7 @@ def _bounded(estimate: Estimate, measured: MeasuredJob, formula: Estimate | None
         high += round(activations * max(1 - 1 / measured.ratio("train.seq_len"), 0) * LONGER_BATCHES)
     if seen.shapes_vary:
         high += round(LONGER_BATCHES * activations)
-    if seen.virtual and (seen.shapes_vary or seen.doubt):  # invented values may have made them larger than they are
+    if seen.doubt:  # the real job may take a path with far fewer of them
         low = min(low, max((estimate.allocated or 0) - activations, 0))
     if _has_unknown_change(measured):
         high += round(STALE_DOUBT * estimate.expected)
