@@ -8,21 +8,23 @@ from preflight.job.native import read_settings
 from preflight.job.resolve import resolve
 from preflight.records.gpu import Gpu
 from preflight.records.machine import Machine
-from preflight.records.sizes import Sizes
+from preflight.records.software import Torch
 from preflight.records.source import Source
 from preflight.records.spec import JobSpec
+from preflight.sizing import size_files
 from preflight.sizing.model.config import size_config
 
 SOURCE = Source("job file")
 
 
-def on_gpu(config, keys, card):
-    """Estimate a job on one of the cards in `preflight.records.cards`."""
-    machine = Machine(gpus=(Gpu(memory=card.memory, capability=card.capability),))
-    sizes = Sizes(size_config(config, "config.json"))
-    return estimate_gpu(
-        resolve(JobSpec(read_settings(keys, SOURCE), sources=(SOURCE,)), machine, sizes), sizes, machine
-    )
+def on_gpu(config, keys, card, torch=None):
+    """Estimate a job on one of the common cards. Without a config, `model.path` names a known model."""
+    machine = Machine(gpus=(Gpu(memory=card.memory, capability=card.capability),), torch=Torch(version=torch))
+    spec = JobSpec(read_settings(keys, SOURCE), sources=(SOURCE,))
+    sizes = size_files(spec)
+    if config:
+        sizes = sizes._replace(model=size_config(config, "config.json"))
+    return estimate_gpu(resolve(spec, machine, sizes), sizes, machine)
 
 
 def tensor_bounds(estimate):

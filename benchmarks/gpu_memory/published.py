@@ -1,30 +1,43 @@
-"""The GPU estimate against runs that other projects published: python -m benchmarks.gpu_memory.published"""
+"""The GPU estimate against runs on real cards, mostly other projects': python -m benchmarks.gpu_memory.published"""
 
 import json
+import statistics
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.gpu_memory.estimates import on_gpu, spread
+from preflight.estimate.gpu.overhead import CONTEXT, NCCL
 from preflight.records.capacity import Capacity
+from preflight.records.cards import find_card
 from preflight.records.estimate import Estimate
 from preflight.records.units import GiB
 
 WRONG = {"ok": "fail", "oom": "pass"}
+OURS = "this project"
 
 
 class Row(NamedTuple):
+    source: dict
     run: dict
     estimate: Estimate
 
     @property
+    def predicted(self):
+        """The figure of ours that answers to the run's metric. Most published cards were full, or nearly."""
+        metric = self.run.get("metric", "allocated")
+        if metric == "allocated":
+            return self.estimate.allocated
+        outside = (CONTEXT, NCCL) if metric == "reserved" else ()
+        return sum(term.expected for term in self.estimate.terms if term.name not in outside)
+
+    @property
     def error(self):
-        """In percent of torch's allocated peak, where that was published."""
-        peak = self.run.get("allocated_peak")
-        return peak and 100 * (self.estimate.allocated / peak - 1)
+        """In percent of the peak, where that was published."""
+        return 100 * (self.predicted / self.run["peak"] - 1) if "peak" in self.run else None
 
     @property
     def verdict(self):
-        card = round((self.run["gpu_gib"] or 0) * GiB)
+        card = round(self.run.get("gpu_gib", 0) * GiB)
         return Capacity(card, card, card).status(self.estimate) if card else ""
 
     @property
@@ -34,31 +47,35 @@ class Row(NamedTuple):
 
 def rows():
     published = json.loads(Path(__file__).with_name("published.json").read_text())
-    models = published["models"]
-    return [
-        Row(run, on_gpu(models[run["model"]] | run.get("model_changes", {}), run["job"])) for run in published["runs"]
-    ]
+    found = []
+    for source in published["sources"]:
+        card = find_card(source.get("card", "A100"))
+        for run in source["runs"]:
+            config = published["models"][run["model"]] | run.get("model_changes", {}) if "model" in run else None
+            found.append(Row(source, run, on_gpu(config, source["job"] | run["job"], card, source.get("torch"))))
+    return found
 
 
-def errors(found, scored=True):
-    return [row.error for row in found if row.error is not None and scored == ("unscored" not in row.run)]
+def errors(found):
+    return [row.error for row in found if row.error is not None and "unscored" not in row.run]
 
 
 def main():
     found = rows()
     for row in found:
-        run, job = row.run, row.run["job"]
-        step = f"{job['launch.nproc']} × {job['train.batch_size']} × {job['train.seq_len']}"
-        error = "" if row.error is None else f"{row.error:+.1f}%{'*' * ('unscored' in run)}"
+        job = row.source["job"] | row.run["job"]
+        error = "" if row.error is None else f"{row.error:+.1f}%{'*' if 'unscored' in row.run else ''}"
         print(
-            f"{run['source']:17}{run['model']:23}{job['model.method']:6}{step:14}"
-            f"{row.estimate.allocated / GiB:6.1f} GiB {error:8}{run['outcome']:4}{row.verdict}"
+            f"{row.source['framework'][:16]:18}{row.run.get('model', job.get('model.path')):30}"
+            f"{row.predicted / GiB:6.1f} GiB {error:8}{row.run['outcome']:4}{row.verdict}"
         )
-    print(f"allocated peak: {spread(errors(found))}")
-    print(f"* left out, as they are all high for an unknown reason: {spread(errors(found, scored=False))}")
-    print(f"all together: {spread(errors(found) + errors(found, scored=False))}")
+    print("* left out of the errors, as the published figure is not the job's peak at these settings")
+    theirs = [row for row in found if row.source["source"] != OURS]
+    print(f"our H100: {spread(errors([row for row in found if row.source['source'] == OURS]))}")
+    print(f"published: {spread(errors(theirs))}")
+    print(f"high / low: median {statistics.median(row.estimate.high / row.estimate.low for row in theirs):.2f}")
     for outcome in WRONG:
-        verdicts = [row.verdict for row in found if row.run["outcome"] == outcome]
+        verdicts = [row.verdict for row in theirs if row.run["outcome"] == outcome]
         print(f"{outcome}:", ", ".join(f"{verdicts.count(name)} {name}" for name in ("pass", "warn", "fail")))
 
 

@@ -16,7 +16,7 @@ MODEL_KINDS: tuple[Kind, ...] = ("weights", "gradients", "optimizer", "activatio
 WIDE = 0.15  # of the expected peak: an unknown that moves it by more is worth naming
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # never changed, but not frozen: that triples the cost of each, and a search makes thousands
 class Range:
     """A quantity that is not known exactly. Ranges add, and multiply bound by bound."""
 
@@ -161,8 +161,8 @@ class Estimate:
         cls, phases: Mapping[str, Iterable[Term]], gaps: Iterable[Gap] = (), uncounted: Iterable[str] = ()
     ) -> Estimate:
         """Return the peak over phases that never overlap. Each bound is that of its own largest phase."""
-        held = {phase: tuple(term for term in terms if term.high) for phase, terms in phases.items()}
-        totals = {phase: _total(terms) for phase, terms in held.items()}
+        held = {phase: [term for term in terms if term.high] for phase, terms in phases.items()}
+        totals = {phase: total_size(terms) for phase, terms in held.items()}
         phase = max(totals, key=lambda name: totals[name].expected)
         highest = max(totals, key=lambda name: totals[name].high)
         peak, gaps = Range.largest(totals.values()), tuple(gaps)
@@ -171,21 +171,22 @@ class Estimate:
             expected=round(peak.expected),
             high=None if gaps else round(peak.high),
             phase=phase,
-            terms=held[phase],
+            terms=tuple(held[phase]),
             gaps=gaps,
             uncounted=tuple(uncounted),
             widest_unknown=_widest_unknown(held[highest], peak.expected),
         )
 
 
-def _total(terms: tuple[Term, ...]) -> Range:
+def total_size(terms: Iterable[Term]) -> Range:
+    """Add up the bounds of these terms."""
     low = expected = high = 0
     for term in terms:
         low, expected, high = low + term.low, expected + term.expected, high + term.high
     return Range(low, expected, high)
 
 
-def _widest_unknown(terms: tuple[Term, ...], expected: float) -> Gap | None:
+def _widest_unknown(terms: list[Term], expected: float) -> Gap | None:
     widths: dict[Gap, int] = {}
     for term in terms:
         if term.unknown:

@@ -9,7 +9,7 @@ from preflight.estimate.gpu.batch import Batch, micro_batch
 from preflight.estimate.gpu.gradients import gradients
 from preflight.estimate.gpu.network import network_inference_bytes
 from preflight.estimate.gpu.plan import EXACT, FP32, GUESSED, HALF, Plan
-from preflight.records.estimate import Gap, Range, Term
+from preflight.records.estimate import Gap, Range, Term, total_size
 from preflight.records.model import ModelSize
 from preflight.records.sizes import Sizes
 
@@ -42,7 +42,7 @@ def companions(plan: Plan, sizes: Sizes) -> tuple[list[Companion], list[Gap]]:
     """Return the further models that the job names or its objective implies, and those that could not be sized."""
     job, found, gaps = plan.job, [], []
     for role, title in TITLES.items():
-        named, model = job.value(f"models.{role}"), sizes.models.get(role)
+        named, model = getattr(job.models, role), sizes.models.get(role)
         presence = EXACT if named and job.is_certain(f"models.{role}") else _LIKELY
         if named == "none":
             continue
@@ -80,7 +80,7 @@ def resident_terms(companion: Companion) -> list[Term]:
     plan = companion.plan
     if companion.role == "critic":
         state = [*weights.weights(plan), *gradients(plan), *optimizer.optimizer_state(plan)]
-        return [_term(companion, "critic", Range.total(term.size for term in state))._replace(kind="mixed")]
+        return [_term(companion, "critic", total_size(state))._replace(kind="mixed")]
     return [] if plan.job.models.offload else [frozen_weights(companion)]
 
 
@@ -110,7 +110,7 @@ def running_terms(companion: Companion) -> list[Term]:
         sample = network_inference_bytes(plan, model.network)
     elif model and model.architecture and companion.role == "critic":
         found = activations(plan, model.architecture)
-        size = Range.total(term.size for term in (*found.kept, *found.one_layer, *found.in_flight))
+        size = total_size([*found.kept, *found.one_layer, *found.in_flight])
         return [_term(companion, "the critic's activations", size.uncertain())]
     elif model and model.architecture:
         sample = inference_bytes(plan, model.architecture)

@@ -10,7 +10,7 @@ from preflight.estimate.gpu.plan import UNSIZED_MODEL, Plan
 from preflight.estimate.gpu.step import Phase, phases_of
 from preflight.estimate.terms import uncertain
 from preflight.records.capacity import gpus_in_use
-from preflight.records.estimate import Estimate, Range, Term
+from preflight.records.estimate import Estimate, Range, Term, total_size
 from preflight.records.job import Job
 from preflight.records.machine import Machine
 from preflight.records.sizes import Sizes
@@ -20,7 +20,7 @@ from preflight.records.sizes import Sizes
 # its free blocks and tries again, so none of it is certain.
 LASTING_SLACK = Range(0, 0, 0.03)
 PASSING_SLACK = Range(0, 0.05, 0.15)
-SHARDED_SLACK = Range(0, 0.1, 0.25)  # gathering and scattering on side streams strands more
+SHARDED_SLACK = Range(0, 0.07, 0.22)  # gathering and scattering on side streams strands more
 # What it keeps beside the allocated peak where the card has room: 9% on the H100, 25% in published sharded runs.
 ROOMY_RESERVE = 1.09
 SHARDED_ROOMY_RESERVE = 1.25
@@ -51,8 +51,10 @@ def estimate_gpu(job: Job, sizes: Sizes, machine: Machine) -> Estimate | None:
     for name, phase in phases.items():
         # bitsandbytes allocates paged state itself, so torch does not count it.
         pageable = sum(term.expected for term in phase.lasting if term.name == PAGED_STATE)
-        held[name] = [*phase.lasting, *phase.passing, *beside, _slack(phase, is_sharded)]
-        allocated = max(allocated, _expected([*phase.lasting, *phase.passing, *tensors]) - pageable)
+        lasting, passing = total_size(phase.lasting), total_size(phase.passing)
+        held[name] = [*phase.lasting, *phase.passing, *beside, _slack(lasting, passing, is_sharded)]
+        allocated = max(allocated, round(lasting.expected + passing.expected) - pageable)
+    allocated += sum(term.expected for term in tensors)
     return replace(
         Estimate.peak(held, gaps),
         allocated=allocated,
@@ -82,14 +84,9 @@ def _spread(phase: Phase, cards: int) -> Phase:
     return Phase([*map(part, phase.lasting)], [*map(part, phase.passing)])
 
 
-def _slack(phase: Phase, is_sharded: bool) -> Term:
+def _slack(lasting: Range, passing: Range, is_sharded: bool) -> Term:
     """The worst slack and the greediest kernels seldom meet, so their excesses add as independent errors do."""
-    passing = SHARDED_SLACK if is_sharded else PASSING_SLACK
-    slack = LASTING_SLACK * _expected(phase.lasting) + passing * _expected(phase.passing)
-    doubt = sum(term.high - term.expected for term in (*phase.lasting, *phase.passing))
+    slack = LASTING_SLACK * lasting.expected + (SHARDED_SLACK if is_sharded else PASSING_SLACK) * passing.expected
+    doubt = lasting.high - lasting.expected + passing.high - passing.expected
     excess = hypot(doubt, slack.high - slack.expected) - doubt
     return Term.of(SLACK, "overhead", Range(0, slack.expected, slack.expected + excess))
-
-
-def _expected(terms: list[Term]) -> int:
-    return sum(term.expected for term in terms)

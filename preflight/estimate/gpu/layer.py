@@ -1,5 +1,7 @@
 """What autograd keeps of one transformer layer, operator by operator. Sizes are bytes per token, on one rank."""
 
+from functools import lru_cache
+
 from preflight.estimate.gpu.kernels import Kernels
 from preflight.estimate.gpu.plan import FP32
 from preflight.records.model import Layers, Linear
@@ -11,6 +13,7 @@ _NORMED_INPUT |= dict.fromkeys(("gate", "up", "gate_up"), "mlp")
 MIXER_TENSORS = 2  # of a recurrent mixer's projected input: as it comes, and after the convolution
 
 
+@lru_cache(maxsize=64)  # a search over batch sizes asks again and again
 def kept(layers: Layers, kernels: Kernels) -> float:
     """Return what lasts from the forward pass until the backward pass, without attention scores."""
     on_stream = layers.normed_width * norm_bytes(kernels) + layers.dropout_width * kernels.mask

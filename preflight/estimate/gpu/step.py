@@ -56,35 +56,34 @@ def phases_of(plan: Plan, sizes: Sizes, card: int | None = None) -> tuple[dict[s
     phases: dict[str, Phase] = {}
     gaps: list[Gap] = []
     for stage in plan.stages():
-        lasting, passing, gaps = _stage(stage, sizes, card)
-        lasting = widened(lasting, plan.job)
+        found, gaps = _stage(stage, sizes, card)
         where = "" if stage.stage == "only" else f" on the {stage.stage} stage"
-        for name, terms in passing.items():
-            phases[name + where] = Phase(lasting, widened(terms, plan.job))
+        for name, phase in found.items():
+            phases[name + where] = Phase(widened(phase.lasting, plan.job), widened(phase.passing, plan.job))
     return phases, gaps + unbounded_parts(plan.job)
 
 
-def _stage(plan: Plan, sizes: Sizes, card: int | None) -> tuple[list[Term], Phases, list[Gap]]:
+def _stage(plan: Plan, sizes: Sizes, card: int | None) -> tuple[dict[str, Phase], list[Gap]]:
     lasting = [*weights.weights(plan), *optimizer.optimizer_state(plan), *gradients.buckets(plan)]
     lasting += weights.average(plan)
-    phases, gaps = _training(plan, sizes)
+    passing, gaps = _training(plan, sizes)
 
     others, unsized = companions(plan, sizes)
     for other in others:
         lasting += resident_terms(other)
-        phases[f"the {other.title}'s pass"] = [*gradients.held_gradients(plan), *running_terms(other)]
+        passing[f"the {other.title}'s pass"] = [*gradients.held_gradients(plan), *running_terms(other)]
+    if evaluating := inference.evaluation_terms(plan):
+        passing[EVALUATION] = evaluating
+    gaps += unsized + inference.evaluation_gaps(plan)
 
     engine = inference.vllm_terms(plan, card)
-    if plan.job.generation.sleeps:
-        phases[GENERATION] = engine + inference.generation_terms(plan)
-    else:
-        lasting += engine
-        phases[GENERATION] = inference.generation_terms(plan)
     if engine and card is None:
         gaps.append(inference.NO_CARD)
-
-    phases[EVALUATION] = inference.evaluation_terms(plan)
-    return lasting, phases, gaps + unsized + inference.evaluation_gaps(plan)
+    training = lasting if plan.job.generation.sleeps else lasting + engine
+    phases = {name: Phase(training, terms) for name, terms in passing.items()}
+    if inference.generates(plan):
+        phases[GENERATION] = Phase(lasting + engine, inference.generation_terms(plan))
+    return phases, gaps
 
 
 def _training(plan: Plan, sizes: Sizes) -> tuple[Phases, list[Gap]]:

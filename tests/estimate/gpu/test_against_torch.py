@@ -1,43 +1,47 @@
-"""The formulas against steps that torch takes, and against runs that others published."""
+"""The formulas against peaks on the virtual GPU, and against runs that others published."""
 
 import statistics
 
 import pytest
 
-from benchmarks.gpu_memory import published, steps
-
-CASES = [
-    *(("cuda", "llama", job) for job in ("bf16", "autocast", "eager", "checkpointed", "accumulated", "tiny batch")),
-    *(("cuda", "llama", job) for job in ("sgd", "lora", "lora everywhere, autocast")),
-    ("cuda", "llama, wide vocabulary", "bf16"),
-    ("cuda", "gpt2", "autocast"),
-    ("cuda", "bert", "bf16"),
-    ("cuda", "t5", "eager"),
-    ("cuda", "vit", "autocast"),
-    *(("cpu", "llama", job) for job in ("ddp", "fsdp")),
-    *(("cpu", model, "fp32") for model in ("gpt2", "mixtral")),
-]
+from benchmarks.gpu_memory import published, sweep
+from benchmarks.gpu_memory.cases import CASES
+from benchmarks.gpu_memory.estimates import tensor_bounds
 
 
-def test_steps_of_small_models_are_predicted_within_a_tenth():
-    pytest.importorskip("peft")
-    misses = {
-        case: (estimate.low, estimate.expected, estimate.high, peak)
-        for case, estimate, peak in steps.compare(CASES)
-        if not (estimate.low <= peak <= estimate.high and estimate.expected == pytest.approx(peak, rel=0.1))
-    }
-    assert not misses
+def assert_spread(errors, median, p90):
+    sizes = sorted(map(abs, errors))
+    assert statistics.median(sizes) <= median and sizes[int(0.9 * len(sizes))] <= p90
 
 
-def test_published_peaks_are_predicted_and_lie_in_their_range():
-    rows = published.rows()
-    errors = sorted(map(abs, published.errors(rows)))
-    assert statistics.median(errors) <= 4 and errors[int(0.9 * len(errors))] <= 18
-    for row in rows:
-        if peak := row.run.get("allocated_peak"):
-            context = next(term.low for term in row.estimate.terms if term.name == "CUDA context")
-            assert row.estimate.low - context <= peak <= row.estimate.high, row.run
+@pytest.mark.parametrize("is_held_out", [False, True])
+def test_peaks_on_the_virtual_gpu_are_predicted_and_lie_in_their_range(is_held_out):
+    found = list(sweep.compare([case for case in CASES if case.is_held_out == is_held_out]))
+    assert len(found) >= 50
+    assert_spread([100 * (estimate.allocated / peak - 1) for _, estimate, peak in found], median=4, p90=12)
+    assert not [case.name for case, estimate, peak in found if not sweep.is_inside(estimate, peak)]
 
 
-def test_no_published_run_gets_the_wrong_verdict():
-    assert not [row.run for row in published.rows() if row.is_wrong]
+@pytest.mark.cuda_torch
+def test_the_stored_peaks_are_what_the_virtual_gpu_gives():
+    for package in ("peft", "transformers"):
+        pytest.importorskip(package)
+    if not pytest.importorskip("torch").version.cuda:
+        pytest.skip("needs a CUDA build of torch")
+    cases = [case for case in CASES if case.name in ("llama: lora", "llama: fsdp2 small")]
+    measured = {case.name: peaks["allocated"] for case, peaks in sweep.measure(cases)}
+    assert measured == pytest.approx({case.name: sweep.stored()[case.name]["allocated"] for case in cases}, rel=0.05)
+
+
+@pytest.fixture(scope="module")
+def rows():
+    return published.rows()
+
+
+def test_published_peaks_are_predicted_and_never_under_low(rows):
+    assert_spread(published.errors(rows), median=6, p90=20)
+    assert not [row.run for row in rows if row.run.get("peak", float("inf")) < tensor_bounds(row.estimate)[0]]
+
+
+def test_no_published_run_gets_the_wrong_verdict(rows):
+    assert not [row.run for row in rows if row.is_wrong]

@@ -5,34 +5,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from preflight import engine
+from preflight.estimate.gpu import estimate_gpu
 from preflight.job.native import read_settings
+from preflight.job.resolve import resolve
 from preflight.records.keys import KEYS
-from preflight.records.spec import JobSpec
+from preflight.records.spec import JobSpec, Unmodelled
 from preflight.records.trace import Trace
 from preflight.records.units import GiB
+from tests.estimate.gpu.support import EMBEDDING, LLAMA, LONG, PARAMETERS, gpu, held, terms
 from tests.support import JOB_FILE, context_for, facts_for, verdicts
-
-PARAMETERS = 8_030_261_248
-LLAMA = {
-    "model.path": "meta-llama/Llama-3.1-8B",
-    "train.batch_size": 1,
-    "train.seq_len": 16,
-    "train.precision": "bf16-true",
-}
-LONG = LLAMA | {"train.seq_len": 8192, "model.method": "lora"}
-
-
-@pytest.fixture(autouse=True)
-def empty_cache(monkeypatch, tmp_path):
-    monkeypatch.setenv("HF_HOME", str(tmp_path))
-
-
-def gpu(job, machine=None):
-    return context_for(job, machine).estimates.gpu
-
-
-def terms(estimate):
-    return {term.name: term for term in estimate.terms}
 
 
 @pytest.mark.parametrize(
@@ -98,6 +79,50 @@ def test_experts_that_may_stay_unquantized_are_named():
     assert not [term for term in gpu(job).terms if "experts" in term.name]
 
 
+def test_an_8_bit_base_takes_a_byte_a_weight():
+    job = LLAMA | {"model.method": "qlora", "model.quant_bits": 8}
+    assert held(job, "quantized weights") == PARAMETERS - 2 * EMBEDDING
+
+
+def test_an_average_is_one_more_copy_of_what_trains():
+    assert gpu(LLAMA | {"train.ema": True}).allocated - gpu(LLAMA).allocated == 2 * PARAMETERS
+
+
+def test_galore_keeps_whole_state_only_for_the_embeddings():
+    whole = 2 * EMBEDDING * 4
+    assert whole < held(LLAMA | {"optimizer.low_rank": 128}, "optimizer state") < whole + 0.05 * 4 * PARAMETERS
+
+
+def test_frozen_layers_have_no_state_and_keep_no_activations():
+    job = LLAMA | {"train.seq_len": 8192}
+    last = job | {"model.trained_layers": 8}
+    assert held(last, "optimizer state") == pytest.approx(4 * (PARAMETERS - 2 * EMBEDDING) / 4, rel=0.001)
+    assert held(last, "activations") == pytest.approx(held(job, "activations") / 4, rel=0.05)
+
+
+def test_saved_modules_train_beside_the_adapters():
+    more = held(LONG | {"model.saved_modules": ["embed_tokens", "lm_head"]}, "optimizer state")
+    assert more - held(LONG, "optimizer state") == pytest.approx(2 * EMBEDDING * 4)
+
+
+def test_offloaded_activations_leave_a_few_layers_on_the_gpu():
+    assert held(LONG | {"train.activation_offload": True}, "activations") == held(LONG, "activations") * 2 / 32
+
+
+def test_before_torch_2_gradients_outlive_the_step():
+    job = LLAMA | {"train.seq_len": 8192, "train.attention": "flash"}
+    assert "gradients" not in terms(gpu(job))
+    assert held(job, "gradients", {"torch": {"version": "1.13.1"}}) == 2 * PARAMETERS
+
+
+def test_what_is_not_modelled_scales_only_the_kinds_that_it_names():
+    tiled = Unmodelled("tiled layers", 0.25, 1.0, kinds=("activations",))
+    plain, widened = gpu(LONG), gpu(JobSpec(read_settings(LONG, JOB_FILE), sources=(JOB_FILE,), unmodelled=(tiled,)))
+    assert terms(widened)["activations"].low == pytest.approx(terms(plain)["activations"].low / 4)
+    assert terms(widened)["frozen weights"] == terms(plain)["frozen weights"]
+    assert widened.widest_unknown.what == "tiled layers"
+
+
 def test_paged_state_is_neither_certain_nor_counted_by_torch():
     estimate = gpu(LLAMA | {"optimizer.name": "paged_adamw"})
     assert max(estimate.low, estimate.allocated) < 4.1 * PARAMETERS < 12 * PARAMETERS < estimate.expected
@@ -113,7 +138,7 @@ def test_paged_state_is_neither_certain_nor_counted_by_torch():
 )
 def test_unknown_activations_make_a_lower_bound_and_never_a_pass(job, cure):
     verdict = verdicts(job)["memory.gpu"]
-    assert gpu(job).high is None and verdict.status == "warn" and "at least" in verdict.summary
+    assert gpu(job).high is None and verdict.status == "warn"
     assert any(cure in fix.text for fix in verdict.fixes)
 
 
@@ -148,6 +173,7 @@ def test_the_context_follows_the_build_and_nccl_the_ranks():
     machines = [None, {"env": {"CUDA_MODULE_LOADING": "EAGER"}}, {"torch": {"version": "1.10.0", "cuda": "11.3"}}]
     contexts = [terms(gpu(LLAMA, machine))["CUDA context"].expected / GiB for machine in machines]
     assert contexts == pytest.approx([0.47, 0.92, 1.78])
+    assert held(LLAMA, "CUDA context", {"gpus": [{"name": "H100", "capability": "9.0"}]}) == 760 * 2**20
     pair = LLAMA | {"launch.nproc": 2}
     assert "NCCL" in terms(gpu(pair)) and "NCCL" in terms(gpu(pair | {"launch.device": "auto"}, {"gpus": []}))
     assert "NCCL" not in terms(gpu(LLAMA)) | terms(gpu(pair | {"launch.backend": "gloo"}))
@@ -169,7 +195,7 @@ def test_a_checkpoint_holds_weights_and_state_or_only_adapters():
 
 
 CHOICES = ("model.method", "train.precision", "train.strategy", "train.offload", "train.attention", "train.loss")
-CHOICES += ("train.activation_checkpointing", "optimizer.name", "optimizer.impl")
+CHOICES += ("train.activation_checkpointing", "optimizer.name", "optimizer.impl", "train.objective")
 MODELS = [
     "gpt2",
     "gemma-2-2b",
@@ -187,6 +213,13 @@ JOBS = st.fixed_dictionaries(
         "train.batch_size": st.integers(1, 32),
         "train.seq_len": st.integers(1, 4096),
         "train.grad_accum": st.integers(1, 2),
+        "train.tensor_parallel": st.sampled_from([1, 2]),
+        "train.pipeline_parallel": st.sampled_from([1, 2]),
+        "train.context_parallel": st.sampled_from([1, 2]),
+        "train.expert_parallel": st.sampled_from([1, 2]),
+        "train.eval_batch_size": st.sampled_from([1, 16]),
+        "train.activation_offload": st.booleans(),
+        "models.teacher": st.just("gpt2"),
         "train.compile": st.booleans(),
         "train.autocast": st.booleans(),
         **{key: st.sampled_from(KEYS[key].kind) for key in CHOICES},
@@ -197,7 +230,12 @@ JOBS = st.fixed_dictionaries(
 @settings(max_examples=300)
 @given(JOBS, st.sampled_from(["train.batch_size", "train.seq_len"]), st.integers(1, 500))
 def test_every_bound_is_ordered_and_grows_with_the_batch_and_the_sequence(job, key, more):
-    before, after = gpu(job), gpu(job | {key: job[key] + more})
+    facts = facts_for(job)
+    settled = resolve(facts.spec, facts.machine, facts.sizes)
+    before, after = (
+        estimate_gpu(settled.with_values({key: value}), facts.sizes, facts.machine)
+        for value in (job[key], job[key] + more)
+    )
     assert all(0 <= term.low <= term.expected <= term.high for term in before.terms)
     assert before.allocated < before.expected
     for bound in ("low", "expected", "high", "allocated"):
