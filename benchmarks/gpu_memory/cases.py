@@ -122,7 +122,7 @@ _TUNING = {
         *("fsdp1 small cast accumulated", "fsdp2 small cast accumulated"),
         *(f"fsdp2 cast {split} {size}" for split in ("tensor", "sequence") for size in ("large", "large checkpointed")),
         *(f"zero{stage} {more}" for stage in (1, 2, 3) for more in ("small", "large", "small accumulated foreach")),
-        "zero3 lora bf16-adapters checkpointed",
+        *("zero3 lora bf16-adapters checkpointed", "zero3 lora bf16-adapters large"),
     ],
     "llama-3.2": [
         *("bf16", "mixed", "small", "small accumulated", "fsdp2 small", "zero2 small", "zero3 small"),

@@ -17,9 +17,11 @@ from preflight.sizing.model.config import size_config
 SOURCE = Source("job file")
 
 
-def on_gpu(config, keys, card, torch=None):
+def on_gpu(config, keys, card, torch=None, packages=None):
     """Estimate a job on one of the common cards. Without a config, `model.path` names a known model."""
-    machine = Machine(gpus=(Gpu(memory=card.memory, capability=card.capability),), torch=Torch(version=torch))
+    machine = Machine(
+        gpus=(Gpu(memory=card.memory, capability=card.capability),), torch=Torch(version=torch), packages=packages
+    )
     spec = JobSpec(read_settings(keys, SOURCE), sources=(SOURCE,))
     sizes = size_files(spec)
     if config:

@@ -20,6 +20,7 @@ from preflight.records.units import GiB
 
 STORE = Path(__file__).with_name("sweep.json")
 CARD = find_card("H200")  # so that every run has room
+PACKAGES = {"transformers": "5.27.1"}  # with torch 2.14.1, peft 0.22, trl 1.20, bitsandbytes 0.50 and deepspeed 0.20
 
 
 def measure(cases):
@@ -53,7 +54,7 @@ def compare(cases):
     peaks = stored()
     for case in cases:
         if case.name in peaks:
-            yield case, on_gpu(case.config, case.job, CARD), peaks[case.name]["allocated"]
+            yield case, on_gpu(case.config, case.job, CARD, packages=PACKAGES), peaks[case.name]["allocated"]
 
 
 def is_inside(estimate, peak):

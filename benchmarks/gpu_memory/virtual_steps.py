@@ -34,8 +34,7 @@ def build(config, job):
     if method == "qlora":
         quantize(model, job)
     if job.get("train.activation_checkpointing"):
-        # transformers 4, whose Trainer used FSDP1, checkpointed in the reentrant way.
-        model.gradient_checkpointing_enable({"use_reentrant": job.get("train.fsdp_version") == 1})
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     if method != "full":
         return add_adapters(model, job)
     if "model.trained_layers" in job:
@@ -138,8 +137,7 @@ def forget_setup():
 
 def peaks_of(config, job):
     os.environ.update(WORLD_SIZE=str(job.get("launch.nproc", 1)), LOCAL_RANK="0" if "launch.nproc" in job else "-1")
-    while gc.collect():  # what one pass frees can leave further cycles unreachable
-        pass
+    gc.collect()
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
     left, kept = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()  # what earlier cases never freed
@@ -159,7 +157,9 @@ def main():
     os.dup2(2, 1)  # the libraries print too
     device.install()
     groups.install(lambda *_: None)
+    linear = torch.nn.functional.linear
     for case in json.load(sys.stdin):
+        torch.nn.functional.linear = linear  # ZeRO-3 replaces it for good
         try:
             peaks = peaks_of(**case)
         except Exception:

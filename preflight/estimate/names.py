@@ -1,4 +1,6 @@
-"""The names of the phases and terms of host RAM and /dev/shm. Measurements replace terms by name."""
+"""Words that several formulas share. Measurements replace the terms of RAM and /dev/shm by name."""
+
+MEASURE = "measure it: preflight measure -- YOUR LAUNCH COMMAND"
 
 LOADING_WEIGHTS = "loading weights"
 LOADING_DATA = "loading the dataset"

@@ -1,11 +1,11 @@
 """Widening the terms that an unmodelled part of the job can move."""
 
+from preflight.estimate.names import MEASURE
 from preflight.records.estimate import Gap, Range, Term
 from preflight.records.job import Job
 from preflight.records.spec import Unmodelled
 
 UNBOUNDED_FACTOR = 2.0  # in RAM and on disk, a part without a bound is at most one more model
-MEASURE = "measure it: preflight measure -- YOUR LAUNCH COMMAND"
 
 
 def widened(terms: list[Term], job: Job) -> list[Term]:

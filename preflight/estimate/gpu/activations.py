@@ -7,6 +7,7 @@ from preflight.estimate.gpu import layer, logits
 from preflight.estimate.gpu.batch import Batch, batches_in_flight, micro_batch
 from preflight.estimate.gpu.kernels import Kernels, Variants
 from preflight.estimate.gpu.plan import FP32, HALF, Plan
+from preflight.estimate.names import MEASURE
 from preflight.estimate.parameters import layer_count, trained_layer_share
 from preflight.records.estimate import Gap, Range, Term
 from preflight.records.model import Architecture, Layers, Part
@@ -20,7 +21,7 @@ SEQUENCE_PARALLEL = Gap(
     "whether sequence parallelism is on", "set train.sequence_parallel to true or false", "train.sequence_parallel"
 )
 FSDP_VERSION = Gap("the version of FSDP", "set train.fsdp_version to 1 or 2", "train.fsdp_version")
-IMAGE_TOKENS = Gap("how many tokens of a sample are images", "measure it: preflight measure -- YOUR LAUNCH COMMAND")
+IMAGE_TOKENS = Gap("how many tokens of a sample are images", MEASURE)
 RECURRENT_KERNELS = Gap("whether the recurrent layers have fused kernels", "set train.attention to flash if they do")
 
 
@@ -191,9 +192,11 @@ def _falls_back(plan: Plan, kernels: Kernels, layers: Layers) -> bool:
 
 
 def _unfreed(plan: Plan, batch: Batch, stacks: list[_Stack], tokens: float) -> list[Term]:
-    """FSDP1 hooks the input of each frozen layer. Reentrant checkpoints then hold it and its gradient to the end."""
+    """With frozen layers and transformers 4's reentrant checkpoints, FSDP1 ends up with every layer's input twice."""
     version = plan.job.train.fsdp_version
-    if plan.strategy != "fsdp" or version == 2 or not (plan.has_adapters and plan.job.train.activation_checkpointing):
+    if plan.strategy != "fsdp" or not (plan.has_adapters and plan.job.train.activation_checkpointing):
+        return []
+    if version == 2 or plan.transformers >= (5,):
         return []
     inputs = Range.total(stack.stream * stack.repeats for stack in stacks)
     term = batch.term("layer inputs that FSDP1 holds", "activations", (inputs * 2).uncertain(), tokens)

@@ -28,7 +28,8 @@ class Kernels(NamedTuple):
     fused_norms: bool
     fused: bool  # all pointwise operators are fused, and recomputed in the backward pass
     trains_base: bool
-    keeps_inputs: bool  # frozen layers keep their input too, as those of LLM.int8 do
+    keeps_inputs: bool  # frozen layers keep their input too, as those of LLM.int8 and ZeRO-3 do
+    int8: bool
     adapted: frozenset[Linear]
     adapter_input: int  # what an adapter's first product reads
     adapter_copies: bool  # each adapter converts its input, or drops part of it, for itself
@@ -56,7 +57,7 @@ class Variants(NamedTuple):
         job, usual = plan.job, _usual(plan, model, trains_base)
         # Megatron, Liger and Unsloth fuse their layers without torch.compile, and say so in no key.
         lean = usual._replace(fused=True, fused_norms=True, repeats_keys=False, widens_gelu=False)
-        lean = lean._replace(input_ranks=usual.stream_ranks)
+        lean = lean._replace(input_ranks=usual.stream_ranks, keeps_inputs=False)
         greedy = usual._replace(fused=False, repeats_keys=job.train.attention != "flash")
         if not job.train.sequence_parallel:
             greedy = greedy._replace(stream_ranks=1)
@@ -92,7 +93,8 @@ def _usual(plan: Plan, model: Architecture, trains_base: bool) -> Kernels:
         fused_norms=train.compile or train.loss == "fused",  # the libraries that fuse the loss also fuse the norms
         fused=train.compile,
         trains_base=trains_base,
-        keeps_inputs=plan.quant_bits == 8,
+        keeps_inputs=plan.quant_bits == 8 or (plan.strategy == "zero3" and not plan.quant_bits and not trains_base),
+        int8=plan.quant_bits == 8,
         adapted=adapted(job, model),
         adapter_input=product if train.autocast else plan.adapter_bytes,
         adapter_copies=converts or job.model.lora_dropout > 0,

@@ -126,7 +126,7 @@ def gradients_in_flight(layers: Layers, kernels: Kernels, keys: float) -> float:
         value -= kernels.output
     if kernels.adapter_input > kernels.output and any(linear.role == "down" for linear in kernels.adapted):
         value += kernels.adapter_input
-    if kernels.keeps_inputs:  # LLM.int8 multiplies into int32, and scales that in fp32
+    if kernels.int8:  # LLM.int8 multiplies into int32, and scales that in fp32
         value += 2 * FP32
     inside: float = _widest(layers) * value
     if kernels.eager:

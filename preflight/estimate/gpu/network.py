@@ -2,6 +2,7 @@
 
 from preflight.estimate.gpu.batch import Batch, micro_batch
 from preflight.estimate.gpu.plan import FP32, Plan
+from preflight.estimate.names import MEASURE
 from preflight.records.estimate import Gap, Range, Term
 from preflight.records.model import Arithmetic, Network, Pass
 
@@ -9,9 +10,7 @@ SPREAD = Range(0.85, 1, 1.08)  # between libraries' versions of one architecture
 COMPILED_SPREAD = Range(0.4, 0.9, 1.08)
 
 IMAGE_SIZE = Gap("the size of a sample", "set model.input_shape", "model.input_shape")
-UNMEASURED = Gap(
-    "this network's activations with these settings", "measure it: preflight measure -- YOUR LAUNCH COMMAND"
-)
+UNMEASURED = Gap("this network's activations with these settings", MEASURE)
 
 
 def network_activations(plan: Plan, network: Network) -> Term | None:

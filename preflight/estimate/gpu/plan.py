@@ -42,6 +42,7 @@ class Plan:
     quant_bits: int | None  # of the frozen linear layers
     doubt: Range  # factors that bound `total`
     torch: tuple[int, ...] = ()  # its release, where that is known
+    transformers: tuple[int, ...] = ()  # the same
     stage: Literal["only", "first", "last"] = "only"  # of a pipeline
 
     @classmethod
@@ -55,7 +56,8 @@ class Plan:
             bits = bits or job.model.quant_bits
         trained = counts.trainable_parameters(job, sizes) or 0
         torch = release(machine.torch.version) if machine else ()
-        return cls(job, model, total, trained, bits, _doubt(job, sizes, total), torch)
+        transformers = release(machine.package_version("transformers")) if machine else ()
+        return cls(job, model, total, trained, bits, _doubt(job, sizes, total), torch, transformers)
 
     def stages(self) -> list[Plan]:
         """Return the ranks whose peak can be the largest: a pipeline's ends, or else any rank."""

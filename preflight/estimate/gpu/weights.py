@@ -1,6 +1,7 @@
 """The weights, and the copies of them that a step works with."""
 
 from preflight.estimate.gpu.plan import FP32, HALF, Plan
+from preflight.estimate.names import MEASURE
 from preflight.records.estimate import Gap, Range, Term
 
 # bitsandbytes keeps one fp32 scale per 64 four-bit weights; double quantization stores it in one byte.
@@ -12,7 +13,7 @@ ASSUMED_EMBEDDINGS = Range(0.25, 1, 8)  # without dimensions they are anything f
 ZERO3_LIVE = 1_000_000_000  # elements: DeepSpeed's `stage3_max_live_parameters`, which it keeps gathered for reuse
 
 FROZEN_TYPE = Gap("the type of the frozen weights", "set model.dtype", "model.dtype")
-FUSED_EXPERTS = Gap("whether the experts are quantized", "measure it: preflight measure -- YOUR LAUNCH COMMAND")
+FUSED_EXPERTS = Gap("whether the experts are quantized", MEASURE)
 
 
 def weights(plan: Plan) -> list[Term]:
@@ -62,10 +63,16 @@ def _quantized(plan: Plan) -> list[Term]:
         plan.term("quantized weights", "weights", plan.total - plain, Range.around(each, high=QUANT_HIGH), share),
         plan.term("embeddings", "weights", plain, plain_bytes, share),
     ]
-    if plan.experts and plan.model and not plan.model.quant_bits:
+    if plan.model and plan.model.parts:
+        count = plan.total - plan.model.part_parameters("language")
+        terms.append(
+            plan.term("towers left in 16 bits", "weights", count, Range.up_to(plan.stream_bytes - each), share)
+        )
+    if plan.experts and plan.model and not plan.model.quant_bits and not () < plan.transformers < (5,):
         # Under transformers 5 a layer's experts are one tensor, which bitsandbytes leaves as it is.
         name = "experts that transformers 5 keeps in 16 bits"
-        experts = plan.term(name, "weights", plan.experts, Range.up_to(HALF - each), share)
+        more = Range(0, 1, 1) if plan.transformers else Range.up_to(1)
+        experts = plan.term(name, "weights", plan.experts, more * (HALF - each), share)
         terms.append(experts._replace(unknown=FUSED_EXPERTS))
     return terms
 
