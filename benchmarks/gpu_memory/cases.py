@@ -135,7 +135,7 @@ _TUNING = {
     **dict.fromkeys(("qwen3", "gemma2", "gpt2", "bert", "t5", "whisper", "vit", "mixtral"), _USUAL),
 }
 
-HELD_OUT = 60
+SEEN_DRAWS, HELD_OUT_DRAWS = range(60), range(60, 120)  # a term was corrected after the first were seen
 _CHOICES = (
     ["bf16", "mixed", "autocast"],
     ["small", "bf16", "large"],
@@ -158,10 +158,15 @@ def _drawn(seed):
     """Another model, with settings drawn at random."""
     draw = random.Random(seed)
     names = [name for name in map(draw.choice, _CHOICES) if name != "bf16"]
-    return _case(OTHER_MODELS, draw.choice(sorted(OTHER_MODELS)), " ".join(names) or "bf16", is_held_out=True)
+    return _case(OTHER_MODELS, draw.choice(sorted(OTHER_MODELS)), " ".join(names) or "bf16", seed in HELD_OUT_DRAWS)
 
 
-CASES = [
-    *(_case(MODELS, model, settings) for model, runs in _TUNING.items() for settings in runs),
-    *map(_drawn, range(HELD_OUT)),
-]
+def _all_cases():
+    tuning = [_case(MODELS, model, settings) for model, runs in _TUNING.items() for settings in runs]
+    unique = {}
+    for case in (*tuning, *map(_drawn, (*SEEN_DRAWS, *HELD_OUT_DRAWS))):
+        unique.setdefault(case.name, case)
+    return list(unique.values())
+
+
+CASES = _all_cases()

@@ -20,7 +20,10 @@ from preflight.records.units import GiB
 
 STORE = Path(__file__).with_name("sweep.json")
 CARD = find_card("H200")  # so that every run has room
-PACKAGES = {"transformers": "5.27.1"}  # with torch 2.14.1, peft 0.22, trl 1.20, bitsandbytes 0.50 and deepspeed 0.20
+PACKAGES = {
+    "transformers": "5.27.1",
+    "bitsandbytes": "0.50.2",
+}  # with torch 2.14.1, peft 0.22, trl 1.20, deepspeed 0.20
 
 
 def measure(cases):
@@ -45,7 +48,7 @@ def store(case, peaks):
     known = stored() | {case.name: peaks}
     lines = [f"{json.dumps(one.name)}: {json.dumps(known[one.name])}" for one in CASES if known.get(one.name)]
     scratch = STORE.with_suffix(".tmp")
-    scratch.write_text("{\n" + ",\n".join(dict.fromkeys(lines)) + "\n}\n")
+    scratch.write_text("{\n" + ",\n".join(lines) + "\n}\n")
     scratch.replace(STORE)
 
 

@@ -196,7 +196,7 @@ def _unfreed(plan: Plan, batch: Batch, stacks: list[_Stack], tokens: float) -> l
     version = plan.job.train.fsdp_version
     if plan.strategy != "fsdp" or not (plan.has_adapters and plan.job.train.activation_checkpointing):
         return []
-    if version == 2 or plan.transformers >= (5,):
+    if version == 2 or plan.is_at_least("transformers", 5):
         return []
     inputs = Range.total(stack.stream * stack.repeats for stack in stacks)
     term = batch.term("layer inputs that FSDP1 holds", "activations", (inputs * 2).uncertain(), tokens)

@@ -4,7 +4,7 @@ from preflight.estimate.gpu.plan import FP32, HALF, Plan
 from preflight.estimate.gpu.weights import gathered_weights, model_bytes
 from preflight.records.estimate import Gap, Range, Term
 
-ZERO_BUCKET = 500_000_000  # elements: DeepSpeed's default `reduce_bucket_size`
+ZERO_BUCKET = 500_000_000  # elements: DeepSpeed's default `reduce_bucket_size`, however small the model
 COLLECTIVE_HIGH = 2.0  # FSDP2 scatters from a flat copy of a unit
 
 NO_SYNC = Gap(
@@ -40,7 +40,7 @@ def held_gradients(plan: Plan) -> list[Term]:
     if train.grad_accum > 1 or plan.strategy == "zero3" or plan.ranks.pipeline > 1:
         return gradients(plan)
     # Before torch 2.0 `zero_grad` zeroes them and does not free them, unless it is told to.
-    if plan.is_before(2) or sums_in_fp32(plan):
+    if plan.is_before("torch", 2) or sums_in_fp32(plan):
         return [term._replace(low=0) for term in gradients(plan)]
     return []
 
@@ -85,9 +85,8 @@ def buckets(plan: Plan) -> list[Term]:
 
 def _zero_buckets(plan: Plan) -> Term:
     """Trainer's `auto`, which ZeRO-3 configs use, makes a bucket one matrix. `overlap_comm` keeps two."""
-    count = min(plan.trained, ZERO_BUCKET)
-    usual = min(1, plan.largest_matrix / max(count, 1)) if plan.strategy == "zero3" else 1
-    return plan.term("ZeRO buckets", "gradients", count, Range(0, usual, 2) * plan.base_bytes)
+    usual = min(plan.largest_matrix, ZERO_BUCKET) if plan.strategy == "zero3" else ZERO_BUCKET
+    return Term.of("ZeRO buckets", "gradients", Range(0, usual, 2 * ZERO_BUCKET) * plan.base_bytes)
 
 
 def first_gradients(plan: Plan) -> list[Term]:

@@ -59,6 +59,8 @@ class Variants(NamedTuple):
         lean = usual._replace(fused=True, fused_norms=True, repeats_keys=False, widens_gelu=False)
         lean = lean._replace(input_ranks=usual.stream_ranks, keeps_inputs=False)
         greedy = usual._replace(fused=False, repeats_keys=job.train.attention != "flash")
+        if plan.quant_bits and not plan.is_at_least("bitsandbytes", 0, 44):  # 0.42 kept every layer's input
+            greedy = greedy._replace(keeps_inputs=True)
         if not job.train.sequence_parallel:
             greedy = greedy._replace(stream_ranks=1)
         if plan.has_adapters and not job.model.lora_dtype and not job.train.autocast:  # PEFT makes them fp32
@@ -87,7 +89,7 @@ def _usual(plan: Plan, model: Architecture, trains_base: bool) -> Kernels:
         output=stream if plan.quant_bits else product,
         mask=mask,
         widens=widens,
-        widens_gelu=widens and plan.is_before(1, 10),
+        widens_gelu=widens and plan.is_before("torch", 1, 10),
         eager=_is_eager(plan, model),
         repeats_keys=False,
         fused_norms=train.compile or train.loss == "fused",  # the libraries that fuse the loss also fuse the norms
@@ -110,5 +112,5 @@ def _is_eager(plan: Plan, model: Architecture) -> bool:
     if not plan.job.uses_cuda and any(stack.attention_dropout for stack in model.stacks):
         return True  # the CPU's fused kernel has no dropout
     if attention == "sdpa":
-        return model.sdpa == "never" or plan.is_before(2)
+        return model.sdpa == "never" or plan.is_before("torch", 2)
     return attention == "eager"

@@ -86,6 +86,6 @@ def _per_logit(plan: Plan, model: Architecture) -> Range:
 def _unraised_bytes(plan: Plan, model: Architecture) -> int:
     """Where the log-softmax stays in 16 bits, autocast raises only its result. A causal loss copies the logits too."""
     is_causal = not (model.masked or model.stacks[-1].cross_attention)
-    if is_causal and plan.transformers >= (5,):  # which gave them all one loss
+    if is_causal and plan.is_at_least("transformers", 5):  # which gave them all one loss
         return 3 * FP32
     return (3 * FP32 if plan.job.train.autocast else 3 * HALF) + (HALF if is_causal else 0)

@@ -8,6 +8,7 @@ from preflight.records.model import Arithmetic, Network, Pass
 
 SPREAD = Range(0.85, 1, 1.08)  # between libraries' versions of one architecture
 COMPILED_SPREAD = Range(0.4, 0.9, 1.08)
+UNFUSED_ATTENTION = Range(1, 1, 1.5)  # a margin for the scores, as networks are measured with fused attention
 
 IMAGE_SIZE = Gap("the size of a sample", "set model.input_shape", "model.input_shape")
 UNMEASURED = Gap("this network's activations with these settings", MEASURE)
@@ -26,7 +27,10 @@ def network_activations(plan: Plan, network: Network) -> Term | None:
         batch = Batch(batch.rows.uncertain(), UNMEASURED)
     elif shape is None:
         batch = Batch(batch.rows.uncertain(), IMAGE_SIZE)
-    return batch.term("activations", "activations", (COMPILED_SPREAD if job.train.compile else SPREAD) * size)
+    spread = COMPILED_SPREAD if job.train.compile else SPREAD
+    if network.attention_widths and (job.train.attention == "eager" or plan.is_before("torch", 2)):
+        spread, batch = spread * UNFUSED_ATTENTION, batch._replace(unknown=UNMEASURED)
+    return batch.term("activations", "activations", spread * size)
 
 
 def network_inference_bytes(plan: Plan, network: Network) -> Range:

@@ -99,7 +99,7 @@ def _update_temporaries(plan: Plan, stepped: float) -> list[Term]:
     if optimizer.impl == "fused" or optimizer.name.startswith("paged") or optimizer.name.endswith("_8bit"):
         return []
     is_stated = plan.job.origin("optimizer.impl") != "default"
-    is_foreach = optimizer.impl == "foreach" and (is_stated or not plan.is_before(2))
+    is_foreach = optimizer.impl == "foreach" and (is_stated or not plan.is_before("torch", 2))
     if optimizer.name == "sgd":  # `foreach` copies the gradients only to add weight decay, which no key tells
         return [plan.term(name, "optimizer", stepped, Range.up_to(each), plan.sharded_share)] if is_foreach else []
     if not (is_foreach and optimizer.name in ("adam", "adamw", "adafactor")):

@@ -41,8 +41,7 @@ class Plan:
     trained: int
     quant_bits: int | None  # of the frozen linear layers
     doubt: Range  # factors that bound `total`
-    torch: tuple[int, ...] = ()  # its release, where that is known
-    transformers: tuple[int, ...] = ()  # the same
+    machine: Machine | None = None  # for the versions of its libraries
     stage: Literal["only", "first", "last"] = "only"  # of a pipeline
 
     @classmethod
@@ -55,9 +54,7 @@ class Plan:
         if job.model.method == "qlora":
             bits = bits or job.model.quant_bits
         trained = counts.trainable_parameters(job, sizes) or 0
-        torch = release(machine.torch.version) if machine else ()
-        transformers = release(machine.package_version("transformers")) if machine else ()
-        return cls(job, model, total, trained, bits, _doubt(job, sizes, total), torch, transformers)
+        return cls(job, model, total, trained, bits, _doubt(job, sizes, total), machine)
 
     def stages(self) -> list[Plan]:
         """Return the ranks whose peak can be the largest: a pipeline's ends, or else any rank."""
@@ -65,9 +62,16 @@ class Plan:
             return [self]
         return [replace(self, stage="first"), replace(self, stage="last")]
 
-    def is_before(self, *version: int) -> bool:
-        """Say whether torch is known to be older than this release."""
-        return () < self.torch < version
+    def is_before(self, package: str, *version: int) -> bool:
+        """Say whether a package is known to be older than this release."""
+        return () < self._release(package) < version
+
+    def is_at_least(self, package: str, *version: int) -> bool:
+        """Say whether a package is known to be of this release or a later one."""
+        return self._release(package) >= version
+
+    def _release(self, package: str) -> tuple[int, ...]:
+        return release(self.machine.package_version(package)) if self.machine else ()
 
     # How many parameters there are
 

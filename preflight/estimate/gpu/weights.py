@@ -68,10 +68,10 @@ def _quantized(plan: Plan) -> list[Term]:
         terms.append(
             plan.term("towers left in 16 bits", "weights", count, Range.up_to(plan.stream_bytes - each), share)
         )
-    if plan.experts and plan.model and not plan.model.quant_bits and not () < plan.transformers < (5,):
+    if plan.experts and plan.model and not plan.model.quant_bits and not plan.is_before("transformers", 5):
         # Under transformers 5 a layer's experts are one tensor, which bitsandbytes leaves as it is.
         name = "experts that transformers 5 keeps in 16 bits"
-        more = Range(0, 1, 1) if plan.transformers else Range.up_to(1)
+        more = Range(0, 1, 1) if plan.is_at_least("transformers", 5) else Range.up_to(1)
         experts = plan.term(name, "weights", plan.experts, more * (HALF - each), share)
         terms.append(experts._replace(unknown=FUSED_EXPERTS))
     return terms

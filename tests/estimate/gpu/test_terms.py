@@ -76,6 +76,11 @@ def test_experts_that_may_stay_unquantized_are_named():
     job = LLAMA | {"model.method": "qlora"}
     mixture = gpu(job | {"model.path": "mixtral-8x7b"})
     assert mixture.expected < 46.7e9 < 2 * 45e9 < mixture.high
+    old, new = (
+        gpu(job | {"model.path": "mixtral-8x7b"}, {"packages": {"transformers": version}})
+        for version in ("4.57", "5.0")
+    )
+    assert old.high < 46.7e9 < 2 * 45e9 < new.expected
     assert not [term for term in gpu(job).terms if "experts" in term.name]
 
 
