@@ -248,7 +248,7 @@ class Train:
     loss: str = key(
         "plain",
         ("plain", "chunked", "fused"),
-        "How the loss over the vocabulary is computed",
+        "`chunked` holds all logits and takes their softmax in parts; `fused` never holds them all",
         cheapest=everywhere("fused"),
         shapes_step=True,
     )

@@ -12,7 +12,7 @@ from preflight.estimate.parameters import layer_count, trained_layer_share
 from preflight.records.estimate import Gap, Range, Term
 from preflight.records.model import Architecture, Layers, Part
 
-LAYER_SPREAD = Range(0.97, 1, 1.08)  # what is left between the formula and real layers: statistics, rotary copies
+LAYER_SPREAD = Range(0.99, 1, 1.08)  # transformers' layers are within 1%; other libraries' keep a tensor or two more
 COMPILED_SPREAD = Range(0.8, 1, 1.08)  # the compiler chooses what to recompute
 OFFLOADED_LAYERS = Range(0, 2, 4)  # that are on their way to or from RAM
 TYPICAL_IMAGE_TOKENS = 1024  # in the language model, where a tower takes any size
@@ -166,8 +166,9 @@ def _stack(plan: Plan, variants: Variants, layers: Layers, tokens: float) -> _St
     elif train.activation_checkpointing:
         kept = stream
     keys = max(tokens * plan.ranks.context, source)
-    in_flight = variants.range(lambda kernels: layer.gradients_in_flight(layers, kernels, keys)) * tokens
-    return _Stack(layers.repeats, stream, whole, scores, kept, in_flight * Range(0.5, 1, 1))
+    most = max(layer.gradients_in_flight(layers, kernels, keys) for kernels in (usual, variants.high))
+    in_flight = Range(layer.least_in_flight(layers, usual), layer.gradients_in_flight(layers, usual, keys), most)
+    return _Stack(layers.repeats, stream, whole, scores, kept, in_flight * tokens)
 
 
 def _scores(plan: Plan, variants: Variants, layers: Layers) -> Range:
@@ -175,6 +176,8 @@ def _scores(plan: Plan, variants: Variants, layers: Layers) -> Range:
     train, usual = plan.job.train, variants.expected
     if not layers.heads or (train.attention == "flash" and not usual.eager):
         return Range()
+    if train.autocast and plan.job.uses_cuda:  # it may widen the softmax even where the weights are cast
+        variants = variants._replace(high=variants.high._replace(widens=True))
     size = variants.range(lambda kernels: layer.score_bytes(layers, kernels))
     if usual.eager:
         is_certain = train.attention == "eager" and not train.compile and not layers.cross_attention

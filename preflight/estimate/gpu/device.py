@@ -20,7 +20,7 @@ from preflight.records.sizes import Sizes
 # its free blocks and tries again, so none of it is certain.
 LASTING_SLACK = Range(0, 0, 0.03)
 PASSING_SLACK = Range(0, 0.05, 0.15)
-SHARDED_SLACK = Range(0, 0.07, 0.22)  # gathering and scattering on side streams strands more
+SHARDED_SLACK = Range(0, 0.07, 0.2)  # gathering and scattering on side streams strands more
 # What it keeps beside the allocated peak where the card has room: 9% on the H100, 25% in published sharded runs.
 ROOMY_RESERVE = 1.09
 SHARDED_ROOMY_RESERVE = 1.25

@@ -58,7 +58,7 @@ class Variants(NamedTuple):
         # Megatron, Liger and Unsloth fuse their layers without torch.compile, and say so in no key.
         lean = usual._replace(fused=True, fused_norms=True, repeats_keys=False, widens_gelu=False)
         lean = lean._replace(input_ranks=usual.stream_ranks, keeps_inputs=False)
-        greedy = usual._replace(fused=False, repeats_keys=job.train.attention != "flash")
+        greedy = usual._replace(fused=False, fused_norms=False, repeats_keys=job.train.attention != "flash")
         if plan.quant_bits and not plan.is_at_least("bitsandbytes", 0, 44):  # 0.42 kept every layer's input
             greedy = greedy._replace(keeps_inputs=True)
         if not job.train.sequence_parallel:

@@ -136,6 +136,12 @@ def gradients_in_flight(layers: Layers, kernels: Kernels, keys: float) -> float:
     return 2 * kernels.model.hidden * kernels.stream / kernels.stream_ranks + inside / kernels.tensor_ranks
 
 
+def least_in_flight(layers: Layers, kernels: Kernels) -> float:
+    """Return the same for kernels that work in place: one gradient of the stream, and one of the widest input."""
+    inside = _widest(layers) * kernels.product / kernels.tensor_ranks
+    return inside + kernels.model.hidden * kernels.stream / kernels.tensor_ranks
+
+
 def selectively_kept(layers: Layers, kernels: Kernels) -> float:
     """Return what torchtitan's policy keeps: attention's output, and that of every other matrix product."""
     values = layers.query_width + sum(linear.outputs * linear.uses for linear in layers.linears) / 2

@@ -65,9 +65,9 @@ def _vocabulary(plan: Plan, model: Architecture) -> Range:
 def _per_logit(plan: Plan, model: Architecture) -> Range:
     train, each = plan.job.train, plan.compute_bytes
     capped = Range.around(each if model.capped_logits else 0, low=0)  # tanh keeps its output
-    if train.loss == "chunked":
-        # The logits, and their gradient or log-softmax; torchtune's is fp32. Some never hold all chunks.
-        return Range(0, 2 * each + FP32 / CHUNKS, each + FP32 + 2 * FP32 / CHUNKS) + capped
+    if train.loss == "chunked" and train.objective not in _HELD_SHARE:
+        # The logits, and their gradient or log-softmax. torchtune's is fp32, and flash-attn's overwrites them.
+        return Range(each, 2 * each + FP32 / CHUNKS, each + FP32 + 2 * FP32 / CHUNKS) + capped
     if train.objective == "distill":  # under autocast, accelerate returns a model's outputs in fp32
         return DISTILLATION_COPIES * (FP32 if train.autocast else each) + capped
     # The log-softmax, and a gradient on each side of it. A script may hold on to the logits besides.

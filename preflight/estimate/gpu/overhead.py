@@ -18,7 +18,7 @@ HOPPER_CONTEXT = Range(500, 760, 1000) * MiB
 # Stas Bekman in stas00/ml-engineering: training/performance/README.md.
 LAZY_CONTEXT = Range(0.1, 0.47, 0.75) * GiB
 EAGER_CONTEXT = Range(0.3, 0.92, 1.78) * GiB
-OLD_CONTEXT = Range(0.3, 1.78, 1.78) * GiB  # torch 1.10
+OLD_CONTEXT = Range(0.5, 1.78, 1.78) * GiB  # torch 1.10
 
 LONE_NCCL = Range(0, 562, 700) * MiB  # measured on an H100, in a group of one rank
 CONNECTED_NCCL = Range(0.1, 1.45, 2) * GiB  # Stas Bekman's, on two GPUs
