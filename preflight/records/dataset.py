@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 
 class DatasetSize(NamedTuple):
+    """One copy of a dataset in RAM."""
+
     format: str  # `images`, `JSONL`
     samples: int
     ram_bytes: int  # one copy, as the usual reader loads it
-    low_bytes: int  # with the leanest reader, less the sampling error
-    high_bytes: int  # with the greediest reader, plus the sampling error
+    low_bytes: int  # with the reader that takes least, less the sampling error
+    high_bytes: int  # with the reader that takes most, plus the sampling error
     error: float = 0.0  # the sampling error alone, as a share of `ram_bytes`
     values: int = 0  # its numbers or pixel channels, which `dataset.dtype` resizes; 0 where it is mostly text
     dtype: str | None = None  # of arrays and images

@@ -97,7 +97,7 @@ class Footprint(NamedTuple):
     fixed: int = 0  # what does not follow the image's size, such as a prompt's tokens
 
 
-class Network(NamedTuple):
+class NamedNetwork(NamedTuple):
     """A named architecture, as measured. Memory is linear in the pixels, as attention is fused or windowed."""
 
     input_shape: tuple[int, ...]  # its usual sample, channels first; for a denoiser, the image and not its latent
@@ -128,7 +128,7 @@ class ModelSize(NamedTuple):
     quant_bits: int | None = None  # its linear layers are stored quantized
     approximate: bool = False  # `architecture` is assumed: for an unknown family, or as typical of its size
     parts: tuple[Part, ...] = ()  # `architecture` is the language model's
-    network: Network | None = None  # in place of `architecture`, for a named one that is no plain transformer
+    network: NamedNetwork | None = None  # in place of `architecture`, for a named one that is no plain transformer
     companions: tuple[tuple[str, "ModelSize"], ...] = ()  # a pipeline's frozen models by role; see `Sizes.models`
 
     def part_parameters(self, name: str) -> int:

@@ -5,6 +5,7 @@ from preflight.records.spec import JobSpec
 
 
 def size_files(spec: JobSpec, online: bool = False) -> Sizes:
+    """Size the models and the dataset that a job names. Only `online` uses the network."""
     sizes = Sizes()
     if any(key.startswith(("model.path", "model.checkpoint", "model.config", "models.")) for key in spec.settings):
         from preflight.sizing.model import size_model

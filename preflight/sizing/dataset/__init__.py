@@ -9,7 +9,7 @@ from preflight.inputs.deadline import Stalled, within
 from preflight.inputs.files import candidates, reason
 from preflight.records.dataset import DatasetSize
 from preflight.records.spec import JobSpec, Note
-from preflight.sizing.dataset.formats import FORMATS, Unsized
+from preflight.sizing.dataset.formats import FORMATS, UnsizedDataset
 from preflight.sizing.dataset.pattern import Pattern, split_pattern
 
 # Counted from the start: listing stops, then sampling stops, then the mount is taken for stalled.
@@ -25,6 +25,7 @@ Sized = tuple[DatasetSize | None, tuple[Note, ...]]
 
 
 def size_dataset(spec: JobSpec) -> Sized:
+    """Size `dataset.path` within a deadline, where the job needs its size."""
     written = spec.value(_KEY)
     try:
         return within(STALLED_SECONDS, lambda: _size(written, spec))
@@ -41,7 +42,7 @@ def _size(written: str, spec: JobSpec) -> Sized:
     if not (is_needed or _is_batched(spec)):
         return None, ()
     from preflight.sizing.dataset.listing import list_files
-    from preflight.sizing.dataset.sampling import size_files
+    from preflight.sizing.dataset.sampling import size_listing
 
     def is_past(seconds: float) -> Callable[[], bool]:
         return lambda: time.monotonic() > started + seconds
@@ -49,17 +50,21 @@ def _size(written: str, spec: JobSpec) -> Sized:
     try:
         listing = list_files(*found, is_past(LISTING_SECONDS))
         if not listing.kinds and not listing.is_complete:
-            raise Unsized("its folders are too slow to list")
+            raise UnsizedDataset("its folders are too slow to list")
         if not listing.kinds:
             empty = Note(f"{_KEY} {written} holds no files yet", "check the path, unless the job fills it", _KEY)
             return None, (empty,)
-        size = size_files(listing, spec.value("dataset.samples"), not is_needed, is_past(SAMPLING_SECONDS))
-    except (OSError, Unsized) as error:
-        unsized = Note(f"{_KEY} {written} cannot be sized: {reason(error)}", _STATE_IT, _KEY)
+        size = size_listing(listing, spec.value("dataset.samples"), not is_needed, is_past(SAMPLING_SECONDS))
+    except (OSError, UnsizedDataset) as error:
+        unsized = _undecided(f"{written} cannot be sized: {reason(error)}", _STATE_IT)
         return None, (unsized,) if is_needed else ()
     if is_needed and not size.is_complete and not spec.value("dataset.samples"):
-        return size, (Note(f"{_KEY} {written}: too many files to count in time", "set dataset.samples", _KEY),)
+        return size, (_undecided(f"{written}: too many files to count in time", "set dataset.samples"),)
     return size, ()
+
+
+def _undecided(text: str, fix: str) -> Note:
+    return Note(f"{_KEY} {text}", fix, _KEY, is_undecided=True)
 
 
 def _is_cached(spec: JobSpec) -> bool:
@@ -95,7 +100,7 @@ def _absent(written: str, spec: JobSpec, is_needed: bool) -> tuple[Note, ...]:
     names_a_folder = spec.settings[_KEY].source.name.endswith(("dir", "root", "folder")) and "://" not in written
     if names_a_folder or not _is_remote(written):
         return (Note(f"{_KEY} {written} does not exist yet", "check the path, unless the job stages it first", _KEY),)
-    return (Note(f"{_KEY} {written} is not a local path, so it was not sized", _STATE_IT, _KEY),) if is_needed else ()
+    return (_undecided(f"{written} is not a local path, so it was not sized", _STATE_IT),) if is_needed else ()
 
 
 def _is_remote(written: str) -> bool:

@@ -7,7 +7,7 @@ from math import prod
 from typing import IO, Any, NamedTuple
 
 from preflight.records.units import DTYPE_BYTES, KiB
-from preflight.sizing.dataset.formats import TENSOR_OVERHEAD_BYTES, Piece, Spot
+from preflight.sizing.dataset.formats import TENSOR_OVERHEAD_BYTES, Piece, Position
 
 MAX_HEADER_BYTES = 64 * KiB
 MAX_MEMBERS_READ = 32  # of an .npz; the rest are taken to be alike
@@ -16,45 +16,50 @@ MAX_DEFLATE_RATIO = 1032
 _TYPE_NAMES = {"b": "bool", "i": "int", "u": "uint", "f": "float"}
 
 
-class Array(NamedTuple):
+class ArrayHeader(NamedTuple):
+    """What a `.npy` header says."""
+
     shape: tuple[int, ...]
     item_bytes: int
     dtype: str | None  # None for text, records and complex numbers
 
     @property
     def size(self) -> int:
+        """Its bytes."""
         return prod(self.shape) * self.item_bytes
 
 
-def piece_of(arrays: list[Array], spot: Spot, scale: float = 1.0) -> Piece:
-    """The first dimension of the largest array counts the samples, unless the file is one sample."""
+def piece_of(arrays: list[ArrayHeader], position: Position, scale: float = 1.0) -> Piece:
+    """Add arrays up. The first dimension of the largest counts the samples, unless the file is one sample."""
     largest = max(arrays, key=lambda array: array.size)
     size = sum(array.size for array in arrays) * scale
     return Piece(
-        disk=spot.size,
-        samples=1 if spot.is_sample or not largest.shape else largest.shape[0] * scale,
+        disk=position.size,
+        samples=1 if position.is_sample or not largest.shape else largest.shape[0] * scale,
         ram=size,
-        lean=size,
-        greedy=size + TENSOR_OVERHEAD_BYTES * len(arrays) * scale,
+        low=size,
+        high=size + TENSOR_OVERHEAD_BYTES * len(arrays) * scale,
         values=sum(prod(array.shape) if array.dtype else array.size for array in arrays) * scale,
         dtype=largest.dtype or "uint8",
-        row_shape=() if spot.is_sample else largest.shape[1:],
+        row_shape=() if position.is_sample else largest.shape[1:],
     )
 
 
-def read_npy(spot: Spot) -> Piece:
-    return piece_of([_read_header(spot.file, spot.size)], spot)
+def read_npy(position: Position) -> Piece:
+    """Size a `.npy` file from its header."""
+    return piece_of([_read_header(position.file, position.size)], position)
 
 
-def read_npz(spot: Spot) -> Piece:
+def read_npz(position: Position) -> Piece:
+    """Size a `.npz` archive from the headers of its largest arrays."""
     import zipfile
     import zlib
 
     try:
-        with zipfile.ZipFile(spot.file) as archive:
+        with zipfile.ZipFile(position.file) as archive:
             members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
             declared = sum(member.file_size for member in members)
-            if not 0 < declared <= spot.size * MAX_DEFLATE_RATIO:
+            if not 0 < declared <= position.size * MAX_DEFLATE_RATIO:
                 raise ValueError("it holds no arrays, or claims more than it can hold")
             largest = sorted(members, key=lambda member: -member.file_size)[:MAX_MEMBERS_READ]
             arrays = []
@@ -65,10 +70,10 @@ def read_npz(spot: Spot) -> Piece:
                     arrays.append(_read_header(file, member.file_size))
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OverflowError):
         raise ValueError("not a whole .npz file") from None
-    return piece_of(arrays, spot, declared / sum(member.file_size for member in largest))
+    return piece_of(arrays, position, declared / sum(member.file_size for member in largest))
 
 
-def _read_header(file: IO[bytes], size: int) -> Array:
+def _read_header(file: IO[bytes], size: int) -> ArrayHeader:
     magic = file.read(8)
     if len(magic) < 8 or not magic.startswith(b"\x93NUMPY"):
         raise ValueError("not an .npy file")
@@ -77,7 +82,7 @@ def _read_header(file: IO[bytes], size: int) -> Array:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about stray backslashes in a damaged header
             header = ast.literal_eval(re.sub(r"(?<=\d)L\b", "", file.read(min(length, MAX_HEADER_BYTES)).decode()))
-        array = Array(_shape(header["shape"]), _item_bytes(header["descr"]), _dtype(header["descr"]))
+        array = ArrayHeader(_shape(header["shape"]), _item_bytes(header["descr"]), _dtype(header["descr"]))
     except (ValueError, SyntaxError, TypeError, LookupError, RecursionError, MemoryError):
         raise ValueError("its header is damaged") from None
     if array.item_bytes == 0 and "O" in str(header["descr"]):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
 from preflight.records.units import MiB
-from preflight.sizing.dataset.formats import TABLE_HIGH, TABLE_LOW, Piece, Spot
+from preflight.sizing.dataset.formats import TABLE_HIGH, TABLE_LOW, Piece, Position
 
 MAX_MESSAGES = 256  # they can only be read in order; the rest of the file is taken to be alike
 MAX_BUFFERS = 4096
@@ -49,29 +49,32 @@ class _Table(NamedTuple):
         return list(struct.iter_unpack("<QQ", self.data[start + 4 : start + 4 + 16 * self._at(start, "I")]))
 
 
-def read_arrow(spot: Spot) -> Piece:
+def read_arrow(position: Position) -> Piece:
+    """Size an Arrow file or stream from the headers of its batches."""
     rows = size = buffers = start = end = 0
     try:
-        for message, body, end in _messages(spot):
+        for message, body, end in _messages(position):
             kind, header = message.number(_KIND, "B"), message.table(_HEADER)
             if kind == _SCHEMA:
                 start = end
             elif kind in (_DICTIONARY, _RECORDS):
                 batch = header if kind == _RECORDS else header.table(_DATA)
                 rows += batch.number(_ROWS, "Q") if kind == _RECORDS else 0
-                size += _loaded_bytes(batch, spot.file, body, end)
+                size += _loaded_bytes(batch, position.file, body, end)
                 buffers += len(batch.pairs(_BUFFERS))
             if rows and buffers > MAX_BUFFERS:
                 break
-        is_whole = _header_length(spot.file, end) == 0
+        is_whole = _header_length(position.file, end) == 0
     except struct.error:
         raise ValueError("it is damaged or cut short") from None
     if not start:
         raise ValueError("not an Arrow file")
-    scale = 1 if is_whole else (spot.size - start) / max(1, end - start)
-    if max(rows, size) * scale > spot.size * MAX_COMPRESSION:
+    scale = 1 if is_whole else (position.size - start) / max(1, end - start)
+    if max(rows, size) * scale > position.size * MAX_COMPRESSION:
         raise ValueError("its header claims more than the file can hold")
-    return Piece(spot.size, rows * scale, size * scale, lean=size * scale * TABLE_LOW, greedy=size * scale * TABLE_HIGH)
+    return Piece(
+        position.size, rows * scale, size * scale, low=size * scale * TABLE_LOW, high=size * scale * TABLE_HIGH
+    )
 
 
 def _header_length(file: BinaryIO, start: int) -> int:
@@ -81,20 +84,20 @@ def _header_length(file: BinaryIO, start: int) -> int:
     return int.from_bytes(file.read(4), "little", signed=True) if length == _CONTINUATION else length
 
 
-def _messages(spot: Spot) -> Iterator[tuple[_Table, int, int]]:
+def _messages(position: Position) -> Iterator[tuple[_Table, int, int]]:
     """Each message, and where its body starts and ends."""
-    head = spot.file.read(64)  # some writers pad the magic to 64 bytes
+    head = position.file.read(64)  # some writers pad the magic to 64 bytes
     end = (len(head) - len(head[8:].lstrip(b"\0"))) // 8 * 8 if head.startswith(_FILE_MAGIC) else 0
     for _ in range(MAX_MESSAGES):
-        length = _header_length(spot.file, end)
+        length = _header_length(position.file, end)
         if not length:
             return
         if not 0 < length <= MAX_HEADER_BYTES:
             raise ValueError("not an Arrow file")
-        data = spot.file.read(length)
-        message, body = _Table(data, int.from_bytes(data[:4], "little")), spot.file.tell()
+        data = position.file.read(length)
+        message, body = _Table(data, int.from_bytes(data[:4], "little")), position.file.tell()
         end = body + message.number(_BODY_LENGTH, "Q")
-        if end > spot.size:
+        if end > position.size:
             raise ValueError("it is shorter than its header says")
         yield message, body, end
 

@@ -9,11 +9,11 @@ TABLE_LOW = 0.9  # of an Arrow table: padding and masks of missing values may be
 TABLE_HIGH = 2.0  # `to_pandas` holds the table and the frame at once
 
 
-class Unsized(Exception):
+class UnsizedDataset(Exception):
     """The message says why a dataset cannot be sized."""
 
 
-class Spot(NamedTuple):
+class Position(NamedTuple):
     """A place in a file to look at."""
 
     file: BinaryIO
@@ -28,8 +28,8 @@ class Piece(NamedTuple):
     disk: float  # the bytes that it stands for: the file's size, if it is the whole file
     samples: float
     ram: float
-    lean: float
-    greedy: float
+    low: float
+    high: float
     values: float = 0
     touched: float = 0
     parse: float = 0
@@ -38,16 +38,19 @@ class Piece(NamedTuple):
 
 
 class Format(NamedTuple):
+    """A kind of file, and how it is sampled."""
+
     name: str
     reader: str  # `module.function` in this package, imported on first use; it raises ValueError for a bad file
     pieces: int  # how many to read
     is_read_whole: bool = False  # its headers tell the size of a whole file
     is_array: bool = False  # they tell the size of a batched sample too
 
-    def read(self, spot: Spot) -> Piece:
+    def read(self, position: Position) -> Piece:
+        """Size the piece of a file at this position."""
         module, function = self.reader.split(".")
         reader = getattr(import_module(f"{__package__}.{module}"), function)
-        return cast(Callable[[Spot], Piece], reader)(spot)
+        return cast(Callable[[Position], Piece], reader)(position)
 
 
 _SUFFIXES = {

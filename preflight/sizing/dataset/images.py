@@ -4,7 +4,7 @@ import struct
 
 import imagesize
 
-from preflight.sizing.dataset.formats import TENSOR_OVERHEAD_BYTES, Piece, Spot
+from preflight.sizing.dataset.formats import TENSOR_OVERHEAD_BYTES, Piece, Position
 
 RGB = 3
 PILLOW_RGB = 4  # a Pillow image pads each pixel
@@ -16,30 +16,30 @@ MAX_TIFF_PIXEL_BYTES = 8  # 16-bit RGBA; a larger file raises it
 _PNG, _TIFF = b"\x89PNG", (b"II", b"MM")
 
 
-def read_image(spot: Spot) -> Piece:
-    """With the file's own channels. A script may drop the alpha channel, or make RGB of grey."""
-    head = spot.file.read(32)
+def read_image(position: Position) -> Piece:
+    """Size an image with its own channels. A script may drop the alpha channel, or make RGB of grey."""
+    head = position.file.read(32)
     try:
-        info = imagesize.get_info(spot.file, dpi=False, colors=False)
+        info = imagesize.get_info(position.file, dpi=False, colors=False)
     except (ValueError, struct.error, LookupError, ArithmeticError, AttributeError):
         raise ValueError("its header is damaged") from None
     pixels = info.width * info.height
     if info.width <= 0 or info.height <= 0:
         raise ValueError("not an image")
-    if pixels > max(LARGE_PIXELS, spot.size * MAX_PIXELS_PER_BYTE):
+    if pixels > max(LARGE_PIXELS, position.size * MAX_PIXELS_PER_BYTE):
         raise ValueError("its header claims more pixels than the file can hold")
     channels = info.channels if 0 < info.channels <= 4 else RGB
     least = min(channels, RGB) if info.channels > 0 and not head.startswith(b"GIF") else 1
     depth = 2 if head.startswith(_PNG) and head[24] == 16 else 1
     most = pixels * depth * (RGB if channels == 1 else PILLOW_RGB)
     if head.startswith(_TIFF):  # its depth and its pages are not read
-        most = max(pixels * MAX_TIFF_PIXEL_BYTES, spot.size)
+        most = max(pixels * MAX_TIFF_PIXEL_BYTES, position.size)
     return Piece(
-        disk=spot.size,
+        disk=position.size,
         samples=1,
         ram=pixels * channels * depth,
-        lean=pixels * least,
-        greedy=most + TENSOR_OVERHEAD_BYTES,
+        low=pixels * least,
+        high=most + TENSOR_OVERHEAD_BYTES,
         values=pixels * channels,
         dtype="uint16" if depth == 2 else "uint8",
     )

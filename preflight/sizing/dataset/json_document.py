@@ -5,8 +5,8 @@ import re
 from typing import Any
 
 from preflight.records.units import KiB, size_text
-from preflight.sizing.dataset.excerpts import GROWTH, MAX_RECORD_BYTES, Text
-from preflight.sizing.dataset.formats import Piece, Spot
+from preflight.sizing.dataset.excerpts import GROWTH, MAX_RECORD_BYTES, TextFile
+from preflight.sizing.dataset.formats import Piece, Position
 from preflight.sizing.dataset.lines import parse_json, read_jsonl
 from preflight.sizing.dataset.objects import measure, width_of
 
@@ -25,29 +25,30 @@ _BETWEEN_VALUES = re.compile(r"[\s,:\]}]*")
 _DECODER = json.JSONDecoder(strict=False)
 
 
-def read_json(spot: Spot) -> Piece:
-    file = Text(spot)
+def read_json(position: Position) -> Piece:
+    """Size a JSON document: whole if it is small, otherwise from an excerpt."""
+    file = TextFile(position)
     head = file.between(0, HEAD_BYTES).lstrip()
     if re.match(r"[{\[][^\n]*[}\]][ \t\r]*\n\s*[{\[]", head):
-        return read_jsonl(spot)  # many tools write lines under this suffix
+        return read_jsonl(position)  # many tools write lines under this suffix
     if file.is_small:
-        text = file.between(0, spot.size)
+        text = file.between(0, position.size)
         document = parse_json(text)
-        piece = measure([document], spot.size)
-        return piece._replace(samples=1 if spot.is_sample else _count(document), parse=len(text) * width_of(text))
+        piece = measure([document], position.size)
+        return piece._replace(samples=1 if position.is_sample else _count(document), parse=len(text) * width_of(text))
     if not head.startswith(("[", "{")):
         raise ValueError("not valid JSON")
     reach = EXCERPT_BYTES
     while reach <= MAX_RECORD_BYTES:
-        start = max(0, min(file.offset, (spot.size - reach) // 4 * 4))
+        start = max(0, min(file.offset, (position.size - reach) // 4 * 4))
         text = file.between(start, start + reach)
         values, keys, covered = _run_of_values(text)
         if values and (len(covered) * GROWTH >= len(text) or reach * GROWTH > MAX_RECORD_BYTES):
             piece = measure(values, file.length(covered), shares_keys=True)
             return piece._replace(
-                samples=piece.disk / spot.size if spot.is_sample else max(1, len(values) - keys),
-                lean=piece.lean * EXCERPT_LOW,
-                greedy=piece.greedy * EXCERPT_HIGH,
+                samples=piece.disk / position.size if position.is_sample else max(1, len(values) - keys),
+                low=piece.low * EXCERPT_LOW,
+                high=piece.high * EXCERPT_HIGH,
                 parse=len(covered) * width_of(text),  # `json.load` holds the whole text while it parses
             )
         reach *= GROWTH

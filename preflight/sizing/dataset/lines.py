@@ -5,8 +5,8 @@ import json
 from typing import Any
 
 from preflight.records.units import KiB, size_text
-from preflight.sizing.dataset.excerpts import MAX_RECORD_BYTES, Text
-from preflight.sizing.dataset.formats import Piece, Spot
+from preflight.sizing.dataset.excerpts import MAX_RECORD_BYTES, TextFile
+from preflight.sizing.dataset.formats import Piece, Position
 from preflight.sizing.dataset.objects import OBJECTS_HIGH, allocated, measure, width_of
 
 HEADER_BYTES = 16 * KiB
@@ -15,14 +15,16 @@ PACKED_NUMBER_BYTES = 4  # float32
 
 
 def parse_json(text: str) -> Any:
+    """Parse one record. Raises ValueError with what is wrong."""
     try:
         return json.loads(text, strict=False)
     except (ValueError, RecursionError):
         raise ValueError("not valid JSON") from None
 
 
-def read_jsonl(spot: Spot) -> Piece:
-    text, length, is_whole = Text(spot).lines()
+def read_jsonl(position: Position) -> Piece:
+    """Size an excerpt as a list of parsed lines."""
+    text, length, is_whole = TextFile(position).lines()
     if not is_whole:
         raise ValueError(f"a line is longer than {size_text(MAX_RECORD_BYTES)}")
     lines = [line for line in text.split("\n") if line.strip()]
@@ -31,21 +33,21 @@ def read_jsonl(spot: Spot) -> Piece:
     return measure(map(parse_json, lines), length)
 
 
-def read_text(spot: Spot) -> Piece:
-    """A list of lines; or one string, for a file that is one sample and at the least."""
-    text, length, is_whole = Text(spot).lines()
+def read_text(position: Position) -> Piece:
+    """Size an excerpt as a list of lines, or as one string where the file is one sample."""
+    text, length, is_whole = TextFile(position).lines()
     lines = measure(text.splitlines(keepends=True), length)
     one_string = len(text) * width_of(text)
-    piece = lines._replace(lean=min(lines.lean, len(text)), greedy=max(lines.greedy, one_string * OBJECTS_HIGH))
-    if spot.is_sample:
+    piece = lines._replace(low=min(lines.low, len(text)), high=max(lines.high, one_string * OBJECTS_HIGH))
+    if position.is_sample:
         whole = measure([text], length)
-        return piece._replace(samples=length / spot.size, ram=whole.ram, touched=whole.touched)
-    return piece if is_whole else piece._replace(samples=length / spot.size)
+        return piece._replace(samples=length / position.size, ram=whole.ram, touched=whole.touched)
+    return piece if is_whole else piece._replace(samples=length / position.size)
 
 
-def read_csv(spot: Spot) -> Piece:
-    """Rows as `csv.reader` gives them. A data frame packs them at the least, and `DictReader` adds a dict to each."""
-    file = Text(spot)
+def read_csv(position: Position) -> Piece:
+    """Size rows as `csv.reader` gives them. A data frame packs them, and `DictReader` adds a dict to each."""
+    file = TextFile(position)
     head = file.between(0, HEADER_BYTES).splitlines(keepends=True)[:MAX_SKIPPED_LINES]
     delimiter = max(",\t;|", key=lambda mark: (_columns(head[:1], mark) > 1, _columns(head, mark)))
     text, length, _ = file.lines()
@@ -58,8 +60,8 @@ def read_csv(spot: Spot) -> Piece:
     numbers, letters = len(cells) - len(words), sum(map(len, words))
     dicts = sum(allocated(dict.fromkeys(map(str, range(len(row))))) for row in rows[:1]) * len(rows)
     return piece._replace(
-        lean=min(piece.lean, numbers * PACKED_NUMBER_BYTES + letters),
-        greedy=piece.greedy + dicts,
+        low=min(piece.low, numbers * PACKED_NUMBER_BYTES + letters),
+        high=piece.high + dicts,
         values=numbers if numbers > letters else 0,
     )
 

@@ -30,7 +30,7 @@ Entries = list[os.DirEntry[str]]
 Filter = Callable[[str], object] | None  # of file names
 
 
-class Kind(NamedTuple):
+class FileGroup(NamedTuple):
     """The files with one suffix."""
 
     files: float
@@ -39,7 +39,9 @@ class Kind(NamedTuple):
 
 
 class Listing(NamedTuple):
-    kinds: dict[str, Kind]
+    """A dataset's files, by suffix."""
+
+    kinds: dict[str, FileGroup]
     is_complete: bool  # false when time ran out inside a folder, so that the counts are lower bounds
 
 
@@ -120,16 +122,18 @@ class _Level:
 
 
 def suffix_of(name: str) -> str:
+    """Give a name's suffix in lower case, without its dot."""
     _, dot, suffix = name.rpartition(".")
     return suffix.lower() if dot else ""
 
 
 def list_files(root: str, pattern: Pattern, is_late: Callable[[], bool]) -> Listing:
+    """Count and sample the files that match, one depth of folders at a time."""
     if not os.path.isdir(root):
-        return Listing({suffix_of(os.path.basename(root)): Kind(1, 0, [root])}, True)
+        return Listing({suffix_of(os.path.basename(root)): FileGroup(1, 0, [root])}, True)
     os.scandir(root).close()  # an unreadable root is an error; an unreadable folder in it is passed over
     chance = random.Random(0)
-    strata: dict[str, list[Kind]] = defaultdict(list)
+    strata: dict[str, list[FileGroup]] = defaultdict(list)
     visited = {_identity(str(parent)) for parent in Path(root).resolve().parents}
     folders, total, weight, error, is_complete = [(root, pattern)], 1, 1.0, 0.0, True
     for _ in range(MAX_DEPTH):
@@ -146,7 +150,7 @@ def list_files(root: str, pattern: Pattern, is_late: Callable[[], bool]) -> List
         error = math.hypot(error, sampling_error(level.entries, tried / total))
         is_complete &= level.is_complete
         for suffix, files in level.files.items():
-            strata[suffix].append(Kind(files.seen * weight, error, sorted(entry.path for entry in files.items)))
+            strata[suffix].append(FileGroup(files.seen * weight, error, sorted(entry.path for entry in files.items)))
         folders, total = sorted(level.folders.items), level.folders.seen
         chance.shuffle(folders)
         if not folders:
@@ -160,11 +164,11 @@ def _identity(folder: str) -> tuple[int, int] | str:
     return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(folder)
 
 
-def merged(kinds: list[Kind]) -> Kind:
-    """One sample, to which each gives its share."""
+def merged(kinds: list[FileGroup]) -> FileGroup:
+    """Join groups into one sample, to which each gives its share."""
     count, chance = sum(kind.files for kind in kinds), random.Random(0)
     paths = []
     for kind in kinds:
         share = round(kind.files * min(1, SAMPLED_FILES / count))
         paths += chance.sample(kind.paths, min(share, len(kind.paths)))
-    return Kind(count, sum(kind.files * kind.error for kind in kinds) / count, paths)
+    return FileGroup(count, sum(kind.files * kind.error for kind in kinds) / count, paths)

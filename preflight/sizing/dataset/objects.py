@@ -19,8 +19,11 @@ OBJECTS_HIGH = 1.15
 
 
 def allocated(value: object) -> int:
+    """Count the bytes that Python allocates for one object alone."""
     size = getsizeof(value)
-    return -(-(size + POINTER_BYTES * (size > SMALL_OBJECT_BYTES)) // ALIGNMENT) * ALIGNMENT
+    if size > SMALL_OBJECT_BYTES:  # malloc keeps a header
+        size += POINTER_BYTES
+    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 def _is_shared(value: object) -> bool:
@@ -41,7 +44,7 @@ def _number_bytes(values: list[Any]) -> int | None:
 
 
 def measure(records: Iterable[Any], disk: int, shares_keys: bool = False) -> Piece:
-    """A list of these records. One `json.loads` makes each key once; a call for each line makes it every time."""
+    """Measure a list of these records. One `json.loads` makes each key once; a call a line makes it each time."""
     samples = size = touched = key_size = numbers = letters = 0
     for record in records:
         samples += 1
@@ -71,14 +74,14 @@ def measure(records: Iterable[Any], disk: int, shares_keys: bool = False) -> Pie
         disk=disk,
         samples=samples,
         ram=size + held_keys,
-        lean=size * OBJECTS_LOW,
-        greedy=(size + held_keys) * OBJECTS_HIGH,
+        low=size * OBJECTS_LOW,
+        high=(size + held_keys) * OBJECTS_HIGH,
         values=numbers if numbers > letters else 0,
         touched=max(1, touched + held_keys),
     )
 
 
 def width_of(text: str) -> int:
-    """The bytes that each character of a string takes: its widest one decides."""
+    """Give the bytes that each character of a string takes: its widest one decides."""
     widest = "a" if text.isascii() else max(text)
     return 1 if widest < "\u0100" else 2 if widest < "\U00010000" else 4

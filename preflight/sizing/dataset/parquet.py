@@ -7,7 +7,7 @@ The field numbers are those of `parquet.thrift` in Apache's parquet-format.
 from typing import Any, BinaryIO
 
 from preflight.records.units import KiB, MiB
-from preflight.sizing.dataset.formats import TABLE_HIGH, TABLE_LOW, Piece, Spot
+from preflight.sizing.dataset.formats import TABLE_HIGH, TABLE_LOW, Piece, Position
 from preflight.sizing.dataset.thrift import Thrift
 
 ENOUGH_FOOTER_BYTES = 64 * KiB  # row groups can only be read in order; the later ones are taken to be alike
@@ -33,20 +33,21 @@ _NARROW_WIDTHS = {11: 1, 12: 2, 15: 1, 16: 2}  # UINT_8, UINT_16, INT_8 and INT_
 Struct = dict[int, Any]
 
 
-def read_parquet(spot: Spot) -> Piece:
-    spot.file.seek(max(0, spot.size - 8))
-    tail = spot.file.read(8)
-    footer = spot.size - 8 - int.from_bytes(tail[:4], "little")
+def read_parquet(position: Position) -> Piece:
+    """Size a Parquet file as an Arrow table, from its footer."""
+    position.file.seek(max(0, position.size - 8))
+    tail = position.file.read(8)
+    footer = position.size - 8 - int.from_bytes(tail[:4], "little")
     if tail[4:] != b"PAR1" or footer < 4:
         raise ValueError("it is cut short, encrypted or not Parquet")
-    spot.file.seek(footer)
+    position.file.seek(footer)
     try:
-        rows, least, size = _table(Thrift(spot.file.read(MAX_FOOTER_BYTES)), spot.file, footer)
+        rows, least, size = _table(Thrift(position.file.read(MAX_FOOTER_BYTES)), position.file, footer)
     except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError):
         raise ValueError("its footer is damaged") from None
-    if not (0 <= least <= size <= spot.size * MAX_COMPRESSION and 0 <= rows <= spot.size * MAX_COMPRESSION):
+    if not (0 <= least <= size <= position.size * MAX_COMPRESSION and 0 <= rows <= position.size * MAX_COMPRESSION):
         raise ValueError("its footer claims more than the file can hold")
-    return Piece(spot.size, rows, size, lean=least * TABLE_LOW, greedy=size * TABLE_HIGH)
+    return Piece(position.size, rows, size, low=least * TABLE_LOW, high=size * TABLE_HIGH)
 
 
 def _table(thrift: Thrift, file: BinaryIO, data_bytes: int) -> tuple[int, float, float]:

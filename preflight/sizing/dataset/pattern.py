@@ -14,20 +14,22 @@ class Pattern(NamedTuple):
 
     @property
     def is_matched(self) -> bool:
+        """Whether the glob is used up."""
         return len(self.parts) in self.positions
 
     def after(self, name: str) -> "Pattern":
-        """Without positions, nothing at or below `name` matches."""
+        """Step into `name`. If no position is left, nothing at or below it matches."""
         if self.is_matched:
             return self
         reached = {at + (self.parts[at] != "**") for at in self.positions if fnmatchcase(name, self.parts[at])}
         return _pattern(self.parts, reached)
 
     def endings(self) -> list[str]:
-        """The globs that a file's name may match in this folder."""
+        """List the globs that a file's name may match in this folder."""
         return [self.parts[at] for at in self.positions if at == len(self.parts) - 1]
 
     def starts_in(self, folder: str) -> bool:
+        """Tell whether anything in a folder matches the start of the glob."""
         try:
             with os.scandir(folder) as entries:
                 return any(self.after(entry.name).positions for entry in entries)
@@ -43,7 +45,7 @@ def _pattern(parts: tuple[str, ...], positions: set[int]) -> Pattern:
 
 
 def split_pattern(path: str) -> tuple[str, Pattern]:
-    """The folder before the first wildcard, and the rest."""
+    """Split a path into the folder before its first wildcard, and the rest."""
     parts = path.replace(os.sep, "/").split("/")
     first = next((at for at, part in enumerate(parts) if re.search(r"[*?[]", part)), len(parts))
     root = "/".join(parts[:first]) or ("/" if first else ".")

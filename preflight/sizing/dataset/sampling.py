@@ -15,8 +15,8 @@ from preflight.inputs.files import open_regular, reason
 from preflight.records.dataset import DatasetSize
 from preflight.records.units import MiB
 from preflight.sizing.dataset.excerpts import WHOLE_BYTES
-from preflight.sizing.dataset.formats import FORMATS, Format, Piece, Spot, Unsized
-from preflight.sizing.dataset.listing import Kind, Listing, merged
+from preflight.sizing.dataset.formats import FORMATS, Format, Piece, Position, UnsizedDataset
+from preflight.sizing.dataset.listing import FileGroup, Listing, merged
 from preflight.sizing.dataset.spread import sampling_error
 
 # Files are samples, and not shards of samples, when there are at least so many and they are smaller than this.
@@ -33,13 +33,13 @@ STATS_OF_UNKNOWN = 16  # files of a format that cannot be read only need a rough
 class _Files(NamedTuple):
     """The files of one format."""
 
-    kind: Kind
+    kind: FileGroup
     paths: list[str]  # those of the sample that hold something
     sizes: list[int]
     total: float  # of those that hold something
 
     @classmethod
-    def of(cls, kind: Kind, most: int | None, is_late: Callable[[], bool]) -> "_Files":
+    def of(cls, kind: FileGroup, most: int | None, is_late: Callable[[], bool]) -> "_Files":
         sizes, tried = {}, 0
         for path in random.Random(0).sample(kind.paths, len(kind.paths))[:most]:
             tried += 1
@@ -55,13 +55,13 @@ class _Files(NamedTuple):
         return sum(self.sizes) * self.total / len(self.sizes) if self.sizes else 0
 
 
-def size_files(listing: Listing, samples: int | None, arrays_only: bool, is_late: Callable[[], bool]) -> DatasetSize:
-    """Of several formats, such as images and their labels, a script may cache any one, or all."""
-    kinds: dict[Format | str, list[Kind]] = defaultdict(list)
+def size_listing(listing: Listing, samples: int | None, arrays_only: bool, is_late: Callable[[], bool]) -> DatasetSize:
+    """Size the files. Of several formats, such as images and their labels, a script may cache any one, or all."""
+    kinds: dict[Format | str, list[FileGroup]] = defaultdict(list)
     for suffix, kind in sorted(listing.kinds.items()):
         kinds[FORMATS.get(suffix, suffix)].append(kind)
     if arrays_only and not any(isinstance(format, Format) and format.is_array for format in kinds):
-        raise Unsized("only arrays and images tell the size of a batch")
+        raise UnsizedDataset("only arrays and images tell the size of a batch")
     found = {
         format: _Files.of(merged(alike), None if isinstance(format, Format) else STATS_OF_UNKNOWN, is_late)
         for format, alike in kinds.items()
@@ -69,14 +69,14 @@ def size_files(listing: Listing, samples: int | None, arrays_only: bool, is_late
     largest = max(found, key=lambda format: found[format].disk)
     disk = found[largest].disk
     if not disk:
-        raise Unsized("there is no regular file with anything in it")
+        raise UnsizedDataset("there is no regular file with anything in it")
     if isinstance(largest, str) or (arrays_only and not largest.is_array):
-        raise Unsized(f"there is no reader for .{largest} files" if largest else "its files have no suffix")
+        raise UnsizedDataset(f"there is no reader for .{largest} files" if largest else "its files have no suffix")
     sizes = {largest: _size_of(largest, found[largest], samples, is_late)}
     unread = 0.0
     for format, files in found.items():
         if format != largest and not arrays_only and files.disk >= SIDE_SHARE * disk:
-            with suppress(Unsized):
+            with suppress(UnsizedDataset):
                 if isinstance(format, Format):
                     sizes[format] = _size_of(format, files, samples, is_late)
             unread += 0 if format in sizes else files.disk
@@ -95,13 +95,15 @@ def _size_of(format: Format, files: _Files, stated_samples: int | None, is_late:
         and (stated_samples or 0) <= 2 * files.total
     )
     reads_all = len(files.paths) <= format.pieces and (format.is_read_whole or sum(files.sizes) <= WHOLE_BYTES)
-    spots = [(number, 0) for number in range(len(files.paths))] if reads_all else _spread(files.sizes, format.pieces)
-    pieces, tried = _read(format, files, spots, is_sample, is_late)
+    positions = (
+        [(number, 0) for number in range(len(files.paths))] if reads_all else _spread(files.sizes, format.pieces)
+    )
+    pieces, tried = _read(format, files, positions, is_sample, is_late)
 
     share_seen = len(files.paths) / files.total
     if reads_all:  # each piece is a whole file, and stands for as many files
         weights = [files.total / len(pieces)] * len(pieces)
-        spread = sampling_error([piece.ram for piece in pieces], share_seen * tried / len(spots))
+        spread = sampling_error([piece.ram for piece in pieces], share_seen * tried / len(positions))
     else:  # each piece was hit by a random byte, and stands for as many bytes
         weights = [files.disk / len(pieces) / piece.disk for piece in pieces]
         ratios = [piece.ram / piece.disk for piece in pieces]
@@ -113,13 +115,13 @@ def _size_of(format: Format, files: _Files, stated_samples: int | None, is_late:
         return round(factor * sum(weight * value(piece) for weight, piece in zip(weights, pieces, strict=True)))
 
     if not total(lambda piece: piece.ram):
-        raise Unsized("it holds no samples")
+        raise UnsizedDataset("it holds no samples")
     return DatasetSize(
         format=format.name,
-        samples=max(1, total(lambda piece: piece.samples * (piece.row_shape == heaviest.row_shape))),
+        samples=max(1, total(lambda piece: piece.samples if piece.row_shape == heaviest.row_shape else 0)),
         ram_bytes=total(lambda piece: piece.ram),
-        low_bytes=total(lambda piece: piece.lean, len(pieces) / tried / (1 + error)),
-        high_bytes=total(lambda piece: piece.greedy, 1 + error),
+        low_bytes=total(lambda piece: piece.low, len(pieces) / tried / (1 + error)),
+        high_bytes=total(lambda piece: piece.high, 1 + error),
         error=error,
         values=total(lambda piece: piece.values),
         dtype=heaviest.dtype,
@@ -132,28 +134,28 @@ def _size_of(format: Format, files: _Files, stated_samples: int | None, is_late:
 def _spread(sizes: list[int], count: int) -> list[tuple[int, int]]:
     """A random byte in each of `count` equal stretches of the files, as a file's number and an offset."""
     ends, chance = list(accumulate(sizes)), random.Random(0)
-    spots = []
+    positions = []
     for stretch in range(count):
         byte = min(int((stretch + chance.random()) * ends[-1] / count), ends[-1] - 1)
         number = bisect_right(ends, byte)
-        spots.append((number, byte - ends[number] + sizes[number]))
-    chance.shuffle(spots)  # so that stopping early leaves a fair sample
-    return spots
+        positions.append((number, byte - ends[number] + sizes[number]))
+    chance.shuffle(positions)  # so that stopping early leaves a fair sample
+    return positions
 
 
 def _read(
-    format: Format, files: _Files, spots: list[tuple[int, int]], is_sample: bool, is_late: Callable[[], bool]
+    format: Format, files: _Files, positions: list[tuple[int, int]], is_sample: bool, is_late: Callable[[], bool]
 ) -> tuple[list[Piece], int]:
     """The pieces that could be read, and how many were tried."""
     pieces: list[Piece] = []
     whole: dict[int, Piece] = {}
     errors, parsed = [], 0.0
-    for number, offset in spots:
+    for number, offset in positions:
         path, size = files.paths[number], files.sizes[number]
         try:
             if not (piece := whole.get(number)):
                 with open_regular(path) as file:
-                    piece = format.read(Spot(file, size, offset, is_sample))
+                    piece = format.read(Position(file, size, offset, is_sample))
                 parsed += piece.disk if piece.touched else 0
             if piece.disk == size:
                 whole[number] = piece
@@ -165,5 +167,5 @@ def _read(
         if len(errors) >= len(pieces) + HOPELESS_ERRORS:
             break
     if len(errors) > len(pieces):
-        raise Unsized(errors[0])
+        raise UnsizedDataset(errors[0])
     return pieces, len(pieces) + len(errors)

@@ -7,7 +7,7 @@ STANDARD_ERRORS = 3.5  # a little more than the usual three, as sizes have long 
 
 
 def sampling_error(values: Sequence[float], share_seen: float = 0.0) -> float:
-    """As a share of the mean. It shrinks to nothing as the sample becomes the whole."""
+    """Give the error as a share of the mean. It shrinks to nothing as the sample becomes the whole."""
     if share_seen >= 1 or not any(values):
         return 0.0
     if len(values) < 2:

@@ -26,22 +26,25 @@ class Thrift:
         raise ValueError("an endless number")
 
     def fields(self) -> Iterator[tuple[int, int]]:
-        """The number and kind of each field of a struct. The caller reads its value."""
+        """Yield the number and kind of each field of a struct. The caller reads its value."""
         number = 0
         while byte := self._byte():
             number = number + (byte >> 4) if byte >> 4 else self.value(_I16)
             yield number, byte & 0x0F
 
     def items(self) -> Iterator[Any]:
+        """Yield the values of a list."""
         byte = self._byte()
         kind = _BYTE if byte & 0x0F in (_TRUE, _FALSE) else byte & 0x0F
         for _ in range(self._unsigned() if byte >> 4 == 15 else byte >> 4):
             yield self.value(kind)
 
     def struct(self) -> dict[int, Any]:
+        """Read a struct."""
         return {number: self.value(kind) for number, kind in self.fields()}
 
     def value(self, kind: int) -> Any:
+        """Read a value of this kind."""
         if _I16 <= kind <= _I64:
             number = self._unsigned()
             return (number >> 1) ^ -(number & 1)

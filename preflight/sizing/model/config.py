@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from preflight.records.model import ModelSize
+from preflight.records.model import ModelSize, Part
 from preflight.records.units import DTYPE_BYTES
+from preflight.sizing.model import tables
 from preflight.sizing.model.count import describe
-from preflight.sizing.model.shape import Unsized, dimension, is_family, shape_of
+from preflight.sizing.model.errors import Unsized, dimension
+from preflight.sizing.model.families import all_rules, has_rule, shape_of
 
 _HEADS = {  # by how a class's name ends
     "SequenceClassification": "sequence",
@@ -22,46 +24,102 @@ _HEADS = {  # by how a class's name ends
 }
 _ENCODERS_ALONE = ("T5EncoderModel", "T5ForTokenClassification")
 _TEXT_KEYS = ("text_config", "llm_config", "language_config")
-_TEXT_FAMILIES = {"llava": "llama", "llava_next": "llama", "paligemma": "gemma", "mistral3": "mistral"}
 # These stay quantized while adapters train. FP8 and MXFP4 weights are widened first.
 _QUANT_BITS = {"bitsandbytes": 4, "gptq": 4, "awq": 4, "hqq": 4, "aqlm": 2, "eetq": 8}
 
 
 def size_config(config: Mapping[str, Any], source: str) -> ModelSize | None:
-    """An unknown family is read as if it were Llama, and marked as a guess. None if even that fails."""
-    text: Mapping[str, Any] = next((config[key] for key in _TEXT_KEYS if isinstance(config.get(key), dict)), config)
-    if text is not config and "tie_word_embeddings" in config:
-        text = {"tie_word_embeddings": config["tie_word_embeddings"], **text}
-    family = _family(config, text)
-    try:
-        shape = shape_of(family or "unknown", text)
-    except Unsized:
-        if family:
-            raise
+    """Count a model. An unknown family is read as if it were Llama, and marked as a guess; None if even that fails."""
+    if isinstance(thinker := config.get("thinker_config"), dict):  # Qwen Omni's speech output is never trained
+        config = {**config, "architectures": None, "model_type": f"{config.get('model_type')}_thinker"}
+        config |= {key: value for key, value in thinker.items() if key not in ("model_type", "architectures")}
+    text = text_config(config)
+    size = _by_blueprint(config, source) or _by_rule(config, source) or _of_unknown_family(config, source)
+    if size is None:
         return None
+    dtype = _stored_dtype(config) or _stored_dtype(text)
+    return size._replace(dtype=dtype, quant_bits=_quant_bits(config.get("quantization_config")))
+
+
+def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Give the part of a config that describes its language model."""
+    return next((config[key] for key in _TEXT_KEYS if isinstance(config.get(key), dict)), config)
+
+
+def overridden(config: Mapping[str, Any], changes: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Lay dimensions over those of a config's language model."""
+    key = next((key for key in _TEXT_KEYS if isinstance(config.get(key), dict)), None)
+    return {**config, key: {**config[key], **changes}} if key else {**config, **changes}
+
+
+def _by_blueprint(config: Mapping[str, Any], source: str) -> ModelSize | None:
+    family, name = config.get("model_type"), _class_name(config)
+    if has_rule(family) and not (name.endswith("ForCausalLM") and _is_encoder_decoder(str(family))):
+        return None
+    # A model that brings its own code often keeps the class of the one that it copies.
+    blueprint = tables.entry("blueprints", family) or _blueprint_of_class(name)
+    if blueprint is None:
+        return None
+    from preflight.sizing.model.blueprints import size_blueprint
+    from preflight.sizing.model.config_values import ConfigValues, UnknownFamily
+
+    is_own_class = name in ("", blueprint.get("class"))
+    head = "language" if is_own_class else _head(config)
+    try:
+        values = ConfigValues(blueprint, config)
+    except UnknownFamily:
+        return None
+    is_text_only = not is_own_class and name.endswith("ForCausalLM")
+    size = size_blueprint(values, source, has_head=head == "language", is_text_only=is_text_only)
+    if head in ("sequence", "token") and size.architecture:
+        classifier = (size.architecture.hidden + (1 if head == "token" else 0)) * _labels(config)
+        return size._replace(parameters=size.parameters + classifier, architecture=size.architecture._replace(logits=0))
+    if size.architecture and (head == "none" or name.endswith("MaskedLM")):
+        return size._replace(architecture=size.architecture._replace(masked=True))
+    return size
+
+
+def _blueprint_of_class(name: str) -> Any:
+    return tables.entry("blueprints", tables.key_holding("blueprints", f'"class":"{name}"')) if name else None
+
+
+def _is_encoder_decoder(family: str) -> bool:
+    rule = all_rules()[family]
+    return rule.get("kind") == "encoder-decoder" or ("like" in rule and _is_encoder_decoder(rule["like"]))
+
+
+def _by_rule(config: Mapping[str, Any], source: str) -> ModelSize | None:
+    if not has_rule(config.get("model_type")) or config["model_type"] == "unknown":
+        return None
+    shape = shape_of(config["model_type"], config)
     if _class_name(config).endswith(_ENCODERS_ALONE):
         shape = shape._replace(kind="encoder")
-    total, architecture = describe(shape, _head(config) if family else "language", _labels(config))
-    tower = config.get("vision_config")
-    if isinstance(tower, dict):
-        total += describe(shape_of("vision tower", tower), "none", 0)[0]
-    return ModelSize(
-        parameters=total,
-        source=source,
-        guessed=not family,
-        dtype=stored_dtype(config) or stored_dtype(text),
-        architecture=architecture,
-        quant_bits=_quant_bits(config.get("quantization_config")),
-        approximate=not family or text is not config or isinstance(tower, dict),
-    )
+    total, architecture = describe(shape, _head(config), _labels(config))
+    return ModelSize(total, source, architecture=architecture)
 
 
-def _family(config: Mapping[str, Any], text: Mapping[str, Any]) -> str | None:
-    outer = str(config.get("model_type"))
-    names = [text.get("model_type"), f"{text.get('model_type')}_text"]
-    if "model_type" not in text:
-        names += [f"{outer}_text", _TEXT_FAMILIES.get(outer)]
-    return next((name for name in names if is_family(name) and name != "unknown"), None)
+def _of_unknown_family(config: Mapping[str, Any], source: str) -> ModelSize | None:
+    """Count a language model and a vision tower apart. What joins them is left out."""
+    text = text_config(config)
+    language = None
+    if text is not config:
+        text = {key: config[key] for key in ("tie_word_embeddings",) if key in config} | dict(text)
+        language = _by_blueprint(text, source) or _by_rule(text, source)
+    try:
+        if language is None:
+            total, architecture = describe(shape_of("unknown", text), "language", 0)
+            language = ModelSize(total, source, guessed=True, architecture=architecture)
+        parts = _vision_tower(config.get("vision_config"))
+    except Unsized:
+        return language and language._replace(guessed=True, approximate=True)
+    total = language.parameters + sum(part.parameters for part in parts)
+    return language._replace(parameters=total, parts=parts, approximate=True)
+
+
+def _vision_tower(config: Any) -> tuple[Part, ...]:
+    if not isinstance(config, dict):
+        return ()
+    return (Part("vision", describe(shape_of("vision tower", config), "none", 0)[0]),)
 
 
 def _class_name(config: Mapping[str, Any]) -> str:
@@ -71,7 +129,9 @@ def _class_name(config: Mapping[str, Any]) -> str:
 
 def _head(config: Mapping[str, Any]) -> str:
     name = _class_name(config)
-    return next((head for ending, head in _HEADS.items() if name.endswith(ending)), "none") if name else "language"
+    if not name:
+        return "language"
+    return next((head for ending, head in _HEADS.items() if name.endswith(ending)), "none")
 
 
 def _labels(config: Mapping[str, Any]) -> int:
@@ -79,7 +139,7 @@ def _labels(config: Mapping[str, Any]) -> int:
     return len(names) if isinstance(names, dict) else dimension("num_labels", config.get("num_labels", 2))
 
 
-def stored_dtype(config: Mapping[str, Any]) -> str | None:
+def _stored_dtype(config: Mapping[str, Any]) -> str | None:
     name = str(config.get("dtype") or config.get("torch_dtype")).removeprefix("torch.")
     return name if name in DTYPE_BYTES else None
 

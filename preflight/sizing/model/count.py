@@ -7,7 +7,10 @@ CONVOLUTION_TAPS = 3  # Whisper's two input convolutions; the second halves the 
 
 
 def describe(shape: Shape, head: str, labels: int) -> tuple[int, Architecture]:
-    """`head` is `language`, `sequence`, `token`, `discriminator`, `pretraining` or `none`."""
+    """Count a model and describe its layers.
+
+    `head` is `language`, `sequence`, `token`, `discriminator`, `pretraining` or `none`.
+    """
     stacks = _stacks(shape)
     predicts = head in ("language", "pretraining") and shape.kind != "vision"
     in_layers = sum(stack.parameters * (1 if shape.shares_layers else stack.repeats) for stack in stacks)
@@ -25,7 +28,6 @@ def describe(shape: Shape, head: str, labels: int) -> tuple[int, Architecture]:
         masked=shape.kind == "encoder" or head == "none",
         fp32_loss=shape.fp32_loss,
         fp32_softmax=shape.fp32_softmax,
-        capped_logits=shape.capped_logits,
         sdpa=shape.sdpa,
         input_values=_input_values(shape),
     )
@@ -47,7 +49,7 @@ def _stacks(shape: Shape) -> tuple[Layers, ...]:
     if sparse:
         linears = _mlp(shape, shape.expert_mlp, shape.experts, min(shape.active_experts, shape.experts))
         linears += _mlp(shape, shape.shared_mlp * shape.shared_experts) if shape.shared_experts else ()
-        router = shape.experts * (shape.hidden + shape.mlp_bias) + shape.hidden * shape.shared_gate
+        router = shape.experts * shape.hidden + _if(shape.mlp_bias, shape.experts)
         stacks.append(_layers(shape, sparse, linears, router))
     if shape.kind == "encoder-decoder":
         stacks.append(_layers(shape, shape.decoder_layers, _mlp(shape, shape.decoder_mlp), attentions=2))
@@ -65,31 +67,15 @@ def _mlp(shape: Shape, width: int, copies: int = 1, uses: int = 1) -> tuple[Line
     return tuple(linear._replace(copies=copies, uses=uses) for linear in _named(shape, sizes))
 
 
-def _latent_attention(shape: Shape) -> tuple[Linear, ...]:
-    hidden, queries = shape.hidden, shape.heads * (shape.head_dim + shape.rope_dim)
-    low_rank = (Linear("q_a_proj", "q", hidden, shape.q_rank), Linear("q_b_proj", "latent", shape.q_rank, queries))
-    return (
-        *(low_rank if shape.q_rank else (Linear("q_proj", "q", hidden, queries),)),
-        Linear("kv_a_proj_with_mqa", "v", hidden, shape.kv_rank + shape.rope_dim),
-        Linear("kv_b_proj", "latent", shape.kv_rank, shape.heads * (shape.head_dim + shape.value_dim)),
-        Linear("o_proj", "o", shape.heads * shape.value_dim, hidden),
-    )
-
-
 def _layers(shape: Shape, repeats: int, mlp: tuple[Linear, ...], router: int = 0, attentions: int = 1) -> Layers:
     hidden, queries, keys = shape.hidden, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     sizes = {"q": (hidden, queries), "k": (hidden, keys), "v": (hidden, keys), "o": (queries, hidden)}
-    attention = _named(shape, sizes | {"qkv": (hidden, queries + 2 * keys)})
-    if shape.kv_rank:
-        attention = _latent_attention(shape)
-        queries = keys = shape.heads * (shape.head_dim + shape.rope_dim)
-    linears = attention * attentions + mlp
-    biased = {"q": shape.qkv_bias, "v": shape.qkv_bias, "qkv": shape.qkv_bias, "o": shape.out_bias, "latent": False}
+    linears = _named(shape, sizes | {"qkv": (hidden, queries + 2 * keys)}) * attentions + mlp
+    biased = {"q": shape.qkv_bias, "v": shape.qkv_bias, "qkv": shape.qkv_bias, "o": shape.out_bias}
     biased["k"] = shape.qkv_bias and shape.key_bias
     biases = sum(linear.outputs * linear.copies for linear in linears if biased.get(linear.role, shape.mlp_bias))
-    normed = (shape.norms + attentions - 1) * hidden + shape.q_rank + shape.kv_rank
-    qk_weights = {"": 0, "head": 2 * shape.head_dim, "full": queries + keys}[shape.qk_norm]
-    vectors = normed * shape.norm_vectors + qk_weights + shape.layer_scales * hidden + shape.heads * shape.sinks
+    normed = (shape.norms + attentions - 1) * hidden
+    vectors = normed * shape.norm_vectors + shape.layer_scales * hidden + _if(shape.sinks, shape.heads)
     return Layers(
         repeats=repeats,
         parameters=sum(linear.weights for linear in linears) + biases + vectors + router,
@@ -97,28 +83,34 @@ def _layers(shape: Shape, repeats: int, mlp: tuple[Linear, ...], router: int = 0
         heads=shape.heads,
         query_width=queries,
         key_width=keys,
-        normed_width=normed + (queries + keys if shape.qk_norm else 0),
-        dropout_width=shape.dropout * (attentions + 1) * hidden + shape.mlp_dropout * mlp[-1].inputs,
+        normed_width=normed,
+        dropout_width=_if(shape.dropout, (attentions + 1) * hidden) + _if(shape.mlp_dropout, mlp[-1].inputs),
         attention_dropout=shape.attention_dropout,
         mlp_dropout=shape.mlp_dropout,
         cross_attention=attentions > 1,
     )
 
 
+def _if(is_present: bool, size: int) -> int:
+    """Count a part that only some families have."""
+    return size if is_present else 0
+
+
 def _embeddings(shape: Shape) -> int:
     hidden, width = shape.hidden, shape.embedding_width
     sides = 2 if shape.kind == "encoder-decoder" else 1
-    positions = shape.positions + shape.extra_positions if shape.positions else 0
-    total = (
-        (shape.vocab + shape.token_types) * width + shape.relative_rows * hidden + sides * shape.buckets * shape.heads
-    )
+    total = (shape.vocab + shape.token_types) * width
+    total += shape.relative_rows * hidden + sides * shape.buckets * shape.heads
     # An encoder adds positions and normalizes before it widens its embeddings; OPT does both after.
     stream = width if shape.kind == "encoder" else hidden
-    total += (positions * (sides - bool(shape.frames)) + sides * shape.outer_norms * shape.norm_vectors) * stream
+    total += sides * shape.outer_norms * shape.norm_vectors * stream
+    if shape.positions:
+        tables = 1 if shape.frames else sides  # an encoder of sound has one position a frame, counted below
+        total += tables * (shape.positions + shape.extra_positions) * stream
     if width != hidden:
         total += (width + 1) * hidden if shape.kind == "encoder" else 2 * width * hidden
     if shape.patch:
-        tokens = shape.class_tokens + shape.registers + shape.mask_token
+        tokens = shape.class_tokens + shape.registers + _if(shape.mask_token, 1)
         total += (shape.channels * shape.patch**2 + 1 + _patches(shape) + tokens) * hidden
     if shape.frames:
         total += (CONVOLUTION_TAPS * (shape.channels + hidden) + 2 + shape.frames) * hidden
@@ -129,14 +121,16 @@ def _head(shape: Shape, head: str, labels: int) -> int:
     hidden, width = shape.hidden, shape.embedding_width
     pooler = (hidden + 1) * hidden
     if head == "none":
-        return pooler * shape.pooler
+        return _if(shape.pooler, pooler)
     if head == "discriminator":
         return pooler + hidden + 1
     if shape.kind == "vision" or head in ("sequence", "token"):
         pools = shape.token_transform or (head == "sequence" and shape.kind in ("encoder", "encoder-decoder"))
         has_bias = shape.kind != "decoder" or head == "token"
-        return pooler * pools + (hidden * shape.pooled_tokens + has_bias) * labels
-    total = shape.vocab * (width * (not shape.tied) + shape.head_bias)
-    if shape.kind == "encoder":
-        total += (hidden + shape.mlp_bias + shape.norm_vectors) * width
-    return total + (pooler + 2 * (hidden + 1)) * (head == "pretraining" and shape.pooler)
+        return _if(pools, pooler) + hidden * shape.pooled_tokens * labels + _if(has_bias, labels)
+    total = _if(not shape.tied, shape.vocab * width) + _if(shape.head_bias, shape.vocab)
+    if shape.kind == "encoder":  # a dense layer and a norm come first
+        total += (hidden + shape.norm_vectors) * width + _if(shape.mlp_bias, width)
+    if head == "pretraining" and shape.pooler:  # it also tells whether two sentences follow each other
+        total += pooler + 2 * (hidden + 1)
+    return total

@@ -9,7 +9,7 @@ from typing import Any
 
 from preflight.inputs.files import MAX_TEXT_BYTES
 from preflight.inputs.hub_cache import first_line, home
-from preflight.sizing.model.shape import Unsized
+from preflight.sizing.model.errors import Unsized
 from preflight.sizing.model.tensors import is_count
 from preflight.sizing.model.weights import parse_json
 
@@ -27,12 +27,12 @@ class _KeepTokenAtHome(urllib.request.HTTPRedirectHandler):
 
 
 def fetch_file(model_id: str, name: str) -> dict[str, Any] | None:
-    """A JSON file of the model; None if there is no such file."""
+    """Fetch a JSON file of the model; None if there is no such file."""
     return _get(f"{model_id}/resolve/main/{name}", model_id)
 
 
 def fetch_count(model_id: str) -> int | None:
-    """The Hub's own sum over the model's safetensors headers."""
+    """Fetch the Hub's own sum over the model's safetensors headers."""
     summary = (_get(f"api/models/{model_id}", model_id) or {}).get("safetensors")
     total = summary.get("total") if isinstance(summary, dict) else None
     return total if is_count(total) else None

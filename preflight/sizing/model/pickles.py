@@ -8,11 +8,13 @@ from preflight.records.units import MiB
 
 MAX_PICKLE_BYTES = 64 * MiB  # tensor data lies outside the pickle
 MAX_OPCODES = 1_500_000  # a tensor takes about 35
+MAX_NAME_LENGTH = 300
 
+_IMPORTING = ("GLOBAL", "STACK_GLOBAL")
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 
 
-class Node:
+class Pickled:
     """A container, a class, or the call that would have made an object."""
 
     __slots__ = ("arguments", "children", "name")
@@ -41,9 +43,12 @@ class _Metered:
         return line
 
 
-def outline(file: IO[bytes]) -> Any:
-    """Reads one pickle. Numbers, text and tuples are themselves; all else is a `Node`."""
-    machine = _Machine()
+def outline(file: IO[bytes], imports: dict[str, None] | None = None) -> Any:
+    """Read one pickle. Numbers, text and tuples are themselves; all else is a `Pickled`.
+
+    `imports` collects the dotted names that loading it would import.
+    """
+    machine = _Machine({} if imports is None else imports)
     metered: Any = _Metered(file)
     try:
         with warnings.catch_warnings():
@@ -60,7 +65,8 @@ def outline(file: IO[bytes]) -> Any:
 
 
 class _Machine:
-    def __init__(self) -> None:
+    def __init__(self, imports: dict[str, None]) -> None:
+        self._imports = imports
         self.stack: list[Any] = []
         self._outer: list[list[Any]] = []  # the stacks below each mark
         self._memo: dict[int, Any] = {}
@@ -76,6 +82,8 @@ class _Machine:
             self.stack.append(self._memo[argument])
         else:
             taken = self._take(opcode.stack_before)
+            if name in _IMPORTING:
+                self._imports[_dotted(argument, taken)] = None
             self.stack += [_result(name, argument, taken)] * len(opcode.stack_after)
 
     def _take(self, wanted: list[pickletools.StackObject]) -> list[Any]:
@@ -85,23 +93,29 @@ class _Machine:
         return [self.stack.pop() for _ in range(count)][::-1] + marked
 
 
+def _dotted(argument: str | None, taken: list[Any]) -> str:
+    """GLOBAL has a module and a name as its argument; STACK_GLOBAL takes them from the stack."""
+    parts = argument.split(" ") if argument else [part for part in taken if isinstance(part, str)]
+    return ".".join(part[:MAX_NAME_LENGTH] for part in parts)
+
+
 def _result(name: str, argument: Any, taken: list[Any]) -> Any:
     if "TUPLE" in name:
         return tuple(taken)
-    if name in ("GLOBAL", "STACK_GLOBAL"):
-        return Node((argument or taken[1]).rpartition(" ")[2])
+    if name in _IMPORTING:
+        return Pickled((argument or taken[1]).rpartition(" ")[2])
     if name in ("REDUCE", "NEWOBJ", "NEWOBJ_EX"):
-        return Node(taken[0].name, taken[1])
+        return Pickled(taken[0].name, taken[1])
     if name == "BINPERSID":
-        return Node("persistent id", taken[0])
+        return Pickled("persistent id", taken[0])
     if name in ("SETITEM", "SETITEMS", "DICT"):
-        node = Node() if name == "DICT" else taken.pop(0)
+        node = Pickled() if name == "DICT" else taken.pop(0)
         node.children.extend(zip(taken[::2], taken[1::2], strict=True))
         return node
     if name in ("APPEND", "APPENDS", "ADDITEMS", "BUILD", "LIST"):
-        node = Node() if name == "LIST" else taken.pop(0)
+        node = Pickled() if name == "LIST" else taken.pop(0)
         node.children += [(None, value) for value in taken]
         return node
     if name == "DUP":
         return taken[0]
-    return _CONSTANTS.get(name, Node() if argument is None else argument)
+    return _CONSTANTS.get(name, Pickled() if argument is None else argument)

@@ -1,88 +1,35 @@
-"""The tensors in one weights file, from its header alone."""
+"""The tensors that a weights file lists."""
 
-import json
 import math
-import os
-from typing import Any, BinaryIO, NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
-from preflight.inputs.files import open_regular, reason
-from preflight.records.units import DTYPE_BYTES, MiB
-from preflight.sizing.model.shape import Unsized
-
-MAX_JSON_BYTES = 16 * MiB  # a header or an index takes about 100 bytes a tensor, and DeepSeek-V3 has 92,000
 MAX_RANK = 64
-
-_SAFETENSORS_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool"}
-_SAFETENSORS_DTYPES |= {f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)}
-_SAFETENSORS_DTYPES |= {f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)}
 
 
 class Tensor(NamedTuple):
+    """One tensor of a weights file."""
+
     name: str  # the keys that lead to it, joined by dots
     values: int
     dtype: str | None  # None for types of 8 bits or fewer that we have no name for
 
 
 class Contents(NamedTuple):
+    """What a weights file holds."""
+
     format: str
     total_bytes: int
     tensors: list[Tensor]  # tied ones once
-
-
-def read_contents(path: str) -> Contents:
-    """The format is told by the content: people rename files."""
-    try:
-        with open_regular(path) as file:
-            size, start = os.fstat(file.fileno()).st_size, file.read(32)
-            file.seek(0)
-            if start.startswith(b"version https://git-lfs"):
-                raise Unsized(f"{path} is a Git LFS pointer, not the weights", "run `git lfs pull` in its folder")
-            if start[8:9] == b"{":
-                return _read_safetensors(file, size)
-            if start.startswith((b"PK\x03\x04", b"\x80")):
-                from preflight.sizing.model.torch_file import read_torch
-
-                return read_torch(file, size)
-    except (OSError, ValueError) as error:
-        raise Unsized(f"{path} cannot be sized: {reason(error)}") from None
-    raise Unsized(f"{path} is neither a safetensors nor a torch file", "check the path, or set model.params")
+    unsafe_globals: tuple[str, ...] = ()
 
 
 def count_values(shape: Any) -> int:
+    """Count the numbers in a tensor of a shape that a file claims."""
     if not isinstance(shape, list | tuple) or len(shape) > MAX_RANK or not all(is_count(side) for side in shape):
         raise ValueError("a tensor has an impossible shape")
     return int(math.prod(shape))
 
 
 def is_count(value: Any) -> TypeGuard[int]:
+    """Tell whether a file's value can be a size."""
     return type(value) is int and 0 <= value < 2**63
-
-
-def _read_safetensors(file: BinaryIO, size: int) -> Contents:
-    length = int.from_bytes(file.read(8), "little")
-    if length > min(size - 8, MAX_JSON_BYTES):
-        raise ValueError("its header is cut short or too long")
-    try:
-        header = json.loads(file.read(length))
-        entries = [
-            (Tensor(name, count_values(entry["shape"]), _SAFETENSORS_DTYPES.get(entry["dtype"])), *_span(entry))
-            for name, entry in header.items()
-            if name != "__metadata__"
-        ]
-    except (ValueError, RecursionError, KeyError, TypeError):
-        raise ValueError("its header is damaged") from None
-    for tensor, begin, end in entries:
-        held = end - begin
-        if held != tensor.values * DTYPE_BYTES[tensor.dtype] if tensor.dtype else 2 * held < tensor.values:
-            raise ValueError("a tensor's shape and size disagree")
-    total = sum(end - begin for _, begin, end in entries)
-    if max([total, *(end for _, _, end in entries)]) > size - 8 - length:
-        raise ValueError("it is shorter than its header says")
-    return Contents("safetensors", total, [tensor for tensor, _, _ in entries])
-
-
-def _span(entry: Any) -> tuple[int, int]:
-    begin, end = entry["data_offsets"]
-    if not (is_count(begin) and is_count(end)):
-        raise TypeError
-    return begin, end

@@ -10,8 +10,9 @@ from typing import Any
 from preflight.inputs.files import decode, open_regular, reason
 from preflight.records.model import WeightsFile
 from preflight.records.units import DTYPE_BYTES, size_text
-from preflight.sizing.model.shape import Unsized
-from preflight.sizing.model.tensors import MAX_JSON_BYTES, Tensor, is_count, read_contents
+from preflight.sizing.model.errors import Unsized
+from preflight.sizing.model.headers import MAX_JSON_BYTES, read_contents
+from preflight.sizing.model.tensors import Tensor, is_count
 
 HEADER_SHARE = 1.05  # the most that files are taken to exceed their tensors by
 SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".pth.tar")
@@ -33,6 +34,7 @@ _AVERAGED = r"(?i)(?:^|[._])ema[._]"
 
 
 def read_json(path: str) -> dict[str, Any]:
+    """Read a config or an index."""
     try:
         with open_regular(path) as file:
             if (size := os.fstat(file.fileno()).st_size) > MAX_JSON_BYTES:
@@ -43,6 +45,7 @@ def read_json(path: str) -> dict[str, Any]:
 
 
 def parse_json(data: bytes, path: str) -> dict[str, Any]:
+    """Parse a JSON object. `path` names it in errors."""
     try:
         parsed = json.loads(decode(data))
     except (ValueError, RecursionError) as error:
@@ -54,7 +57,7 @@ def parse_json(data: bytes, path: str) -> dict[str, Any]:
 
 
 def size_folder(folder: str, names: Collection[str], counts: bool = True) -> WeightsFile | None:
-    """None when it holds no weights. Unless it `counts` the parameters, it reads the header of one shard only."""
+    """Size a folder's weights, if it has any. Unless it `counts` parameters, it reads one shard's header only."""
     for name in _STANDARD:
         for found in (name, f"{name}.index.json"):
             if found in names:
@@ -80,7 +83,7 @@ def _bytes_on_disk(paths: list[str]) -> int:
 
 
 def size_file(path: str, counts: bool = True) -> WeightsFile:
-    """A weights file, or the index of a set of shards."""
+    """Size a weights file, or the index of a set of shards."""
     if not path.endswith(".index.json"):
         return _size_shards([path])
     index = read_json(path)
@@ -101,15 +104,17 @@ def size_file(path: str, counts: bool = True) -> WeightsFile:
 def _size_shards(paths: Sequence[str]) -> WeightsFile:
     sizes: list[int] = []
     by_dtype: Counter[str | None] = Counter()
+    unsafe: tuple[str, ...] = ()
     for path in paths:
         contents = read_contents(path)
         sizes.append(contents.total_bytes)
+        unsafe = unsafe or contents.unsafe_globals
         for tensor in _parameters(contents.tensors):
             by_dtype[tensor.dtype] += tensor.values
-    if not any(sizes):
+    if not any(sizes) and not unsafe:
         raise Unsized(f"{paths[0]} holds no tensors", "check the path, or set model.params")
     dtype = max(by_dtype, key=lambda name: by_dtype[name] * DTYPE_BYTES[name or "uint8"], default=None)
-    return WeightsFile(contents.format, sum(sizes), max(sizes), by_dtype.total() or None, dtype)
+    return WeightsFile(contents.format, sum(sizes), max(sizes), by_dtype.total() or None, dtype, unsafe)
 
 
 def _parameters(tensors: list[Tensor]) -> list[Tensor]:

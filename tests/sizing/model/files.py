@@ -24,6 +24,10 @@ def sizes_of(path, key="model.path", online=False, **keys):
     return size_files(JobSpec(read_settings({key: str(path), **keys}, JOB_FILE)), online)
 
 
+def sizes_for(keys):
+    return size_files(JobSpec(read_settings(keys, JOB_FILE)))
+
+
 def warnings_of(sizes):
     return "\n".join(f"{note.text}: {note.fix}" for note in sizes.notes if note.fix)
 

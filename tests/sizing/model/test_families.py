@@ -7,25 +7,23 @@ import pytest
 from preflight.estimate.parameters import trainable_parameters
 from preflight.records.sizes import Sizes
 from preflight.sizing.model.config import size_config
-from preflight.sizing.model.shape import Unsized, packaged
+from preflight.sizing.model.errors import Unsized
+from preflight.sizing.model.families import all_rules
 from tests.support import context_for
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
-FAMILIES = [name for name in packaged("families.json") if name in transformers.CONFIG_MAPPING]
+FAMILIES = [name for name in all_rules() if name in transformers.CONFIG_MAPPING]
 HEADS = ("SPEECH_SEQ_2_SEQ", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION")
-NEARLY_EXACT = ("apertus", "ernie4_5_moe", "mllama_text_model", "persimmon", "umt5")  # a few vectors are left out
-NO_DEFAULT = {"head_dim": 128, "num_key_value_heads": 8}  # without which these cannot be built
-NEEDS = {"ministral": NO_DEFAULT, "nemotron": NO_DEFAULT, "hunyuan_v1_dense": NO_DEFAULT}
-NEEDS["gpt_neo"] = {"attention_types": [[["global", "local"], 2]]}
+NEEDS = {"gpt_neo": {"attention_types": [[["global", "local"], 2]]}}
 LAYER_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers", "decoder_layers")
 
 
 def class_of(family):
     auto = transformers.models.auto.modeling_auto
     tables = [*(getattr(auto, f"MODEL_FOR_{head}_MAPPING_NAMES") for head in HEADS), auto.MODEL_MAPPING_NAMES]
-    names = next((table[family] for table in tables if family in table), "MllamaForCausalLM")
+    names = next(table[family] for table in tables if family in table)
     return names if isinstance(names, str) else names[0]
 
 
@@ -55,8 +53,7 @@ def test_a_family_is_counted_exactly_with_other_than_its_default_sizes(family):
         if isinstance(defaults.get(key), int):
             changes[key] = defaults[key] + 64
     config, written = saved(family, class_of(family), **changes)
-    expected = pytest.approx(count(built(config)), rel=1e-4 if family in NEARLY_EXACT else 0, abs=0)
-    assert size_config(written, "").parameters == expected
+    assert size_config(written, "").parameters == count(built(config))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -99,15 +96,11 @@ def test_switches_and_heads_are_counted_exactly(family, model_class, changes):
     assert size_config(written, "").parameters == count(built(config))
 
 
-@pytest.mark.parametrize(
-    ("family", "model_class"),
-    [("gemma3", "Gemma3ForConditionalGeneration"), ("llava", "LlavaForConditionalGeneration")],
-)
-def test_a_vision_tower_is_counted_nearly_and_marked(family, model_class):
-    config, written = saved(family, model_class)
-    size = size_config(written, "")
+def test_the_tower_of_an_unknown_multimodal_family_is_counted_nearly_and_marked():
+    config, written = saved("llava", "LlavaForConditionalGeneration")
+    size = size_config(written | {"model_type": "novel", "architectures": []}, "")
     assert size.parameters == pytest.approx(count(built(config)), rel=0.01)
-    assert size.approximate and not size.guessed
+    assert size.approximate and not size.guessed and size.parts[0].name == "vision"
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")

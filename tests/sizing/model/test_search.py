@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from preflight.sizing.model.names import size_name
-from preflight.sizing.model.shape import packaged
+from preflight.sizing.model import tables
+from preflight.sizing.model.families import all_rules
 from tests.sizing.model.files import (
     TINY_LLAMA,
     TINY_LLAMA_PARAMETERS,
@@ -16,7 +16,7 @@ from tests.sizing.model.files import (
     write_json,
     write_safetensors,
 )
-from tests.support import context_for, verdicts
+from tests.support import context_for
 
 STEP = {"train.batch_size": 2, "train.seq_len": 64}
 
@@ -122,69 +122,52 @@ def test_a_quantized_config_keeps_its_count_and_its_bits(tmp_path):
     assert (model.parameters, model.quant_bits) == (TINY_LLAMA_PARAMETERS, 4)
 
 
-@pytest.mark.parametrize(
-    ("name", "parameters"),
-    [
-        ("meta-llama/Meta-Llama-3.1-8B-Instruct", 8_030_261_248),
-        ("llama3_1_8b", 8_030_261_248),
-        ("/nowhere/Llama-2-7b-hf/original/consolidated.00.pth", 6_738_415_616),
-        ("mistralai/Mixtral-8x7B-Instruct-v0.1", 46_702_792_704),
-        ("mistralai/Mistral-7B-Instruct-v0.3", 7_248_023_552),
-        ("Qwen/Qwen3-4B-Instruct-2507", 4_022_468_096),
-        ("Qwen/Qwen3-30B-A3B-Base", 30_532_122_624),
-        ("google/gemma-2-2b-it", 2_614_341_888),
-        ("google/gemma-2b", 2_506_172_416),
-        ("google/flan-t5-base", 247_577_856),
-        ("bert-base-uncased", 109_514_298),
-        ("openai/whisper-small", 241_734_912),
-        ("google/vit-base-patch16-224", 86_567_656),
-        ("timm/resnet50.a1_in1k", 25_557_032),
-    ],
-)
-def test_a_popular_model_is_known_by_its_name(name, parameters):
-    model = sizes_of(name).model
-    assert (model.parameters, model.guessed) == (parameters, False)
+def test_a_size_in_a_name_is_told_as_a_guess():
+    sizes = sizes_of("acme/Novel-13B-chat")
+    assert "13B parameters is a guess from its name" in warnings_of(sizes)
+    assert all(note.is_undecided for note in sizes.notes)
 
 
-def test_every_name_in_the_table_finds_its_own_line():
-    for names, entry in packaged("known.json").items():
-        sizes = {size_name(name) for name in names.split()}
-        assert len(sizes) == 1, names
-        size = sizes.pop()
-        assert not size.guessed and (size.parameters == entry if isinstance(entry, int) else size.architecture), names
-        if size.architecture:
-            assert size.architecture.hidden == entry.get("hidden", size.architecture.hidden), names
+def test_a_guess_from_an_unknown_config_does_not_beat_the_size_in_the_name(tmp_path):
+    misread = TINY_LLAMA | {
+        "model_type": "novel",
+        "hidden_size": 8192,
+        "intermediate_size": 10**5,
+        "num_hidden_layers": 40,
+    }
+    write_json(tmp_path / "Novel-30B/config.json", misread)
+    model = sizes_of("Novel-30B").model
+    assert (model.parameters, model.guessed) == (30e9, True)
 
 
-@pytest.mark.parametrize(
-    ("name", "parameters"),
-    [("acme/Novel-13B-chat", 13e9), ("acme/net-1p5b", 1.5e9), ("net_350M", 350e6), ("me/my-llama-3-8b", 8_030_261_248)],
-)
-def test_a_size_in_a_name_is_a_guess(name, parameters):
-    sizes = sizes_of(name)
-    assert (sizes.model.parameters, sizes.model.guessed) == (parameters, True)
-    assert "a guess from its name" in warnings_of(sizes)
+def test_a_single_weights_file_takes_the_dimensions_of_the_model_whose_name_and_count_it_has(tmp_path):
+    write_safetensors(tmp_path / "my-llama-3.2-1b.safetensors", weight=[1_235_814_400])
+    write_safetensors(tmp_path / "my-llama-3.2-3b.safetensors", weight=[10**6])
+    model = sizes_of("my-llama-3.2-1b.safetensors").model
+    assert (model.architecture.hidden, model.guessed) == (2048, False)
+    assert sizes_of("my-llama-3.2-3b.safetensors").model.architecture is None
 
 
-@pytest.mark.parametrize("name", ["acme/net", "tiny-random-llama-7b", "yolo11m.pt", "run-10b-tokens", "net-0b", "/"])
-def test_other_names_tell_nothing(name):
-    assert size_name(name) is None
+def test_a_network_is_recognised_by_its_count(tmp_path):
+    write_safetensors(tmp_path / "best.safetensors", weight=[25_557_032])
+    assert sizes_of("best.safetensors").model.network == sizes_of("resnet50").model.network
 
 
-def test_a_guess_never_fails_a_job():
-    found = verdicts(STEP | {"model.path": "acme/novel-400b"}, {"memory": {"total": "16GiB"}})
-    assert (found["memory.gpu"].status, found["memory.host"].status) == ("warn", "warn")
+def test_a_pipeline_in_one_file_is_split_into_trained_and_frozen_parts(tmp_path):
+    write_safetensors(tmp_path / "dream.safetensors", unet=[859_520_964], vae=[83_653_863], clip=[123_060_480 + 77])
+    sizes = sizes_of("dream.safetensors")
+    assert (sizes.model.parameters, sizes.models["text_encoder"].parameters) == (859_520_964, 123_060_480)
+
+
+def test_a_detector_that_its_library_downloads_is_not_missed():
+    assert not warnings_of(sizes_of("yolo11n.pt"))
 
 
 KEYS = sorted(
-    {
-        key
-        for family in packaged("families.json").values()
-        for names in family.get("keys", {}).values()
-        for key in names.split()
-    }
+    {key for family in all_rules().values() for names in family.get("keys", {}).values() for key in names.split()}
 )
 KEYS += ["architectures", "text_config", "vision_config", "id2label", "quantization_config", "mlp_only_layers", "dtype"]
+KEYS += ["layer_types", "per_layer_config", "hybrid_override_pattern", "full_attention_interval", "num_experts"]
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers(-1, 70) | st.integers() | st.floats() | st.text(max_size=4),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from([*KEYS, "bits"]), inner, max_size=3),
@@ -194,7 +177,7 @@ VALUES = st.recursive(
 
 @settings(max_examples=300)
 @given(
-    st.sampled_from(sorted(packaged("families.json"))) | VALUES,
+    st.sampled_from(sorted(all_rules())) | st.sampled_from(tables.keys("blueprints")) | VALUES,
     st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=5),
 )
 def test_any_config_is_estimated_or_warned_about(tmp_path, family, config):

@@ -1,5 +1,6 @@
 """Headers of real weights files, and of damaged and hostile ones."""
 
+import argparse
 import io
 import os
 import pickle
@@ -10,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from preflight.sizing.model.shape import Unsized
+from preflight.sizing.model.errors import Unsized
 from preflight.sizing.model.weights import size_file
 from tests.sizing.model.files import sizes_of, warnings_of, write_header, write_json, write_safetensors
 
@@ -220,3 +221,15 @@ def test_damage_is_refused_or_stays_within_the_file(tmp_path, sample, changes):
         assert "a.bin" in str(problem)
     else:
         assert 0 < found.total_bytes <= len(data)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_what_a_safe_load_refuses_is_named(tmp_path, zipped):
+    plain = {"weight": torch.nn.Parameter(torch.zeros(3)), "shape": torch.Size([3]), "seen": {1}, "raw": b"x"}
+    for name, saved in (("plain", plain), ("args", plain | {"args": argparse.Namespace(lr=1)})):
+        torch.save(saved, tmp_path / name, _use_new_zipfile_serialization=zipped)
+    torch.load(tmp_path / "plain", weights_only=True)
+    assert size_file(str(tmp_path / "plain")).unsafe_globals == ()
+    with pytest.raises(pickle.UnpicklingError, match=r"argparse\.Namespace"):
+        torch.load(tmp_path / "args", weights_only=True)
+    assert size_file(str(tmp_path / "args")).unsafe_globals == ("argparse.Namespace",)

@@ -1,0 +1,1 @@
+"""Derives `preflight/sizing/model/blueprints.json` from the installed transformers."""

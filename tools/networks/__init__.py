@@ -1,0 +1,1 @@
+"""Measures `preflight/sizing/model/networks.json` on the virtual GPU."""
