@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 
 from preflight.records.job import Job
-from preflight.records.model import Architecture, Linear, ModelSize, Network
+from preflight.records.model import Architecture, Linear, ModelSize, NamedNetwork
 from preflight.records.sizes import Sizes
 
 # Without dimensions: adapters of rank 8 are 0.04% (q and v) to 0.3% (every linear layer) of a 7B Llama.
@@ -115,7 +115,7 @@ def _adapted_widths(job: Job, architecture: Architecture) -> int:
     return widths
 
 
-def _network_widths(job: Job, network: Network) -> int:
+def _network_widths(job: Job, network: NamedNetwork) -> int:
     if _adapts_mlp(job):
         return network.linear_widths
     return network.attention_widths or network.linear_widths

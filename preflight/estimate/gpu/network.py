@@ -4,7 +4,7 @@ from preflight.estimate.gpu.batch import Batch, micro_batch
 from preflight.estimate.gpu.plan import FP32, Plan
 from preflight.estimate.names import MEASURE
 from preflight.records.estimate import Gap, Range, Term
-from preflight.records.model import Arithmetic, Network, Pass
+from preflight.records.model import Arithmetic, NamedNetwork, Pass
 
 SPREAD = Range(0.85, 1, 1.08)  # between libraries' versions of one architecture
 COMPILED_SPREAD = Range(0.4, 0.9, 1.08)
@@ -14,7 +14,7 @@ IMAGE_SIZE = Gap("the size of a sample", "set model.input_shape", "model.input_s
 UNMEASURED = Gap("this network's activations with these settings", MEASURE)
 
 
-def network_activations(plan: Plan, network: Network) -> Term | None:
+def network_activations(plan: Plan, network: NamedNetwork) -> Term | None:
     """Return the most that a training step holds for its batch, or None if the network was not measured in training."""
     job, shape = plan.job, _input_shape(plan)
     size = network.sample_bytes(_pass(plan), _arithmetic(plan), shape)
@@ -33,7 +33,7 @@ def network_activations(plan: Plan, network: Network) -> Term | None:
     return batch.term("activations", "activations", spread * size)
 
 
-def network_inference_bytes(plan: Plan, network: Network) -> Range:
+def network_inference_bytes(plan: Plan, network: NamedNetwork) -> Range:
     """Return the most that one sample holds in a forward pass without gradients."""
     shape = _input_shape(plan)
     size = network.sample_bytes("inference", _arithmetic(plan), shape) or 0

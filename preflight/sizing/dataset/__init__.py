@@ -99,7 +99,10 @@ def _absent(written: str, spec: JobSpec, is_needed: bool) -> tuple[Note, ...]:
         return (Note(f"{_KEY} {written} is a link that leads nowhere", "point the link at the data", _KEY),)
     names_a_folder = spec.settings[_KEY].source.name.endswith(("dir", "root", "folder")) and "://" not in written
     if names_a_folder or not _is_remote(written):
-        return (Note(f"{_KEY} {written} does not exist yet", "check the path, unless the job stages it first", _KEY),)
+        fix = "check the path, unless the job stages it first"
+        # A container has files of its own, and a guessed key may name no path at all.
+        is_unsure = spec.scheduler in ("docker", "kubernetes") or spec.settings[_KEY].origin == "guessed"
+        return (Note(f"{_KEY} {written} does not exist yet", fix, _KEY, is_undecided=is_unsure),)
     return (_undecided(f"{written} is not a local path, so it was not sized", _STATE_IT),) if is_needed else ()
 
 

@@ -45,7 +45,7 @@ def resized(settings):
 
 
 def default(family):
-    return json.loads(transformers.AutoConfig.for_model(family).to_json_string(use_diff=False))
+    return json.loads(json.dumps(transformers.AutoConfig.for_model(family).to_dict()))
 
 
 @pytest.mark.parametrize("family", (DECODERS + " " + MULTIMODAL).split())
