@@ -4,11 +4,7 @@ import posixpath
 import shlex
 from collections.abc import Iterator, Sequence
 
-from preflight import Context, Fix, Result, check
-from preflight.records.estimate import Estimate
-from preflight.records.host import Disk
-from preflight.records.model import ModelSize
-from preflight.records.units import GiB, plural, size_text
+from preflight import Context, Disk, Estimate, Fix, GiB, ModelSize, Result, check, plural, size_text
 
 from .hub import downloads
 

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 
 from preflight import Context, Fix, Result, check
-from preflight.records.needs import hub_ids
 
 # Repositories whose licence must be accepted. Copies under other owners, such as unsloth's, are open.
 _GATED = (
@@ -40,7 +39,7 @@ def downloads(ctx: Context) -> dict[str, str]:
     """Return the ids that the job may have to download, by their keys."""
     if ctx.job.train.framework in _NO_DOWNLOADS:
         return {}
-    hub, ids = ctx.machine.hub, hub_ids(ctx.job.value)
+    hub, ids = ctx.machine.hub, ctx.job.hub_ids
     if hub is None and ctx.sizes.model and ctx.sizes.model.weights:  # they were found beside the job's files
         ids.pop("model.path", None)
     return {key: name for key, name in ids.items() if not hub or name not in (hub.present or ())}

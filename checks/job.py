@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from preflight import Context, Fix, Result, check
-from preflight.records.units import count_text, plural
+from preflight import Context, Fix, Result, check, count_text, plural
 
 
 @check("job.config")

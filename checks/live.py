@@ -4,13 +4,11 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from preflight import Context, Fix, Result, check
-from preflight.records.live import TIME_LIMIT_VARIABLE, Outcome
-from preflight.records.units import plural, shortened
+from preflight import Context, Fix, Outcome, Result, check, plural, shortened
 
 SUMMARY_LENGTH = 55
 NOT_ASKED = Result.skip("needs --live")
-MORE_TIME = Fix("if the machine is only slow, allow more time", paste=f"export {TIME_LIMIT_VARIABLE}=600")
+MORE_TIME = Fix("if the machine is only slow, allow more time", paste="export PREFLIGHT_LIVE_SECONDS=600")
 _BUSY = ("out of memory", "busy or unavailable")
 
 

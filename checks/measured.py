@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from preflight import Context, Fix, Result
-from preflight.records.measurement import Death, Measurement
-from preflight.records.units import plural, size_text
+from preflight import Context, Death, Fix, Measurement, Result, plural, size_text
 
 
 def script_findings(ctx: Context) -> Iterator[Result]:

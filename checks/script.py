@@ -3,10 +3,7 @@
 from collections.abc import Iterator
 from difflib import get_close_matches
 
-from preflight import Context, Fix, Result, check
-from preflight.records.script import ArgumentRefusal, ScriptFacts
-from preflight.records.units import plural
-from preflight.records.versions import release
+from preflight import ArgumentRefusal, Context, Fix, Result, ScriptFacts, check, plural, release
 
 from .measured import script_findings
 

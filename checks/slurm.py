@@ -4,9 +4,7 @@ import shlex
 from collections.abc import Iterator
 from functools import partial
 
-from preflight import Context, Fix, Result, check, size_text
-from preflight.records.allocation import Allocation
-from preflight.records.units import plural
+from preflight import Allocation, Context, Fix, Result, check, plural, size_text
 
 # Each node runs its own copy of these. DeepSpeed and Ray reach the other nodes by themselves.
 _PER_NODE_LAUNCHERS = ("torchrun", "torch.distributed.launch", "accelerate", "tune", "llamafactory-cli", "swift")

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from preflight import Context, Fix, Result, check
-from preflight.records.units import UNLIMITED, GiB, plural, size_text
+from preflight import UNLIMITED, Context, Fix, GiB, Result, check, plural, size_text
 
 # Descriptors in one rank. Those of a worker and of a tensor are measured (torch 2.13); the rest are allowances.
 FILES_PER_WORKER = 4  # its queue and its exit pipes

@@ -2,10 +2,7 @@
 
 from collections.abc import Iterator
 
-from preflight import Context, Fix, Result, check
-from preflight.records.needs import POSIX_ONLY
-from preflight.records.units import GiB, plural, size_text
-from preflight.records.versions import release
+from preflight import Context, Fix, GiB, Result, check, plural, release, size_text
 
 # What a process commits by importing a CUDA torch, touched or not. Allowances, from users' reports of error 1455.
 COMMIT_PER_PROCESS = 3 * GiB // 2
@@ -47,7 +44,7 @@ def _nccl(ctx: Context) -> Iterator[Result]:
 def _posix_modules(ctx: Context) -> Iterator[Result]:
     script = ctx.job.spec.script
     for site in script.import_sites if script else ():
-        if site.name in POSIX_ONLY and site.path_is_known:
+        if site.is_posix_only and site.path_is_known:
             fixes = [Fix("import it in a `try`, and do without it here"), _USE_WSL]
             yield Result.fail(f"{site.place} imports {site.name}, which Windows lacks", fixes, subject=site.name)
 

@@ -8,13 +8,10 @@ import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from preflight import Context, Fix, Result, check
-from preflight.records.host import Wsl
-from preflight.records.machine import Machine
-from preflight.records.units import GiB, MiB, size_text
+from preflight import Context, Fix, GiB, Machine, MiB, Result, Wsl, check, size_text
 
 if TYPE_CHECKING:
-    from preflight.inputs.wslconfig import Dropped, WslConfig
+    from preflight import IgnoredLine, WslConfig
 
 SMALLEST_VM = 256 * MiB  # WSL raises any smaller setting to this
 USABLE_SHARE = 0.96  # of the setting, after the kernel's own: 4GB shows as 3932 MiB (microsoft/WSL#6890)
@@ -31,7 +28,7 @@ def wslconfig_is_right(ctx: Context) -> Iterator[Result]:
     if wsl is None or wsl.version == 1:
         yield Result.skip("not WSL" if wsl is None else "WSL 1 has no VM, so .wslconfig does not apply")
         return
-    config = _config(wsl)
+    config = wsl.settings
     problems = [*_too_small(ctx, wsl), *_unread(wsl, config), *_not_applied(machine, wsl, config)]
     if problems:
         yield from problems
@@ -56,17 +53,11 @@ def more_memory(machine: Machine, needed_bytes: int) -> Fix | None:
     fits = host is not None and least <= _spare_gib(host)
     if wsl.host_memory and not fits:
         return None
-    if fits and (_config(wsl).memory or 0) >= least * GiB:
+    if fits and (wsl.settings.memory or 0) >= least * GiB:
         return _restart()
     size = min(least + 1, _spare_gib(host)) if host and fits else least
     condition = f" of Windows' {size_text(host)}" if host and fits else ", if Windows has that much to spare"
     return _edit(wsl, f"give WSL {size} GiB{condition}", f"memory={size}GB")
-
-
-def _config(wsl: Wsl) -> WslConfig:
-    from preflight.inputs.wslconfig import parse_wslconfig
-
-    return parse_wslconfig(wsl.config or "")
 
 
 def _spare_gib(host_memory: int) -> int:
@@ -76,7 +67,7 @@ def _spare_gib(host_memory: int) -> int:
 
 def _implied_host_memory(machine: Machine, wsl: Wsl) -> int | None:
     """Without a setting, the VM gets half of the host's RAM."""
-    if wsl.config_unknown or wsl.edited_since_boot or _config(wsl).memory or not machine.memory.total:
+    if wsl.config_unknown or wsl.edited_since_boot or wsl.settings.memory or not machine.memory.total:
         return None
     return math.ceil(2 * machine.memory.total / GiB) * GiB
 
@@ -141,16 +132,16 @@ def _unread(wsl: Wsl, config: WslConfig) -> Iterator[Result]:
         )
 
 
-def _matters(line: Dropped) -> bool:
+def _matters(line: IgnoredLine) -> bool:
     """A would-be comment is harmless, and a key that we do not know may belong to a newer WSL, unless it has a size."""
     return line.key is not None or re.match(r"\[|[\w .-]+[=:]\W*\d+ ?[GM]", line.text[:200], re.IGNORECASE) is not None
 
 
-def _line_text(line: Dropped) -> str:
+def _line_text(line: IgnoredLine) -> str:
     return f"WSL ignores line {line.number}, {line.text[:60]}: {line.reason}"
 
 
-def _mend(wsl: Wsl, line: Dropped) -> Fix:
+def _mend(wsl: Wsl, line: IgnoredLine) -> Fix:
     written = re.search(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)\s*([MGT%]?)", line.text.upper())
     if "first one wins" in line.reason or line.key not in _SIZING_KEYS or not written or written[2] == "%":
         return Fix(f"correct or remove line {line.number}, then run `{_RESTART}` in PowerShell")

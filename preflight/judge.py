@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import NamedTuple, cast
 
 from preflight.fixes.writing import can_apply, spell
-from preflight.inputs.scalars import nearest
 from preflight.plugins import Check
 from preflight.records.context import PYTHON, Context
 from preflight.records.errors import InputError
 from preflight.records.report import IGNORED, NOT_SELECTED, Verdict
 from preflight.records.result import SEVERITY, Fix, Result
+from preflight.records.spelling import nearest
 
 
 def _covers(pattern: str, id: str) -> bool:

@@ -3,8 +3,8 @@
 from preflight import Context, Result, check
 
 from .code import Code
+from .gpus import capabilities, in_use, why_no_gpus
 from .installs import install_torch
-from .stakes import capabilities, in_use, why_no_gpus
 from .targets import targets_of
 
 

@@ -3,14 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from preflight import Context, Fix, Result
-from preflight.records.needs import needs_of
-from preflight.records.software import Jit
-from preflight.records.versions import release, satisfies
+from preflight import Context, Fix, Jit, Result, release, satisfies
 
 from .code import Reasons, fatal_if
+from .gpus import capabilities, in_use, variable, why_no_gpus
 from .installs import pip
-from .stakes import capabilities, in_use, variable, why_no_gpus
 from .support import TRITON_USERS, extensions_of, required_extensions, version_of
 from .targets import number_of
 
@@ -55,7 +52,7 @@ def builds_of(ctx: Context) -> list[Build]:
 
 def _deepspeed(ctx: Context) -> Iterator[Build]:
     job = ctx.job
-    needs = [need for need in needs_of(job.spec, job.value) if need.name == "deepspeed"]
+    needs = [need for need in job.needs if need.name == "deepspeed"]
     if not needs:
         return
     operators, key = job.requires.operators, "requires.operators"
@@ -94,7 +91,7 @@ def _compiled_graphs(ctx: Context) -> Iterator[Build]:
 def _triton_kernels(ctx: Context) -> Iterator[Build]:
     """Triton builds a launcher in C for its kernels, unless its cache has one from an earlier run."""
     is_first_run = (ctx.machine.jit or Jit()).triton_cache is False
-    for need in needs_of(ctx.job.spec, ctx.job.value):
+    for need in ctx.job.needs:
         if need.name == "triton" or need.name in TRITON_USERS:
             is_fatal = is_first_run and need.is_implied and need.is_sure
             title = "Triton" if need.name == "triton" else f"Triton, for {need.name},"

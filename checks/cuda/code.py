@@ -4,11 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from preflight import Context, Fix, Result
-from preflight.records.gpu import Gpu
+from preflight import Context, Fix, Gpu, Result
 
+from .gpus import Hit, hit_by, leave_out, model, visible
 from .installs import name_the_interpreter, update_driver
-from .stakes import Hit, hit_by, leave_out, model, visible
 from .targets import Arch, Support, shown, support
 
 # The job keys from which it follows that the job uses something. None: it may not use it at all.

@@ -3,12 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from preflight import Context, Fix, Result, check
-from preflight.records.units import plural
-from preflight.records.versions import release
+from preflight import Context, Fix, Result, check, plural, release
 
+from .gpus import Hit, hit_by, in_use, model, other_maker, variable, visible, why_no_gpus
 from .installs import reach_the_gpus
-from .stakes import Hit, hit_by, in_use, model, other_maker, variable, visible, why_no_gpus
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 AMPERE, VOLTA = 8.0, 7.0

@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator
 
-from preflight import Context, Fix, Result, check
-from preflight.records.units import plural
-from preflight.records.versions import release
+from preflight import Context, Fix, Result, check, plural, release
 
+from .gpus import other_maker, why_no_gpus, without_cuda
 from .installs import install_torch, name_the_interpreter, pip, reach_the_gpus, update_driver
-from .stakes import other_maker, why_no_gpus, without_cuda
 from .targets import driver_cuda
 
 MINORS_ARE_COMPATIBLE = (11,)  # from this CUDA on, a driver runs every toolkit of its own major version

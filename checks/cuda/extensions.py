@@ -5,16 +5,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from preflight import Context, Fix, Result, check
-from preflight.records.needs import needs_of
-from preflight.records.software import Extension
-from preflight.records.versions import release, satisfies
+from preflight import Context, Extension, Fix, Result, check, release, satisfies
 
 from . import tinycudann
 from .code import Code, Reasons, fatal_if
+from .gpus import capabilities, in_use, listed, model, why_no_gpus
 from .installs import COMPANIONS, install_companion, name_the_interpreter, pip, update_driver
-from .stakes import capabilities, in_use, listed, model, why_no_gpus
-from .support import FLOORS, package_of, required_extensions, unsupported_gpus
+from .support import FLOORS, required_extensions, unsupported_gpus
 from .targets import Support, shown, targets_of
 
 TORCHVISION_NEEDS_ITS_BINARY = ">=0.17"  # older ones only warn at import
@@ -43,9 +40,9 @@ def extensions_run(ctx: Context) -> Iterator[Result]:
     if extensions is None or ctx.machine.torch.installed is False:
         yield Result.skip("the installed extensions are unknown")
         return
-    names = {name for extension in extensions for name in (extension.name, package_of(extension))}
+    names = {name for extension in extensions for name in (extension.name, extension.package)}
     findings = [_absent(ctx, name) for name in required_extensions(ctx) if name not in names]
-    findings += [_judge(ctx, extension) for extension in extensions if package_of(extension) not in unsupported]
+    findings += [_judge(ctx, extension) for extension in extensions if extension.package not in unsupported]
     if fine := [finding.subject or "" for finding in findings if finding.status == "pass"]:
         verb = "suits" if len(set(fine)) == 1 else "suit"
         what = "this torch and GPU" if ctx.machine.torch.cuda and in_use(ctx) else "this torch"
@@ -54,10 +51,10 @@ def extensions_run(ctx: Context) -> Iterator[Result]:
 
 
 def _use_of(ctx: Context, extension: Extension) -> Use:
-    package = package_of(extension)
+    package = extension.package
     if {extension.name, package} & {*required_extensions(ctx)}:
         return Use(True, ("requires.extensions",), ("requires.extensions",))
-    needs = [need for need in needs_of(ctx.job.spec, ctx.job.value) if need.name in (extension.name, package)]
+    needs = [need for need in ctx.job.needs if need.name in (extension.name, package)]
     for need in needs:
         if need.is_implied and need.is_sure and package in _ONLY_KERNELS:
             return Use(True, need.rests_on, need.rests_on)
@@ -70,7 +67,7 @@ def _use_of(ctx: Context, extension: Extension) -> Use:
 
 def _unsupported(ctx: Context) -> Iterator[Result]:
     """A package that leaves a GPU out by design. The surest reason to need it comes last."""
-    needs = [need for need in needs_of(ctx.job.spec, ctx.job.value) if need.is_sure and not why_no_gpus(ctx)]
+    needs = [need for need in ctx.job.needs if need.is_sure and not why_no_gpus(ctx)]
     for need in sorted(needs, key=lambda need: need.is_implied):
         hit = unsupported_gpus(ctx, need.name)
         if not hit.gpus:
@@ -158,7 +155,7 @@ def _on_the_gpus(ctx: Context, extension: Extension, name: str, use: Use) -> Res
 def _without_cuda(ctx: Context, extension: Extension, name: str, use: Use) -> Result:
     effect = "its build found no GPU or no nvcc, and compiled only the CPU code"
     finding = Result.warn(f"{name} was built without CUDA", _rebuild(ctx, extension), details=[effect])
-    return fatal_if(use.calls, finding) if package_of(extension) in _ONLY_KERNELS else finding
+    return fatal_if(use.calls, finding) if extension.package in _ONLY_KERNELS else finding
 
 
 def _judge_code(ctx: Context, extension: Extension, code: Code, use: Use) -> Result:
@@ -207,7 +204,7 @@ def _rebuild(ctx: Context, extension: Extension) -> Fix:
     present = ";".join(capabilities(in_use(ctx)))
     setting = f'export TORCH_CUDA_ARCH_LIST="{present}"\n' if present else ""
     install = f"{pip(ctx)} install --force-reinstall --no-deps --no-cache-dir --no-build-isolation"
-    if package_of(extension) == "flash_attn":  # left alone, it downloads the wheel that it takes to be right
+    if extension.package == "flash_attn":  # left alone, it downloads the wheel that it takes to be right
         paste = f"FLASH_ATTENTION_FORCE_BUILD=TRUE {install} flash-attn"
         return Fix("build it for this torch, or install a release that has a wheel for it", paste=paste)
     return Fix("rebuild it from its source, without any old `build` folder", paste=f"{setting}{install} PATH/TO/SOURCE")

@@ -3,10 +3,9 @@
 import shlex
 from typing import NamedTuple
 
-from preflight import Context, Fix
-from preflight.records.versions import release
+from preflight import Context, Fix, release
 
-from .stakes import capabilities, in_use
+from .gpus import capabilities, in_use
 from .targets import driver_cuda, first_branch, number_of
 
 COMPANIONS = ("torchaudio", "torchvision")  # each release is built for one release of torch

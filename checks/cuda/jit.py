@@ -6,14 +6,11 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
-from preflight import Context, Fix, Result, check
-from preflight.records.software import Jit, Lock
-from preflight.records.units import plural
-from preflight.records.versions import satisfies
+from preflight import Context, Fix, Jit, Lock, Result, check, plural, satisfies
 
 from .builds import Build, builds_of, missing_tools, other_major_version, unfit_nvcc, unsupported_by_nvcc
 from .code import fatal_if
-from .stakes import capabilities, in_use, listed, variable
+from .gpus import capabilities, in_use, listed, variable
 from .support import required_extensions
 from .targets import Support, support, targets_of
 

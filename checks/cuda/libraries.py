@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from preflight import Context, Fix, Result, check
-from preflight.records.gpu import DRIVER_LIBRARIES, LIBCUDA
 
-from .stakes import listed, variable, why_no_gpus, without_cuda
+from .gpus import listed, variable, why_no_gpus, without_cuda
 
+LIBCUDA = "libcuda.so.1"
 CAPABILITIES = "NVIDIA_DRIVER_CAPABILITIES"
 
 # Wheels bring these along, and load them from folders that the dynamic loader does not know.
@@ -39,7 +39,7 @@ def libraries_are_present(ctx: Context) -> Iterator[Result]:
 
 
 def _missing(ctx: Context, name: str) -> Result:
-    if name not in DRIVER_LIBRARIES and ctx.machine.is_snapshot:
+    if not ctx.machine.driver.capability_for(name) and ctx.machine.is_snapshot:
         fix = Fix("check the job on the machine itself")
         return Result.undecided(f"the snapshot does not say whether {name} is there", fix, subject=name)
     summary, fixes = f"{name} is missing", _fixes(ctx, name)
@@ -61,7 +61,7 @@ def _is_surely_absent(ctx: Context) -> bool:
 
 
 def _fixes(ctx: Context, name: str) -> list[Fix]:
-    capability, runtime = DRIVER_LIBRARIES.get(name), ctx.machine.runtime
+    capability, runtime = ctx.machine.driver.capability_for(name), ctx.machine.runtime
     if capability is None:
         return [Fix("install it, or add its folder to LD_LIBRARY_PATH")]
     mounted = [word for word in (variable(ctx, CAPABILITIES) or "").split(",") if word.isalnum()]

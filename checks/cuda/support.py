@@ -2,12 +2,9 @@
 
 from typing import NamedTuple
 
-from preflight import Context
-from preflight.records.needs import BINDINGS, distribution_of
-from preflight.records.software import Extension
-from preflight.records.versions import satisfies
+from preflight import Context, Extension, distribution_of, satisfies
 
-from .stakes import Hit, hit_by
+from .gpus import Hit, hit_by
 
 # Packages whose kernels Triton compiles when they are first called.
 TRITON_USERS = ("cut_cross_entropy", "fla", "liger_kernel", "mamba_ssm", "unsloth", "vllm")
@@ -27,12 +24,6 @@ FLOORS = {
 }
 
 
-def package_of(extension: Extension) -> str:
-    """Return the name by which a job imports an extension."""
-    name = extension.name or "an extension"
-    return BINDINGS.get(name, name)
-
-
 def required_extensions(ctx: Context) -> list[str]:
     """List the top-level names in `requires.extensions`."""
     return list(dict.fromkeys(name.partition(".")[0] for name in ctx.job.requires.extensions))
@@ -40,7 +31,7 @@ def required_extensions(ctx: Context) -> list[str]:
 
 def extensions_of(ctx: Context, package: str) -> list[Extension]:
     """List the installed extensions that belong to a package."""
-    return [extension for extension in ctx.machine.extensions or () if package_of(extension) == package]
+    return [extension for extension in ctx.machine.extensions or () if extension.package == package]
 
 
 def version_of(ctx: Context, package: str) -> str | None:

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
-from preflight.records.gpu import Driver
-from preflight.records.versions import release
+from preflight import Driver, release
 
 _JETSON = (53, 62, 72, 87)
 _JETSON_UNIFIED = (13, 2)  # from this CUDA on, ordinary code runs on them too

@@ -1,12 +1,10 @@
 """tinycudann keeps one binary for each compute capability, and picks one of them when it is imported."""
 
-from preflight import Context, Fix, Result
-from preflight.records.gpu import order_is_certain
-from preflight.records.software import Extension
+from preflight import Context, Extension, Fix, Result
 
 from .code import Code, Reasons, fatal_if
+from .gpus import capabilities, listed, visible
 from .installs import pip
-from .stakes import capabilities, listed, visible
 from .targets import Arch, number_of
 
 NAME = "tinycudann"
@@ -36,8 +34,7 @@ def judge(ctx: Context, code: Code, available: list[int], reasons: Reasons) -> R
             rebuild(ctx),
             details=['importing it dies with "Could not find compatible tinycudann extension"'],
         )
-        gpus, env = ctx.machine.gpus or (), ctx.machine.env or {}
-        sees_that_gpu = len(visible(ctx)) == len(gpus) or order_is_certain(gpus, env)
+        sees_that_gpu = len(visible(ctx)) == len(ctx.machine.gpus or ()) or ctx.machine.gpu_order_is_certain
         return fatal_if(reasons, finding) if sees_that_gpu else finding
     code = code._replace(targets=[target for target in code.targets if target.number == chosen] or code.targets)
     if (broken := code.cannot_run(ctx, [rebuild(ctx)], reasons)) or chosen == wanted:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from preflight.records.host import Network
+from preflight import Network
 
 MOST_SHOWN = 8
 

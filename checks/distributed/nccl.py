@@ -3,12 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from preflight import Context, Fix, Result, check
-from preflight.records.capacity import gpus_in_use
-from preflight.records.gpu import Gpu
-from preflight.records.result import Fixes
-from preflight.records.units import plural
-from preflight.records.versions import release
+from preflight import Context, Fix, Gpu, Result, check, plural, release
 
 from .interfaces import best_interface, interfaces_text, is_virtual, picked_by_nccl
 from .variables import assign, count_key, shown, unset
@@ -53,7 +48,7 @@ def _nccl_on_the_cpu() -> Result:
     return Result.fail("NCCL needs GPUs, and the job runs on the CPU", gloo, rests_on=rests_on)
 
 
-def _fatal(ctx: Context, summary: str, fix: Fixes, details: list[str], subject: str) -> Result:
+def _fatal(ctx: Context, summary: str, fix: Fix | str | list[Fix], details: list[str], subject: str) -> Result:
     """Report a setting that stops NCCL from starting, which fails a job that is sure to start it."""
     job, gpus = ctx.job, ctx.machine.visible_gpus or ()
     if not job.is_described:
@@ -120,7 +115,7 @@ def _infiniband(ctx: Context, env: Mapping[str, str]) -> Iterator[Result]:
 
 def _peer_to_peer(ctx: Context, env: Mapping[str, str]) -> Iterator[Result]:
     job, driver, name = ctx.job, ctx.machine.driver.version, "NCCL_P2P_DISABLE"
-    gpus = gpus_in_use(job, ctx.machine) if job.is_described else ctx.machine.visible_gpus or ()
+    gpus = ctx.gpus_in_use if job.is_described else ctx.machine.visible_gpus or ()
     disabled = _number(env.get(name)) == 1
     if len(gpus) < 2:
         return

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from preflight.inputs.scalars import nearest
+from preflight import nearest
 
 MOST_LETTERS_OFF = 2
 LIKENESS = 0.9  # one slip in a short name, two in a long one; vendors' plugins add names that are further off

@@ -3,9 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from preflight import Context, Fix, Result
-from preflight.inputs.scalars import nearest
-from preflight.records.versions import release
+from preflight import Context, Fix, Result, nearest, release
 
 from .nccl_names import READ_BY_NCCL, RENAMED, meant, opposite
 from .variables import assign, rename, shown

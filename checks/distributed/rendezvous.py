@@ -2,8 +2,7 @@
 
 from collections.abc import Container, Iterator
 
-from preflight import Context, Fix, Result, check
-from preflight.records.versions import release
+from preflight import Context, Fix, Result, check, release
 
 from .interfaces import best_interface, interfaces_text, is_virtual
 from .variables import assign, count_key, shown, unset

@@ -2,10 +2,7 @@
 
 from math import ceil
 
-from preflight import Context, Fix
-from preflight.records.estimate import Estimate
-from preflight.records.limit_lines import MEMORY_LINES, SHM_LINES
-from preflight.records.units import GiB, size_text
+from preflight import Context, Estimate, Fix, GiB, limit_lines, size_text
 
 HEADROOM = 1.05
 LEAST_SHM = GiB  # NVIDIA's advice for NCCL, and it costs nothing until it is used
@@ -14,13 +11,6 @@ LEAST_SHM = GiB  # NVIDIA's advice for NCCL, and it costs nothing until it is us
 def enough_gib(estimate: Estimate) -> int:
     """Return a limit, in whole GiB, that holds the job."""
     return ceil(max(estimate.sized_high, estimate.expected * HEADROOM) / GiB)
-
-
-def _lines(lines: dict[str, str], runtime: str | None, size: int) -> str:
-    """Every runtime's line where we do not know which one this is."""
-    if runtime in lines:
-        return lines[runtime].format(size=size)
-    return "\n".join(f"# {name}\n{line.format(size=size)}" for name, line in lines.items())
 
 
 def more_ram(ctx: Context, estimate: Estimate, limited: bool) -> list[Fix]:
@@ -33,9 +23,9 @@ def more_ram(ctx: Context, estimate: Estimate, limited: bool) -> list[Fix]:
         text = f"raise the memory limit to {at_least}{size} GiB"
         if memory.limit_source == "resources.memory":
             spelt = "resources.memory" in ctx.job.spec.spellings or not ctx.job.spec.scheduler
-            paste = "" if spelt else _lines(MEMORY_LINES, machine.runtime, size)
+            paste = "" if spelt else limit_lines("host", machine.runtime, size)
             return [Fix(text, set={"resources.memory": size * GiB}, paste=paste)]
-        return [Fix(text, paste=_lines(MEMORY_LINES, machine.runtime, size))]
+        return [Fix(text, paste=limit_lines("host", machine.runtime, size))]
     if machine.wsl:
         from ..wsl import more_memory
 
@@ -53,5 +43,5 @@ def more_shm(ctx: Context, estimate: Estimate) -> Fix:
     runtime = {"wsl": "host", "slurm": "host"}.get(ctx.machine.runtime or "", ctx.machine.runtime)
     if ctx.job.resources.shm is not None and ctx.job.resources.shm == ctx.machine.shm.size:
         spelt = "resources.shm" in ctx.job.spec.spellings or not ctx.job.spec.scheduler
-        return Fix(text, set={"resources.shm": size * GiB}, paste="" if spelt else _lines(SHM_LINES, runtime, size))
-    return Fix(text, paste=_lines(SHM_LINES, runtime, size))
+        return Fix(text, set={"resources.shm": size * GiB}, paste="" if spelt else limit_lines("shm", runtime, size))
+    return Fix(text, paste=limit_lines("shm", runtime, size))

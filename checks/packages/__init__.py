@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator
 
-from preflight import Context, Result, check
-from preflight.records.needs import needs_of
-from preflight.records.units import plural
+from preflight import Context, Result, check, plural
 
 from .libraries import missing_libraries, shadowed_libraries
 from .missing import missing_packages
@@ -24,7 +22,7 @@ def _without_problems(ctx: Context) -> Result:
         return Result.skip("the installed packages are unknown")
     if ctx.machine.torch.installed is False:
         return Result.skip("the environment has no torch")
-    names = {"torch", *(need.name for need in needs_of(ctx.job.spec, ctx.job.value))}
+    names = {"torch", *(need.name for need in ctx.job.needs)}
     unknown = sorted(names - {"torch", *(imports.found or ())})
     if unknown:
         return Result.skip(f"{plural(len(unknown), 'import')} could not be followed", details=[", ".join(unknown)])

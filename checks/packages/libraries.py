@@ -4,10 +4,7 @@ import posixpath
 import shlex
 from collections.abc import Iterator
 
-from preflight import Context, Fix, Result
-from preflight.records.needs import BINDINGS, distribution_of, needs_of, packages_used
-from preflight.records.software import MissingLibrary, ShadowedLibrary
-from preflight.records.versions import satisfies
+from preflight import Context, Fix, MissingLibrary, Result, ShadowedLibrary, distribution_of, satisfies
 
 from ..cuda.installs import install_torch, name_the_interpreter, pip
 from ..cuda.support import extensions_of
@@ -32,11 +29,13 @@ _DEBIAN_PACKAGES = {
     "libXext.": "libxext6",
     "libXrender.": "libxrender1",
 }
+# These leave it to the dynamic loader to find what their binaries need.
+_LOAD_NOTHING_FIRST = ("torch", "causal_conv1d", "flash_attn", "flash_attn_interface", "mamba_ssm")
 
 
 def missing_libraries(ctx: Context) -> Iterator[Result]:
     """Yield one finding for each package that cannot load a library."""
-    imports, used = ctx.machine.imports, packages_used(ctx.job.spec, ctx.job.value)
+    imports, used = ctx.machine.imports, ctx.job.packages
     by_package: dict[str, list[MissingLibrary]] = {}
     for missing in (imports and imports.missing_libraries) or ():
         if missing.package and missing.library and (missing.imported_as or missing.package) in used:
@@ -62,9 +61,9 @@ def _unloadable(ctx: Context, package: str, libraries: list[MissingLibrary]) -> 
     fixes = [*_provide(ctx, package, debian), *name_the_interpreter(ctx)]
     if not debian and not needs_glibc:
         fixes.append(Fix("if the library is installed, add its folder to LD_LIBRARY_PATH"))
-    need = next((need for need in needs_of(ctx.job.spec, ctx.job.value) if need.name == package and need.is_sure), None)
+    need = next((need for need in ctx.job.needs if need.name == package and need.is_sure), None)
     # Any other library may be one that the package's Python code loads first, from a folder of its own.
-    if need and (debian or needs_glibc or package in ("torch", *BINDINGS.values())):
+    if need and (debian or needs_glibc or package in _LOAD_NOTHING_FIRST):
         rests_on = [*need.rests_on, "machine.python"]
         return Result.fail(summary, fixes, details=details, subject=package, rests_on=rests_on)
     return Result.warn(summary, fixes, details=details, subject=package)
@@ -95,7 +94,7 @@ def _bitsandbytes(ctx: Context, missing: MissingLibrary) -> Result:
         summary = "bitsandbytes has no library for BNB_CUDA_VERSION"
         fixes.insert(0, Fix("let it choose", paste="unset BNB_CUDA_VERSION"))
     details = [f"it loads {missing.library}, which it does not ship; its first quantized operation dies"]
-    needs = needs_of(ctx.job.spec, ctx.job.value)
+    needs = ctx.job.needs
     need = next((need for need in needs if need.name == "bitsandbytes" and need.is_implied and need.is_sure), None)
     follows_torch = satisfies(machine.package_version("bitsandbytes"), BITSANDBYTES_FOLLOWS_TORCH)
     if need and follows_torch and not extensions_of(ctx, "bitsandbytes"):

@@ -4,9 +4,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
-from preflight import Context, Fix, Result
-from preflight.records.needs import DISTRIBUTIONS, Need, distribution_of, needs_of
-from preflight.records.versions import satisfies
+from preflight import Context, Fix, Need, Result, distribution_of, satisfies
 
 from ..cuda.installs import COMPANIONS, install_companion, name_the_interpreter, pip
 from ..cuda.support import extensions_of, unsupported_gpus
@@ -34,7 +32,7 @@ def missing_packages(ctx: Context) -> Iterator[Result]:
     if machine.python.guessed and machine.torch.installed is False:  # this is not the job's environment
         return
     reported = {"torch", *ctx.job.requires.extensions}  # other checks say so
-    needs = needs_of(ctx.job.spec, ctx.job.value)
+    needs = ctx.job.needs
     for need in sorted(needs, key=lambda need: (not need.is_sure, len(need.rests_on))):
         if need.name not in reported and (finding := _judge(ctx, need)):
             reported.add(need.name)
@@ -96,7 +94,8 @@ def _has_a_stand_in(ctx: Context, name: str) -> bool:
 
 
 def _is_public(name: str) -> bool:
-    return name in _ON_PYPI or name in DISTRIBUTIONS or name in COMPANIONS
+    is_known_by_another_name = distribution_of(name) != name.lower().replace("_", "-")
+    return name in _ON_PYPI or name in COMPANIONS or is_known_by_another_name
 
 
 def _install(ctx: Context, name: str) -> Fix:

@@ -5,10 +5,7 @@ import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from preflight import Context, Fix, Result
-from preflight.records.needs import distribution_of, packages_used
-from preflight.records.software import Conflict
-from preflight.records.versions import release, satisfies
+from preflight import Conflict, Context, Fix, Result, distribution_of, release, satisfies
 
 from ..cuda.installs import COMPANIONS, install_companion, name_the_interpreter, pip
 
@@ -68,7 +65,7 @@ FIRST_TRANSFORMERS = {
 
 def version_conflicts(ctx: Context) -> Iterator[Result]:
     """Yield what the job's packages declare and do not get, and then the clashes that they do not declare."""
-    imports, used = ctx.machine.imports, packages_used(ctx.job.spec, ctx.job.value)
+    imports, used = ctx.machine.imports, ctx.job.packages
     declared = [
         one for one in (imports and imports.conflicts) or () if one.requires and one.imported_as in (*used, None)
     ]

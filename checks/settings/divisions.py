@@ -3,10 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from preflight import Context, Fix, Result
-from preflight.records.needs import TRAINERS, framework_keys, needs_of
-from preflight.records.units import plural
-from preflight.records.versions import satisfies
+from preflight import TRAINERS, Context, Fix, Result, plural, satisfies
 
 GRPO_COUNTS_ACCUMULATION = ">=0.17"  # TRL 0.15 and 0.16 divide one step's batch; 0.14 divides nothing
 GRPO_DIVIDES = ">=0.15"
@@ -63,7 +60,7 @@ def _heads(ctx: Context) -> Result | None:
 
 def _global_batch(ctx: Context) -> Result | None:
     job, train = ctx.job, ctx.job.train
-    deepspeed = next((need for need in needs_of(job.spec, job.value) if need.name == "deepspeed"), None)
+    deepspeed = next((need for need in job.needs if need.name == "deepspeed"), None)
     if not train.global_batch_size or not train.batch_size or not _knows_ranks(ctx):
         return None
     if train.framework in _EXACT_BATCH:
@@ -115,5 +112,5 @@ def _groups(ctx: Context) -> Result | None:
         fixes,
         details=[" × ".join(f"{name} {factor}" for name, factor in zip([*keys, "ranks"], factors, strict=True))],
         subject="generations",
-        rests_on=[*keys, *_RANKS, "generation.group_size", *framework_keys(job.spec, train.framework)],
+        rests_on=[*keys, *_RANKS, "generation.group_size", *job.framework_keys],
     )

@@ -4,11 +4,9 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from preflight import Context, Fix, Result
-from preflight.records.needs import TRAINERS, framework_keys
-from preflight.records.versions import satisfies
+from preflight import TRAINERS, Context, Fix, Result, satisfies
 
-from ..cuda.stakes import hit_by, model, variable, why_no_gpus
+from ..cuda.gpus import hit_by, model, variable, why_no_gpus
 
 AMPERE = 8.0
 
@@ -209,7 +207,7 @@ def _finding(ctx: Context, refusal: Refusal) -> Result | None:
         return Result.warn(summary, refusal.fixes, details=details, subject=refusal.name)
     rests_on = [*(key for key in refusal.keys if key != "train.framework"), *refusal.rests_on]
     if "train.framework" in refusal.keys:
-        rests_on += framework_keys(ctx.job.spec, ctx.job.train.framework)
+        rests_on += ctx.job.framework_keys
     if refusal.versions:
         rests_on.append("machine.python")
     return Result.fail(summary, refusal.fixes, details=details, subject=refusal.name, rests_on=rests_on)

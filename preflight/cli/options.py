@@ -14,6 +14,7 @@ from preflight.records.errors import InputError
 from preflight.records.request import Request
 from preflight.records.source import Source
 from preflight.records.spec import Setting
+from preflight.records.spelling import nearest
 
 
 class Parser(argparse.ArgumentParser):
@@ -105,7 +106,6 @@ def parse(parser: Parser, arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def _stray_message(parser: Parser, word: str) -> str:
-    from preflight.inputs.scalars import nearest
 
     known = [*parser._option_string_actions] if word.startswith("-") else COMMANDS
     if word.startswith("--nproc"):

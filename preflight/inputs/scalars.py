@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Iterable
 from typing import Any
 
 LARGEST = 2**62  # beyond any real size or count, and small enough that products of them stay finite
@@ -111,10 +110,3 @@ def shown(value: Any) -> str:
     """Return a user's value, short enough for an error message."""
     written = repr(value)
     return written if len(written) <= 60 else written[:57] + "..."
-
-
-def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
-    """Return the known word that is spelt most like this one, if any is near enough."""
-    from difflib import get_close_matches
-
-    return next(iter(get_close_matches(word[:200], list(known), n=1, cutoff=cutoff)), None)

@@ -12,6 +12,7 @@ from preflight.records.errors import InputError
 from preflight.records.keys import KEYS
 from preflight.records.measurement import MEASURED_SCHEMA, STORED_FIELDS, Measurement
 from preflight.records.source import Source
+from preflight.records.spelling import nearest
 
 
 def measurement_data(measurement: Measurement) -> dict[str, Any]:
@@ -42,8 +43,8 @@ def _read_record(record: Any, names: tuple[str, ...], written: Any, key: str) ->
     values = {}
     for name, value in _expect(Mapping, written, key).items():
         if name not in names:
-            nearest = scalars.nearest(str(name), names, cutoff=0)
-            raise ValueError(f"{scalars.shown(f'{key}.{name}')} is not a job key; the nearest is {key}.{nearest}")
+            meant = nearest(str(name), names, cutoff=0)
+            raise ValueError(f"{scalars.shown(f'{key}.{name}')} is not a job key; the nearest is {key}.{meant}")
         if not scalars.is_empty(value):
             values[name] = _read(_types(record)[name], value, f"{key}.{name}")
     return record(**values)

@@ -11,6 +11,7 @@ from preflight.records.keys import KEYS, SECTIONS
 from preflight.records.measurement import MEASURED_KEYS, PREFIX
 from preflight.records.source import Source
 from preflight.records.spec import Setting
+from preflight.records.spelling import nearest
 
 _ENV = "launch.env."
 
@@ -92,7 +93,7 @@ def read_settings(data: Mapping[str, Any], where: Source) -> dict[str, Setting]:
 def _suggestion(key: str) -> str:
     same_name = [known for known in KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
     slips = [known for known in KEYS if _is_slip(key, known)]
-    return f"the nearest is {scalars.nearest(key, slips or same_name or KEYS, cutoff=0)}"
+    return f"the nearest is {nearest(key, slips or same_name or KEYS, cutoff=0)}"
 
 
 def read_assignment(assignment: str) -> dict[str, Setting]:

@@ -13,6 +13,7 @@ from preflight.records.errors import InputError
 from preflight.records.gpu import MAX_GPUS, Gpu
 from preflight.records.machine import Machine
 from preflight.records.software import Torch
+from preflight.records.spelling import nearest
 from preflight.records.units import UNLIMITED
 
 SCHEMA = 1
@@ -120,8 +121,8 @@ def _read_record(record: type, data: dict[str, Any], key: str) -> Any:
     values = {}
     for name, value in data.items():
         if name not in hints:
-            nearest = scalars.nearest(name, hints)
-            cure = f"the nearest is {prefix}{nearest}" if nearest else f"the keys here are {', '.join(hints)}"
+            meant = nearest(name, hints)
+            cure = f"the nearest is {prefix}{meant}" if meant else f"the keys here are {', '.join(hints)}"
             raise ValueError(f"{scalars.shown(prefix + name)} is not a machine key; {cure}")
         if not scalars.is_empty(value) or (value is not None and prefix + name == "wsl.config"):
             values[name] = _read(hints[name], value, prefix + name)

@@ -7,9 +7,9 @@ The probes keep no process's arguments and only listed variables. That leaves th
 import re
 from dataclasses import replace
 
-from preflight.inputs.scalars import nearest
 from preflight.machine.environment import shown_variables
 from preflight.records.machine import Machine
+from preflight.records.spelling import nearest
 
 _NUMERIC_KEYS = ("memory", "swap", "processors", "defaultvhdsize", "swiotlb")
 _HEADER = r"\[[ \t]*[A-Za-z][A-Za-z0-9]{0,15}[ \t]*(?:\]|$)"

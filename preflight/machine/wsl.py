@@ -31,10 +31,8 @@ def wsl_version(target: Target) -> int | None:
 
 def probe_wsl(target: Target, mounts: Sequence[Mount]) -> Wsl:
     """WSL 2's settings. Paths are kept as they are seen from inside WSL, without `--sysroot`."""
-    from preflight.inputs.wslconfig import parse_wslconfig
-
     wsl = _read_config(target, _profiles(target, mounts))
-    is_default = not (wsl.config_unknown or wsl.edited_since_boot or parse_wslconfig(wsl.config or "").memory)
+    is_default = not (wsl.config_unknown or wsl.edited_since_boot or wsl.settings.memory)
     # By default the VM has half of the host's RAM, so there is no need to wait for PowerShell.
     return wsl if is_default else replace(wsl, host_memory=windows_ram(target))
 

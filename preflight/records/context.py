@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from preflight.records.capacity import Capacity, MemoryKind, capacity_of
+from preflight.records.capacity import Capacity, MemoryKind, capacity_of, gpus_in_use
 from preflight.records.estimate import Estimates
+from preflight.records.gpu import Gpu
 from preflight.records.job import Job
 from preflight.records.live import Outcome
 from preflight.records.machine import Machine
@@ -32,6 +33,11 @@ class Context:
     measure_command: str  # the line that would measure this job
     # Takes the changes, and the memories whose `expected` and `high` are all that is wanted; None is everything.
     _retry: Callable[[Mapping[str, Any], tuple[MemoryKind, ...] | None], Context] = field(repr=False, compare=False)
+
+    @property
+    def gpus_in_use(self) -> tuple[Gpu, ...]:
+        """The GPUs that get a rank."""
+        return gpus_in_use(self.job, self.machine)
 
     def capacity(self, kind: MemoryKind) -> Capacity | None:
         """Return what `host`, `shm` or `gpu` memory offers the job, or None if that is unknown."""

@@ -96,6 +96,11 @@ class Driver:
     is_slow: bool | None = None  # it took seconds to answer, as it does without persistence mode
     cards: int | None = None  # NVIDIA GPUs on the PCI bus, counted when the driver shows none
 
+    @staticmethod
+    def capability_for(library: str) -> str | None:
+        """Return the word of NVIDIA_DRIVER_CAPABILITIES that mounts a library, or None if it is not the driver's."""
+        return DRIVER_LIBRARIES.get(library)
+
 
 def visible(gpus: tuple[Gpu, ...], env: Mapping[str, str]) -> tuple[Gpu, ...]:
     """The devices that one process can use, in its own numbering."""

@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from preflight.records.fieldtypes import CountLimit, Size, SizeLimit
+
+if TYPE_CHECKING:
+    from preflight.records.wslconfig import WslConfig
 
 
 class Process(NamedTuple):
@@ -49,6 +52,13 @@ class Wsl:
     edited_since_boot: bool | None = None
     misplaced: tuple[str, ...] | None = None  # files that look like its settings, and that WSL never reads
     version: int | None = None  # 1 has no VM, and no .wslconfig
+
+    @property
+    def settings(self) -> "WslConfig":
+        """What WSL makes of `config`."""
+        from preflight.records.wslconfig import parse_wslconfig
+
+        return parse_wslconfig(self.config or "")
 
 
 class NcclLine(NamedTuple):

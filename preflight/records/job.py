@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from preflight.records import keys
 from preflight.records.errors import InputError
+from preflight.records.needs import Need, framework_keys, hub_ids, needs_of, packages_used
 from preflight.records.source import Source
 from preflight.records.spec import JobSpec, Origin, Setting
+from preflight.records.spelling import nearest
 
 _VARIED = Source("default")
 
@@ -91,6 +94,26 @@ class Job:
         return self.uses_cuda and self.launch.backend == "nccl" and self.world_size > 1
 
     @property
+    def framework_keys(self) -> tuple[str, ...]:
+        """The keys that a finding about its framework rests on."""
+        return framework_keys(self.spec, self.train.framework)
+
+    @cached_property
+    def needs(self) -> list[Need]:
+        """The packages that it imports, or that its settings imply, each with the reason."""
+        return needs_of(self.spec, self.value)
+
+    @property
+    def packages(self) -> list[str]:
+        """The import names of its needs, with torch and with what its framework is built on."""
+        return packages_used(self.spec, self.value)
+
+    @property
+    def hub_ids(self) -> dict[str, str]:
+        """Each model that it names as `owner/name`, by its key."""
+        return hub_ids(self.value)
+
+    @property
     def describing_keys(self) -> frozenset[str]:
         """Those of its keys that tell what the model or the dataset is."""
         return frozenset(name for name, key in keys.KEYS.items() if key.describes and self.value(name) is not None)
@@ -118,10 +141,7 @@ class Job:
     def _setting(self, key: str) -> Setting | None:
         setting = self.settings.get(key)
         if setting is None and key not in keys.KEYS and not key.startswith("measured."):
-            from difflib import get_close_matches
-
-            nearest = get_close_matches(key, keys.KEYS, n=1, cutoff=0)[0]
-            raise InputError(f"{key!r} is not a job key; the nearest is {nearest}")
+            raise InputError(f"{key!r} is not a job key; the nearest is {nearest(key, keys.KEYS, cutoff=0)}")
         return setting
 
     def with_values(self, changes: Mapping[str, Any]) -> Job:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from preflight.records.keys import KEYS
+from preflight.records.script import POSIX_ONLY
 from preflight.records.spec import JobSpec
 
 TRAINERS = ("transformers", "trl", "axolotl", "llamafactory", "swift")  # built on transformers' Trainer
@@ -30,8 +31,7 @@ class Implication(NamedTuple):
     alternatives: Collection[str] = ()  # packages that do the work instead, where the job names one
 
 
-# Modules of the standard library that Windows lacks, and those that some supported version of Python lacks.
-POSIX_ONLY = ("fcntl", "grp", "pty", "pwd", "resource", "termios", "tty")
+# Modules of the standard library that some supported version of Python lacks.
 NOT_IN_EVERY_PYTHON = ("asyncore", "cgi", "distutils", "imghdr", "imp", "pipes", "sndhdr", "telnetlib", "tomllib")
 
 # Binaries that are installed beside their package, under a name of their own, and that importing it loads.

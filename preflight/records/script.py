@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+POSIX_ONLY = ("fcntl", "grp", "pty", "pwd", "resource", "termios", "tty")
+
 
 class Import(NamedTuple):
     """Where a top-level package is first imported."""
@@ -9,6 +11,11 @@ class Import(NamedTuple):
     name: str
     place: str
     path_is_known: bool = True  # nothing that runs before it changes where Python imports from
+
+    @property
+    def is_posix_only(self) -> bool:
+        """Whether it is a module of the standard library that Windows lacks."""
+        return self.name in POSIX_ONLY
 
 
 class ArgumentRefusal(NamedTuple):

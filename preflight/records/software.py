@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from preflight.records.fieldtypes import Capability, Version
+from preflight.records.needs import BINDINGS
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,12 @@ class Extension:
     path: str | None = None
     jit: bool | None = None  # it lies in torch's build cache
     source_only: bool | None = None  # the job requires it, and it holds CUDA source and no binary
+
+    @property
+    def package(self) -> str:
+        """The name by which a job imports it."""
+        name = self.name or "an extension"
+        return BINDINGS.get(name, name)
 
 
 class Lock(NamedTuple):

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from preflight.inputs.wslconfig import parse_wslconfig
 from preflight.machine.file import SCHEMA, load_machine
 from preflight.machine.sharing import without_secrets
 from preflight.records.host import Wsl
 from preflight.records.machine import Machine
 from preflight.records.units import MiB
+from preflight.records.wslconfig import parse_wslconfig
 from tests.stubs import binaries, nvml
 from tests.support import run_preflight
 

@@ -102,11 +102,11 @@ class ParsedScript:
         read = replace(read, settings=settings, spellings=spellings)
         if self.trainer.has_unseen_settings:
             return in_doubt(read)
-        call = self.trainer.settings_call
-        if not call or call.library != "transformers" or self.trace.has_local_modules:
+        trainer = self.trainer.settings_call
+        if not trainer or trainer.library != "transformers" or self.trace.has_local_modules:
             return read
         # The dialect allows for a script that adds adapters or checkpointing, and this one is seen not to.
-        seen = {key: Setting(value, "framework", call.place) for key, value in _AS_LOADED.items()}
+        seen = {key: Setting(value, "framework", trainer.place) for key, value in _AS_LOADED.items()}
         return merge(JobSpec(seen), read)
 
     def _accepted(self, key: str, spelling: Spelling) -> Spelling:

@@ -42,7 +42,7 @@ def at_peak(device: int, otherwise: str | None) -> tuple[list[Block], str | None
     """Return the blocks that were alive at the record's peak, and the user's line that reached it, or `otherwise`."""
     if not _is_kept():
         return [], None
-    snapshot: Any = torch.cuda.memory._snapshot()  # type: ignore[no-untyped-call]
+    snapshot: Any = torch.cuda.memory._snapshot()
     events = [event for event in snapshot["device_traces"][device] if event["action"] in ("alloc", "free_requested")]
     levels = [0, *accumulate(event["size"] if event["action"] == "alloc" else -event["size"] for event in events)]
     top = levels.index(max(levels))

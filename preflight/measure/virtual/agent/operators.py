@@ -7,7 +7,7 @@ from typing import Any, Iterator, NamedTuple
 
 import torch
 
-_Key: Any = torch._C.DispatchKey  # type: ignore[attr-defined]
+_Key: Any = torch._C.DispatchKey
 
 # Their kernels read the card to learn the size of their result, and would find zeros.
 _SHAPED_BY_VALUES = frozenset(
@@ -92,7 +92,7 @@ def _handling(func: Any, name: str, inner_key: Any) -> str:
         return "run"
     if inner_key:
         return "enter"
-    if func.is_view or torch.Tag.inplace_view in func.tags:  # type: ignore[attr-defined]
+    if func.is_view or torch.Tag.inplace_view in func.tags:
         return "run"
     if name in ("_local_scalar_dense", "equal", "allclose"):
         return "answer"

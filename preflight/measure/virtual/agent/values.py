@@ -53,7 +53,7 @@ class Shadow:
     def view(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return the part of these bytes that the tensor on the card stands for."""
         view = torch.empty(0, dtype=tensor.dtype, device="cpu")
-        return view.set_(self._storage, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[no-any-return,call-overload]
+        return view.set_(self._storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def _budget(tensor: torch.Tensor) -> Budget:

@@ -3,9 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from preflight import Context, Fix, Result
-from preflight.records.gpu import Gpu
-from preflight.records.machine import Machine
+from preflight import Context, Fix, Gpu, Machine, Result
 
 Numbered = list[tuple[int, Gpu]]  # with the numbers that nvidia-smi shows
 
@@ -15,10 +13,6 @@ MAKERS = {"amd": "AMD", "apple": "Apple", "intel": "Intel"}
 class Hit(NamedTuple):
     gpus: Numbered
     is_certain: bool  # a rank lands on one of them; with no job, there is no other GPU
-
-
-def verdict(is_fatal: bool) -> Callable[..., Result]:
-    return Result.fail if is_fatal else Result.warn
 
 
 def other_maker(machine: Machine) -> str | None:
@@ -61,11 +55,6 @@ def without_cuda(
     if ctx.job.is_described and ctx.job.launch.device == "auto":
         return Result.warn(summary, fixes, details=details, subject=subject)
     return Result.fail(summary, fixes, details=details, subject=subject, rests_on=("launch.device", *rests_on))
-
-
-def knows_software(ctx: Context) -> bool:
-    """Whether the environment that was read is the one that the job will run in."""
-    return not ctx.machine.python.guessed and not ctx.runs_elsewhere
 
 
 def visible(ctx: Context) -> Numbered:

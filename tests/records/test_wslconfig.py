@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from preflight.inputs.wslconfig import parse_wslconfig
 from preflight.records.units import GiB
+from preflight.records.wslconfig import parse_wslconfig
 
 EIGHT = [
     "[wsl2]\nmemory=8GB",

@@ -7,7 +7,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from preflight.inputs.scalars import nearest
+from preflight.records.spelling import nearest
 
 MAX_DROPPED = 1000  # a file with more bad lines is not a .wslconfig, and is read no further
 
@@ -29,7 +29,7 @@ _ESCAPES = {"\\": "\\", '"': '"', "b": "\b", "n": "\n", "t": "\t", "\r": "", "\n
 _NAME = "[A-Za-z][A-Za-z0-9]*"
 
 
-class Dropped(NamedTuple):
+class IgnoredLine(NamedTuple):
     """A line that has no effect."""
 
     number: int
@@ -44,7 +44,7 @@ class WslConfig(NamedTuple):
     memory: int | None = None  # as written: WSL forces it into 256 MiB to the host's RAM, and 0 is the default
     swap: int | None = None
     processors: int | None = None
-    dropped: tuple[Dropped, ...] = ()
+    dropped: tuple[IgnoredLine, ...] = ()
 
 
 class _Invalid(Exception):
@@ -103,7 +103,7 @@ def parse_wslconfig(text: str) -> WslConfig:
     scanner = _Scanner(text.removeprefix("\ufeff").partition("\x1a")[0].replace("\r\n", "\n"))
     first_lines: dict[str, int] = {}
     values: dict[str, int | None] = {}
-    dropped: list[Dropped] = []
+    dropped: list[IgnoredLine] = []
     number, start = 1, 0
     while scanner.take(r"(?:[ \t\r\n]|#[^\n]*)*") and scanner.at < len(scanner.text) and len(dropped) < MAX_DROPPED:
         number, start = number + scanner.text.count("\n", start, scanner.at), scanner.at
@@ -119,7 +119,7 @@ def parse_wslconfig(text: str) -> WslConfig:
             values[key] = _number(key, value)
         except _Invalid as error:
             line = scanner.text[start : scanner.at].partition("\n")[0].strip()
-            dropped.append(Dropped(number, line, str(error), _meant_key(line)))
+            dropped.append(IgnoredLine(number, line, str(error), _meant_key(line)))
     return WslConfig(values.get("wsl2.memory"), values.get("wsl2.swap"), values.get("wsl2.processors"), tuple(dropped))
 
 
