@@ -6,6 +6,7 @@ from preflight import cli
 
 
 def main() -> int:
+    """Run the command line, and return its exit code."""
     # Collecting garbage during the imports and again at exit finds nothing, and takes a tenth of a check.
     gc.set_threshold(100_000)
     code = cli.main()

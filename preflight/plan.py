@@ -11,7 +11,7 @@ from preflight.fixes.writing import measure_command
 from preflight.judge import judge
 from preflight.records.cards import CARDS, Card, CardChoice
 from preflight.records.context import Context
-from preflight.records.plan import Offer, Plan
+from preflight.records.plan import Offer, RentalPlan
 from preflight.records.request import Request
 from preflight.records.units import plural
 
@@ -19,7 +19,7 @@ CARDS_PER_NODE = 8
 COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 
-def plan(request: Request, say: Say) -> Plan:
+def plan(request: Request, say: Say) -> RentalPlan:
     """Size the job on every card that is commonly rented, or on the one of `--gpu`."""
     chosen = request.gpu
     # With any card named, this machine's own GPUs are not read.
@@ -30,7 +30,9 @@ def plan(request: Request, say: Say) -> Plan:
     largest = contexts[cards[-1]]
     estimate = largest.what_if(_batch_if_missing(largest)).estimates.gpu
     if estimate is None or estimate.high is None:
-        return Plan(largest.job, unknowns=estimate.gaps if estimate else (), measure_command=measure_command(request))
+        return RentalPlan(
+            largest.job, unknowns=estimate.gaps if estimate else (), measure_command=measure_command(request)
+        )
     offers, too_small, unfit = [], [], {}
     # What is wrong on every card, such as a missing package, is for a plain check to say.
     problems = {card: _problems(ctx, facts) for card, ctx in contexts.items()}
@@ -50,7 +52,7 @@ def plan(request: Request, say: Say) -> Plan:
     as_measured = (
         ctx.job for ctx in contexts.values() if ctx.job.spec.measurement and not ctx.job.spec.measurement.changes
     )
-    return Plan(next(as_measured, largest.job), tuple(offers), tuple(reversed(too_small)), unfit, is_sized=True)
+    return RentalPlan(next(as_measured, largest.job), tuple(offers), tuple(reversed(too_small)), unfit, is_sized=True)
 
 
 def _on(card: Card, facts: Facts) -> Context:

@@ -20,6 +20,8 @@ F = TypeVar("F", bound=CheckFunction)
 
 
 class Check(NamedTuple):
+    """A registered check."""
+
     id: str
     function: CheckFunction
 
@@ -42,6 +44,7 @@ def check(id: str) -> Callable[[F], F]:
 
 
 def load_checks(files: Iterable[str] = ()) -> list[Check]:
+    """Load the installed checks, and those in these plugin files."""
     found = [*_installed(), *(one for path in files for one in _from_file(path))]
     if not found:
         raise InputError("no checks are installed; reinstall with: pip install --force-reinstall train-preflight")

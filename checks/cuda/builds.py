@@ -25,7 +25,7 @@ _FOR_CUDA = ("nvcc", *_FOR_CPP)
 _FOR_TRITON = ("cc", HEADERS)
 
 
-class Build(NamedTuple):
+class LaunchBuild(NamedTuple):
     """Something that is compiled at launch."""
 
     title: str
@@ -36,21 +36,21 @@ class Build(NamedTuple):
     has_kernels: bool = False  # nvcc compiles it for the GPUs
 
 
-def builds_of(ctx: Context) -> list[Build]:
+def builds_of(ctx: Context) -> list[LaunchBuild]:
     """List what the job builds, the surest first. A script's own call of `cpp_extension.load` is not seen."""
     builds = [*_deepspeed(ctx), *_compiled_graphs(ctx)]
     if ctx.job.uses_cuda:
         builds += _triton_kernels(ctx)
         sources = [one.name for one in ctx.machine.extensions or () if one.source_only]
         builds += [
-            Build(name, _FOR_CUDA, folder=name, wants_torchs_nvcc=True, has_kernels=True)
+            LaunchBuild(name, _FOR_CUDA, folder=name, wants_torchs_nvcc=True, has_kernels=True)
             for name in required_extensions(ctx)
             if name in sources
         ]
     return sorted(builds, key=lambda build: build.reasons is None)
 
 
-def _deepspeed(ctx: Context) -> Iterator[Build]:
+def _deepspeed(ctx: Context) -> Iterator[LaunchBuild]:
     job = ctx.job
     needs = [need for need in job.needs if need.name == "deepspeed"]
     if not needs:
@@ -67,12 +67,12 @@ def _deepspeed(ctx: Context) -> Iterator[Build]:
     for operator in _not_prebuilt(ctx, operators):
         title = f"DeepSpeed's {operator}"
         if operator.startswith("fused_") and on_nvidia:
-            yield Build(title, _FOR_CUDA, reasons, operator, wants_torchs_nvcc=True, has_kernels=True)
+            yield LaunchBuild(title, _FOR_CUDA, reasons, operator, wants_torchs_nvcc=True, has_kernels=True)
         else:
             checks_nvcc = on_nvidia and satisfies(version, CPU_OPERATORS_CHECK_NVCC) is not False
-            yield Build(title, _FOR_CPP, reasons, operator, wants_torchs_nvcc=checks_nvcc)
+            yield LaunchBuild(title, _FOR_CPP, reasons, operator, wants_torchs_nvcc=checks_nvcc)
     if on_nvidia and (in_range := satisfies(version, IMPORT_RUNS_NVCC)) is not False:
-        yield Build("importing DeepSpeed", ("nvcc",), uses_it if in_range else None)
+        yield LaunchBuild("importing DeepSpeed", ("nvcc",), uses_it if in_range else None)
 
 
 def _not_prebuilt(ctx: Context, operators: tuple[str, ...]) -> list[str]:
@@ -82,23 +82,23 @@ def _not_prebuilt(ctx: Context, operators: tuple[str, ...]) -> list[str]:
     return [operator for operator in operators if operator not in (prebuilt or ())]
 
 
-def _compiled_graphs(ctx: Context) -> Iterator[Build]:
+def _compiled_graphs(ctx: Context) -> Iterator[LaunchBuild]:
     """Never sure: some of `torch.compile`'s backends build nothing."""
     if ctx.job.train.compile:
-        yield Build("torch.compile", _FOR_TRITON if ctx.job.uses_cuda else ("c++", HEADERS))
+        yield LaunchBuild("torch.compile", _FOR_TRITON if ctx.job.uses_cuda else ("c++", HEADERS))
 
 
-def _triton_kernels(ctx: Context) -> Iterator[Build]:
+def _triton_kernels(ctx: Context) -> Iterator[LaunchBuild]:
     """Triton builds a launcher in C for its kernels, unless its cache has one from an earlier run."""
     is_first_run = (ctx.machine.jit or Jit()).triton_cache is False
     for need in ctx.job.needs:
         if need.name == "triton" or need.name in TRITON_USERS:
             is_fatal = is_first_run and need.is_implied and need.is_sure
             title = "Triton" if need.name == "triton" else f"Triton, for {need.name},"
-            yield Build(title, _FOR_TRITON, need.rests_on if is_fatal else None)
+            yield LaunchBuild(title, _FOR_TRITON, need.rests_on if is_fatal else None)
 
 
-def missing_tools(ctx: Context, jit: Jit, builds: list[Build]) -> Iterator[Result]:
+def missing_tools(ctx: Context, jit: Jit, builds: list[LaunchBuild]) -> Iterator[Result]:
     """Yield one finding for each tool that a build needs and the machine lacks."""
     if ctx.machine.platform == "win32":  # its compilers are found through the registry, and Triton brings its own
         return
@@ -116,7 +116,7 @@ def _lacks(jit: Jit, tool: str) -> bool:
     return jit.tools is not None and tool not in jit.tools and not (tool == "nvcc" and jit.nvcc)
 
 
-def _may_skip(ctx: Context, build: Build, tool: str) -> bool:
+def _may_skip(ctx: Context, build: LaunchBuild, tool: str) -> bool:
     """ninja compiles nothing where torch's cache holds the finished build."""
     is_cached = any(one.jit and one.name == build.folder for one in ctx.machine.extensions or ())
     return is_cached and tool == HEADERS
@@ -144,7 +144,7 @@ def install_toolkit(ctx: Context) -> Fix:
     )
 
 
-def unfit_nvcc(ctx: Context, nvcc: str | None, builds: list[Build]) -> Result | None:
+def unfit_nvcc(ctx: Context, nvcc: str | None, builds: list[LaunchBuild]) -> Result | None:
     """Report an nvcc that one of the builds cannot use."""
     if mismatch := other_major_version(ctx, nvcc):
         build = next((build for build in builds if build.wants_torchs_nvcc), None)

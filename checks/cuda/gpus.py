@@ -11,6 +11,8 @@ MAKERS = {"amd": "AMD", "apple": "Apple", "intel": "Intel"}
 
 
 class Hit(NamedTuple):
+    """The GPUs that have a fault."""
+
     gpus: Numbered
     is_certain: bool  # a rank lands on one of them; with no job, there is no other GPU
 
@@ -58,6 +60,7 @@ def without_cuda(
 
 
 def visible(ctx: Context) -> Numbered:
+    """Return the GPUs that the job can see."""
     return ctx.machine.numbered_gpus
 
 
@@ -71,6 +74,7 @@ def _ranks_are_placed(ctx: Context) -> bool:
 
 
 def hit_by(ctx: Context, is_faulty: Callable[[Gpu], object]) -> Hit:
+    """Find the job's faulty GPUs, and whether it is sure to use one."""
     gpus = in_use(ctx)
     faulty = [(number, gpu) for number, gpu in gpus if is_faulty(gpu)]
     ranks = ctx.job.launch.nproc if ctx.job.is_certain("launch.nproc") else 1
@@ -112,13 +116,16 @@ def model(gpu: Gpu) -> str:
 
 
 def capabilities(gpus: Numbered) -> list[str]:
+    """List the GPUs' compute capabilities, oldest first."""
     return sorted({gpu.capability for _, gpu in gpus if gpu.capability}, key=float)
 
 
 def listed(words: Iterable[str], most: int = 3) -> str:
+    """Join the first few words, and count the rest."""
     words = list(dict.fromkeys(words))
     return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
 
 
 def variable(ctx: Context, name: str) -> str | None:
+    """Return a variable as the job will find it."""
     return (ctx.machine.env or {}).get(name)

@@ -14,6 +14,8 @@ _INDEX = "https://download.pytorch.org/whl"
 
 
 class Flavour(NamedTuple):
+    """One CUDA build of torch's official wheels."""
+
     cuda: str
     oldest: int  # compute capabilities that its newest wheel runs on
     newest: int
@@ -24,6 +26,7 @@ _FLAVOURS = (Flavour("13.0", 75, 129), Flavour("12.6", 50, 99), Flavour("12.8", 
 
 
 def pip(ctx: Context) -> str:
+    """Return the command that runs pip in the job's interpreter."""
     return f"{shlex.quote(ctx.machine.python.path or 'python')} -m pip"
 
 
@@ -56,6 +59,7 @@ def install_companion(ctx: Context, name: str) -> Fix:
 
 
 def update_driver(ctx: Context, cuda: str | None) -> Fix:
+    """Return the fix that installs a driver for this version of CUDA."""
     if ctx.machine.wsl:
         return Fix(f"update Windows' NVIDIA driver to {first_branch(cuda)}; install none inside WSL")
     whose = "the host's" if ctx.machine.runtime in ("docker", "kubernetes") else "the"
@@ -63,6 +67,7 @@ def update_driver(ctx: Context, cuda: str | None) -> Fix:
 
 
 def name_the_interpreter(ctx: Context) -> list[Fix]:
+    """Suggest --python, where the job's interpreter was only guessed."""
     guessed = Fix("if the job runs in another environment, name it", paste="preflight --python .venv/bin/python ...")
     return [guessed] if ctx.machine.python.guessed else []
 

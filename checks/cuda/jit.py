@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from preflight import Context, Fix, Jit, Lock, Result, check, plural, satisfies
 
-from .builds import Build, builds_of, missing_tools, other_major_version, unfit_nvcc, unsupported_by_nvcc
+from .builds import LaunchBuild, builds_of, missing_tools, other_major_version, unfit_nvcc, unsupported_by_nvcc
 from .code import fatal_if
 from .gpus import capabilities, in_use, listed, variable
 from .support import required_extensions
@@ -48,14 +48,14 @@ def _tools_of_the_job(ctx: Context) -> Jit:
     return jit
 
 
-def _built_before(ctx: Context, builds: list[Build]) -> list[Build]:
+def _built_before(ctx: Context, builds: list[LaunchBuild]) -> list[LaunchBuild]:
     """What lies in torch's cache was built by some job, and this may be the one."""
     known = {build.folder for build in builds}
     names = [one.name or "" for one in ctx.machine.extensions or () if one.jit and one.name not in known]
-    return [Build(name, (), wants_torchs_nvcc=True, has_kernels=True) for name in names]
+    return [LaunchBuild(name, (), wants_torchs_nvcc=True, has_kernels=True) for name in names]
 
 
-def _without_problems(ctx: Context, jit: Jit, builds: list[Build]) -> Result:
+def _without_problems(ctx: Context, jit: Jit, builds: list[LaunchBuild]) -> Result:
     if (jit.tools is None and not jit.nvcc) or ctx.machine.platform == "win32":
         return Result.skip("the build tools are unknown")
     unfit = other_major_version(ctx, jit.nvcc) or unsupported_by_nvcc(ctx, jit.nvcc)
@@ -70,7 +70,7 @@ def _without_problems(ctx: Context, jit: Jit, builds: list[Build]) -> Result:
     return Result.skip("no nvcc suits this torch; we saw nothing that needs it", details=[unfit] if unfit else [])
 
 
-def _locks(ctx: Context, locks: tuple[Lock, ...], builds: list[Build]) -> Iterator[Result]:
+def _locks(ctx: Context, locks: tuple[Lock, ...], builds: list[LaunchBuild]) -> Iterator[Result]:
     if satisfies(ctx.machine.torch.version, LOCKS_ARE_ADVISORY):
         return
     reasons = {build.folder: build.reasons for build in builds}

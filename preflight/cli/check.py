@@ -27,6 +27,7 @@ EPILOG = (
 
 
 def main(arguments: Sequence[str]) -> int:
+    """Check a job, and print the report."""
     parser = Parser("", "[OPTIONS] [-- LAUNCH COMMAND]", DESCRIPTION, EPILOG)
     add_check_options(parser)
     options = parse(parser, arguments)
@@ -36,6 +37,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def run_with_progress(request: Request) -> Report:
+    """Run the checks, and name slow steps on the terminal meanwhile."""
     from preflight import engine
     from preflight.render.progress import Progress
 
@@ -44,6 +46,7 @@ def run_with_progress(request: Request) -> Report:
 
 
 def show(report: Report, options: argparse.Namespace, stream: TextIO) -> None:
+    """Print a report as the options ask."""
     from preflight.render import print_report
 
     if not report.job.spec.local_rank:

@@ -18,6 +18,7 @@ difference matters.
 
 
 def main(arguments: Sequence[str]) -> int:
+    """Compare machine files."""
     parser = Parser("diff", "[OPTIONS] FILE FILE...", DESCRIPTION)
     parser.add_argument("files", nargs="*", metavar="FILE", help="a machine file, as `preflight snapshot` writes")
     add_format_option(parser)

@@ -36,6 +36,7 @@ gives neither is taken to have the fleet's shape."""
 
 
 def main(arguments: Sequence[str]) -> int:
+    """Check a job on every node, and compare the nodes."""
     parser = Parser("fleet", "[OPTIONS] [-- LAUNCH COMMAND]", DESCRIPTION)
     help = f"give up on a node that is silent for this long [{DEFAULT_SECONDS}]"
     parser.add_argument("--timeout", type=_seconds, default=DEFAULT_SECONDS, metavar="SECONDS", help=help)

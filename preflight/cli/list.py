@@ -10,6 +10,7 @@ from preflight.render.stream import write
 
 
 def main(arguments: Sequence[str]) -> int:
+    """List the installed checks."""
     parser = Parser("list", "[OPTIONS]", "Shows the installed checks, and what each one asks.")
     add_plugin_option(parser)
     add_format_option(parser)

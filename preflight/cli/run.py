@@ -34,6 +34,7 @@ bad input (exit 2) stops the launch. A bug in preflight does not.
 
 
 def main(arguments: Sequence[str]) -> int:
+    """Check a job, and start it unless it fails."""
     parser = Parser("run", "[OPTIONS] -- LAUNCH COMMAND", DESCRIPTION)
     add_check_options(parser)
     options = parse(parser, arguments)

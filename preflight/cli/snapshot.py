@@ -29,6 +29,7 @@ interpreter, output folder and libraries."""
 
 
 def main(arguments: Sequence[str]) -> int:
+    """Write this machine to a file."""
     parser = Parser("snapshot", "[-o FILE] [OPTIONS] [-- LAUNCH COMMAND]", DESCRIPTION)
     parser.add_argument("-o", "--output", default="-", metavar="FILE", help="where to write it [standard output]")
     parser.add_argument("stray", nargs="?", help=argparse.SUPPRESS)

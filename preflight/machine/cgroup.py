@@ -30,6 +30,8 @@ class Level(NamedTuple):
 
 
 class MemoryCap(NamedTuple):
+    """A memory limit, and the cgroup that sets it."""
+
     level: Level
     limit: int
     headroom: int  # with page cache counted as free
@@ -71,6 +73,7 @@ def levels(target: Target, mounts: Sequence[Mount], controller: str) -> list[Lev
 
 
 def is_within(group: str, ancestor: str) -> bool:
+    """Say whether a cgroup is this ancestor, or lies below it."""
     return f"{group}/".startswith(ancestor.rstrip("/") + "/")
 
 
@@ -135,15 +138,18 @@ def swap_room(chain: Sequence[Level], caps: Sequence[MemoryCap], own: int) -> in
 
 
 def throttle(chain: Sequence[Level]) -> int | None:
+    """Return the lowest `memory.high`, above which the kernel slows a job down."""
     highs = (level.number("memory.high") for level in chain if level.version == 2)
     return min((high for high in highs if high is not None), default=None)
 
 
 def oom_kills(level: Level) -> int | None:
+    """Count the processes that were killed in this cgroup for lack of memory."""
     return level.table("memory.events" if level.version == 2 else "memory.oom_control").get("oom_kill")
 
 
 def cpu_quota(chain: Sequence[Level]) -> float | None:
+    """Return the tightest quota, in CPUs."""
     quotas = []
     for level in chain:
         if level.version == 2:

@@ -53,6 +53,7 @@ def job_variables(environ: Mapping[str, str], nccl_lines: Sequence[NcclLine]) ->
 
 
 def read_nccl_files(target: Target) -> tuple[NcclLine, ...]:
+    """Read the settings in the user's and the system's NCCL config files."""
     environ = {**target.environ, **(target.spec.value("launch.env") or {})}
     personal = environ.get("NCCL_CONF_FILE") or os.path.join(
         environ.get("HOME") or os.path.expanduser("~"), ".nccl.conf"

@@ -22,6 +22,7 @@ _WORDS = {"runtime": ("docker", "kubernetes", "slurm", "wsl", "host"), "torch.fl
 
 
 def load_machine(path: str) -> Machine:
+    """Read a machine file."""
     document = load_document(path)
     if document.repeated:
         raise InputError(f"{path}: {document.repeated[0]} is given twice; keep one")
@@ -31,6 +32,7 @@ def load_machine(path: str) -> Machine:
 
 
 def machine_from(data: Any, where: str) -> Machine:
+    """Build a machine from a file's parsed content. `where` names it in errors."""
     if not isinstance(data, dict):
         raise InputError(f"{where}: this is not a machine file; `preflight snapshot` writes one")
     data = _lowered(data)

@@ -15,6 +15,7 @@ from preflight.records.units import UNLIMITED
 
 
 def probe_limits(target: Target, mounts: Sequence[Mount]) -> Limits:
+    """Read the limits on open files, locked memory and processes."""
     limits = _listed_in(target) if target.sysroot else _our_own()
     tasks = cgroup.task_room(cgroup.levels(target, mounts, "pids"))
     if tasks is None or (limits.processes is not None and limits.processes < tasks):

@@ -15,6 +15,7 @@ BUSY_SHARE = 0.05  # with less than this in use, no other process is worth the t
 
 
 def probe_memory(target: Target, mounts: Sequence[Mount]) -> Memory:
+    """Read the RAM, the swap and the tightest limit on them."""
     if not target.is_linux:
         return _without_proc()
     info = read_table(target.path("/proc/meminfo"))

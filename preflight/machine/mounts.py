@@ -8,6 +8,8 @@ from preflight.machine.target import Target
 
 
 class Mount(NamedTuple):
+    """A line of /proc/self/mountinfo."""
+
     root: str  # the folder of the file system that is shown
     point: str
     kind: str

@@ -12,6 +12,7 @@ LINES_PAST_LISTENERS = 16  # the kernel lists listeners first, and is slow to li
 
 
 def probe_network(target: Target, hostname: str) -> Network:
+    """Read the interfaces and InfiniBand devices that ranks could use."""
     addresses = None if target.sysroot else _addresses()
     devices = _infiniband_devices(target)
     return Network(

@@ -24,6 +24,7 @@ def read_bytes(path: str, limit: int = MAX_BYTES) -> bytes | None:
 
 
 def read(path: str) -> str:
+    """Return a file's text, which is empty if it cannot be read."""
     return (read_bytes(path) or b"").decode(errors="replace")
 
 
@@ -34,6 +35,7 @@ def to_number(word: str) -> int | None:
 
 
 def read_number(path: str) -> int | None:
+    """Return the number that a file holds."""
     return to_number(read(path))
 
 
@@ -49,6 +51,7 @@ def read_table(path: str) -> dict[str, int]:
 
 
 def names_in(folder: str) -> list[str] | None:
+    """List a folder, or return None if it cannot be read."""
     try:
         return sorted(os.listdir(folder))
     except (OSError, ValueError):

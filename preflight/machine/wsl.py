@@ -20,6 +20,7 @@ _SIGNS = ("/proc/sys/fs/binfmt_misc/WSLInterop", "/proc/sys/fs/binfmt_misc/WSLIn
 
 
 def wsl_version(target: Target) -> int | None:
+    """Return 1 or 2 under WSL, and None elsewhere."""
     kernel = read(target.path("/proc/sys/kernel/osrelease")) or read(target.path("/proc/version"))
     if "microsoft-standard" in kernel or "WSL2" in kernel:
         return 2

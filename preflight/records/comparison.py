@@ -7,11 +7,15 @@ from preflight.records.result import Status
 
 
 class Group(NamedTuple):
+    """The machines that share a value."""
+
     value: str
     machines: tuple[str, ...]
 
 
 class Difference(NamedTuple):
+    """One fact on which machines disagree."""
+
     key: str  # as in a machine file: `driver.version`, `env.NCCL_IB_HCA`
     label: str
     matters: bool
@@ -30,6 +34,8 @@ class Difference(NamedTuple):
 
 
 class Comparison(NamedTuple):
+    """How several machines differ."""
+
     machines: tuple[str, ...]
     differences: tuple[Difference, ...]  # what matters first
     has_gaps: bool  # something that matters is known of only some machines, or nothing is known at all

@@ -30,6 +30,8 @@ _UNIFIED_CAPABILITIES = ("5.3", "6.2", "7.2", "8.7", "10.1", "11.0", "12.1")
 
 
 class MigInstance(NamedTuple):
+    """One slice of a GPU under MIG."""
+
     name: str | None = None
     memory: Size | None = None
     free: Size | None = None
@@ -47,6 +49,8 @@ class Link(NamedTuple):
 
 
 class Health(NamedTuple):
+    """What the driver reports of a GPU's faults."""
+
     lost: bool | None = None  # the driver lists it and cannot reach it
     ecc_errors: int | None = None  # uncorrected, since the driver was loaded
     remap_failed: bool | None = None

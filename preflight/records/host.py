@@ -83,6 +83,8 @@ class Network:
 
 
 class Disk(NamedTuple):
+    """A file system that the job uses."""
+
     path: str | None = None  # where it is mounted
     free: Size | None = None
     folder: str | None = None  # the job's folder that is on it, as the job spells it; `.` is the working directory

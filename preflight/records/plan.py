@@ -24,7 +24,7 @@ class Offer:
 
 
 @dataclass(frozen=True)
-class Plan:
+class RentalPlan:
     """An offer for each card that can hold the job, fewest first; or what keeps the job from being sized."""
 
     job: Job

@@ -13,6 +13,7 @@ SEVERITY: dict[Status, int] = {"skip": 0, "pass": 1, "warn": 2, "fail": 3}
 
 
 def worst(statuses: Iterable[Status]) -> Status:
+    """Return the gravest status."""
     return max(statuses, key=SEVERITY.__getitem__, default="skip")
 
 

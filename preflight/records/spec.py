@@ -20,6 +20,8 @@ Origin = Literal["stated", "framework", "measured", "guessed", "default"]
 
 
 class Setting(NamedTuple):
+    """A job key's value, and how it is known."""
+
     value: Any
     origin: Origin
     source: Source

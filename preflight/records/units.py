@@ -59,4 +59,5 @@ def flag_size(size: int) -> str:
 
 
 def shortened(text: str, length: int) -> str:
+    """Cut a text to this length, with an ellipsis."""
     return text if len(text) <= length else text[: length - 1].rstrip() + "…"

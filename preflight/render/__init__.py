@@ -9,6 +9,7 @@ from preflight.render.stream import write
 def print_report(
     report: Report, stream: TextIO, format: str = "table", verbose: bool = False, quiet: bool = False
 ) -> None:
+    """Print a report as a table, JSON or Markdown."""
     if format == "json":
         from preflight.render.json_report import json_text, report_data
 

@@ -19,6 +19,7 @@ Hosts = Mapping[str, str | None]  # each file's host name
 
 
 def print_diff(comparison: Comparison, hosts: Hosts, stream: TextIO, format: str, verbose: bool, quiet: bool) -> None:
+    """Print a comparison of machines in this format."""
     shown = comparison.important if quiet else comparison.differences
     if format == "json":
         write(stream, json_text(_data(comparison, hosts)))
@@ -29,6 +30,7 @@ def print_diff(comparison: Comparison, hosts: Hosts, stream: TextIO, format: str
 
 
 def difference_data(difference: Difference) -> dict[str, Any]:
+    """Return a difference as the JSON report holds it."""
     return {
         "key": difference.key,
         "matters": difference.matters,

@@ -41,6 +41,7 @@ _DEPTHS = (
 
 
 def print_fleet(report: FleetReport, stream: TextIO, format: str, verbose: bool = False, quiet: bool = False) -> None:
+    """Print the report on several nodes in this format."""
     if format == "json":
         write(stream, json_text(_data(report)))
     elif format == "markdown":

@@ -16,6 +16,7 @@ SCHEMA = 1
 
 
 def json_text(data: Any) -> str:
+    """Return data as indented JSON."""
     return (
         json.dumps(data, indent=2, default=lambda value: dict(value) if isinstance(value, Mapping) else str(value))
         + "\n"
@@ -23,6 +24,7 @@ def json_text(data: Any) -> str:
 
 
 def report_data(report: Report) -> dict[str, Any]:
+    """Return a report as JSON's types."""
     settings = {**report.job.settings, **_measured_keys(report.job.spec.measurement)} if report.job.is_described else {}
     host, shm, gpu, _ = report.estimates
     return {
@@ -78,6 +80,7 @@ def _estimate(estimate: Estimate) -> dict[str, Any]:
 
 
 def verdict_data(verdict: Verdict) -> dict[str, Any]:
+    """Return one check's verdict as JSON's types."""
     return {
         "id": verdict.id,
         "status": verdict.status,

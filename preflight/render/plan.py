@@ -4,7 +4,7 @@ from math import ceil
 from typing import Any, TextIO
 
 from preflight.records.estimate import Estimate
-from preflight.records.plan import Offer, Plan
+from preflight.records.plan import Offer, RentalPlan
 from preflight.records.result import Fix
 from preflight.records.units import GiB, size_text
 from preflight.render import words
@@ -17,7 +17,7 @@ _HEADER = ("GPUs", "needs", "batch", "RAM", "shm", "what to change")
 _LEGEND = "needs: per GPU. batch: the largest that fits. RAM and shm: what to ask for, per node."
 
 
-def print_plan(plan: Plan, stream: TextIO, format: str) -> None:
+def print_plan(plan: RentalPlan, stream: TextIO, format: str) -> None:
     """Write a plan in one of the three formats."""
     if format == "json":
         from preflight.render.json_report import json_text
@@ -33,7 +33,7 @@ def _gib_to_ask(estimate: Estimate | None) -> int:
     return max(1, ceil(estimate.sized_high * HEADROOM / GiB)) if estimate else 1
 
 
-def _data(plan: Plan) -> dict[str, Any]:
+def _data(plan: RentalPlan) -> dict[str, Any]:
     options = [
         {
             "gpu": offer.card.name,
@@ -64,7 +64,7 @@ def _row(offer: Offer) -> tuple[str, ...]:
     )
 
 
-def _notes(plan: Plan) -> list[str]:
+def _notes(plan: RentalPlan) -> list[str]:
     if not plan.is_sized:
         unknown = " and ".join(dict.fromkeys(gap.what for gap in plan.unknowns)) or "the model"
         return [f"could not size {unknown}, so there is nothing to plan with"]
@@ -82,14 +82,14 @@ def _notes(plan: Plan) -> list[str]:
     return notes
 
 
-def _fixes(plan: Plan) -> list[Fix]:
+def _fixes(plan: RentalPlan) -> list[Fix]:
     if plan.is_sized:
         return []
     cures = dict.fromkeys(gap.cure for gap in plan.unknowns if gap.key) or ["set model.path or model.params"]
     return [Fix("measure it once, and plan again", paste=plan.measure_command), *map(Fix, cures)]
 
 
-def _print_table(plan: Plan, stream: TextIO) -> None:
+def _print_table(plan: RentalPlan, stream: TextIO) -> None:
     from preflight.render.page import Page
 
     with Page(stream) as page:
@@ -104,7 +104,7 @@ def _print_table(plan: Plan, stream: TextIO) -> None:
         page.fixes(_fixes(plan))
 
 
-def _markdown(plan: Plan) -> str:
+def _markdown(plan: RentalPlan) -> str:
     from preflight.render.markdown import escape, fix_blocks, table
 
     blocks = [f"## preflight: what to rent{escape(words.origin_of(plan.job))}"]

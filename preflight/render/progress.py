@@ -13,6 +13,8 @@ FRAME_SECONDS = 0.1
 
 
 class Progress:
+    """A line on the terminal that names the step that is taking long."""
+
     def __init__(self) -> None:
         self._step = ""
         self._done = threading.Event()

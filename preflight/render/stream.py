@@ -27,6 +27,7 @@ def printable(text: str, stream: TextIO) -> str:
 
 
 def write(stream: TextIO, text: str) -> None:
+    """Write text in characters that the stream can show."""
     write_raw(stream, printable(text, stream))
 
 

@@ -11,6 +11,8 @@ _POSIX_ONLY = r"No module named '(?:fcntl|resource|pwd|termios)'|'signal' has no
 
 
 class Diagnosis(NamedTuple):
+    """What an exception's message means."""
+
     pattern: str
     what: str
     fixes: tuple[Fix, ...]  # `{0}` in the first is the pattern's first group

@@ -33,12 +33,12 @@ class _Statement(NamedTuple):
 
 def read_imports(tree: ast.Module, text: str, path: str) -> tuple[Import, ...]:
     """List the top-level packages that are always imported: not under a condition, in a `try` or in a function."""
-    walk = _Walk(path)
+    walk = _ImportWalk(path)
     walk.follow(path, text, _statements(tree.body, is_main=True))
     return tuple(walk.packages.values())
 
 
-class _Walk:
+class _ImportWalk:
     """Follows imports in the order that Python runs them, as one may change the path for those after it."""
 
     def __init__(self, script: str) -> None:

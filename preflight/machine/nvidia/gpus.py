@@ -15,6 +15,7 @@ _FABRIC_STATES = {1: "not started", 2: "starting", 3: "ready"}
 
 
 def gpu_from(answers: Mapping[str, Any], target: Target) -> Gpu:
+    """Build a GPU's record from NVML's answers."""
     capability, instances, processes = answers.get("capability"), answers.get("mig"), answers.get("processes")
     free = answers.get("free")
     if processes and free is not None:  # a training script that calls us may already hold some of its memory

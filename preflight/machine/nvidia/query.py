@@ -43,10 +43,13 @@ class FabricInfo(ctypes.Structure):
 
 
 def tell(message: object) -> None:
+    """Send one answer to the parent process."""
     sys.stdout.write(f"\n{message!a}\n")  # the driver may have printed half a line of its own
 
 
 class Session:
+    """An open connection to NVML."""
+
     def __init__(self, nvml: Any) -> None:
         self.nvml = nvml
         self.gpu: int | None = None  # the one being asked

@@ -13,6 +13,8 @@ _INTEL_INTEGRATED = "0000:00:02.0"
 
 
 class Cards(NamedTuple):
+    """The GPUs that are plugged in, whether or not a driver runs them."""
+
     nvidia: int
     other_maker: str | None
 
@@ -23,6 +25,7 @@ def first_line(path: str) -> str:
 
 
 def find_cards(target: Target) -> Cards:
+    """Find the GPUs without asking a driver."""
     if sys.platform == "darwin":
         return Cards(0, "apple")
     vendors = _gpu_vendors(target)

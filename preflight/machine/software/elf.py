@@ -29,6 +29,8 @@ class Unreadable(ValueError):
 
 
 class Section(NamedTuple):
+    """Where a section lies in its file."""
+
     offset: int
     size: int
 

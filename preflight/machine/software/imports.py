@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from preflight.machine.software.environment import Environment
 from preflight.machine.software.extensions import bitsandbytes_library
 from preflight.machine.software.files import entries, start_of
-from preflight.machine.software.loader import Link, Loader, newer_glibc
+from preflight.machine.software.loader import Dependency, DynamicLoader, newer_glibc
 from preflight.machine.software.packages import is_for_python
 from preflight.machine.software.requirements import read_requirements
 from preflight.machine.software.shadowing import find_shadowed
@@ -37,7 +37,7 @@ def read_imports(
 
     libraries: list[MissingLibrary] = []
     shadowed = None
-    loader = Loader(environment, environ)
+    loader = DynamicLoader(environment, environ)
     if sys.platform == "linux" and loader.is_understood and "$" not in environ.get("LD_LIBRARY_PATH", ""):
         libraries, shadowed = _load(used, requirements.indirect, environment, loader, torch)
     if "bitsandbytes" in used:
@@ -80,7 +80,7 @@ def _bitsandbytes(environment: Environment, environ: Mapping[str, str], torch: T
 
 
 def _load(
-    used: list[str], indirect: Mapping[str, str], environment: Environment, loader: Loader, torch: Torch
+    used: list[str], indirect: Mapping[str, str], environment: Environment, loader: DynamicLoader, torch: Torch
 ) -> tuple[list[MissingLibrary], tuple[ShadowedLibrary, ...]]:
     """Follow the binaries of each package as the loader would, torch's first."""
     users = {name: name for name in used}
@@ -121,7 +121,7 @@ def _loaded_at_import(name: str, environment: Environment) -> list[str]:
     return [os.path.join(place, one) for one in binaries if one.partition(".")[0] in modules]
 
 
-def _missing(name: str, user: str, links: list[Link], environment: Environment) -> Iterator[MissingLibrary]:
+def _missing(name: str, user: str, links: list[Dependency], environment: Environment) -> Iterator[MissingLibrary]:
     for link in links:
         if link.path is None and not link.name.startswith(_DRIVER_LIBRARIES):
             is_bundled = link.name in entries(environment.locate(name) or "")  # its Python code may load that first

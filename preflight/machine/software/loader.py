@@ -18,7 +18,7 @@ MAX_LIBRARIES = 96  # of one binary; OpenCV brings 40
 CACHE = "/etc/ld.so.cache"
 
 
-class Link(NamedTuple):
+class Dependency(NamedTuple):
     """A library that a binary needs."""
 
     name: str
@@ -27,7 +27,7 @@ class Link(NamedTuple):
     variable: str | None = None  # LD_LIBRARY_PATH or LD_PRELOAD, where that chose the file
 
 
-class Loader:
+class DynamicLoader:
     """The loader of one process, which loads each name only once."""
 
     def __init__(self, environment: Environment, environ: Mapping[str, str]) -> None:
@@ -43,9 +43,9 @@ class Loader:
         python = os.path.realpath(self._environment.python)
         return b"/libc.so.6\0" in self._cache and not python.startswith(("/nix/", "/gnu/", "/cvmfs/"))
 
-    def load(self, binary: str) -> list[Link]:
+    def load(self, binary: str) -> list[Dependency]:
         """List what a binary needs and is not loaded yet. Only libraries that come with packages are looked into."""
-        links: list[Link] = []
+        links: list[Dependency] = []
         waiting = deque([(binary, self._interpreter_rpath)])
         while waiting and len(links) < MAX_LIBRARIES:
             path, inherited = waiting.popleft()
@@ -65,16 +65,16 @@ class Loader:
         """Find a library of torch's or NVIDIA's wheels. Python code loads these, wherever the loader would look."""
         return self._in_folders(name, self._wheel_folders)
 
-    def _find(self, name: str, needed_by: str, rpath: Iterable[str], runpath: Iterable[str]) -> Link:
+    def _find(self, name: str, needed_by: str, rpath: Iterable[str], runpath: Iterable[str]) -> Dependency:
         if path := next((path for path in self._preloaded if os.path.basename(path).startswith(name)), None):
-            return Link(name, needed_by, path, "LD_PRELOAD")
+            return Dependency(name, needed_by, path, "LD_PRELOAD")
         if path := self._in_folders(name, rpath):
-            return Link(name, needed_by, path)
+            return Dependency(name, needed_by, path)
         if path := self._in_folders(name, self._library_path):
-            return Link(name, needed_by, path, "LD_LIBRARY_PATH")
+            return Dependency(name, needed_by, path, "LD_LIBRARY_PATH")
         if path := self._in_folders(name, runpath) or self.in_a_wheel(name):
-            return Link(name, needed_by, path)
-        return Link(name, needed_by, "" if self._is_in_the_system(name) else None)
+            return Dependency(name, needed_by, path)
+        return Dependency(name, needed_by, "" if self._is_in_the_system(name) else None)
 
     def _opened_later(self, library: str) -> list[str]:
         """cuDNN is a small library that opens the real ones, by name, at the first convolution."""

@@ -8,7 +8,7 @@ from contextlib import suppress
 from preflight.machine.software.elf import Unreadable, gnu_hash, open_elf
 from preflight.machine.software.environment import Distribution, Environment
 from preflight.machine.software.files import start_of
-from preflight.machine.software.loader import Link, Loader
+from preflight.machine.software.loader import Dependency, DynamicLoader
 from preflight.records.software import ShadowedLibrary, Torch
 from preflight.records.versions import release, satisfies
 
@@ -23,7 +23,7 @@ _PRELOADS = ">=2.6"  # such a torch opens its wheel's nvJitLink by its path
 
 
 def find_shadowed(
-    links: Iterable[Link], loader: Loader, environment: Environment, torch: Torch
+    links: Iterable[Dependency], loader: DynamicLoader, environment: Environment, torch: Torch
 ) -> Iterator[ShadowedLibrary]:
     """Yield one finding for each wheel of torch's that does not get loaded. `links` are torch's own."""
     reported = set()
@@ -40,7 +40,13 @@ def find_shadowed(
 
 
 def _shadowed(
-    link: Link, path: str, family: str, functions: bytes, loader: Loader, environment: Environment, torch: Torch
+    link: Dependency,
+    path: str,
+    family: str,
+    functions: bytes,
+    loader: DynamicLoader,
+    environment: Environment,
+    torch: Torch,
 ) -> ShadowedLibrary | None:
     own_name = f"{family}-cu{(torch.cuda or '').partition('.')[0]}"
     if own_name not in environment.distributions:
@@ -78,7 +84,7 @@ def _installed(path: str, distribution: Distribution) -> bool:
     return False
 
 
-def _missing_function(link: Link, path: str, start: bytes) -> str | None:
+def _missing_function(link: Dependency, path: str, start: bytes) -> str | None:
     """Find a function that its user wants and this copy lacks. Not for libraries whose parts share a prefix."""
     if not link.name.startswith(("libnccl.", "libnvJitLink.", "libcudnn.")):
         return None

@@ -70,7 +70,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Block:
+class Compound:
     """`{ body; }` or `(body)`."""
 
     body: Body
@@ -86,7 +86,7 @@ class Function:
 
 
 # Not named tuples: mypy takes minutes to match on a recursive union of those.
-Node = Simple | Pipeline | Chain | Branches | For | Case | Block | Function
+Node = Simple | Pipeline | Chain | Branches | For | Case | Compound | Function
 Body = tuple[Node, ...]
 
 _END = "the end"
@@ -174,12 +174,12 @@ class _Parser:
     def _compound(self) -> Node | None:
         keyword = self._token.bare
         if self._accept("(", "{"):
-            return Block(self._body(")" if keyword == "(" else "}"), keyword == "(")
+            return Compound(self._body(")" if keyword == "(" else "}"), keyword == "(")
         if self._accept("if"):
             return self._if()
         if self._accept("while", "until"):
             condition = self._body("do")
-            condition = condition if keyword == "while" else (Pipeline((Block(condition, False),), True),)
+            condition = condition if keyword == "while" else (Pipeline((Compound(condition, False),), True),)
             return Branches(((condition, self._body("done")),), repeats=True)
         if self._accept("for", "select"):
             return self._for()

@@ -11,11 +11,11 @@ from preflight.job.commands.shell.conditions import holds, negated
 from preflight.job.commands.shell.expansion import Expander, matches
 from preflight.job.commands.shell.state import PARSING_EFFORT, State
 from preflight.job.commands.shell.syntax import (
-    Block,
     Body,
     Branches,
     Case,
     Chain,
+    Compound,
     For,
     Function,
     Node,
@@ -88,9 +88,9 @@ class Walk:
                 return self._chain(node)
             case Pipeline():
                 return self._pipeline(node)
-            case Block(body, False):
+            case Compound(body, False):
                 return self._body(body)
-            case Block(body, True):
+            case Compound(body, True):
                 self._apart(body, self._is_certain)
             case Function(name, body):
                 self._functions[name] = body
@@ -288,7 +288,7 @@ class Walk:
         state, arguments = self._state, self._state.arguments
         state.arguments = None if any(word in ("$@", "$*") for word in operands) else tuple(operands)
         self._locals.append({})
-        self._body(function.body if isinstance(function, Block) else (function,), ends=("return",))
+        self._body(function.body if isinstance(function, Compound) else (function,), ends=("return",))
         state.values |= self._locals.pop()
         state.arguments = arguments
 

@@ -23,6 +23,7 @@ _OTHERS = (
 
 
 def is_dimension(name: str) -> bool:
+    """Say whether a flag or key names one of a transformer's dimensions."""
     return name in f"{LAYERS} {WIDTH} {HEADS} {VOCABULARY}".split() or bool(re.fullmatch(_OTHERS, name))
 
 
