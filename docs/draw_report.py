@@ -29,5 +29,7 @@ environment = os.environ | {"FORCE_COLOR": "1", "NO_COLOR": "", "COLUMNS": "80",
 command = [sys.executable, "-m", "preflight", *ARGUMENTS]
 output = subprocess.run(command, cwd=SCENARIO, env=environment, capture_output=True, text=True).stdout
 console = Console(record=True, width=80, file=io.StringIO())
-console.print(Text.from_ansi(f"$ preflight {' '.join(ARGUMENTS)}\n{output.rstrip()}"))
+console.print(
+    Text.from_ansi(f"$ cd {SCENARIO.relative_to(DOCS.parent)}\n$ preflight {' '.join(ARGUMENTS)}\n{output.rstrip()}")
+)
 console.save_svg(str(DOCS / "report.svg"), title="", code_format=TEMPLATE, unique_id="report")

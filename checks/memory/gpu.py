@@ -57,7 +57,7 @@ def _not_sized(ctx: Context) -> Result:
 def _without_a_card(ctx: Context, estimate: Estimate) -> Result:
     card = _smallest_card(estimate)
     if card is None:
-        advice = "no single card holds it"
+        advice = "no single card is sure to hold it"
     elif estimate.gaps:
         advice = f"nothing smaller than {card} holds it"
     else:
@@ -141,10 +141,6 @@ def _fixes(ctx: Context, estimate: Estimate, capacity: Capacity) -> list[Fix]:
 
 
 def _smallest_card(estimate: Estimate) -> str | None:
-    """The smallest that holds the upper bound, or else the expected peak. With gaps, the least that could do."""
-    needs = [estimate.expected] if estimate.gaps else [estimate.sized_high, estimate.expected]
-    for need in needs:
-        for card in CARDS:
-            if card.is_rented and need <= card.usable:
-                return card.description
-    return None
+    """The smallest that holds the upper bound. With gaps, the least that could do."""
+    need = estimate.expected if estimate.gaps else estimate.sized_high
+    return next((card.description for card in CARDS if card.is_rented and need <= card.usable), None)

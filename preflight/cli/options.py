@@ -106,7 +106,8 @@ def parse(parser: Parser, arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def _stray_message(parser: Parser, word: str) -> str:
-
+    if word in COMMANDS:
+        return f"unexpected {word}; it comes first, as in `preflight {word} ...`"
     known = [*parser._option_string_actions] if word.startswith("-") else COMMANDS
     if word.startswith("--nproc"):
         return f"unknown option {word}; did you mean --nproc?"

@@ -118,6 +118,7 @@ def test_select_and_ignore(check):
         (["--set", "train.batchsize=4"], "the nearest is train.batch_size"),
         (["--config", "none.yaml"], "none.yaml: no such file"),
         (["train.yaml"], "did you mean --config train.yaml"),
+        (["--nproc", "2", "plan"], "it comes first"),
         (["torchrun", "train.py"], "goes after --"),
         (["--plugin", "node.yaml"], "could not be loaded"),
     ],

@@ -26,7 +26,7 @@ def launch(arguments: list[str]) -> int:
     with tempfile.TemporaryDirectory() as folder:
         env = {**os.environ, **virtual.environment(virtual.gpus_of(parse_choice(CARD)[0], 1), folder)}
         command = [sys.executable, "-m", "tools.networks", ON_THE_VIRTUAL_GPU, *arguments]
-        return subprocess.run(command, env=env | {"YOLO_CONFIG_DIR": folder}).returncode
+        return subprocess.run(command, env=env | {"YOLO_CONFIG_DIR": folder, "TORCH_CPP_LOG_LEVEL": "ERROR"}).returncode
 
 
 def measure_all(pattern: str | None) -> int:
