@@ -1,5 +1,6 @@
 """What to rent: for each card, the fewest that hold the job."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -97,12 +98,16 @@ def _spread_over(count: int, ctx: Context) -> Iterator[Remedy]:
     if job.resources.gpus is not None:
         ranks["resources.gpus"] = ranks["launch.nproc"]
     batch, steps = job.train.batch_size or 1, job.train.grad_accum
-    new_steps, remainder = divmod(steps * job.world_size, count)
+    per_rank, remainder = divmod(batch * steps * job.world_size, count)
     chose_ranks = "launch.nproc" in job.spec.settings and job.spec.value("launch.nproc") != "auto"
     if remainder or not job.train.batch_size or not (chose_ranks or job.train.global_batch_size):
-        new_steps = steps
-    yield Remedy("", ranks | {BATCH: batch, "train.grad_accum": new_steps})
-    if new_steps != steps:
+        per_rank = batch * steps
+    new_batch = math.gcd(batch, per_rank)
+    new_steps = per_rank // new_batch
+    yield Remedy("", ranks | {BATCH: new_batch, "train.grad_accum": new_steps})
+    if new_batch != batch:
+        yield Remedy(f"batch {new_batch} × {plural(new_steps, 'step')}", {BATCH: new_batch})
+    elif new_steps != steps:
         yield Remedy(f"accumulate {plural(new_steps, 'step')}", {"train.grad_accum": new_steps})
 
 
@@ -111,8 +116,8 @@ def _offer(card: Card, count: int, ctx: Context, remedies: list[Remedy]) -> Offe
     estimates = ctx.what_if(changes).estimates
     assert estimates.gpu and estimates.host
     said = [remedy for remedy in remedies if remedy.text]
-    if any(BATCH in remedy.changes for remedy in said):  # a smaller batch names its own accumulation
-        said = [remedy for remedy in said if set(remedy.changes) != {"train.grad_accum"}]
+    batching = [remedy for remedy in said if set(remedy.changes) <= {BATCH, "train.grad_accum"}]
+    said = [remedy for remedy in said if remedy not in batching[:-1]]  # the last one names both batch and steps
     return Offer(
         card=card,
         count=count,

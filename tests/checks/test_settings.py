@@ -13,6 +13,7 @@ from preflight.records.script import ScriptFacts
 from preflight.records.sizes import Sizes
 from preflight_checks.settings.refusals import REFUSALS
 from tests.checks.cuda import cards, foreign
+from tests.measure.virtual.harness import cuda_torch
 from tests.support import facts_for, run_preflight, text_of
 
 TRAINER = {"launch.nproc": 2, "train.framework": "transformers"}
@@ -141,7 +142,7 @@ def test_torch_refuses_what_the_table_says(tmp_path, monkeypatch):
             scaler.step(torch.optim.SGD([weight]))
 
 
-@pytest.mark.cuda_torch
+@cuda_torch
 def test_cuda_cannot_unscale_bf16(tmp_path):
     script = """
 import torch

@@ -229,4 +229,4 @@ def test_the_file_reads_back_as_the_same_job_and_holds_no_argument(tmp_path, nam
     later = run_preflight("--config=job.yaml", "--config", name, "-v", "--", *command, cwd=tmp_path)
 
     assert "hunter2" not in (tmp_path / name).read_text()
-    assert "lower bound" in later.stdout and "only a guess" not in later.stdout
+    assert "had not reached" in later.stdout and "only a guess" not in later.stdout

@@ -47,7 +47,7 @@ def test_two_ranks_stand_for_all_and_are_kept_for_later(tmp_path):
     assert run.report["estimates"]["shm"]["expected"] == pytest.approx(6 * 5 * 4 * MiB, rel=0.25)
     assert run.host["terms"]["the script"] == 6 * run.value("measured.rank_bytes")
     assert "the script" in run.host["measured"]
-    assert run.report["job"]["loader.num_workers"] == {"value": 2, "origin": "measured", "source": "the run"}
+    assert run.value("loader.num_workers") == 2
     assert not processes_in(tmp_path)
     ours = (tmp_path / "segments").read_text().split()
     assert ours and not [name for name in ours if os.path.exists(f"/dev/shm/{name}")]

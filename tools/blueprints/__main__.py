@@ -147,6 +147,8 @@ def _child(observation: Observation, key: str) -> dict[str, Any]:
     if usual is not None:
         plain, written = (json.loads(config.to_json_string(use_diff=False)) for config in (type(usual)(), usual))
         stated = {name: value for name, value in written.items() if plain.get(name) != value and name[0] != "_"}
+        if "hidden_size" in stated and written.get("head_dim"):  # left out, it would follow the new width
+            stated["head_dim"] = written["head_dim"]
     return {
         "family": family_of(usual or inner),
         "is_fixed": spec is None or spec.config_class is not AutoConfig,
@@ -174,7 +176,9 @@ def main(families: list[str]) -> None:
     kept = set(table) - set(families) if families else set()
     for family in families or CLASSES:
         try:
-            for name in survey.add(family, [config for config in published if config["model_type"] == family]) - kept:
+            for name in (
+                survey.add(family, [config for config in published if config.get("model_type") == family]) - kept
+            ):
                 table[name] = blueprint(name, survey.observations[name])
         except Exception as error:  # its config has no default
             print(f"{family}: {error!r:.200}")

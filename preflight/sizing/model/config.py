@@ -34,7 +34,10 @@ def size_config(config: Mapping[str, Any], source: str) -> ModelSize | None:
         config = {**config, "architectures": None, "model_type": f"{config.get('model_type')}_thinker"}
         config |= {key: value for key, value in thinker.items() if key not in ("model_type", "architectures")}
     text = text_config(config)
-    size = _by_blueprint(config, source) or _by_rule(config, source) or _of_unknown_family(config, source)
+    size = _by_blueprint(config, source) or _by_rule(config, source)
+    if size is None and not tables.entry("blueprints", config.get("model_type")):
+        size = _by_class(config, source)
+    size = size or _of_unknown_family(config, source)
     if size is None:
         return None
     dtype = _stored_dtype(config) or _stored_dtype(text)
@@ -56,8 +59,7 @@ def _by_blueprint(config: Mapping[str, Any], source: str) -> ModelSize | None:
     family, name = config.get("model_type"), _class_name(config)
     if has_rule(family) and not (name.endswith("ForCausalLM") and _is_encoder_decoder(str(family))):
         return None
-    # A model that brings its own code often keeps the class of the one that it copies.
-    blueprint = tables.entry("blueprints", family) or _blueprint_of_class(name)
+    blueprint = tables.entry("blueprints", family)
     if blueprint is None:
         return None
     from preflight.sizing.model.blueprints import size_blueprint
@@ -79,8 +81,13 @@ def _by_blueprint(config: Mapping[str, Any], source: str) -> ModelSize | None:
     return size
 
 
-def _blueprint_of_class(name: str) -> Any:
-    return tables.entry("blueprints", tables.key_holding("blueprints", f'"class":"{name}"')) if name else None
+def _by_class(config: Mapping[str, Any], source: str) -> ModelSize | None:
+    """A model that brings its own code often keeps the class of the one that it copies. It may differ all the same."""
+    name = _class_name(config)
+    families = tables.keys_holding("blueprints", f'"class":"{name}"') if name else []
+    family = next((one for one in families if name.lower().startswith(one.replace("_", ""))), None)
+    size = _by_blueprint({**config, "model_type": family}, source) if family else None
+    return size and size._replace(guessed=True, approximate=True)
 
 
 def _is_encoder_decoder(family: str) -> bool:

@@ -25,8 +25,8 @@ def size_network(key: str) -> ModelSize:
 
 def network_with(parameters: int) -> ModelSize | None:
     """Recognise weights by their count: of a network, of a denoiser, or of a whole pipeline in one file."""
-    if key := tables.key_holding(TABLE, f'"parameters":{parameters},'):
-        return size_network(key)
+    if keys := tables.keys_holding(TABLE, f'"parameters":{parameters},'):
+        return size_network(keys[0])
     pipelines = (size_network(key) for key in tables.keys(TABLE) if "companions" in tables.entry(TABLE, key))
     for size in pipelines:
         whole = size.parameters + sum(frozen.parameters for _, frozen in size.companions)

@@ -23,9 +23,9 @@ def keys(table: str) -> list[str]:
     return list(_lines(table))
 
 
-def key_holding(table: str, text: str) -> str | None:
-    """Find the first entry whose JSON holds this text."""
-    return next((key for key, line in _lines(table).items() if text in line), None)
+def keys_holding(table: str, text: str) -> list[str]:
+    """List the entries whose JSON holds this text."""
+    return [key for key, line in _lines(table).items() if text in line]
 
 
 def entry(table: str, key: Any) -> Any:

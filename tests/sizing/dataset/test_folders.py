@@ -68,7 +68,7 @@ def test_an_unknown_format_warns_and_has_no_upper_bound(tmp_path, name):
     write(tmp_path, "index.json", content=b"[1]")
     found = verdicts({"dataset.path": str(tmp_path), "dataset.cache": "ram"})
     assert found["memory.host"].status == "warn"
-    assert "at least" in found["memory.host"].summary
+    assert "could not size the dataset" in found["memory.host"].summary
     assert "cannot be sized" in text_of(found["job.config"])
 
 
@@ -140,4 +140,4 @@ def test_a_count_that_ran_out_of_time_is_a_lower_bound(tmp_path, monkeypatch):
     write(tmp_path, *(f"{number}.ppm" for number in range(1100)))
     found = verdicts({"dataset.path": str(tmp_path), "dataset.cache": "ram"})
     assert "too many files" in text_of(found["job.config"])
-    assert "at least" in found["memory.host"].summary
+    assert "could not size the dataset" in found["memory.host"].summary

@@ -101,10 +101,10 @@ def test_other_heads_are_counted_exactly(family, class_name):
     assert size_config(settings, "").parameters == count(built(settings, class_name))
 
 
-def test_a_model_with_code_of_its_own_is_counted_as_the_class_that_it_names():
+def test_a_model_with_code_of_its_own_is_guessed_to_be_the_class_that_it_names():
     copied = {"model_type": "novel", "architectures": ["DeepseekV3ForCausalLM"], "num_hidden_layers": 4}
     size = size_config(copied, "")
-    assert (size.parameters, size.guessed) == (count(built(copied | {"model_type": "deepseek_v3"})), False)
+    assert (size.parameters, size.guessed) == (count(built(copied | {"model_type": "deepseek_v3"})), True)
 
 
 def test_the_parts_of_a_vision_language_model_are_told_apart():

@@ -81,7 +81,7 @@ def test_shards_are_summed_and_a_missing_one_is_noticed(tmp_path, has_index):
     write_safetensors(tmp_path / names[1], b=[10**5, 3 * 10**4])
     if has_index:
         write_json(tmp_path / "model.safetensors.index.json", {"weight_map": dict(zip("ab", names, strict=True))})
-    assert sizes_of(tmp_path).model.weights == ("safetensors", 8 * 10**9, 6 * 10**9, 4 * 10**9, "bfloat16")
+    assert sizes_of(tmp_path).model.weights[:5] == ("safetensors", 8 * 10**9, 6 * 10**9, 4 * 10**9, "bfloat16")
     (tmp_path / names[1]).unlink()
     sizes = sizes_of(tmp_path)
     assert sizes.model is None
