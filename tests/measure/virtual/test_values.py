@@ -90,6 +90,25 @@ def test_a_read_before_training_is_told_from_a_later_one():
 
 
 @on_virtual_gpu()
+def test_a_score_before_training_decides_nothing_and_a_self_test_may():
+    with torch.no_grad():
+        scores = unknown(4, 4)
+        scores[scores > 0.5].sum().item(), scores.cpu()
+        assert (device.report()["early_invented_reads"], device.report()["invented_shapes"]) == ([], False)
+        is_exact = torch.allclose(scores, scores.half().float())
+    assert is_exact and len(device.report()["early_invented_reads"]) == 1
+
+
+@on_virtual_gpu(needs=["torchmetrics"])
+def test_a_metric_leaves_the_shapes_fixed():
+    from torchmetrics import Accuracy
+
+    Accuracy("multiclass", num_classes=8).cuda()(unknown(32, 8), torch.ones(32, dtype=torch.long, device="cuda"))
+    report = device.report()
+    assert (report["early_invented_reads"], report["invented_shapes"]) == ([], False)
+
+
+@on_virtual_gpu()
 def test_loss_scaling_skips_no_step():
     model, scaler = layers(), torch.amp.GradScaler()
     optimizer = torch.optim.AdamW(model.parameters())

@@ -16,6 +16,7 @@ from .mode import ValueMode
 MOST_LINES = 20
 
 _OUT_OF_MEMORY = re.compile(r"OutOfMemory|out of memory|(\b|_)oom(\b|_)|should_reduce_batch_size", re.IGNORECASE)
+_METRICS = ("torchmetrics.", "torcheval.", "ignite.metrics.")
 
 _C: Any = torch._C
 
@@ -24,7 +25,7 @@ class Events:
     """What the run did that its verdict depends on."""
 
     def __init__(self) -> None:
-        self.invented_reads: dict[str, bool] = {}  # each line, and whether it ran before the first forward pass
+        self.invented_reads: dict[str, bool] = {}  # each line, and whether it may have decided how the job trains
         self.has_invented_shapes = False
         self.ran_out_at: str | None = None
         self.catches_out_of_memory = False
@@ -32,12 +33,26 @@ class Events:
     def note(self, event: str) -> None:
         """Take note of one of `ValueMode`'s events."""
         if event == "shape":
-            self.has_invented_shapes = True
-        elif event == "read" and len(self.invented_reads) < MOST_LINES:
-            self.invented_reads.setdefault(frames.running_line() or "unknown", peak.is_setting_up())
+            is_trial_run = peak.is_setting_up() and not torch.is_grad_enabled()  # its tensors are gone by the step
+            self.has_invented_shapes = self.has_invented_shapes or not (is_trial_run or _is_for_a_metric())
+        elif event in ("number", "test"):
+            self._note_read(is_test=event == "test")
         elif event == "overflow" and not self.ran_out_at:
             self.ran_out_at = frames.running_line()
             self.catches_out_of_memory = any(_names_out_of_memory(frame.f_code) for frame in frames.running_frames())
+
+    def _note_read(self, is_test: bool) -> None:
+        """Many scripts evaluate before they train. A number read without gradients is such a score, for the log."""
+        may_decide = peak.is_setting_up() and (is_test or torch.is_grad_enabled()) and not _is_for_a_metric()
+        if may_decide and sum(self.invented_reads.values()) < MOST_LINES:
+            self.invented_reads[frames.running_line() or "unknown"] = True
+        elif len(self.invented_reads) < MOST_LINES:
+            self.invented_reads.setdefault(frames.running_line() or "unknown", False)
+
+
+def _is_for_a_metric() -> bool:
+    """What these libraries make of a prediction changes nothing in the step."""
+    return any(str(frame.f_globals.get("__name__")).startswith(_METRICS) for frame in frames.running_frames())
 
 
 def _names_out_of_memory(code: CodeType) -> bool:

@@ -67,7 +67,7 @@ class ValueMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, notify: Callable[[str], None]) -> None:
-        """`notify` hears of an invented value that is "read", one that becomes a "shape", and each "overflow"."""
+        """`notify` hears of each invented "number", "test" (a truth value) and "shape", and of each "overflow"."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._notify = notify
         self._overflows, self._seen_overflows = library.overflows(), 0
@@ -124,9 +124,10 @@ class ValueMode(TorchDispatchMode):
         if all(map(values.is_true, inputs)):
             return call.on_cpu().run()
         passing = assertions.answer_that_passes()
-        if passing is not None and (len(inputs) > 1 or inputs[0].dtype == torch.bool):
+        is_test = len(inputs) > 1 or inputs[0].dtype == torch.bool
+        if passing is not None and is_test:
             return passing
-        self._notify("read")
+        self._notify("test" if is_test else "number")
         if len(inputs) == 1:
             return call.on_cpu().run()
         return call.operator.name == "allclose" or inputs[0].shape == inputs[1].shape
@@ -181,7 +182,7 @@ class ValueMode(TorchDispatchMode):
                 continue  # weights on their way to a file; the library has written zeros
             target.copy_(values.read(source))
             if not values.is_true(source):
-                self._notify("read")
+                self._notify("number")
 
 
 def _are_dense(tensors: list[torch.Tensor]) -> bool:
