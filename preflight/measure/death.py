@@ -2,8 +2,9 @@
 
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from preflight.explain import explain_log
@@ -34,18 +35,19 @@ _ON_VIRTUAL = "see what it needs, and the batch that fits: measure with --virtua
 def death_of(attempt: Attempt) -> Death | None:
     """Return how the script died, or None if it did not."""
     tally, ending = attempt.tally, attempt.ending
-    own_errors = [error for error in tally.errors if error["rank"] == 0]
+    errors = _without_passed_on(tally.errors)
+    own_errors = [error for error in errors if error["rank"] == 0]
     has_failed = ending.code != 0 or bool(own_errors)
     # A job script may end well although its training died, or get over the error of an earlier program.
     if attempt.reason != "ended" or not (has_failed or (tally.errors and not tally.first.steps)):
         return None
-    shown = [error for error in tally.errors if _first_line(error["error"]) in ending.output]
+    shown = [error for error in errors if _first_line(error["error"]) in ending.output]
     heard = own_errors[0] if own_errors else next((one for one in reversed(shown) if one["line"]), None)
     error = _first_line(heard["error"]) if heard else _error_in_output(attempt)
     death = Death(error=error[:MOST_ERROR_LETTERS], line=heard["line"] if heard else None)
     if attempt.faults or (heard and heard["is_ours"]):
         return replace(death, cause=next(iter(attempt.faults), None), is_ours=True)
-    cause = _cause(_since_the_error_before(ending.output, shown, heard))
+    cause = _cause(_since_the_error_before(script_output(attempt), shown, heard))
     is_fatal = has_failed and (bool(own_errors) or error in "\n".join(_last_lines(attempt)))
     return replace(
         death,
@@ -54,6 +56,22 @@ def death_of(attempt: Attempt) -> Death | None:
         is_import=bool(_BAD_IMPORT.search(error)),
         is_certain=is_fatal and _is_never_ours(error, cause, attempt),
     )
+
+
+def script_output(attempt: Attempt) -> str:
+    """Return the last output, without the tracebacks of the launchers that only passed the script's error on."""
+    output, errors = attempt.ending.output, attempt.tally.errors
+    own = _without_passed_on(errors)
+    if not own or own[-1] is errors[-1]:
+        return output
+    ends = re.search(rf"^(\[rank\d+\]: )?[\w.]*{re.escape(_first_line(own[-1]['error']))}$", output, re.MULTILINE)
+    return output[: ends.end()] if ends else output
+
+
+def _without_passed_on(errors: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """A launcher dies in its turn once the script that it started has."""
+    passed_on = [error for before, error in pairwise(errors) if error["child"] and before["command"] in error["child"]]
+    return [error for error in errors if error not in passed_on]
 
 
 def _is_never_ours(error: str, cause: Cause | None, attempt: Attempt) -> bool:
@@ -65,7 +83,7 @@ def _is_never_ours(error: str, cause: Cause | None, attempt: Attempt) -> bool:
 
 
 def _last_lines(attempt: Attempt) -> list[str]:
-    return [line.strip() for line in attempt.ending.output.splitlines()[-LAST_LINES:]]
+    return [line.strip() for line in script_output(attempt).splitlines()[-LAST_LINES:]]
 
 
 def _first_line(text: str) -> str:

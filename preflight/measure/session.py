@@ -7,7 +7,7 @@ from typing import NamedTuple
 from preflight import engine, remembered
 from preflight.job.measured import with_measurement
 from preflight.measure import batch
-from preflight.measure.death import death_of, with_real_shortage
+from preflight.measure.death import death_of, script_output, with_real_shortage
 from preflight.measure.hardware import choose_hardware, with_cards
 from preflight.measure.launch import plan_launch, refuse_containers
 from preflight.measure.notes import notes_on
@@ -50,7 +50,7 @@ def measure(facts: engine.Facts, options: RunOptions, say: Say) -> MeasureResult
     remembered.remember(facts.request, facts.spec, measurement, cannot_fit)
     notes = notes_on(attempt, measurement, session.hardware, options)
     shows_output = measurement.death or (attempt.reason in ("ended", "time") and not measurement.finished)
-    output = attempt.ending.output if shows_output else ""
+    output = script_output(attempt) if shows_output else ""
     return MeasureResult(session.facts_with(measurement, *notes), measurement, attempt.reason, output)
 
 
@@ -108,7 +108,8 @@ class _Session:
         facts = self._facts
         if measurement.virtual and self.hardware.assumed:
             facts = with_cards(facts, self.hardware.assumed)
-        return facts._replace(spec=with_measurement(replace(facts.spec, notes=facts.spec.notes + notes), measurement))
+        spec = with_measurement(facts.spec, measurement)
+        return facts._replace(spec=replace(spec, notes=spec.notes + notes))
 
     def _review(self, tally: Tally) -> bool:
         rank = tally.first

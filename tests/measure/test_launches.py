@@ -25,7 +25,7 @@ def test_a_job_script_that_overwrites_pythonpath_is_followed(tmp_path):
     (tmp_path / "go.sh").write_text(f"export PYTHONPATH=lib\n{sys.executable} train.py\n")
     run = Run(tmp_path, command=["go.sh"])
 
-    assert "at helper.py:2" in run.text("job.script") and "their own start-up code" in run.done.stderr
+    assert "at lib/helper.py:2" in run.text("job.script") and "their own start-up code" in run.done.stderr
 
 
 def test_a_batch_script_runs_here_and_is_never_submitted(tmp_path):
@@ -144,3 +144,29 @@ def test_the_first_rank_goes_on_when_the_second_dies(tmp_path):
 
     assert run.value("measured.finished") and run.value("launch.nproc") == 3
     assert run.status("memory.host") == "warn"
+
+
+RELAY = "import subprocess, sys\nsubprocess.run([sys.executable, 'train.py'], check={})\n"
+
+
+def test_the_scripts_error_is_told_and_not_its_launchers(tmp_path):
+    body = """
+        try:
+            import no_such_module
+        except ImportError as error:
+            raise RuntimeError(f"Failed to import a part, because:\\n{error}") from error
+    """
+    write_script(tmp_path, body, with_torch=False)
+    (tmp_path / "launch.py").write_text(RELAY.format(True))
+    run = Run(tmp_path, command=[sys.executable, "launch.py"])
+
+    assert run.checks["job.script"]["summary"].endswith("ModuleNotFoundError: No module named 'no_such_module'")
+    assert run.status("job.script") == "fail" and "CalledProcessError" not in run.done.stderr
+
+
+def test_an_error_that_the_launcher_got_over_is_not_blamed_for_a_later_one(tmp_path):
+    write_script(tmp_path, "import no_such_module", with_torch=False)
+    (tmp_path / "launch.py").write_text(RELAY.format(False) + "subprocess.run(['false'], check=True)")
+    run = Run(tmp_path, command=[sys.executable, "launch.py"])
+
+    assert run.status("job.script") == "warn" and "CalledProcessError" in run.checks["job.script"]["summary"]

@@ -27,9 +27,34 @@ def report(error: BaseException) -> None:
     """Send the error. A later rank then ends quietly: it may have died of a stand-in's values, and rank 0 goes on."""
     from traceback import walk_tb
 
+    error = _failed_import(error) or error
     stack = [(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)]
-    lines = [f"{os.path.basename(path)}:{line}" for path, line in stack if is_local_file(path)]
+    lines = [f"{_short(path)}:{line}" for path, line in stack if is_local_file(path)]
     is_ours = bool(stack) and stack[-1][0].startswith(OUR_FOLDER) and isinstance(error, _SLIPS)
-    send({"error": f"{type(error).__name__}: {error}", "line": lines[-1] if lines else None, "is_ours": is_ours})
+    facts = {"line": lines[-1] if lines else None, "is_ours": is_ours, "command": " ".join(sys.argv)}
+    send({"error": f"{type(error).__name__}: {error}", "child": _failed_child(error), **facts})
     if local_rank() and meeting.is_own_slot():
         os._exit(0)
+
+
+def _failed_import(error: BaseException) -> BaseException | None:
+    """Libraries that import lazily wrap a missing module in errors of their own."""
+    causes = [error]
+    while causes[-1].__cause__ and causes[-1].__cause__ not in causes:
+        causes.append(causes[-1].__cause__)
+    is_wrapped = isinstance(causes[-1], ImportError) and str(causes[-1]) in str(error)
+    return causes[-1] if is_wrapped else None
+
+
+def _failed_child(error: BaseException) -> str | None:
+    """Return the command of the subprocess whose own exception this error may only be passing on."""
+    from subprocess import CalledProcessError
+
+    if not isinstance(error, CalledProcessError) or error.returncode != 1:
+        return None
+    return " ".join(map(str, error.cmd)) if isinstance(error.cmd, (list, tuple)) else str(error.cmd)
+
+
+def _short(path: str) -> str:
+    relative = os.path.relpath(path)
+    return os.path.basename(path) if relative.startswith("..") else relative
