@@ -48,7 +48,7 @@ class RankTally:
 
     def hear(self, message: Mapping[str, Any]) -> None:
         """Take in a message from one of its processes."""
-        if "loader" in message and not self._steps:  # the last one to start before a step feeds it
+        if "loader" in message and not self._steps:  # the last one that is read before a step feeds it
             self.loader = message["loader"]
         if "training_from" in message:
             self._moved_at_start = self.heard.get("moved_bytes", 0)
@@ -92,7 +92,8 @@ class RankTally:
     def segment_bytes(self) -> int:
         """What it keeps in /dev/shm."""
         if "finished" in self.heard and self._most_segments - self._last_segments <= PASSING_BATCHES * self._batch:
-            return self._last_segments
+            # With pinned memory the queue is elsewhere, but each batch still comes through here.
+            return max(self._last_segments, self._batch if self.loader.get("pin_memory") else 0)
         if not any(words in self.heard.get("error", "") for words in ("shared memory", "</torch_")):
             return self._most_segments
         # A queue that /dev/shm refused is as long as the loader wanted it.

@@ -57,3 +57,8 @@ def test_a_queue_that_shm_refused_counts_in_full():
     loader = {"loader": {"num_workers": 4, "prefetch_factor": 2}}
     refusal = {"error": "RuntimeError: unable to allocate shared memory(shm) for file </torch_1_2_3>"}
     assert values_of(loader, {"batch_bytes": 20 * MiB}, refusal)["shm"] == 180
+
+
+def test_a_batch_on_its_way_to_pinned_memory_counts_in_shm():
+    loader = {"loader": {"num_workers": 4, "prefetch_factor": 2, "pin_memory": True}}
+    assert values_of(loader, {"batch_bytes": 20 * MiB}, {"finished": True}, (100,))["shm"] == 20

@@ -134,3 +134,13 @@ def test_a_cycle_reaches_the_evaluation_and_the_save(tmp_path):
     assert "evaluated, saved" in run.checks["job.script"]["summary"]
     assert run.host["expected"] - run.value("measured.import_bytes") > 300 * MiB
     assert "without evaluation" not in run.text("memory.host") and not (tmp_path / "last.pt").exists()
+
+
+def test_the_batch_is_that_of_the_loader_that_feeds_the_step(tmp_path):
+    body = """
+        batches = iter(DataLoader(range(100), batch_size=4))
+        for_evaluation = iter(DataLoader(range(100), batch_size=8))
+        train(batches)
+    """
+    write_script(tmp_path, body)
+    assert Run(tmp_path).value("train.batch_size") == 4

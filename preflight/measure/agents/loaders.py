@@ -9,6 +9,7 @@ from typing import Any, Callable
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils import fetch
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from . import ranks
 from .channel import send
@@ -20,15 +21,34 @@ from .tensors import tensor_bytes
 def install() -> None:
     """Watch every loader from now on."""
     loader_class: Any = DataLoader
-    real_iter = loader_class.__iter__
+    iterator_class: Any = _BaseDataLoaderIter
+    real_iter, real_next = loader_class.__iter__, iterator_class.__next__
+    announced = None
 
     def iterate(loader: Any) -> Any:
         ranks.join_if_alone()
+        facts = None
         with contextlib.suppress(Exception):  # a subclass may lack anything, and must still run
-            send({"loader": _describe(loader)})
-        return real_iter(loader)
+            facts = _describe(loader)
+        announce(facts)
+        iterator = real_iter(loader)
+        if isinstance(iterator, _BaseDataLoaderIter):
+            vars(iterator)["preflight_loader"] = facts
+        return iterator
+
+    def next_batch(iterator: Any) -> Any:
+        """Some scripts start all of their loaders at once, so the last to start need not feed the step."""
+        announce(getattr(iterator, "preflight_loader", None))
+        return real_next(iterator)
+
+    def announce(facts: dict[str, Any] | None) -> None:
+        nonlocal announced
+        if facts and facts is not announced:
+            announced = facts
+            send({"loader": facts})
 
     loader_class.__iter__ = iterate
+    iterator_class.__next__ = next_batch
     fetchers: list[Any] = [fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher]
     for fetcher in fetchers:
         fetcher.fetch = _reporting(fetcher.fetch)
