@@ -14,7 +14,10 @@ def job_is_understood(ctx: Context) -> Iterator[Result]:
     if not job.is_described:
         yield Result.skip("no job was given")
         return
-    notes = dict.fromkeys((*job.spec.notes, *ctx.sizes.notes))
+    seen = job.spec.measurement
+    has_just_read_them = seen and seen.is_complete and seen.is_fresh
+    of_files = [note for note in ctx.sizes.notes if not (note.is_undecided and has_just_read_them)]
+    notes = dict.fromkeys((*job.spec.notes, *of_files))
     if ctx.runs_elsewhere and not ctx.machine.is_imagined:
         yield Result.undecided(
             "the job will run elsewhere, so this hardware is not judged",
@@ -29,7 +32,7 @@ def job_is_understood(ctx: Context) -> Iterator[Result]:
         elif note.fix:
             yield Result.warn(note.text, note.fix)
     remarks = [note.text for note in notes if not note.fix and not note.is_undecided]
-    remarks += [f"not modelled, so the range is wider: {part.what}" for part in job.spec.unmodelled]
+    remarks += [f"not modelled, so the range is wider: {what}" for what in _unmodelled(ctx)]
     yield Result.ok(_summary(ctx), details=[*remarks, *_assumptions(ctx)])
 
 
@@ -50,12 +53,23 @@ def _summary(ctx: Context) -> str:
         parts.append(f"batch {job.train.batch_size}")
     if parameters:
         parts.append(job.train.precision)
-    if job.spec.unmodelled:
-        parts.append(f"not modelled: {'; '.join(part.what for part in job.spec.unmodelled)}")
+    if unmodelled := _unmodelled(ctx):
+        parts.append(f"not modelled: {'; '.join(unmodelled)}")
     return ", ".join(parts)
 
 
+def _was_run(ctx: Context) -> bool:
+    seen = ctx.job.spec.measurement
+    return bool(seen and seen.is_complete)
+
+
+def _unmodelled(ctx: Context) -> list[str]:
+    return [] if _was_run(ctx) else [part.what for part in ctx.job.spec.unmodelled]
+
+
 def _parameters(ctx: Context) -> int | None:
+    if _was_run(ctx):  # files may have named only one of the models that `memory.gpu` now lists
+        return None
     if ctx.estimates.gpu and ctx.estimates.gpu.parameters:
         return ctx.estimates.gpu.parameters
     return ctx.job.model.params or (ctx.sizes.model.parameters if ctx.sizes.model else None)

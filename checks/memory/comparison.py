@@ -11,6 +11,9 @@ UNLIKELY = 0.9
 
 def measure_it(ctx: Context) -> Fix:
     """Return the fix that settles what files cannot tell."""
+    seen = ctx.job.spec.measurement
+    if seen and seen.is_fresh and not seen.finished:
+        return Fix("put right what stopped the script, then measure again")
     return Fix("measure a few steps of the real script; it needs no GPU", paste=ctx.measure_command)
 
 

@@ -30,7 +30,7 @@ def lift_measurement(spec: JobSpec, command: Sequence[str]) -> JobSpec:
 
 def recall(spec: JobSpec, measurement: Measurement, command: Sequence[str], changes: Sequence[str] = ()) -> JobSpec:
     """Use a kept measurement, as a guess if anything has changed since. `changes` are those that the caller found."""
-    has_other_arguments = _has_other_arguments(command, spec, measurement)
+    has_other_arguments, notes = _has_other_arguments(command, spec, measurement), spec.notes
     spec = with_measurement(spec, measurement)
     found = list(measurement.changed_settings(spec.settings))
     if has_other_arguments:
@@ -41,7 +41,7 @@ def recall(spec: JobSpec, measurement: Measurement, command: Sequence[str], chan
     if not found:
         return spec
     note = Note(f"the measurement is only a guess: {', '.join(found)} changed", AGAIN, is_undecided=True)
-    return replace(spec, measurement=replace(measurement, changes=tuple(found)), notes=(*spec.notes, note))
+    return replace(spec, measurement=replace(measurement, changes=tuple(found)), notes=(*notes, note))
 
 
 def with_measurement(spec: JobSpec, measurement: Measurement) -> JobSpec:
@@ -50,7 +50,8 @@ def with_measurement(spec: JobSpec, measurement: Measurement) -> JobSpec:
     for key, value in measurement.seen.items():
         if _gives_way(key, settings.get(key), value, measurement.given):
             settings[key] = Setting(value, "measured", measurement.source)
-    return replace(spec, settings=settings, measurement=measurement)
+    notes = tuple(note for note in spec.notes if not (note.is_undecided and measurement.is_complete))
+    return replace(spec, settings=settings, measurement=measurement, notes=notes)
 
 
 def _gives_way(key: str, read: Setting | None, seen: Any, given: Mapping[str, Any]) -> bool:

@@ -1,6 +1,7 @@
 """Turning a run's tally into a `Measurement`."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import datetime, timezone
@@ -95,9 +96,10 @@ def usable_bytes(hardware: Hardware) -> int:
 
 
 def _peak(peak: Mapping[str, Any], batch_size: int | None) -> GpuPeak:
-    models = tuple(
-        GpuModel(name=one["name"], size=one["bytes"], is_trained=one["trainable"]) for one in peak["weights"]
-    )
+    weights: Counter[tuple[str, bool]] = Counter()  # models of one class share a line of the report
+    for one in peak["weights"]:
+        weights[one["name"], one["trainable"]] += one["bytes"]
+    models = tuple(GpuModel(name=name, size=size, is_trained=trained) for (name, trained), size in weights.items())
     sizes = {name: max(peak[name], 0) for name in ("gradients", "optimizer", "activations", "other")}
     return GpuPeak(phase=peak["phase"], line=peak["line"], batch_size=batch_size, models=models, **sizes)
 

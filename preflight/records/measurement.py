@@ -131,6 +131,11 @@ class Measurement:
         """Whether this very command took it, as against a file or the cache."""
         return self.source == THE_RUN
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether it shows the GPU's peaks for this very job, so that what files left open no longer matters."""
+        return self.finished and bool(self.gpu_peaks) and not self.changes
+
     def changed_settings(self, settings: Mapping[str, Setting]) -> dict[str, Any]:
         """Return the keys that differ from the measured job's, with the values that they had then."""
         then = {**self.given, **self.seen}

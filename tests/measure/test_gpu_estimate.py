@@ -10,7 +10,7 @@ from preflight.job.native import read_settings
 from preflight.records.cards import find_card
 from preflight.records.measurement import GpuModel, GpuPeak, Measurement
 from preflight.records.source import Source
-from preflight.records.spec import JobSpec, Setting
+from preflight.records.spec import JobSpec, Note, Setting, Unmodelled
 from preflight.records.units import GiB
 from tests.support import JOB_FILE, facts_for, text_of
 
@@ -103,3 +103,21 @@ def test_a_command_that_differs_in_its_batch_alone_names_only_that():
     assert changes(*job(8)) == ()
     assert changes(*job(4)) == ("train.batch_size",)
     assert changes(*job(4, "--wide")) == ("train.batch_size", "the script's arguments")
+
+
+def test_a_run_settles_what_the_files_left_open():
+    settings = read_settings({"model.params": 1000}, JOB_FILE)
+    unread = Note("a config was not read", "pass a copy", is_undecided=True)
+    spec = JobSpec(settings, sources=(JOB_FILE,), notes=(unread,), unmodelled=(Unmodelled("a teacher", 1, 2),))
+
+    def said(spec):
+        return text_of(next(one for one in engine.report_on(facts_for(spec)).checks if one.id == "job.config"))
+
+    ran, stale = said(with_measurement(spec, measurement())), said(recall(spec, measurement(), (), ["torch"]))
+    for words in ("parameters", "was not read", "a teacher"):
+        assert words not in ran and words in stale
+
+
+def test_a_run_that_died_is_not_told_to_try_measure():
+    died = replace(measurement(), finished=False, steps=0, gpu_allocated=0, gpu_peaks=())
+    assert "put right what stopped the script" in text_of(verdict_on(facts_with(died)))

@@ -73,7 +73,17 @@ def _examples(changes: Sequence[Change]) -> str:
         return not is_inside(change.path, here), not os.path.lexists(change.path), change.path
 
     first = sorted(changes, key=interest)[:SHOWN_NAMES]
-    names = [shortened(change.path.removeprefix(os.path.join(here, "")), NAME_LENGTH) for change in first]
+    names = [_short_path(change.path.removeprefix(os.path.join(here, ""))) for change in first]
     if len(changes) > SHOWN_NAMES:
         names.append("…")
     return ", ".join(names)
+
+
+def _short_path(path: str) -> str:
+    """Leave out the middle, which in a run's folder is only a date."""
+    if len(path) <= NAME_LENGTH:
+        return path
+    first, _, rest = path[1:].partition(os.sep)
+    if os.sep in rest:
+        path = os.path.join(path[0] + first, "…", os.path.basename(path))
+    return shortened(path, NAME_LENGTH)

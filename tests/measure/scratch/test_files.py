@@ -185,6 +185,10 @@ def test_a_file_in_shared_memory_is_the_users_too():
         ("echo new > out/last.pt", "discarded the script's writes to 1 file (4 B): out/last.pt"),
         ("rm out/train.log", "discarded the script's 1 deletion: out/train.log"),
         (
+            "d=runs/2026-01-01_00-00-00-a-very-long-name; mkdir -p $d; touch $d/log",
+            "discarded the script's writes to 1 file (0 B): runs/…/log",
+        ),
+        (
             "touch a $TMPDIR/b; echo new > out/last.pt; rm out/train.log",
             "discarded the script's writes to 3 files (4 B) and 1 deletion: out/last.pt, out/train.log, …",
         ),

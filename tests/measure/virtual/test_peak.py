@@ -100,3 +100,10 @@ def test_evaluation_has_a_peak_of_its_own():
 def test_the_fullest_card_counts():
     held = torch.ones(8, device="cuda:0"), torch.ones(GiB, device="cuda:1")
     assert peak.report()["allocated"] == held[1].nbytes
+
+
+@on_virtual_gpu()
+def test_a_few_frozen_weights_count_with_their_model():
+    model = layers()
+    model.positions = torch.nn.Parameter(torch.zeros(WIDTH, device="cuda"), requires_grad=False)
+    assert [part["trainable"] for part in train(model)["weights"]] == [True]

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from .history import Block
 from .roles import Role, half_copy_sizes
 
+LEAST_FROZEN_SHARE = 0.02
+
 
 class Peak(NamedTuple):
     """The most that one phase held."""
@@ -39,7 +41,7 @@ class Peak(NamedTuple):
             "line": self.line,
             "weights": [
                 {"name": role.model[1], "bytes": size, "trainable": role.is_trainable}
-                for role, size in self.named.most_common()
+                for role, size in _weights(self.named).most_common()
                 if role.model
             ],
             "gradients": self.named[Role("gradients")],
@@ -47,6 +49,15 @@ class Peak(NamedTuple):
             "activations": rest - other,
             "other": other,
         }
+
+
+def _weights(named: Counter[Role]) -> Counter[Role]:
+    """A trained model's few buffers and fixed embeddings are not worth a line of their own."""
+    weights: Counter[Role] = Counter()
+    for role, size in named.items():
+        trained = role._replace(is_trainable=True)
+        weights[trained if size < LEAST_FROZEN_SHARE * named[trained] else role] += size
+    return weights
 
 
 def name_blocks(
