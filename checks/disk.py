@@ -33,10 +33,13 @@ def _room_for_checkpoints(ctx: Context) -> Result:
         size = f"; a checkpoint takes {size_text(checkpoint.expected)}" if checkpoint else ""
         return Result.skip(f"the room in {where} is unknown{size}")
     free = f"{size_text(disk.free)} free in {where}"
-    if checkpoint:
-        return _compare(ctx, checkpoint, disk, disk.free, free)
-    if disk.free < NEARLY_FULL:
+    compared = _compare(ctx, checkpoint, disk, disk.free, free) if checkpoint else None
+    if compared and compared.status != "pass":
+        return compared
+    if disk.free < NEARLY_FULL:  # a small checkpoint may fit, but a job also writes logs and samples
         return Result.warn(f"only {free}", "free some room, or write checkpoints to another disk")
+    if compared:
+        return compared
     return Result.skip(f"{free}; a checkpoint's size is unknown") if job.is_described else Result.ok(free)
 
 

@@ -122,10 +122,21 @@ def _wrapped(text: str, width: int) -> list[str]:
                 line, word = "", word.lstrip(" ")
             line += word
             if cell_len(word) > width and not _is_path(word):
-                *whole_lines, line = chop_cells(line, width)
+                *whole_lines, line = _folded(line, width)
                 lines += whole_lines
         lines.append(line)
     return lines
+
+
+def _folded(word: str, width: int) -> list[str]:
+    """Cut a word that is too wide, after a dot or an underscore where it has one."""
+    lines = [""]
+    for part in re.findall(r"[^._]*[._]*", word):
+        if cell_len(lines[-1] + part) <= width:
+            lines[-1] += part
+        else:
+            lines += chop_cells(part, width)
+    return [line for line in lines if line]
 
 
 def _is_path(word: str) -> bool:

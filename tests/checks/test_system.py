@@ -54,6 +54,7 @@ def disks(free):
     [
         (MODEL, disks("100GiB"), "pass"),
         (MODEL, disks("1GiB"), "fail"),
+        (MODEL | {"model.params": "1M"}, disks("200MiB"), "warn"),
         (MODEL, disks("1GiB") | SNAPSHOT, "warn"),
         (MODEL | {"train.keep_checkpoints": 20}, disks("100GiB"), "warn"),
         (MODEL | {"train.output_dir": "/home/run"}, disks("1GiB"), "pass"),

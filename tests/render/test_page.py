@@ -43,3 +43,8 @@ def test_no_line_is_too_wide_and_no_text_is_lost(rows):
     lines = drawn(rows, indent=2)
     assert all(cell_len(line) <= 80 for line in lines)
     assert sorted("".join("".join(lines).split())) == sorted("".join("".join(map("".join, rows)).split()))
+
+
+def test_a_long_key_is_folded_between_its_words():
+    lines = drawn([["x" * 60, "architecture.gradient_checkpointing_policy"]])
+    assert [line.split()[-1] for line in lines[:2]] == ["architecture.gradient_", "checkpointing_policy"]

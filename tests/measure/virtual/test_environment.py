@@ -57,3 +57,19 @@ def test_a_fault_is_named_once(tmp_path):
 def test_a_missing_library_is_explained(monkeypatch):
     monkeypatch.setattr(virtual, "LIBRARY", "/nowhere")
     assert "C compiler" in virtual.why_unavailable()
+
+
+def test_addresses_never_run_out_and_are_not_given_twice(tmp_path):
+    script = """\
+import ctypes
+driver, pointer, size = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), 30 << 30
+def allocate():
+    assert driver.cudaMalloc(ctypes.byref(pointer), ctypes.c_size_t(size)) == 0
+    return pointer.value
+kept = allocate()
+for _ in range(5000):
+    assert abs(allocate() - kept) >= size
+    driver.cudaFree(pointer)
+print("done")
+"""
+    assert output([sys.executable, "-c", script], cards("H100"), tmp_path) == ["done"]

@@ -16,7 +16,7 @@
 #define PAGE_BYTES ((size_t)2 << 20)
 #define KEPT_UPLOAD_BYTES ((size_t)1 << 20)
 
-enum kind { ORDINARY, PINNED, ON_CARD, MANAGED, REGISTERED }; /* the first four are cudaMemoryType's values */
+enum kind { ORDINARY, PINNED, ON_CARD, MANAGED, REGISTERED, RESERVED }; /* the first four are cudaMemoryType's */
 
 struct block {
     uintptr_t start;
@@ -65,14 +65,31 @@ static struct block *block_at(const void *pointer) {
     return NULL;
 }
 
-/* Addresses are never used twice, and they fall, as the driver's do: torch's allocator breaks ties by address. */
-static uintptr_t take_addresses(size_t size) { return next_address -= whole_pages(size); }
+static struct block *block_within(uintptr_t start, uintptr_t end) {
+    for (size_t i = 0; i < block_count; i++)
+        if (blocks[i].start < end && start < blocks[i].start + blocks[i].size) return &blocks[i];
+    return NULL;
+}
+
+/* Add a block at unused addresses, or return NULL. They fall, as the driver's do, because torch's allocator breaks ties
+ * by address. At the bottom they start again from the top.
+ */
+static void *place_block(size_t size, enum kind kind) {
+    size = whole_pages(size);
+    for (int lap = 0; lap < 2; lap++, next_address = LAST_ADDRESS) {
+        while (size <= next_address - FIRST_ADDRESS) {
+            struct block *in_the_way = block_within(next_address - size, next_address);
+            if (!in_the_way) return add_block(next_address -= size, size, kind);
+            next_address = in_the_way->start;
+        }
+    }
+    return NULL;
+}
 
 /* After a refusal torch frees its cache and asks again. Refusing twice would end the run, so the second request is
  * granted and counted. What the card then holds is what the job needs.
  */
 static int has_room(const struct card *card, size_t size) {
-    if (size > next_address - FIRST_ADDRESS) return 0;
     if (card->taken + card->used + size <= card->total) return 1;
     if (was_refused) return ++preflight_overflows;
     was_refused = 1;
@@ -84,12 +101,11 @@ static int allocate_on_card(void **pointer, size_t size) {
     if (!card) return NO_DEVICE;
     *pointer = NULL;
     if (!size) return SUCCESS;
+    if (size > LAST_ADDRESS - FIRST_ADDRESS) return OUT_OF_MEMORY;
     size = whole_pages(size);
     pthread_mutex_lock(&lock);
-    if (has_room(card, size)) {
-        card->used += size;
-        *pointer = add_block(take_addresses(size), size, ON_CARD);
-    }
+    if (has_room(card, size)) *pointer = place_block(size, ON_CARD);
+    if (*pointer) card->used += size;
     pthread_mutex_unlock(&lock);
     return *pointer ? SUCCESS : OUT_OF_MEMORY;
 }
@@ -140,10 +156,9 @@ int cudaHostRegister(void *pointer, size_t size) {
 
 int cuMemAddressReserve(void **pointer, size_t size) {
     pthread_mutex_lock(&lock);
-    int is_left = size < next_address - FIRST_ADDRESS;
-    if (is_left) *pointer = (void *)take_addresses(size);
+    *pointer = place_block(size, RESERVED);
     pthread_mutex_unlock(&lock);
-    return is_left ? SUCCESS : OUT_OF_MEMORY;
+    return *pointer ? SUCCESS : OUT_OF_MEMORY;
 }
 
 int cuMemCreate(void **piece, size_t size) { return allocate_on_card(piece, size); }
