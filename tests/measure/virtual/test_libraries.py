@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from preflight.measure.virtual.agent import device
-from tests.measure.virtual.harness import on_virtual_gpu
+from tests.measure.virtual.harness import cards, on_virtual_gpu
 from tests.measure.virtual.steps import LAYER_BYTES, WIDTH, layers, phase, train, weight_bytes
 
 
@@ -51,6 +51,14 @@ def test_an_operator_runs_forward_and_backward(name):
     loss = OPERATORS[name]().sum()
     loss.backward()
     assert loss.is_cuda and loss.isfinite()
+
+
+@on_virtual_gpu([*cards("L4"), *cards("V100"), *cards("T4"), *cards("B200")])
+def test_sorting_works_on_cards_that_torch_has_no_code_of_their_own_for():
+    for card in range(torch.cuda.device_count()):
+        with torch.cuda.device(card):
+            large(64, 64)[ones(64)].sum().backward()
+            large(2**20).sort()[0].cumsum(0)
 
 
 @pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])

@@ -75,6 +75,7 @@ def is_present() -> bool:
 def install() -> None:
     """Give the virtual GPU values, in this thread and in every later one. A forked worker goes without."""
     torch.set_num_threads(1)  # values are small, and on a busy machine OpenMP's threads take longer than the work
+    library.set_built_for([int(number) for number in re.findall(r"_(\d+)", _C._cuda_getArchFlags() or "")])
     mode = ValueMode(_events.note)
     thread: Any = threading.Thread
     start_thread, owner = thread._bootstrap_inner, os.getpid()

@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import ctypes
 
+MOST_CAPABILITIES = 32
+
 _process = ctypes.CDLL(None)
 
 
 def is_loaded() -> bool:
     """Whether the library was preloaded."""
     return hasattr(_process, "preflight_overflows")
+
+
+def set_built_for(capabilities: list[int]) -> None:
+    """Tell it which capabilities torch has code for, as 86 for 8.6."""
+    slots = (ctypes.c_int * MOST_CAPABILITIES).in_dll(_process, "preflight_built_for")
+    for at, capability in enumerate(sorted(set(capabilities))[-MOST_CAPABILITIES:]):
+        slots[at] = capability
 
 
 def overflows() -> ctypes.c_int:

@@ -63,11 +63,24 @@ int cudaGetDriverEntryPoint(const char *name, void **function, uint64_t flags, i
     return cuGetProcAddress_v2(name, function, 0, flags, is_missing);
 }
 
-/* CUB picks its algorithms, and so the size of their scratch memory, by a kernel's PTX version. */
+/* The capabilities that torch has code for, as 86 for 8.6, rising and ended by 0. The agent fills this. */
+int preflight_built_for[32];
+
+/* A card runs the newest code that is not newer than itself. If there is none, another check says so. */
+static int code_version(const struct card *card) {
+    int own = 10 * card->major + card->minor, version = preflight_built_for[0];
+    for (size_t i = 0; i < COUNT(preflight_built_for) && preflight_built_for[i]; i++)
+        if (preflight_built_for[i] <= own) version = preflight_built_for[i];
+    return version ? version : own;
+}
+
+/* CUB picks its algorithms, and so the size of their scratch memory, by a kernel's PTX version. It refuses one that
+ * it was not built for.
+ */
 int cudaFuncGetAttributes(struct function_attributes *attributes) {
     struct card *card = visible_card(current_device());
     if (!card) return NO_DEVICE;
-    int version = 10 * card->major + card->minor;
+    int version = code_version(card);
     *attributes = (struct function_attributes){
         .maxThreadsPerBlock = 1024, .numRegs = 32, .ptxVersion = version, .binaryVersion = version,
         .maxDynamicSharedSizeBytes = 48 << 10,
