@@ -107,3 +107,10 @@ def test_a_few_frozen_weights_count_with_their_model():
     model = layers()
     model.positions = torch.nn.Parameter(torch.zeros(WIDTH, device="cuda"), requires_grad=False)
     assert [part["trainable"] for part in train(model)["weights"]] == [True]
+
+
+@on_virtual_gpu()
+def test_a_model_that_no_optimizer_steps_is_frozen():
+    teacher, student = layers(2), layers(1)
+    weights = {part["trainable"]: part["bytes"] for part in train(student)["weights"]}
+    assert weights == {False: len(teacher) * LAYER_BYTES, True: LAYER_BYTES}

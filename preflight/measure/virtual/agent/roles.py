@@ -17,6 +17,7 @@ _GRADIENTS = ("grad", "_saved_grad_shard", "main_grad")
 
 _modules: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
 _optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_stepped_models: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
 
 
 class Role(NamedTuple):
@@ -114,15 +115,29 @@ def current() -> dict[int, Role]:
         roles.update(dict.fromkeys(_addresses([weights, list(optimizer.state.values())]), Role("optimizer")))
         for weight in weights:
             roles.update(dict.fromkeys(_gradient_addresses(weight), Role("gradients")))
-    for model in reversed(_models()):  # of two that share a weight, the older one has it
+    models = _models()
+    idle = _never_stepped(models)
+    for model in reversed(models):  # of two that share a weight, the older one has it
         identity = (id(model), _name(model))
         weights = list(model.parameters())
-        is_trained = bool(weights) and all(weight.requires_grad for weight in weights)
+        is_stepped = id(model) not in idle
+        is_trained = is_stepped and bool(weights) and all(weight.requires_grad for weight in weights)
         roles.update(dict.fromkeys(_addresses(list(model.buffers())), Role("weights", identity, is_trained)))
         for weight in weights:
             roles.update(dict.fromkeys(_gradient_addresses(weight), Role("gradients")))
-            roles.update(dict.fromkeys(_weight_addresses(weight), Role("weights", identity, weight.requires_grad)))
+            role = Role("weights", identity, is_stepped and weight.requires_grad)
+            roles.update(dict.fromkeys(_weight_addresses(weight), role))
     return roles
+
+
+def _never_stepped(models: list[torch.nn.Module]) -> set[int]:
+    """Identify the models that are in no optimizer, such as a teacher. None if all optimizers work on copies."""
+    groups = (group for optimizer in list(_optimizers.values()) for group in optimizer.param_groups)
+    stepped = {id(weight) for group in groups for weight in group["params"]}
+    for model in models:
+        if any(id(weight) in stepped for weight in model.parameters()):
+            _stepped_models[id(model)] = model  # kept, since FSDP swaps the weights while it computes
+    return {id(model) for model in models if id(model) not in _stepped_models} if _stepped_models else set()
 
 
 def half_copy_sizes() -> list[int]:
