@@ -99,4 +99,6 @@ def others_to_end(
 
 def with_fixes(result: Result, fixes: Iterable[Fix], details: Iterable[str] = ()) -> Result:
     """Put these fixes before the result's own, and these details after its own."""
-    return replace(result, fixes=(*fixes, *result.fixes), details=(*result.details, *details))
+    first = tuple(fixes)
+    others = (fix for fix in result.fixes if fix not in first)
+    return replace(result, fixes=(*first, *others), details=(*result.details, *details))

@@ -16,6 +16,7 @@ from preflight.records.explanation import Cause
 from preflight.records.measurement import Death, Measurement
 
 MOST_ERROR_LETTERS = 300
+REPEATED_LETTERS = 60  # a cause that quotes so much of the error adds nothing to it
 LAST_LINES = 20  # of the output: a launcher adds some of its own after the error
 OTHERS_SHARE = 0.05  # of a card: a desktop takes less, and is there in the real job too
 
@@ -29,6 +30,7 @@ _BAD_CODE_OR_FLAG = re.compile(
     """,
     re.VERBOSE,
 )
+_OUR_ERROR = "preflight's virtual GPU"  # in its text for the error codes that a real card would not give
 _ON_VIRTUAL = "see what it needs, and the batch that fits: measure with --virtual"
 
 
@@ -45,13 +47,13 @@ def death_of(attempt: Attempt) -> Death | None:
     heard = own_errors[0] if own_errors else next((one for one in reversed(shown) if one["line"]), None)
     error = _first_line(heard["error"]) if heard else _error_in_output(attempt)
     death = Death(error=error[:MOST_ERROR_LETTERS], line=heard["line"] if heard else None)
-    if attempt.faults or (heard and heard["is_ours"]):
+    if attempt.faults or (heard and heard["is_ours"]) or _OUR_ERROR in error:
         return replace(death, cause=next(iter(attempt.faults), None), is_ours=True)
     cause = _cause(_since_the_error_before(script_output(attempt), shown, heard))
     is_fatal = has_failed and (bool(own_errors) or error in "\n".join(_last_lines(attempt)))
     return replace(
         death,
-        cause=cause.summary if cause and error not in cause.summary else None,
+        cause=cause.summary if cause and error[:REPEATED_LETTERS] not in cause.summary else None,
         fixes=tuple(fix.full_text for fix in cause.fixes) if cause else (),
         is_import=bool(_BAD_IMPORT.search(error)),
         is_certain=is_fatal and _is_never_ours(error, cause, attempt),

@@ -170,3 +170,17 @@ def test_an_error_that_the_launcher_got_over_is_not_blamed_for_a_later_one(tmp_p
     run = Run(tmp_path, command=[sys.executable, "launch.py"])
 
     assert run.status("job.script") == "warn" and "CalledProcessError" in run.checks["job.script"]["summary"]
+
+
+def test_an_error_in_a_loaders_worker_is_told_with_its_own_line(tmp_path):
+    (tmp_path / "data.py").write_text("def collate(samples):\n    raise ValueError('a bad sample')")
+    write_script(tmp_path, "import data; train(DataLoader(range(9), num_workers=1, collate_fn=data.collate))")
+    run = Run(tmp_path)
+
+    assert run.checks["job.script"]["summary"].endswith("first step: ValueError: a bad sample")
+    assert "at data.py:2" in run.text("job.script")
+
+
+def test_an_error_code_of_the_virtual_gpus_is_not_blamed_on_the_script(tmp_path):
+    write_script(tmp_path, """raise RuntimeError("CUDA error: not supported by preflight's virtual GPU")""", False)
+    assert "a gap in preflight" in Run(tmp_path).text("job.script")

@@ -14,7 +14,7 @@ from preflight.records.sizes import Sizes
 
 GUESS_HIGH = 1.25  # a margin, not a measurement: nobody has seen the changed job run
 
-UNFINISHED = Gap("what the script had not reached", "let `preflight measure` finish its steps")
+UNFINISHED = Gap("what the script had not reached", "put right what stopped the script, then measure again")
 NOTHING = Estimate(0, 0, 0, "", ())
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 
 from . import meeting
@@ -11,6 +12,9 @@ from .ties import OUR_FOLDER, is_local_file
 
 # What a mistake of ours raises. torch's own errors pass through our wrappers too, and are other ones.
 _SLIPS = (AttributeError, LookupError, NameError, TypeError)
+
+_FROM_A_WORKER = re.compile(r"^\w+: Caught \w+ in DataLoader worker")
+_FRAME = re.compile(r'^  File "(.+)", line (\d+)', re.MULTILINE)
 
 
 def install() -> None:
@@ -29,12 +33,21 @@ def report(error: BaseException) -> None:
 
     error = _failed_import(error) or error
     stack = [(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)]
+    text = f"{type(error).__name__}: {error}"
+    if _FROM_A_WORKER.search(text):  # its message is the worker's traceback
+        stack += [(path, int(line)) for path, line in _FRAME.findall(text)]
+        text = _last_exception(text)
     lines = [f"{_short(path)}:{line}" for path, line in stack if is_local_file(path)]
     is_ours = bool(stack) and stack[-1][0].startswith(OUR_FOLDER) and isinstance(error, _SLIPS)
     facts = {"line": lines[-1] if lines else None, "is_ours": is_ours, "command": " ".join(sys.argv)}
-    send({"error": f"{type(error).__name__}: {error}", "child": _failed_child(error), **facts})
+    send({"error": text, "child": _failed_child(error), **facts})
     if local_rank() and meeting.is_own_slot():
         os._exit(0)
+
+
+def _last_exception(traceback: str) -> str:
+    """It starts at the first line after the last frame that is not indented."""
+    return re.split(r"\n(?=\S)", traceback.rpartition('  File "')[2], maxsplit=1)[-1].strip()
 
 
 def _failed_import(error: BaseException) -> BaseException | None:
