@@ -32,7 +32,7 @@ def _death(ctx: Context, seen: Measurement, death: Death) -> Result:
     details = [line for line in (death.line and f"at {death.line}", death.cause, seen.discarded) if line]
     if death.is_ours:
         details.append("this is a gap in preflight, and says nothing about the job")
-        return Result.undecided(summary, "measure on a real GPU", details=details)
+        return Result.undecided(summary, next(iter(death.fixes), "measure on a real GPU"), details=details)
     fixes = [_fix(text) for text in death.fixes] or [Fix("see its output above, then measure again")]
     if _is_certain(ctx, seen, death):
         return Result.fail(summary, fixes, details=details)

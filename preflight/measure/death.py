@@ -47,6 +47,9 @@ def death_of(attempt: Attempt) -> Death | None:
     heard = own_errors[0] if own_errors else next((one for one in reversed(shown) if one["line"]), None)
     error = _first_line(heard["error"]) if heard else _error_in_output(attempt)
     death = Death(error=error[:MOST_ERROR_LETTERS], line=heard["line"] if heard else None)
+    if heard and heard["was_cut_short"]:
+        cause_text = "--cycle ended a loader early, and the script expected more batches"
+        return replace(death, cause=cause_text, fixes=("measure without --cycle",), is_ours=True)
     if attempt.faults or (heard and heard["is_ours"]) or _OUR_ERROR in error:
         return replace(death, cause=next(iter(attempt.faults), None), is_ours=True)
     cause = _cause(_since_the_error_before(script_output(attempt), shown, heard))

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any, Callable
 
 import torch
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
+from torch.utils.data.dataset import IterableDataset
 
 from .channel import send, settings
+from .deaths import CutShort
 from .imports import after_import
 
 EVALUATED_BATCHES = 3
@@ -64,16 +67,23 @@ class Cycle:
         """Its length is cut too, as Lightning and others evaluate when they reach the last batch by number."""
         loader_class: Any = DataLoader
         iterator_class: Any = _BaseDataLoaderIter
-        real_next = iterator_class.__next__
+        real_iter, real_next = loader_class.__iter__, iterator_class.__next__
+
+        def iterate(loader: Any) -> Any:
+            if _is_endless(loader._index_sampler, loader.dataset):
+                _shorten_own_length(loader.__class__)
+            return real_iter(loader)
 
         def next_batch(iterator: Any) -> Any:
+            if _is_endless(iterator._index_sampler, iterator._dataset):
+                return real_next(iterator)
             if iterator._num_yielded == 0:
                 iterator.preflight_start = (self.steps, self.backward_passes)
             if self._has_had_enough(iterator._num_yielded, *iterator.preflight_start):
-                raise StopIteration
+                raise CutShort
             return real_next(iterator)
 
-        iterator_class.__next__ = next_batch
+        loader_class.__iter__, iterator_class.__next__ = iterate, next_batch
         loader_class.__len__ = lambda loader: min(full_length(loader), settings().cycle_batches)
 
     def _has_had_enough(self, batches: int, steps_at_start: int, backward_passes_at_start: int) -> bool:
@@ -86,3 +96,22 @@ class Cycle:
         if is_over:
             self._note("evaluated")
         return is_over
+
+
+def _is_endless(sampler: Any, dataset: Any) -> bool:
+    """A sampler without a length repeats for ever, and whoever reads from it is not ready for an end."""
+    if isinstance(dataset, IterableDataset):
+        return False
+    try:
+        len(sampler)
+    except (TypeError, NotImplementedError):
+        return True
+    return False
+
+
+@lru_cache(maxsize=None)
+def _shorten_own_length(loader_class: Any) -> None:
+    """A loader that keeps its workers by never ending counts out each epoch by a length of its own."""
+    own_length = loader_class.__len__
+    if own_length is not DataLoader.__len__:
+        loader_class.__len__ = lambda loader: min(own_length(loader), settings().cycle_batches)

@@ -17,6 +17,10 @@ _FROM_A_WORKER = re.compile(r"^\w+: Caught \w+ in DataLoader worker")
 _FRAME = re.compile(r'^  File "(.+)", line (\d+)', re.MULTILINE)
 
 
+class CutShort(StopIteration):
+    """`--cycle` has ended a loader before its time."""
+
+
 def install() -> None:
     """Hear of uncaught exceptions through the audit event, which outlasts a script's own `sys.excepthook`."""
 
@@ -40,6 +44,7 @@ def report(error: BaseException) -> None:
     lines = [f"{_short(path)}:{line}" for path, line in stack if is_local_file(path)]
     is_ours = bool(stack) and stack[-1][0].startswith(OUR_FOLDER) and isinstance(error, _SLIPS)
     facts = {"line": lines[-1] if lines else None, "is_ours": is_ours, "command": " ".join(sys.argv)}
+    facts["was_cut_short"] = any(isinstance(one, CutShort) for one in (error, error.__cause__))
     send({"error": text, "child": _failed_child(error), **facts})
     if local_rank() and meeting.is_own_slot():
         os._exit(0)
