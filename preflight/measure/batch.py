@@ -21,10 +21,13 @@ def smaller_batch(ctx: Context) -> int | None:
     if not batch or not tightest or not ctx.estimates.gpu or tightest.status(ctx.estimates.gpu) == "pass":
         return None
     room = tightest.free * (1 - CLOSE)
+    shapes_vary = bool(ctx.job.spec.measurement and ctx.job.spec.measurement.shapes_vary)
 
     def is_too_large(size: int) -> bool:
         estimate = ctx.sketch({KEY: size}, "gpu").estimates.gpu
-        return estimate is None or estimate.expected > room
+        if estimate is None or estimate.expected > room:
+            return True
+        return shapes_vary and tightest.status(estimate) != "pass"  # no further run would narrow that range
 
     if size := bisect_left(range(1, batch), True, key=is_too_large):
         return size

@@ -109,8 +109,10 @@ def _doubt(device: Mapping[str, Any]) -> str | None:
         return f"it seems to catch running out of memory ({device['ran_out_at']}), and would then take less"
     if lines := device.get("early_invented_reads"):
         return f"before its first step it read a value that the virtual GPU made up ({', '.join(lines[:3])})"
+    if line := device.get("invented_shape_at"):
+        return f"some of its shapes came from values that the virtual GPU made up ({line})"
     if device.get("invented_shapes"):
-        return "some of its shapes came from values that the virtual GPU made up"
+        return "the size of cuDNN's buffers for its recurrent layers is a guess"
     return None
 
 

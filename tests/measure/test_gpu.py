@@ -121,3 +121,39 @@ def test_bf16_on_a_card_without_it_fails(tmp_path):
     run = Run(tmp_path, "--gpu=V100")
 
     assert run.status("job.script") == "fail" and "fp16" in run.text("job.script")
+
+
+@cuda_torch
+def test_where_shapes_vary_the_batch_that_is_tried_is_one_that_passes(tmp_path):
+    write_script(tmp_path, WIDE.replace("optimizer.zero_grad()", "model[0].weight[0].nonzero()"))
+    run = Run(tmp_path, "--gpu=T4", "--steps=2", command=python("--batch-size", "150"))
+
+    assert run.status("memory.gpu") == "warn" and "made up (train.py:" in run.text("memory.gpu")
+    assert "second run" in run.checks["memory.gpu"]["fixes"][0]["text"]
+
+
+@cuda_torch
+def test_a_compiled_model_with_a_triton_kernel_of_its_own_trains_on_several_ranks(tmp_path):
+    body = """
+        import triton, triton.language as tl
+
+        @triton.jit
+        def fill(target, SIZE: tl.constexpr):
+            tl.store(target + tl.arange(0, SIZE), 1.0)
+
+        dist.init_process_group("nccl")
+        torch.cuda.set_device(dist.get_rank())
+        layers = torch.nn.Sequential(torch.nn.Linear(2048, 2048, bias=False), torch.nn.Tanh()).cuda()
+        model = torch.nn.parallel.DistributedDataParallel(torch.compile(layers, fullgraph=True))
+        optimizer = torch.optim.AdamW(model.parameters())
+        while True:
+            batch = torch.empty(8, 2048, device="cuda")
+            fill[(1,)](batch, 1024)
+            model(batch).sum().backward()
+            optimizer.step()
+    """
+    write_script(tmp_path, body)
+    run = Run(tmp_path, "--gpu=L4:2", "--steps=2", command=torchrun(2))
+
+    assert run.status("job.script") == "pass", run.done.stderr
+    assert run.gpu["terms"]["Sequential (weights)"] == 16 * MiB

@@ -26,7 +26,7 @@ class Events:
 
     def __init__(self) -> None:
         self.invented_reads: dict[str, bool] = {}  # each line, and whether it may have decided how the job trains
-        self.has_invented_shapes = False
+        self.invented_shape_at: str | None = None
         self.ran_out_at: str | None = None
         self.catches_out_of_memory = False
 
@@ -34,7 +34,8 @@ class Events:
         """Take note of one of `ValueMode`'s events."""
         if event == "shape":
             is_trial_run = peak.is_setting_up() and not torch.is_grad_enabled()  # its tensors are gone by the step
-            self.has_invented_shapes = self.has_invented_shapes or not (is_trial_run or _is_for_a_metric())
+            if not (self.invented_shape_at or is_trial_run or _is_for_a_metric()):
+                self.invented_shape_at = frames.running_line() or "unknown"
         elif event in ("number", "test"):
             self._note_read(is_test=event == "test")
         elif event == "overflow" and not self.ran_out_at:
@@ -110,5 +111,6 @@ def report() -> dict[str, Any]:
         "resident_bytes": values.INDICES.held + values.NUMBERS.held,
         "invented_reads": list(_events.invented_reads),
         "early_invented_reads": [line for line, is_early in _events.invented_reads.items() if is_early],
-        "invented_shapes": _events.has_invented_shapes or library.has_guessed_sizes(),
+        "invented_shapes": bool(_events.invented_shape_at) or library.has_guessed_sizes(),
+        "invented_shape_at": _events.invented_shape_at,
     }
