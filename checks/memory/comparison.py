@@ -22,7 +22,7 @@ def not_compared(estimate: Estimate, summary: str) -> Result:
     return replace(Result.skip(summary, details=_details(estimate)), gauge=Gauge(estimate.terms, None))
 
 
-def compare(estimate: Estimate, capacity: Capacity, available: str = "available") -> Result:
+def compare(ctx: Context, estimate: Estimate, capacity: Capacity, available: str = "available") -> Result:
     """Give the status, the summary and the arithmetic. The caller adds the fixes that make the job smaller."""
     status, there = capacity.status(estimate), f"{size_text(capacity.free)} {available}"
     gauge = Gauge(estimate.terms, capacity.free)
@@ -33,7 +33,7 @@ def compare(estimate: Estimate, capacity: Capacity, available: str = "available"
         without = f" (without {' and '.join(estimate.uncounted)})" if estimate.uncounted else ""
         return replace(result, summary=result.summary + without)
     unknowns = estimate.gaps or ([estimate.widest_unknown] if estimate.widest_unknown else [])
-    result = with_fixes(result, dict.fromkeys(Fix(unknown.cure) for unknown in unknowns))
+    result = with_fixes(result, dict.fromkeys(Fix(one.cure) if one.cure else measure_it(ctx) for one in unknowns))
     if estimate.expected > capacity.free:
         return result
     if estimate.gaps:

@@ -64,14 +64,14 @@ def _without_a_card(ctx: Context, estimate: Estimate) -> Result:
         advice = f"fits {card}"
     result = not_compared(estimate, f"needs {estimate.need_text} per GPU; {advice}")
     if estimate.gaps and ctx.job.uses_cuda:
-        fixes = (measure_it(ctx), *dict.fromkeys(Fix(gap.cure) for gap in estimate.gaps))
+        fixes = (measure_it(ctx), *dict.fromkeys(Fix(gap.cure) for gap in estimate.gaps if gap.cure))
         return replace(result, status="warn", is_undecided=True, fixes=fixes)
     return result
 
 
 def _against(ctx: Context, estimate: Estimate, capacity: Capacity) -> Result:
     is_busy = capacity.free < capacity.idle * 0.95 and not ctx.machine.is_imagined
-    result = compare(estimate, capacity, f"free on GPU {capacity.gpu_number}" if is_busy else "per GPU")
+    result = compare(ctx, estimate, capacity, f"free on GPU {capacity.gpu_number}" if is_busy else "per GPU")
     result = with_fixes(result, [], _remarks(ctx, estimate, capacity))
     if result.status == "pass":
         return _with_largest_batch(result, ctx, estimate)

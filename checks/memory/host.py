@@ -26,7 +26,7 @@ def fits_in_ram(ctx: Context) -> Iterator[Result]:
 
 
 def _against(ctx: Context, estimate: Estimate, capacity: Capacity) -> Result:
-    result = compare(estimate, capacity, "under the limit" if capacity.limited else "available")
+    result = compare(ctx, estimate, capacity, "under the limit" if capacity.limited else "available")
     result = _with_swap(with_fixes(result, [], _limit_details(ctx, capacity)), estimate, capacity)
     if result.is_undecided:
         return with_fixes(result, [measure_it(ctx)])
@@ -83,7 +83,7 @@ def _soft_limits(ctx: Context, estimate: Estimate) -> Iterator[Result]:
         summary = f"needs {estimate.need_text}; the cgroup throttles above {size_text(throttle)}"
         yield Result.warn(summary, f"raise memory.high (systemd's MemoryHigh) to {enough_gib(estimate)}G")
     if asked and estimate.sized_high > asked:
-        result = compare(estimate, Capacity(asked, asked, asked), "granted by Slurm")
+        result = compare(ctx, estimate, Capacity(asked, asked, asked), "granted by Slurm")
         more = Fix("ask Slurm for more", paste=f"#SBATCH --mem={enough_gib(estimate)}G")
         note = "no cgroup backs this limit, so it may not be enforced"
         yield replace(with_fixes(result, [more], [note]), status="warn")

@@ -24,7 +24,7 @@ def fits_in_shm(ctx: Context) -> Result:
         )
     if capacity is None:
         return not_compared(estimate, f"needs {estimate.need_text}; the size of /dev/shm is unknown")
-    result = compare(estimate, capacity, "free in /dev/shm")
+    result = compare(ctx, estimate, capacity, "free in /dev/shm")
     if is_tight(estimate, capacity):
         # Workers that the job is known to have are a risk in a small /dev/shm, whatever their samples weigh.
         is_undecided = estimate.expected <= capacity.free and ctx.job.origin("loader.num_workers") == "default"

@@ -1,7 +1,5 @@
 """Words that several formulas share. Measurements replace the terms of RAM and /dev/shm by name."""
 
-MEASURE = "measure it: preflight measure -- YOUR LAUNCH COMMAND"
-
 LOADING_WEIGHTS = "loading weights"
 LOADING_DATA = "loading the dataset"
 STARTING_DDP = "starting DDP"

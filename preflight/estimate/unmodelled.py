@@ -1,6 +1,5 @@
 """Widening the terms that an unmodelled part of the job can move."""
 
-from preflight.estimate.names import MEASURE
 from preflight.records.estimate import Gap, Range, Term
 from preflight.records.job import Job
 from preflight.records.spec import Unmodelled
@@ -17,11 +16,11 @@ def widened(terms: list[Term], job: Job) -> list[Term]:
 
 def unbounded_parts(job: Job) -> list[Gap]:
     """Return the unmodelled parts that leave GPU memory without an upper bound."""
-    return [Gap(part.what, MEASURE) for part in job.spec.unmodelled if part.high_factor is None]
+    return [Gap(part.what) for part in job.spec.unmodelled if part.high_factor is None]
 
 
 def _widened(term: Term, part: Unmodelled) -> Term:
     factors = Range(min(part.low_factor, 1), 1, max(part.high_factor or UNBOUNDED_FACTOR, 1))
     if factors.low == factors.high:
         return term
-    return term.resized(term.size * factors)._replace(unknown=Gap(part.what, MEASURE))
+    return term.resized(term.size * factors)._replace(unknown=Gap(part.what))

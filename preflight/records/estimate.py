@@ -74,7 +74,7 @@ class Gap(NamedTuple):
     """Something about the job that we do not know, and how to tell us."""
 
     what: str  # `activations`
-    cure: str  # `set train.seq_len`
+    cure: str = ""  # `set train.seq_len`; empty where only a measurement can tell
     key: str = ""  # the job key that alone would settle it
 
 

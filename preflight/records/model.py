@@ -130,6 +130,7 @@ class ModelSize(NamedTuple):
     parts: tuple[Part, ...] = ()  # `architecture` is the language model's
     network: NamedNetwork | None = None  # in place of `architecture`, for a named one that is no plain transformer
     companions: tuple[tuple[str, "ModelSize"], ...] = ()  # a pipeline's frozen models by role; see `Sizes.models`
+    packed_bits: int | None = None  # it is stored in fp8 or fp4, which most trainers widen and some keep
 
     def part_parameters(self, name: str) -> int:
         """Count one part. `language` is all that `parts` leave."""

@@ -7,7 +7,6 @@ from preflight.estimate.gpu import layer, logits
 from preflight.estimate.gpu.batch import Batch, batches_in_flight, micro_batch
 from preflight.estimate.gpu.kernels import Kernels, Variants
 from preflight.estimate.gpu.plan import FP32, HALF, Plan
-from preflight.estimate.names import MEASURE
 from preflight.estimate.parameters import layer_count, trained_layer_share
 from preflight.records.estimate import Gap, Range, Term
 from preflight.records.model import Architecture, Layers, Part
@@ -21,7 +20,7 @@ SEQUENCE_PARALLEL = Gap(
     "whether sequence parallelism is on", "set train.sequence_parallel to true or false", "train.sequence_parallel"
 )
 FSDP_VERSION = Gap("the version of FSDP", "set train.fsdp_version to 1 or 2", "train.fsdp_version")
-IMAGE_TOKENS = Gap("how many tokens of a sample are images", MEASURE)
+IMAGE_TOKENS = Gap("how many tokens of a sample are images")
 RECURRENT_KERNELS = Gap("whether the recurrent layers have fused kernels", "set train.attention to flash if they do")
 
 

@@ -89,7 +89,7 @@ def frozen_weights(companion: Companion) -> Term:
     plan, job = companion.plan, companion.plan.job
     usual: float = FP32 if job.train.precision == "fp32" else HALF
     most = FP32 if plan.is_mixed and plan.strategy == "ddp" and not plan.splits_model else usual
-    least = job.model.quant_bits / 8 if job.model.method == "qlora" else HALF
+    least = job.model.quant_bits / 8 if job.model.method == "qlora" else plan.packed_bytes or HALF
     if plan.quant_bits:
         usual, least = weights.quantized_bytes(plan), plan.quant_bits / 8
     share, presence = plan.weight_share, companion.presence

@@ -78,8 +78,8 @@ def buckets(plan: Plan) -> list[Term]:
         return [_zero_buckets(plan)]
     if plan.ranks.data * plan.ranks.context == 1:
         return []
-    # With `gradient_as_bucket_view` the gradients are the buckets.
-    each = Range.around(model_bytes(plan), low=0)
+    # With `gradient_as_bucket_view` the gradients are the buckets, as Megatron's always are.
+    each = Range.up_to(model_bytes(plan)) if plan.is_megatron else Range.around(model_bytes(plan), low=0)
     return [plan.term("DDP buckets", "gradients", plan.trained, each, plan.local_share)]
 
 

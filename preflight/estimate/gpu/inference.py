@@ -6,7 +6,6 @@ from preflight.estimate.gpu.logits import evaluation_bytes
 from preflight.estimate.gpu.network import network_inference_bytes
 from preflight.estimate.gpu.plan import FP32, HALF, Plan
 from preflight.estimate.gpu.weights import autocast_copies, gathered_weights
-from preflight.estimate.names import MEASURE
 from preflight.estimate.terms import uncertain
 from preflight.records.estimate import Gap, Range, Term
 from preflight.records.units import size_text
@@ -20,7 +19,7 @@ NO_EVAL_SAMPLES = Gap(
     "train.eval_samples",
 )
 NO_CARD = Gap("vLLM's share of the GPU", "name the card with --gpu")
-GATHERS_TO_GENERATE = Gap("whether the model is gathered to generate", MEASURE)
+GATHERS_TO_GENERATE = Gap("whether the model is gathered to generate")
 
 
 def generates(plan: Plan) -> bool:

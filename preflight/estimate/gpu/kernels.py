@@ -92,7 +92,8 @@ def _usual(plan: Plan, model: Architecture, trains_base: bool) -> Kernels:
         widens_gelu=widens and plan.is_before("torch", 1, 10),
         eager=_is_eager(plan, model),
         repeats_keys=False,
-        fused_norms=train.compile or train.loss == "fused",  # the libraries that fuse the loss also fuse the norms
+        # The libraries that fuse the loss also fuse the norms.
+        fused_norms=train.compile or train.loss == "fused" or plan.is_megatron,
         fused=train.compile,
         trains_base=trains_base,
         keeps_inputs=plan.quant_bits == 8 or (plan.strategy == "zero3" and not plan.quant_bits and not trains_base),

@@ -2,7 +2,6 @@
 
 from preflight.estimate.gpu.batch import Batch, micro_batch
 from preflight.estimate.gpu.plan import FP32, Plan
-from preflight.estimate.names import MEASURE
 from preflight.records.estimate import Gap, Range, Term
 from preflight.records.model import Arithmetic, NamedNetwork, Pass
 
@@ -11,7 +10,7 @@ COMPILED_SPREAD = Range(0.4, 0.9, 1.08)
 UNFUSED_ATTENTION = Range(1, 1, 1.5)  # a margin for the scores, as networks are measured with fused attention
 
 IMAGE_SIZE = Gap("the size of a sample", "set model.input_shape", "model.input_shape")
-UNMEASURED = Gap("this network's activations with these settings", MEASURE)
+UNMEASURED = Gap("this network's activations with these settings")
 
 
 def network_activations(plan: Plan, network: NamedNetwork) -> Term | None:

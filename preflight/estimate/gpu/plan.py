@@ -209,8 +209,12 @@ class Plan:
     @property
     def is_like_megatron(self) -> bool:
         """Whether each rank keeps its part of the weights and gradients whole, as Megatron and nanotron do."""
-        is_megatron = "megatron" in (self.job.train.framework or "")
-        return self.strategy in ("ddp", "zero1") and (self.splits_model or is_megatron)
+        return self.strategy in ("ddp", "zero1") and (self.splits_model or self.is_megatron)
+
+    @property
+    def is_megatron(self) -> bool:
+        """Whether Megatron itself runs it, with Transformer Engine's layers."""
+        return "megatron" in (self.job.train.framework or "")
 
     @cached_property
     def compute_bytes(self) -> int:
@@ -225,6 +229,11 @@ class Plan:
         if not self.is_mixed or self.strategy != "ddp" or self.is_like_megatron:
             return HALF
         return HALF if self.has_adapters and self.job.model.dtype != "float32" else FP32
+
+    @property
+    def packed_bytes(self) -> float | None:
+        """Of a frozen weight, if it stays in the fp8 or fp4 that it is stored in."""
+        return self.model.packed_bits / 8 if self.model and self.model.packed_bits else None
 
     @property
     def stream_bytes(self) -> int:

@@ -1,7 +1,6 @@
 """The weights, and the copies of them that a step works with."""
 
 from preflight.estimate.gpu.plan import FP32, HALF, Plan
-from preflight.estimate.names import MEASURE
 from preflight.records.estimate import Gap, Range, Term
 
 # bitsandbytes keeps one fp32 scale per 64 four-bit weights; double quantization stores it in one byte.
@@ -13,7 +12,8 @@ ASSUMED_EMBEDDINGS = Range(0.25, 1, 8)  # without dimensions they are anything f
 ZERO3_LIVE = 1_000_000_000  # elements: DeepSpeed's `stage3_max_live_parameters`, which it keeps gathered for reuse
 
 FROZEN_TYPE = Gap("the type of the frozen weights", "set model.dtype", "model.dtype")
-FUSED_EXPERTS = Gap("whether the experts are quantized", MEASURE)
+STAYS_PACKED = Gap("whether the weights stay in fp8 or fp4")
+FUSED_EXPERTS = Gap("whether the experts are quantized")
 
 
 def weights(plan: Plan) -> list[Term]:
@@ -43,6 +43,10 @@ def quantized_bytes(plan: Plan) -> float:
 def _frozen(plan: Plan) -> list[Term]:
     if not plan.frozen:
         return []
+    if plan.packed_bytes:
+        each = Range(plan.packed_bytes, plan.base_bytes, plan.base_bytes)
+        term = plan.term("frozen weights", "weights", plan.frozen, each, plan.weight_share)
+        return [term._replace(unknown=term.unknown or STAYS_PACKED)]
     if not (plan.is_mixed and plan.strategy == "ddp") or plan.job.model.dtype:
         return [plan.term("frozen weights", "weights", plan.frozen, plan.base_bytes, plan.weight_share)]
     # Under mixed precision only the trained weights must be fp32; a script may load the rest in either type.

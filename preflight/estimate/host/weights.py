@@ -65,6 +65,8 @@ def _model(plan: Plan, sizes: Sizes) -> Term:
     each = least = most = _built_bytes(plan)
     if plan.quant_bits:
         least = plan.quant_bits / 8
+    elif plan.packed_bytes:
+        least = plan.packed_bytes
     elif plan.has_own_master or _stored_bytes(sizes) == HALF:
         least = min(each, plan.base_bytes)
     if plan.is_mixed and not plan.job.model.dtype:
@@ -148,7 +150,8 @@ def _offloaded_state(plan: Plan) -> list[Term]:
     if job.train.offload == "all":
         frozen = plan.frozen * (plan.quant_bits / 8 if plan.quant_bits else plan.base_bytes)
         working = plan.trained * plan.base_bytes if plan.is_zero and plan.base_bytes < FP32 else 0
-        size, least = size + frozen + working, least + frozen
+        size += frozen + working
+        least += min(frozen, plan.frozen * (plan.packed_bytes or FP32))
     per_parameter = Range(least, size, size * OFFLOAD_HIGH) / plan.total
     return [plan.term(names.OFFLOAD, "optimizer", plan.total, per_parameter, plan.sharded_share)]
 

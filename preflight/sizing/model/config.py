@@ -41,7 +41,8 @@ def size_config(config: Mapping[str, Any], source: str) -> ModelSize | None:
     if size is None:
         return None
     dtype = _stored_dtype(config) or _stored_dtype(text)
-    return size._replace(dtype=dtype, quant_bits=_quant_bits(config.get("quantization_config")))
+    quantization = config.get("quantization_config")
+    return size._replace(dtype=dtype, quant_bits=_quant_bits(quantization), packed_bits=_packed_bits(quantization))
 
 
 def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -157,3 +158,10 @@ def _quant_bits(settings: Any) -> int | None:
     usual = _QUANT_BITS.get(str(settings.get("quant_method", "bitsandbytes")).lower())
     stated = 8 if settings.get("load_in_8bit") else settings.get("bits")
     return usual and (int(stated) if stated in (2, 3, 4, 8) else usual)
+
+
+def _packed_bits(settings: Any) -> int | None:
+    """Give the fewest bits that a format may have, if it is one that training does not surely keep."""
+    if not isinstance(settings, dict) or _quant_bits(settings):
+        return None
+    return 8 if "fp8" in str(settings.get("quant_method")).lower() else 4

@@ -37,7 +37,12 @@ def with_name(found: ModelSize | None, named: ModelSize | None) -> ModelSize | N
         return _with_dimensions(found, named)
     if named is None or (named.approximate and is_close(found, named.parameters, NAME_AGREEMENT)):
         return found
-    return named._replace(weights=found.weights, dtype=found.dtype, quant_bits=found.quant_bits or named.quant_bits)
+    return named._replace(
+        weights=found.weights,
+        dtype=found.dtype,
+        quant_bits=found.quant_bits or named.quant_bits,
+        packed_bits=found.packed_bits or named.packed_bits,
+    )
 
 
 def _with_dimensions(counted: ModelSize, named: ModelSize | None) -> ModelSize:

@@ -56,7 +56,7 @@ def size_name(path: str, changes: Mapping[str, Any] | None = None) -> ModelSize 
         relative = entry or _relative(name)
         size = _size_entry(relative, changes) if relative else _typical(name)
         size = size and size._replace(source=FROM_NAME, guessed=True)
-    return size and size._replace(quant_bits=_quant_bits(name))
+    return size and size._replace(quant_bits=_quant_bits(name), packed_bits=_packed_bits(name))
 
 
 def is_known_model(word: str) -> bool:
@@ -157,3 +157,8 @@ def _quant_bits(name: str) -> int | None:
     if re.search("8bit|int8", name):
         return 8
     return 4 if re.search("4bit|int4|awq|gptq|nf4", name) else None
+
+
+def _packed_bits(name: str) -> int | None:
+    found = re.search(r"fp([48])(?![0-9])|w([48])a\d", name)
+    return int(found[1] or found[2]) if found else None

@@ -245,3 +245,11 @@ def test_every_bound_is_ordered_and_grows_with_the_batch_and_the_sequence(job, k
     assert before.allocated < before.expected
     for bound in ("low", "expected", "high", "allocated"):
         assert getattr(after, bound) >= getattr(before, bound), bound
+
+
+@pytest.mark.parametrize(("name", "bytes_each"), [("Qwen3-32B", 2), ("Qwen3-32B-FP8", 1), ("Qwen3-32B-NVFP4", 0.5)])
+def test_frozen_weights_may_stay_in_the_floats_that_they_are_stored_in(name, bytes_each):
+    job = {"model.path": f"nvidia/{name}", "model.method": "lora", "train.precision": "bf16-true"}
+    estimate = context_for(job).estimates.gpu
+    frozen = next(term for term in estimate.terms if term.name == "frozen weights")
+    assert (frozen.low, frozen.expected) == (bytes_each * estimate.parameters, 2 * estimate.parameters)
