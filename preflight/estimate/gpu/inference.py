@@ -42,7 +42,8 @@ def evaluation_terms(plan: Plan) -> list[Term]:
     logits = evaluation_bytes(plan, model) * tokens
     # The layers are done when the loss starts, but a model that was left with `use_cache` returns its keys and values.
     layers = inference_bytes(plan, model)
-    beyond_logits = Range(0, max(layers.expected - logits.expected, 0), max(layers.high - logits.high, 0))
+    usual = max(layers.expected - logits.expected, 0)
+    beyond_logits = Range(0, usual, max(layers.high - logits.high, usual))
     cache = Range.up_to(cache_bytes(plan, model) if model.logits and not model.masked else 0)
     return [
         *terms,

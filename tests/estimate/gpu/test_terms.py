@@ -241,7 +241,7 @@ def test_every_bound_is_ordered_and_grows_with_the_batch_and_the_sequence(job, k
         estimate_gpu(settled.with_values({key: value}), facts.sizes, facts.machine)
         for value in (job[key], job[key] + more)
     )
-    assert all(0 <= term.low <= term.expected <= term.high for term in before.terms)
+    assert [term for term in before.terms if not 0 <= term.low <= term.expected <= term.high] == []
     assert before.allocated < before.expected
     for bound in ("low", "expected", "high", "allocated"):
         assert getattr(after, bound) >= getattr(before, bound), bound
