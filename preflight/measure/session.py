@@ -44,7 +44,7 @@ def measure(facts: engine.Facts, options: RunOptions, say: Say) -> MeasureResult
     session = _Session(facts, options, say)
     attempt = session.run(facts.request.command)
     measurement = with_ties(session.measurement_of(attempt), attempt.tally, facts.request, facts.spec)
-    if measurement.finished and measurement.virtual:
+    if measurement.finished and measurement.virtual and attempt.reason != "time":  # or it would take as long again
         measurement = session.with_confirmed_batch(measurement)
     cannot_fit = attempt.reason == "fails" or measurement.gpu_ran_out_of > 0
     remembered.remember(facts.request, facts.spec, measurement, cannot_fit)

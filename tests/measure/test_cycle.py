@@ -20,7 +20,9 @@ def test_a_loader_that_counts_out_its_epochs_itself_is_cut_by_its_length(tmp_pat
 
         model = torch.nn.Linear(8, 1)
         train(Repeating(), model)
-        torch.save(model.eval(), "last.pt")
+        with torch.no_grad():
+            scores = list(Repeating())
+        torch.save(model, "last.pt")
     """
     write_script(tmp_path, body)
     assert "ran 5 steps, evaluated, saved" in Run(tmp_path, "--cycle").text("job.script")

@@ -76,6 +76,8 @@ class Cycle:
 
         def next_batch(iterator: Any) -> Any:
             if _is_endless(iterator._index_sampler, iterator._dataset):
+                if not torch.is_grad_enabled():  # an average of the weights is never switched to evaluation
+                    self._note("evaluated")
                 return real_next(iterator)
             if iterator._num_yielded == 0:
                 iterator.preflight_start = (self.steps, self.backward_passes)
