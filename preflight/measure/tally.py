@@ -124,6 +124,7 @@ class Tally:
         self.shm_files = self.outside = 0
         self._expected_nproc, self._highest_rank = nproc, 0
         self._setup = (0, 0)  # what each rank held, and rank 0 beyond that, when the node held the most
+        self._setup_alone = 0  # rank 0's peak before its first step, while no second rank ran
         self._second_setup = self._launcher = 0
         self._paired = 0  # the most that both ranks held at once
         self._first_watched = self._first_alone = 0  # the most that rank 0 held with and without the second running
@@ -157,20 +158,21 @@ class Tally:
             return
         self._launcher = outside
         first = self.first.setup_now
-        second = self.second.setup_now if 1 in looks else first
-        if 1 in looks:
-            self._second_setup = max(self._second_setup, second)
-            self._paired = max(self._paired, min(self.first.now, self.second.now))
-            self._first_watched = max(self._first_watched, self.first.now)
-        else:
+        if 1 not in looks:
             self._first_alone = max(self._first_alone, self.first.now)
+            self._setup_alone = max(self._setup_alone, first)
+            return
+        second = self.second.setup_now
+        self._second_setup = max(self._second_setup, second)
+        self._paired = max(self._paired, min(self.first.now, self.second.now))
+        self._first_watched = max(self._first_watched, self.first.now)
         self._see_setup(min(first, second), max(first - second, 0))
 
     def _see_setup(self, each: int, first: int) -> None:
-        def node(setup: tuple[int, int]) -> int:
-            return self.nproc * setup[0] + setup[1]
+        self._setup = max(self._setup, (each, first), key=self._on_the_node)
 
-        self._setup = max(self._setup, (each, first), key=node)
+    def _on_the_node(self, setup: tuple[int, int]) -> int:
+        return self.nproc * setup[0] + setup[1]
 
     def values(self) -> dict[str, Any]:
         """Return the fields of a `Measurement` that tell of RAM and /dev/shm."""
@@ -178,9 +180,11 @@ class Tally:
         has_pair = self.second.training_peak > 0 and self.second.steps >= min(first.steps, 1)
         second = self.second if has_pair else first
         each_setup, first_setup = self._setup
+        grew_alone = _beyond_noise(self._first_alone - self._first_watched, self._first_watched) > 0
+        if grew_alone or not self._first_watched:  # otherwise the second rank has shown whether it takes as much
+            each_setup, first_setup = max(self._setup, (self._setup_alone, 0), key=self._on_the_node)
         if self.nproc == 1:
             each_setup, first_setup = each_setup + first_setup, 0
-        grew_alone = _beyond_noise(self._first_alone - self._first_watched, self._first_watched) > 0
         is_unpaired = self.nproc > 1 and not has_pair and (first.is_training or grew_alone)
         held = min(first.held_bytes, second.held_bytes)
         segments = (first.segment_bytes + second.segment_bytes) // 2

@@ -62,3 +62,7 @@ def test_a_queue_that_shm_refused_counts_in_full():
 def test_a_batch_on_its_way_to_pinned_memory_counts_in_shm():
     loader = {"loader": {"num_workers": 4, "prefetch_factor": 2, "pin_memory": True}}
     assert values_of(loader, {"batch_bytes": 20 * MiB}, {"finished": True}, (100,))["shm"] == 20
+
+
+def test_a_second_rank_that_starts_late_or_ends_early_still_shows_what_is_the_firsts_alone():
+    assert values_of((800,), (800, 100), (800,)) == {"setup": 100, "first_rank_setup": 700}
