@@ -80,6 +80,8 @@ def test_invented_values_pass_assertions_and_true_ones_need_not():
 
 @on_virtual_gpu()
 def test_a_read_before_training_is_told_from_a_later_one():
+    torch.cuda.init()
+    nn.Linear(4, 4)(torch.ones(4))
     unknown(4, 4).sum().item()
     model = layers(1)
     train(model)

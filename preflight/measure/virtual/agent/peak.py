@@ -105,10 +105,15 @@ def _watch_first_forward(phases: Phases) -> Callable[[], None]:
         if roles.is_compiling() or not torch.is_grad_enabled() or not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             return
         phases.uses_autocast |= torch.is_autocast_enabled()
-        if phases.current == "setup":
+        if phases.current == "setup" and _is_on_the_card(module, args):  # some models try themselves on the CPU
             phases.switch("setup", "forward")
 
     return register_module_forward_pre_hook(before_forward).remove
+
+
+def _is_on_the_card(module: torch.nn.Module, args: Any) -> bool:
+    tensors = (*args, next(module.parameters(), None))
+    return any(isinstance(tensor, torch.Tensor) and tensor.is_cuda for tensor in tensors)
 
 
 def _watch_backward(phases: Phases, stop_watching_forward: Callable[[], None]) -> None:
