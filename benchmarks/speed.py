@@ -17,28 +17,54 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
 from tests.stubs import nvml
 
 IMPORTS = "import psutil, pynvml, rich.console, rich.table, yaml"
+MORE_PACKAGES = 300
 JOB = """\
-launch: {nproc: 8}
-model: {path: meta-llama/Llama-3.1-8B}
+launch: {nproc: 4}
+model: {path: meta-llama/Llama-3.1-8B, load: direct}
 train: {batch_size: 1, seq_len: 4096, precision: bf16-mixed, strategy: fsdp, activation_checkpointing: true}
 loader: {num_workers: 0}
 """
-RIVAL_JOB = "--params 8B --gpu a100-80gb --batch-size 1 --seq-len 4096 --world-size 8 --sharding zero-3 --checkpointing"
+RIVAL_JOB = "--params 8B --gpu a100-80gb --batch-size 1 --seq-len 4096 --world-size 4 --sharding zero-3 --checkpointing"
 
 
 def commands(options: argparse.Namespace) -> dict[str, list[str]]:
+    imports = [sys.executable, "-c", IMPORTS]
     check = [str(Path(sys.executable).with_name("preflight")), "--config", "job.yaml"]
-    table = {"the imports": [sys.executable, "-c", IMPORTS], "preflight": check}
-    if options.python:
-        table["preflight, CUDA environment"] = [*check, "--python", options.python]
-    table["preflight, searching for fixes"] = [*check, "--set", "train.strategy=ddp", "--set", "train.batch_size=16"]
+    check += ["--python", options.python] if options.python else []
+    one_core = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
+    table = {
+        "the imports": imports,
+        "a full check": check,
+        "searching for fixes": [*check, "--set", "train.strategy=ddp", "--set", "train.batch_size=16"],
+        "on one core": [*one_core, *check],
+        f"{MORE_PACKAGES} more packages": ["env", "PYTHONPATH=site-packages", *check],
+    }
     if options.rival:
         table["torch-preflight estimate"] = [options.rival, "estimate", *RIVAL_JOB.split()]
     table["torch.utils.collect_env"] = [options.python or sys.executable, "-m", "torch.utils.collect_env"]
     return table
+
+
+def write_packages(folder: Path) -> None:
+    """Make up installed packages, of which one in five has a binary."""
+    for number in range(MORE_PACKAGES):
+        name, is_pure = f"package{number}", number % 5
+        files = {
+            f"{name}/__init__.py": "",
+            f"{name}/inner/__init__.py": "",
+            f"{name}-1.0.dist-info/METADATA": f"Name: {name}\nVersion: 1.0\n",
+            f"{name}-1.0.dist-info/WHEEL": f"Tag: {'py3-none-any' if is_pure else 'cp311-abi3-linux_x86_64'}\n",
+        }
+        for path, text in files.items():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_text(text)
+        if not is_pure:
+            shutil.copy(psutil._psplatform.cext.__file__, folder / name / "native.abi3.so")
 
 
 def run(command: list[str]) -> tuple[float, float]:
@@ -78,6 +104,7 @@ def main() -> None:
         os.environ.update(nvml.environment(nvml.build(folder), gpus=8))
         os.chdir(folder)
         Path("job.yaml").write_text(JOB)
+        write_packages(Path("site-packages"))
         rounds = [{name: run(command) for name, command in table.items()} for _ in range(options.runs + 1)][1:]
         seconds = {name: statistics.median(one[name][0] for one in rounds) for name in table}
         print(f"{'':<32}{'ms':>6}{'ratio':>7}{'MiB':>6}{'opened':>7}{'lookups':>9}{'MiB read':>10}")

@@ -1,9 +1,8 @@
 """Will the script start?"""
 
 from collections.abc import Iterator
-from difflib import get_close_matches
 
-from preflight import ArgumentRefusal, Context, Fix, Result, ScriptFacts, check, plural, release
+from preflight import ArgumentRefusal, Context, Fix, Result, ScriptFacts, check, nearest, plural, release
 
 from .measured import script_findings
 
@@ -55,9 +54,9 @@ def _refusal_text(refusal: ArgumentRefusal, script: ScriptFacts) -> tuple[str, l
 
 def _instead_of(flag: str, script: ScriptFacts) -> Fix:
     by_letters = {known.replace("_", "-").lstrip("-"): known for known in script.flags}
-    near = get_close_matches(flag.replace("_", "-").lstrip("-"), by_letters, n=1, cutoff=0.75)
+    near = nearest(flag.replace("_", "-").lstrip("-"), by_letters, cutoff=0.75)
     if near:
-        return Fix(f"replace {flag}", paste=by_letters[near[0]])
+        return Fix(f"replace {flag}", paste=by_letters[near])
     return Fix(f"leave out {flag}; an option of the launcher goes before the script")
 
 

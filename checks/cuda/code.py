@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from preflight import Context, Fix, Gpu, Result
@@ -66,4 +67,5 @@ class Code(NamedTuple):
         )
 
     def _has_level(self, ctx: Context, *levels: Support) -> Callable[[Gpu], bool]:
-        return lambda gpu: support(self.targets, gpu.capability, self.ptx_from, ctx.machine.driver) in levels
+        level_of = cache(lambda capability: support(self.targets, capability, self.ptx_from, ctx.machine.driver))
+        return lambda gpu: level_of(gpu.capability) in levels

@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 from preflight import __version__
@@ -16,13 +17,16 @@ from preflight.records.source import Source
 from preflight.records.spec import Setting
 from preflight.records.spelling import nearest
 
+HELP_WIDTH = 78
+
 
 class Parser(argparse.ArgumentParser):
     """Bad usage is one line, not a page of usage."""
 
     def __init__(self, command: str, usage: str, description: str, epilog: str | None = None) -> None:
         prog = f"preflight {command}".strip()
-        formatter = argparse.RawDescriptionHelpFormatter
+        # Without a width, argparse imports shutil and three compressors to ask for it.
+        formatter = partial(argparse.RawDescriptionHelpFormatter, width=HELP_WIDTH)
         super().__init__(prog, f"{prog} {usage}", description, epilog, formatter_class=formatter, allow_abbrev=False)
         self.add_argument("--version", action="version", version=f"preflight {__version__}")
 

@@ -28,7 +28,8 @@ def largest_value(ctx: Context, key: str, changes: Mapping[str, Any] | None = No
         return None
 
     def need(value: int) -> int | None:
-        estimate = ctx.sketch({**(changes or {}), key: value}, "gpu").estimates.gpu
+        is_as_given = not changes and value == ctx.job.value(key) and ctx.job.is_certain(key)
+        estimate = (ctx if is_as_given else ctx.sketch({**(changes or {}), key: value}, "gpu")).estimates.gpu
         return estimate.high if estimate else None
 
     return _largest(need, capacity.free, min(ctx.job.value(key) or _FIRST_TRY[key], _MOST[key] // 2), _MOST[key])

@@ -1,16 +1,18 @@
 """What a launch command hands to the program that trains."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, field
 from typing import Any
 
+from preflight.records.record import record
 from preflight.records.script import ScriptFacts
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class Invocation:
     """A program and its arguments, sorted by kind. What they mean is for its dialect to say."""
 
+    _: KW_ONLY
     program: str  # a command (`trl`), a module (`verl.trainer.main_ppo`), or a script's path as it was typed
     subcommand: str = ""  # `dpo` in `trl dpo`
     flags: Mapping[str, list[str]] = field(default_factory=dict)  # without leading dashes; a switch has no values

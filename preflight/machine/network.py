@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from preflight.machine.addresses import interface_addresses
 from preflight.machine.system_files import names_in, read
 from preflight.machine.target import Target
 from preflight.records.host import Network
@@ -13,7 +14,7 @@ LINES_PAST_LISTENERS = 16  # the kernel lists listeners first, and is slow to li
 
 def probe_network(target: Target, hostname: str) -> Network:
     """Read the interfaces and InfiniBand devices that ranks could use."""
-    addresses = None if target.sysroot else _addresses()
+    addresses = None if target.sysroot else interface_addresses()
     devices = _infiniband_devices(target)
     return Network(
         interfaces=_listed_interfaces(target) if addresses is None else tuple(addresses),
@@ -23,25 +24,6 @@ def probe_network(target: Target, hostname: str) -> Network:
         busy_ports=_listening_ports(target),
         hostname_is_loopback=_is_loopback_in_hosts(target, hostname),
     )
-
-
-def _addresses() -> dict[str, str] | None:
-    """The interfaces that NCCL would consider: running, and with an IP address."""
-    import socket
-
-    import psutil
-
-    try:
-        assigned, states = psutil.net_if_addrs(), psutil.net_if_stats()
-    except OSError:  # some sandboxes refuse the calls
-        return None
-    addresses = {}
-    for name, entries in assigned.items():
-        state = states.get(name.partition(":")[0])  # `eth0:1` is a second address of eth0
-        ips = [entry.address for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6)]
-        if ips and (state is None or state.isup):
-            addresses[name] = ips[0]
-    return addresses
 
 
 def _listed_interfaces(target: Target) -> tuple[str, ...] | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, field
 from typing import Any
 
 from preflight.records.capacity import Capacity, MemoryKind, capacity_of, gpus_in_use
@@ -12,15 +12,17 @@ from preflight.records.gpu import Gpu
 from preflight.records.job import Job
 from preflight.records.live import Outcome
 from preflight.records.machine import Machine
+from preflight.records.record import record
 from preflight.records.sizes import Sizes
 
 PYTHON = "machine.python"
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class Context:
     """The one argument of a check."""
 
+    _: KW_ONLY
     job: Job
     machine: Machine  # as the job will find it: with `launch.env` and `resources.*` applied
     node: Machine  # as it was probed or described, before the job asked anything of it

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from preflight.records.record import record
 from preflight.records.units import size_text
 
 # `data` is the dataset and its batches. `overhead` is processes, libraries and the allocator's slack.
@@ -117,7 +118,7 @@ class Term(NamedTuple):
         return f"{self.name}: {text}"
 
 
-@dataclass(frozen=True)
+@record
 class Estimate:
     """A peak in bytes, as a range."""
 

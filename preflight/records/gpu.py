@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from preflight.records.fieldtypes import Capability, Size, Version
 from preflight.records.host import Process
+from preflight.records.record import record
 
 LIBCUDA = "libcuda.so.1"
 MAX_GPUS = 1024  # on one node
@@ -59,7 +60,7 @@ class Health(NamedTuple):
     fabric: str | None = None  # ready, starting, not started or failed
 
 
-@dataclass(frozen=True)
+@record
 class Gpu:
     """One card, or the MIG instance that stands for it."""
 
@@ -87,7 +88,7 @@ class Gpu:
             object.__setattr__(self, "vendor", "amd")
 
 
-@dataclass(frozen=True)
+@record
 class Driver:
     """NVIDIA's driver, or why it does not answer."""
 

@@ -1,10 +1,10 @@
 """The host's part of a machine."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from preflight.records.fieldtypes import CountLimit, Size, SizeLimit
+from preflight.records.record import record
 
 if TYPE_CHECKING:
     from preflight.records.wslconfig import WslConfig
@@ -18,7 +18,7 @@ class Process(NamedTuple):
     memory: Size | None = None
 
 
-@dataclass(frozen=True)
+@record
 class Memory:
     """The host's RAM and the limits on it."""
 
@@ -33,7 +33,7 @@ class Memory:
     processes: tuple[Process, ...] | None = None  # the largest holders, when much is in use
 
 
-@dataclass(frozen=True)
+@record
 class Shm:
     """/dev/shm."""
 
@@ -41,7 +41,7 @@ class Shm:
     free: SizeLimit | None = None
 
 
-@dataclass(frozen=True)
+@record
 class Wsl:
     """What can be seen of WSL's VM and of Windows."""
 
@@ -69,7 +69,7 @@ class NcclLine(NamedTuple):
     value: str | None = None
 
 
-@dataclass(frozen=True)
+@record
 class Network:
     """What the ranks can talk over."""
 
@@ -91,7 +91,7 @@ class Disk(NamedTuple):
     writable: bool | None = None  # whether that folder can be written, or made
 
 
-@dataclass(frozen=True)
+@record
 class Limits:
     """What a process may hold: its ulimits."""
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from preflight.records import keys
 from preflight.records.errors import InputError
 from preflight.records.needs import Need, framework_keys, hub_ids, needs_of, packages_used
+from preflight.records.record import record
 from preflight.records.source import Source
 from preflight.records.spec import JobSpec, Origin, Setting
 from preflight.records.spelling import nearest
@@ -28,7 +29,7 @@ class Parallelism(NamedTuple):
     expert: int
 
 
-@dataclass(frozen=True)
+@record
 class Job:
     """Its keys by section, and where each value came from."""
 
@@ -55,7 +56,7 @@ class Job:
             section, dot, name = key.partition(".")
             if dot:
                 values[section][name] = setting.value
-        sections = {section: record(**values[section]) for section, record in keys.SECTIONS.items()}
+        sections = {section: holder(**values[section]) for section, holder in keys.SECTIONS.items()}
         return cls(**sections, settings=settings, spec=spec, uses_cuda=uses_cuda, guesses=guesses)
 
     @property

@@ -1,8 +1,10 @@
 """What is declared about a job key."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, field
 from typing import Any, Literal, NamedTuple
+
+from preflight.records.record import record
 
 Resource = Literal["host", "shm", "gpu", "disk"]
 RESOURCES: tuple[Resource, ...] = ("host", "shm", "gpu", "disk")
@@ -15,10 +17,11 @@ class Either(NamedTuple):
     second: Any
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class Key:
     """One job key. Everything that treats keys differently asks these fields, and keeps no list of its own."""
 
+    _: KW_ONLY
     default: Any
     kind: str | tuple[Any, ...]  # the name of a parser in `job/values.py`, or the choices
     meaning: str

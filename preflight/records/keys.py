@@ -1,11 +1,12 @@
 """Every job key, declared once: its default, the kind of value that it takes, and its meaning."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from types import MappingProxyType
 from typing import Any
 
 from preflight.records.key import Either, Key, everywhere, key
+from preflight.records.record import record
 
 START_METHODS = ("fork", "spawn", "forkserver")
 MOST = 2**16  # the cheapest value of a key of which more needs less
@@ -14,7 +15,7 @@ OPTIMIZERS = ("adamw", "adam", "sgd", "adafactor", "lion", "muon", "adamw_8bit",
 OBJECTIVES = ("supervised", "dpo", "orpo", "kto", "reward", "grpo", "ppo", "distill")
 
 
-@dataclass(frozen=True)
+@record
 class Launch:
     """How and where the ranks start."""
 
@@ -45,7 +46,7 @@ class Launch:
     unset: tuple[str, ...] = key((), "names", "Variables of the machine that the job removes", adds_up=True)
 
 
-@dataclass(frozen=True)
+@record
 class Model:
     """What is trained, and how it is loaded."""
 
@@ -133,7 +134,7 @@ class Model:
     )
 
 
-@dataclass(frozen=True)
+@record
 class Models:
     """Models beside the trained one. Each is named as `model.path` is, or by a size such as `7B`."""
 
@@ -168,7 +169,7 @@ class Models:
     )
 
 
-@dataclass(frozen=True)
+@record
 class Generation:
     """Sampling during training, as in GRPO and PPO."""
 
@@ -188,7 +189,7 @@ class Generation:
     )
 
 
-@dataclass(frozen=True)
+@record
 class Train:
     """One training step, and what is saved."""
 
@@ -304,7 +305,7 @@ class Train:
     )
 
 
-@dataclass(frozen=True)
+@record
 class Optimizer:
     """What keeps state for each trained weight."""
 
@@ -320,7 +321,7 @@ class Optimizer:
     low_rank: int | None = key(None, "positive", "GaLore's rank", cheapest=everywhere(1), opt_in=True)
 
 
-@dataclass(frozen=True)
+@record
 class Dataset:
     """The samples, and where they are cached."""
 
@@ -343,7 +344,7 @@ class Dataset:
     )
 
 
-@dataclass(frozen=True)
+@record
 class Loader:
     """Each rank's DataLoader."""
 
@@ -360,7 +361,7 @@ class Loader:
     dtype: str | None = key(None, "dtype", "A batched sample's type; follows the dataset", cheapest=everywhere("uint8"))
 
 
-@dataclass(frozen=True)
+@record
 class Requires:
     """What must be installed."""
 
@@ -374,7 +375,7 @@ class Requires:
     )
 
 
-@dataclass(frozen=True)
+@record
 class Resources:
     """What the job asks its scheduler for."""
 
@@ -401,6 +402,6 @@ SECTIONS: dict[str, Any] = {
 
 KEYS: dict[str, Key] = {
     f"{section}.{member.name}": member.metadata["key"]
-    for section, record in SECTIONS.items()
-    for member in fields(record)
+    for section, holder in SECTIONS.items()
+    for member in fields(holder)
 } | {"ignore": Key(default=(), kind="names", meaning="Checks to skip", adds_up=True)}

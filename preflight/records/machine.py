@@ -1,16 +1,17 @@
 """A machine as a value. The field names are the keys of a machine file, and None is always "unknown"."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 
 from preflight.records.gpu import Driver, Gpu, numbered_visible, order_is_certain, visible
 from preflight.records.host import Disk, Limits, Memory, Network, Shm, Wsl
 from preflight.records.needs import normalized
+from preflight.records.record import record
 from preflight.records.software import Extension, Hub, Imports, Jit, Python, Torch
 
 
-@dataclass(frozen=True)
+@record
 class Machine:
     """A host that was probed, or one that a file describes."""
 

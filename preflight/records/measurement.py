@@ -1,11 +1,12 @@
 """What `preflight measure` saw of a job. The fields are the keys of its file: add to them, and never rename one."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import KW_ONLY, field, fields
 from typing import Annotated, Any
 
 from preflight.records.fieldtypes import Size
 from preflight.records.keys import KEYS
+from preflight.records.record import record
 from preflight.records.source import Source
 from preflight.records.spec import Setting
 
@@ -25,19 +26,21 @@ def is_watched(key: str) -> bool:
     return key.startswith(_WATCHED_SECTIONS) and not KEYS[key].keeps_measurement
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class GpuModel:
     """One model's weights on the GPU."""
 
+    _: KW_ONLY
     name: str = ""  # of its class
     size: Size = 0
     is_trained: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class GpuPeak:
     """What torch held on one GPU at the fullest moment of one phase."""
 
+    _: KW_ONLY
     phase: str = ""  # `setup`, `forward`, `backward`, `optimizer` or `evaluation`
     line: str | None = None  # of the user's code: `train.py:42`
     batch_size: int | None = None  # of the run that showed it
@@ -54,10 +57,11 @@ class GpuPeak:
         return weights + self.gradients + self.optimizer + self.activations + self.other
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class Death:
     """How the script ended before its steps were done, with the explanation of its output."""
 
+    _: KW_ONLY
     error: str = ""  # `ModuleNotFoundError: No module named 'timm'`
     line: str | None = None  # of the user's code
     cause: str | None = None  # as `preflight explain` words it
@@ -67,10 +71,11 @@ class Death:
     is_ours: bool = False  # the virtual GPU or the agent lacks something
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class Measurement:
     """One run of the script. A size that was not seen is 0."""
 
+    _: KW_ONLY
     schema: int = MEASURED_SCHEMA
     finished: bool = False  # the script did its steps; otherwise the sizes are lower bounds
     steps: int = 0  # of the optimizer

@@ -1,18 +1,20 @@
 """What `preflight plan` finds."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, field
 from typing import Any
 
 from preflight.records.cards import Card
 from preflight.records.estimate import Estimate, Gap
 from preflight.records.job import Job
+from preflight.records.record import record
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class Offer:
     """The fewest cards of one kind that hold the job."""
 
+    _: KW_ONLY
     card: Card
     count: int
     batch_size: int  # the largest that fits there
@@ -23,7 +25,7 @@ class Offer:
     shm: Estimate | None
 
 
-@dataclass(frozen=True)
+@record
 class RentalPlan:
     """An offer for each card that can hold the job, fewest first; or what keeps the job from being sized."""
 

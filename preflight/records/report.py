@@ -1,12 +1,12 @@
 """The outcome of a whole run."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from preflight.records.errors import ChecksFailed
 from preflight.records.estimate import Estimates
 from preflight.records.job import Job
 from preflight.records.machine import Machine
+from preflight.records.record import record
 from preflight.records.result import SEVERITY, Fix, Result, Status, worst
 
 IGNORED, NOT_SELECTED = "ignored", "not selected"
@@ -56,7 +56,7 @@ class Verdict(NamedTuple):
         return tuple({fix.full_text: fix for finding in self.findings for fix in finding.fixes}.values())
 
 
-@dataclass(frozen=True)
+@record
 class Report:
     """The job, the machine, the estimates and the verdicts of one run."""
 

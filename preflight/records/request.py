@@ -1,13 +1,14 @@
 """What a caller asks for, from the command line or from Python."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from preflight.records.cards import CardChoice
+from preflight.records.record import record
 from preflight.records.spec import Setting
 
 
-@dataclass(frozen=True)
+@record
 class Request:
     """The options of one run."""
 

@@ -1,14 +1,14 @@
 """The Python environment that the job runs in."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from preflight.records.fieldtypes import Capability, Version
 from preflight.records.needs import BINDINGS
+from preflight.records.record import record
 
 
-@dataclass(frozen=True)
+@record
 class Python:
     """The job's interpreter."""
 
@@ -17,7 +17,7 @@ class Python:
     guessed: bool | None = None  # the job may well run in another environment
 
 
-@dataclass(frozen=True)
+@record
 class Torch:
     """The build of torch that it would import."""
 
@@ -36,7 +36,7 @@ class KernelGroup(NamedTuple):
     files: int | None = None
 
 
-@dataclass(frozen=True)
+@record
 class Extension:
     """A package with compiled CUDA code, or one that the job requires."""
 
@@ -67,7 +67,7 @@ class Lock(NamedTuple):
     age_seconds: int | None = None
 
 
-@dataclass(frozen=True)
+@record
 class Jit:
     """What building an extension at launch would find."""
 
@@ -110,7 +110,7 @@ class ShadowedLibrary(NamedTuple):
     missing_symbol: str | None = None
 
 
-@dataclass(frozen=True)
+@record
 class Imports:
     """What importing the job's packages would find. A name in neither of the first two fields is unknown."""
 
@@ -122,7 +122,7 @@ class Imports:
     shadowed: tuple[ShadowedLibrary, ...] | None = None
 
 
-@dataclass(frozen=True)
+@record
 class Hub:
     """The Hugging Face Hub as the job would find it."""
 

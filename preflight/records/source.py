@@ -1,7 +1,8 @@
 """Where a job, or one of its values, came from."""
 
-from dataclasses import dataclass
 from typing import Literal
+
+from preflight.records.record import record
 
 SourceKind = Literal[
     "option",  # one of ours: `--set`, `--nproc`, an argument of `run_checks`, a fix that is being tried
@@ -15,7 +16,7 @@ SourceKind = Literal[
 ]
 
 
-@dataclass(frozen=True)
+@record
 class Source:
     """A place that a user can look at. Code asks the fields; the text is only for showing."""
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from preflight.records.allocation import Allocation
 from preflight.records.estimate import MODEL_KINDS, Kind
+from preflight.records.record import record
 from preflight.records.script import ScriptFacts
 from preflight.records.source import Source
 
@@ -53,7 +54,7 @@ Spelling = Callable[[Any, "Job"], str | None]
 Rule = Callable[["Job", "Machine"], Mapping[str, Setting]]
 
 
-@dataclass(frozen=True)
+@record
 class JobSpec:
     """What one source says about the job, or several of them after `job.merge`."""
 

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from functools import lru_cache
 
 _PLAIN = r"\d{1,9}(?:\.\d{1,9}){0,3}"
 _COMPARISONS = {
@@ -14,6 +15,7 @@ _COMPARISONS = {
 }
 
 
+@lru_cache(maxsize=256)
 def release(version: str | None) -> tuple[int, ...]:
     """Return the leading numbers of a driver's or a toolkit's version, which is not PEP 440. Empty if there are none.
 

@@ -6,12 +6,13 @@ import os
 import re
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, replace
 
 from preflight.inputs.files import locate
 from preflight.job.measured import digests
 from preflight.job.measurement_file import measurement_data, read_measurement
 from preflight.records.measurement import Measurement
+from preflight.records.record import record
 from preflight.records.request import Request
 from preflight.records.secrets import is_secret, redacted
 from preflight.records.source import Source
@@ -24,10 +25,11 @@ _DATA_KEYS = ("dataset.path", "model.path")
 _PLACING_VARIABLES = ("CUDA_VISIBLE_DEVICES", "MASTER_", "NCCL_", "GLOO_", "SLURM_", "WANDB_")  # they move no memory
 
 
-@dataclass(frozen=True, kw_only=True)
+@record
 class CacheEntry:
     """One file of the cache. It holds no word of the command and no variable's value, as either may be a secret."""
 
+    _: KW_ONLY
     measurement: Measurement
     directory: str
     script: str | None  # its real path

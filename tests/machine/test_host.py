@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from preflight.job.native import read_settings
-from preflight.machine import disks, probe
+from preflight.machine import addresses, disks, probe
 from preflight.machine.target import Target
 from preflight.records.host import Limits, Memory, Network, Process, Shm
 from preflight.records.machine import Machine
@@ -204,3 +204,9 @@ WORDS = [
 def test_garbled_files_break_no_probe(tmp_path_factory, files):
     machine = probed(tmp_path_factory.mktemp("root"), {"proc/sys/kernel/osrelease": WSL_KERNEL, **files})
     assert (machine.memory.available or 0) >= 0
+
+
+def test_the_interfaces_are_those_that_psutil_finds():
+    ours = addresses.interface_addresses()
+    assert ours
+    assert ours == {name: address.partition("%")[0] for name, address in addresses.from_psutil().items()}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from math import ceil
 from typing import Literal
@@ -12,6 +12,7 @@ from preflight.records.estimate import Gap, Kind, Range, Term
 from preflight.records.job import Job, Parallelism
 from preflight.records.machine import Machine
 from preflight.records.model import Architecture, ModelSize
+from preflight.records.record import record
 from preflight.records.sizes import Sizes
 from preflight.records.units import DTYPE_BYTES, count_text
 from preflight.records.versions import release
@@ -31,7 +32,7 @@ UNSIZED_MODEL = Gap("the model", "set model.params, or point model.path at its f
 GUESSED_MODEL = Gap("the model's size", "point model.path at its folder", "model.path")
 
 
-@dataclass(frozen=True)
+@record
 class Plan:
     """One model as one rank holds it."""
 

@@ -17,7 +17,8 @@ MAX_PATH_BYTES = 4096
 MAX_CHAIN = 64  # symbols in one hash bucket; linkers aim for about four
 
 _MAGIC = b"\x7fELF\x02\x01"
-_SECTION = struct.Struct("<IIQQQQIIQQ")
+_SECTION = struct.Struct("<II16xQQ24x")
+_WANTED_SECTIONS = (b".dyn", b".gnu.hash", b".gnu.version_r", b".rodata", b".nv_fatbin", b"__nv_relfatbin")
 _SYMBOL = struct.Struct("<IBxH16x")
 _VERSION_BYTES = 16
 _NOBITS, _WEAK = 8, 2
@@ -78,11 +79,11 @@ class Elf:
         if magic != _MAGIC or entry_size != _SECTION.size or names_at >= count:
             raise Unreadable("not a 64-bit ELF file with a section table")
         headers = list(_SECTION.iter_unpack(self.read(table, count * entry_size)))
-        names = self.read(*headers[names_at][4:6])
+        names = self.read(*headers[names_at][2:])
         return {
             _name_at(names, name).decode("latin-1"): Section(offset, size)
-            for name, kind, _, _, offset, size, *_ in headers
-            if kind != _NOBITS
+            for name, kind, offset, size in headers
+            if kind != _NOBITS and names.startswith(_WANTED_SECTIONS, name)
         }
 
     def _table(self, name: str, entry_size: int = 1) -> bytes:

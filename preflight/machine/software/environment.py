@@ -7,12 +7,12 @@ from ast import literal_eval
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from preflight.machine.software.files import entries, start_of
 from preflight.records.needs import NOT_IN_EVERY_PYTHON, normalized
+from preflight.records.record import record
 from preflight.records.versions import release
 
 MAX_FOLDERS = 512
@@ -35,7 +35,7 @@ class Distribution(NamedTuple):
     folder: str
 
 
-@dataclass(frozen=True)
+@record
 class Environment:
     """An interpreter and all that it imports from."""
 

@@ -14,7 +14,7 @@ MAX_SMALL_FILE = 256 * KiB
 def entries(folder: str, limit: int = MAX_ENTRIES) -> dict[str, bool]:
     """List the names in a folder, in order, with whether each is a folder itself."""
     with suppress(OSError, ValueError), os.scandir(folder) as listing:
-        return dict(sorted((entry.name, _is_folder(entry)) for entry in islice(listing, limit)))
+        return dict(sorted([(entry.name, _is_folder(entry)) for entry in islice(listing, limit)]))
     return {}
 
 

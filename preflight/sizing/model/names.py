@@ -84,20 +84,22 @@ def _words(name: str) -> str:
 
 
 @cache
-def _entries() -> dict[str, _Entry]:
-    """A key of a table names one model in several ways."""
-    keys = (_Entry(table, key) for table in (networks.TABLE, "known") for key in tables.keys(table))
+def _entries(word: str = "") -> dict[str, _Entry]:
+    """A key of a table names one model in several ways. Taking only the keys that hold a word is quicker."""
+    keys = (_Entry(table, key) for table in (networks.TABLE, "known") for key in tables.keys(table) if word in key)
     return {_words(name): entry for entry in keys for name in entry.key.split()}
 
 
 def _listed(name: str) -> _Entry | None:
     """Drop harmless words from the end, one by one: `base` is one in `Qwen3-8B-Base` but not in `t5-base`."""
-    while (words := _words(name)) not in _entries():
+    while True:
+        words = _words(name)
+        if entry := _entries(words.split(" ")[1]).get(words):
+            return entry
         harmless = list(re.finditer(_SAME_MODEL, name))
         if not harmless:
             return None
         name = name[: harmless[-1].start()] + name[harmless[-1].end() :]
-    return _entries()[words]
 
 
 def _size_entry(entry: _Entry, changes: Mapping[str, Any] | None) -> ModelSize | None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from functools import cache
 from typing import Any
 
@@ -12,23 +13,26 @@ def path_of(table: str) -> str:
 
 
 @cache
-def _lines(table: str) -> dict[str, str]:
+def _text(table: str) -> str:
     with open(path_of(table), encoding="utf-8") as file:
-        entries = (line.strip().removesuffix(",").partition('": ') for line in file)
-        return {key[1:]: value for key, _, value in entries if value}
+        return file.read()
 
 
+@cache
 def keys(table: str) -> list[str]:
     """List a table's keys, and parse none of its entries."""
-    return list(_lines(table))
+    return re.findall(r'\n"([^"]+)": ', _text(table))
 
 
 def keys_holding(table: str, text: str) -> list[str]:
     """List the entries whose JSON holds this text."""
-    return [key for key, line in _lines(table).items() if text in line]
+    return [line.split('"')[1] for line in _text(table).splitlines() if text in line]
 
 
 def entry(table: str, key: Any) -> Any:
     """Parse one entry. None where there is none."""
-    line = _lines(table).get(key) if isinstance(key, str) else None
-    return json.loads(line) if line else None
+    if not isinstance(key, str):
+        return None
+    text, start = _text(table), f"\n{json.dumps(key)}: "
+    at = text.find(start)
+    return json.JSONDecoder().raw_decode(text, at + len(start))[0] if at >= 0 else None

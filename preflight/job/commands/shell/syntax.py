@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from preflight.job.commands.shell.tokens import (
     MAX_NESTING,
@@ -16,9 +15,10 @@ from preflight.job.commands.shell.tokens import (
     Word,
     literal,
 )
+from preflight.records.record import record
 
 
-@dataclass(frozen=True)
+@record
 class Simple:
     """One command, with its assignments and redirections."""
 
@@ -28,7 +28,7 @@ class Simple:
     output: Word = ()  # the file after `>`
 
 
-@dataclass(frozen=True)
+@record
 class Pipeline:
     """`first | second`, or `! command`."""
 
@@ -36,7 +36,7 @@ class Pipeline:
     is_negated: bool
 
 
-@dataclass(frozen=True)
+@record
 class Chain:
     """`first && second || third`"""
 
@@ -44,7 +44,7 @@ class Chain:
     rest: tuple[tuple[bool, Node], ...]  # each with the status that lets it run
 
 
-@dataclass(frozen=True)
+@record
 class Branches:
     """`if`, `while` and `until`. The first body whose condition holds runs; an empty condition always does."""
 
@@ -52,7 +52,7 @@ class Branches:
     repeats: bool = False
 
 
-@dataclass(frozen=True)
+@record
 class For:
     """`for name in items`."""
 
@@ -61,7 +61,7 @@ class For:
     body: Body
 
 
-@dataclass(frozen=True)
+@record
 class Case:
     """`case subject in`, with the patterns and the body of each arm."""
 
@@ -69,7 +69,7 @@ class Case:
     arms: tuple[tuple[tuple[Word, ...], Body], ...]
 
 
-@dataclass(frozen=True)
+@record
 class Compound:
     """`{ body; }` or `(body)`."""
 
@@ -77,7 +77,7 @@ class Compound:
     is_subshell: bool
 
 
-@dataclass(frozen=True)
+@record
 class Function:
     """The definition of a function."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +12,7 @@ from preflight.job.dialects.toolkit.interpolation import interpolate
 from preflight.job.invocation import Invocation
 from preflight.job.scope import Scope
 from preflight.records.errors import InputError
+from preflight.records.record import record
 from preflight.records.source import Source
 
 MAX_KEYS = 20_000
@@ -91,7 +92,7 @@ def _parents(name: str) -> Iterator[str]:
         yield name
 
 
-@dataclass(frozen=True)
+@record
 class Tree:
     """The keys of a config with the command's laid over them, and the script's defaults under them."""
 
