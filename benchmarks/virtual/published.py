@@ -10,20 +10,22 @@ from benchmarks.virtual.runs import PUBLISHED, allocated_peak, finetune_command,
 from preflight.records.units import GiB
 
 
-def is_chosen(run):
-    if run["source"] != "fms-acceleration" or not run.get("allocated_peak") or "70b" in run["model"]:
-        return False
-    return run["job"]["launch.nproc"] * run["job"]["train.batch_size"] == 4
+def chosen_runs():
+    """Yield each model's name, its job and its published peak."""
+    source = next(source for source in PUBLISHED["sources"] if source["source"].endswith("a100_80gb.csv"))
+    for run in source["runs"]:
+        job = source["job"] | run["job"]
+        if "peak" in run and "70b" not in run["model"] and job["launch.nproc"] * job["train.batch_size"] == 4:
+            yield run["model"], job, run["peak"]
 
 
 def main():
     errors = []
     with tempfile.TemporaryDirectory() as folder:
-        for run in filter(is_chosen, PUBLISHED["runs"]):
-            job, real = run["job"], run["allocated_peak"]
-            peak = allocated_peak("A100-80GB", finetune_command(folder, run["model"], job), folder)
+        for model, job, real in chosen_runs():
+            peak = allocated_peak("A100-80GB", finetune_command(folder, model, job), folder)
             errors.append(100 * (peak / real - 1))
-            setup = f"{run['model']}, {job['model.method']} on {job['launch.nproc']}"
+            setup = f"{model}, {job['model.method']} on {job['launch.nproc']}"
             print(f"{errors[-1]:+6.1f}%  {peak / GiB:5.2f} GiB against {real / GiB:5.2f}  {setup}", flush=True)
     summarise(errors)
 
