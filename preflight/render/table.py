@@ -25,7 +25,7 @@ def print_table(report: Report, stream: TextIO, verbose: bool = False, quiet: bo
         if verbose:
             explained = [verdict for verdict in others if verdict.details or verdict.fixes]
         else:
-            explained = [verdict for verdict in others if _is_measured(verdict) and not quiet]
+            explained = [verdict for verdict in others if _is_measured(verdict) and not (quiet or verdict.problems)]
         for verdict in report.findings + explained:
             _findings(page, verdict, verbose)
         if not verbose:

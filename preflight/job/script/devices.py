@@ -47,7 +47,8 @@ def read_devices(builder: ScriptBuilder, text: str) -> None:
     """Read the device and the backend."""
     groups = builder.trace.named("init_process_group")
     backends = {call.constant("backend", 0) for call in groups}
-    if backends in ({"nccl"}, {"gloo"}):
+    # A script that chooses by its device leaves the backend to follow that.
+    if backends in ({"nccl"}, {"gloo"}) and not (backends == {"gloo"} and re.search("[\"']nccl[\"']", text)):
         builder.take("launch.backend", groups[0], "backend", 0, is_sure=not groups[0].is_caught)
     insisting = next((call for call in builder.trace.calls if call.must_work and needs_cuda(call, CERTAIN)), None)
     if insisting:

@@ -18,7 +18,7 @@ def read_model(builder: ScriptBuilder, is_trained: bool) -> None:
     loads = pretrained_models(builder.trace)
     built = _architectures(builder.trace)
     is_sure = is_trained and len({str(name.held) for name in _names(loads, built)}) == 1
-    if loads:
+    if loads and not re.search(_BESIDE, loads[0].target.lower()):
         _read_pretrained(builder, loads[0], is_sure)
     elif built:
         call, name = built[0]

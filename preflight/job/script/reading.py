@@ -137,6 +137,8 @@ def _is_better(shown: Setting, read: Setting | None) -> bool:
         return True
     if read.origin != "guessed":
         return False
+    if shown.origin == "guessed" and shown.value == read.value:  # a fix can change the flag, and not the call
+        return False
     if read.source.kind == "config":
         return shown.origin == "stated" and shown.value == read.value
     return read.source.kind == "script" or shown.source.kind == "command" or shown.origin == "stated"

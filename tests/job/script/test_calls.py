@@ -286,3 +286,36 @@ def test_any_expression_may_stand_anywhere():
             elif call.args:
                 call.args[chance.randrange(len(call.args))] = other
         assert context_for(read(ast.unparse(tree))).job.spec.script is not None
+
+
+def test_a_frozen_companion_is_not_taken_for_the_trained_model():
+    text = """
+    from diffusers import AutoencoderKL
+    from models import Denoiser
+    vae = AutoencoderKL.from_pretrained("stabilityai/sd-vae-ft-ema").to("cuda").eval()
+    torch.optim.AdamW(Denoiser().parameters())
+    """
+    assert setting(after_head(text, "--arch DiT-XL/2"), "model.path")[0] == "DiT-XL/2"
+
+
+def test_a_backend_that_is_chosen_by_the_device_is_left_to_follow_it():
+    text = """
+    device = torch.device("cpu")
+    if os.path.exists("gpu"):
+        device = torch.device("cuda")
+    torch.distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    """
+    assert (setting(after_head(text), "launch.backend") or ("nccl",))[0] == "nccl"
+
+
+def test_a_fix_names_the_batch_s_flag_although_the_script_may_divide_it():
+    text = """
+    import argparse, os, torch
+    parser = argparse.ArgumentParser()
+    parser.add_argument("-b", "--batch-size", type=int, default=256)
+    args = parser.parse_args()
+    if os.path.exists("distributed"):
+        args.batch_size = int(args.batch_size / unknown())
+    torch.utils.data.DataLoader([], batch_size=args.batch_size, shuffle=True)
+    """
+    assert line_for(read(dedent(text)), "train.batch_size", 8) == "--batch-size 8"

@@ -60,8 +60,7 @@ class Statements(Functions):
     # Names
 
     def assign(self, target: ast.expr, value: Value) -> None:
-        if isinstance(value.held, External) and value.held.call and not value.held.call.target:
-            value.held.call.target = getattr(target, "id", None) or getattr(target, "attr", "")
+        _name_calls(value, getattr(target, "id", None) or getattr(target, "attr", ""))
         match target:
             case ast.Name(name):
                 self._bind(name, value)
@@ -306,3 +305,12 @@ def _goes_on(handler: ast.ExceptHandler) -> bool:
     """Say whether the script survives an error that this handler catches."""
     is_interrupt = isinstance(handler.type, ast.Name) and handler.type.id == "KeyboardInterrupt"
     return not is_interrupt and not isinstance(handler.body[-1], ast.Raise)
+
+
+def _name_calls(value: Value, name: str) -> None:
+    """Tell the call that made a value its name, also through a chain such as `.to(device).eval()`."""
+    while isinstance(value.held, External) and (call := value.held.call) and not call.target:
+        call.target = name
+        if call.last_name not in ("to", "cuda", "eval", "half", "bfloat16", "float", "requires_grad_"):
+            return
+        value = call.receiver
