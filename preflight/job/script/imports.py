@@ -59,12 +59,16 @@ class _ImportWalk:
                 continue
             modules = self._files_of(statement, file)
             if not modules and not statement.level and name not in self.packages:
-                place = f"{os.path.relpath(file, self._folder or '.')}:{statement.line}"
-                self.packages[name] = Import(name, place, self._path_is_known)
+                self.packages[name] = Import(name, f"{self._shown(file)}:{statement.line}", self._path_is_known)
             for module in modules:
                 self._enter(module)
         if change:
             self._path_is_known = False
+
+    def _shown(self, file: str) -> str:
+        """Name a file from the script's folder, unless it lies outside that."""
+        inside = os.path.relpath(file, self._folder or ".")
+        return file if inside.startswith(os.pardir) else inside
 
     def _enter(self, file: str) -> None:
         """Of a local module, only the imports above the first function or class are parsed, which is far quicker."""

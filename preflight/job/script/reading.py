@@ -12,6 +12,7 @@ from preflight.job.merge import merge
 from preflight.job.script import devices, loaders, models, processes, training
 from preflight.job.script.builder import ScriptBuilder, spelling_of
 from preflight.job.script.evaluation.statements import trace_script
+from preflight.job.script.evaluation.trace import ScriptTrace
 from preflight.job.script.evaluation.values import CERTAIN
 from preflight.job.script.imports import read_imports
 from preflight.job.script.source import parse
@@ -22,6 +23,9 @@ from preflight.records.script import ScriptFacts
 from preflight.records.spec import JobSpec, Setting, Spelling
 
 _AS_LOADED = {"model.method": "full", "train.activation_checkpointing": False}
+_STARTS_RANKS = (
+    r"(?i)distributed|spawn|process\b|start_processes|launch|lightning|Trainer|submitit"  # in the name of a call
+)
 _FLAG = r"(?m)^(--[\w.-]+)(?:[ =](.*))?$"  # a line of a fix
 
 
@@ -33,6 +37,7 @@ class ParsedScript:
         imports = within(READ_SECONDS, lambda: read_imports(tree, text, place))
         self.trace = trace = trace_script(tree, place, start)
         self.trainer = find_trainer(trace, text)
+        self._skips_adapters = "LoraConfig(" in text and _is_trained_without("LoraConfig", trace)
         self._builder = builder = ScriptBuilder("the script", start.scope, trace=trace)
         devices.read_devices(builder, text)
         devices.read_variables(builder)
@@ -68,7 +73,10 @@ class ParsedScript:
     def defaults(self) -> dict[str, Any]:
         """The values that lie under its configs and flags."""
         keywords = {name: keyword.default for name, keyword in self.trainer.keywords.items()}
-        return self.trace.command_line.defaults | keywords
+        defaults = self.trace.command_line.defaults
+        if self._skips_adapters:  # so the default of their rank is no sign of them
+            defaults = {name: value for name, value in defaults.items() if not re.fullmatch("lora.r(ank)?", name)}
+        return defaults | keywords
 
     def spec(self) -> JobSpec:
         """Return what its calls show."""
@@ -82,10 +90,17 @@ class ParsedScript:
         if "train.framework" in read.settings:  # its dialect knows better than a guess from a call
             shown = {key: one for key, one in shown.items() if one.origin == "stated" or key.startswith("launch.")}
         kept = {key: one for key, one in read.settings.items() if key not in shown or key == "launch.env"}
+        if self._is_unused_count(kept.get("launch.nproc")):
+            del kept["launch.nproc"]
         spellings |= {key: spelling for key, spelling in own.spellings.items() if key in shown}
         if "train.batch_size" in shown and "train.global_batch_size" in kept:
             del shown["train.batch_size"]
         return replace(merge(replace(read, settings=kept), replace(own, settings=shown)), spellings=spellings)
+
+    def _is_unused_count(self, ranks: Setting | None) -> bool:
+        """Say whether ranks come from a default such as `devices="0,1,2,3"`, in a script that starts none."""
+        is_default = ranks is not None and ranks.source.kind == "script"
+        return is_default and not any(re.search(_STARTS_RANKS, call.name) for call in self.trace.calls)
 
     def _with_keywords(self, read: JobSpec) -> JobSpec:
         """Give each value that came from a keyword its own line, certainty and spelling."""
@@ -129,6 +144,11 @@ class ParsedScript:
             return f"{_as_keywords(flags)}  # {call.last_name}(...) at {call.place}" if call and not is_of_model else ""
 
         return accepted
+
+
+def _is_trained_without(name: str, trace: ScriptTrace) -> bool:
+    """Say whether the script was followed as far as its training, and made no such call on the way."""
+    return bool(trace.named("train", "backward")) and not trace.named(name)
 
 
 def _is_better(shown: Setting, read: Setting | None) -> bool:

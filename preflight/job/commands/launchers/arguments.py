@@ -28,8 +28,8 @@ INLINE = "(inline)"  # the name of a script that is given with `-c`, or as a her
 
 _SUFFIXES = (*CONFIG_SUFFIXES, ".py")
 _CONFIG_FLAG = (
-    r"(job\.|train(ing)?_|exp_|run_|yaml_|py_)?(c|cfg|conf|configs?)(_file|_path|_name)?"
-    r"|b|y|base|opt|yaml|hparams|recipe"
+    r"(job\.|train(ing)?_|exp_|run_|yaml_|py_)?(c|cfg|conf|configs?|args|h?params|settings)"
+    r"(_file|_path|_name|_json|_yaml)?|b|y|base|opt|yaml|recipe"
 )
 _OVERRIDE = r"[+~]{0,2}[A-Za-z_][\w./@-]*=|~[A-Za-z][\w.]*$"
 _OVERRIDE_LISTS = ("opts", "options", "cfg_options", "overrides", "set")  # flags that are followed by overrides

@@ -13,6 +13,7 @@ from preflight.records.spec import JobSpec, Note
 DEFAULT_PORT = 29500  # torch's, which every launcher follows
 FREE_PORT = 0
 
+_GPU_COUNTS = ("$(nvidia-smi)", "$(device_count)")  # as the shell's reader shortens the commands that count GPUs
 _VARIABLES = {
     "launch.nproc": "NPROC_PER_NODE",
     "launch.nnodes": "NNODES",
@@ -56,6 +57,9 @@ class OptionBuilder(JobBuilder):
             return False
         self.spell(key, option.lead)
         what = self.what(option)
+        if key == "launch.nproc" and option.value in _GPU_COUNTS:
+            self.state(key, "auto", what, "guessed")
+            return False
         if is_unresolved(option.value):
             self.unknown(key, f"{what} is {shown(option.value)}")
             return False

@@ -206,7 +206,7 @@ class Walk:
             output = builtins.output_of(call.words, call.scope)
             if output is not None:
                 return output
-        name = re.search(r"[A-Za-z][\w-]{0,30}", script)
+        name = re.search("nvidia-smi|device_count", script) or re.search(r"[A-Za-z][\w-]{0,30}", script)
         return f"$({name[0] if name else '...'})"
 
     def _simple(self, node: Simple) -> Status:

@@ -40,6 +40,7 @@ def call_method(state: ScriptState, receiver: Value, name: str, arguments: CallA
         parsed = [signatures.parse_into(state, one) for one in held.classes]
         if name not in ("parse_args_into_dataclasses", "parse_args_and_config"):  # the values are in a file
             blur(*parsed)
+            signatures.fill_from_file(state, parsed, [*arguments.positional, *arguments.keywords.values()])
         has_rest = arguments.keywords.get("return_remaining_strings", NONE).held is True
         return Value(Items([*parsed, UNKNOWN] if has_rest else parsed))
     return None

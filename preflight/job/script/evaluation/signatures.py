@@ -1,9 +1,10 @@
 """Parsers that take their flags from a dataclass or a function: HfArgumentParser, tyro, Fire, click and their kind."""
 
 import ast
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from preflight.inputs.documents import parse_document
 from preflight.job.script.evaluation import parsers
 from preflight.job.script.evaluation.names import LocalClass, LocalFunction
 from preflight.job.script.evaluation.parsers import Argument, DeclaredParser
@@ -18,7 +19,9 @@ from preflight.job.script.evaluation.values import (
     Table,
     Value,
     blur,
+    wrapped,
 )
+from preflight.records.errors import InputError
 
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".py")
 
@@ -103,6 +106,23 @@ def parse_into(state: ScriptState, target: Value) -> Value:
         state.trace.command_line.dataclasses.append(held.name)
         return Value(Instance(Table(parse_flags(state, {}, takes_any=True), is_open=True)))
     return UNKNOWN
+
+
+def fill_from_file(state: ScriptState, parsed: Sequence[Value], given: Sequence[Value]) -> None:
+    """Follow `parse_json_file` and its kind. A path that we cannot follow is likeliest the command's own config."""
+    words = (value.held for value in (*given, *state.argv.values[1:]) if isinstance(value.held, str))
+    path = next((word for word in words if word.endswith((".json", ".yaml", ".yml"))), "")
+    try:
+        place, text = state.start.scope.read(path)
+        written = parse_document(text, place).data
+    except InputError:
+        return
+    if not isinstance(written, dict):
+        return
+    state.spend(len(written))
+    for attributes in (one.held.attributes for one in parsed if isinstance(one.held, Instance)):
+        for name, value in written.items():
+            attributes.set(name, wrapped(value).at_most(LIKELY))
 
 
 def with_click_options(state: ScriptState, function: LocalFunction, arguments: CallArguments) -> CallArguments:
