@@ -47,6 +47,8 @@ def _refusal_text(refusal: ArgumentRefusal, script: ScriptFacts) -> tuple[str, l
         return f"the script does not define {listed}", [_instead_of(flag, script) for flag in words]
     if refusal.kind == "value":
         return f"the script refuses {' '.join(words)}", [Fix(f"give {words[0]} {refusal.expected}")]
+    if refusal.kind == "word" and " " in words:
+        return "a space after a backslash reaches the script as an argument", [Fix("end the line with the backslash")]
     if refusal.kind == "word":
         return f"the script has no use for the argument {listed}", [Fix("leave it out, or put its flag before it")]
     return f"the script requires {listed}", [Fix("add what is missing to the command")]

@@ -54,7 +54,7 @@ def _no_gpu(ctx: Context, allocation: Allocation) -> Iterator[Result]:
 def _too_large(ctx: Context) -> Iterator[Result]:
     """Only a warning, because the cluster may have larger nodes than the one that we were shown."""
     node, asked = ctx.node, ctx.job.resources
-    if ctx.runs_elsewhere or ctx.is_local:
+    if ctx.runs_elsewhere or ctx.is_local or (ctx.machine.is_imagined and not node.is_snapshot):
         return
     is_whole = "SLURM_JOB_ID" not in (node.env or {})  # an allocation shows only its own share of GPUs and CPUs
     excess = []

@@ -12,6 +12,7 @@ from preflight.fixes.writing import measure_command
 from preflight.judge import judge
 from preflight.records.cards import CARDS, Card, CardChoice
 from preflight.records.context import Context
+from preflight.records.job import Job
 from preflight.records.plan import Offer, RentalPlan
 from preflight.records.request import Request
 from preflight.records.units import plural
@@ -49,11 +50,18 @@ def plan(request: Request, say: Say) -> RentalPlan:
             too_small.append(card)
             fewest = COUNTS[-1] + 1
     offers.sort(key=lambda offer: (offer.count, offer.card.usable))
-    # The header tells of a measurement, which is a guess on every card but its own.
-    as_measured = (
-        ctx.job for ctx in contexts.values() if ctx.job.spec.measurement and not ctx.job.spec.measurement.changes
-    )
-    return RentalPlan(next(as_measured, largest.job), tuple(offers), tuple(reversed(too_small)), unfit, is_sized=True)
+    job = _as_measured(largest.job, facts)
+    return RentalPlan(job, tuple(offers), tuple(reversed(too_small)), unfit, is_sized=True)
+
+
+def _as_measured(job: Job, facts: Facts) -> Job:
+    """Return the job for the header. A measurement is a guess on every card but its own, which may not be rented."""
+    if job.spec.measurement:
+        for card in CARDS:
+            on_card = _on(card, facts).job
+            if on_card.spec.measurement and not on_card.spec.measurement.changes:
+                return on_card
+    return job
 
 
 def _on(card: Card, facts: Facts) -> Context:

@@ -20,6 +20,7 @@ TORCHVISION_NEEDS_ITS_BINARY = ">=0.17"  # older ones only warn at import
 _LOAD_LATER = ("apex", "bitsandbytes", "deepspeed", "detectron2", "mmcv", "pytorch3d", "torchao", "xformers")
 # These can do nothing on a GPU without their kernels. Others have a slower way, or kernels that few jobs call.
 _ONLY_KERNELS = ("bitsandbytes", "flash_attn", "flash_attn_interface", "vllm")
+_FOLLOW_TORCH = (*COMPANIONS, "bitsandbytes")  # their code is that for torch's CUDA version
 _OPTIONAL_KERNELS = ("torchao",)  # it looks at torch and the GPU before it loads or calls any
 
 
@@ -143,6 +144,8 @@ def _on_the_gpus(ctx: Context, extension: Extension, name: str, use: Use) -> Res
     reason = why_no_gpus(ctx)
     if not reason and not capabilities(in_use(ctx)):
         reason = "the GPUs' compute capability is unknown"
+    if not reason and extension.package in _FOLLOW_TORCH and _torch_lacks_code(ctx):
+        return Result.skip(f"{name} follows torch's build; see cuda.arch")
     if not targets and not reason and use.calls:
         return _without_cuda(ctx, extension, name, use)
     if targets and not reason:
@@ -150,6 +153,12 @@ def _on_the_gpus(ctx: Context, extension: Extension, name: str, use: Use) -> Res
     if extension.missing_symbols == ():
         return Result.ok(f"{name} links against this torch")
     return Result.skip(reason or f"{name} has no GPU code")
+
+
+def _torch_lacks_code(ctx: Context) -> bool:
+    torch = ctx.machine.torch
+    targets = targets_of(torch.archs or ())
+    return bool(targets and Code("torch", targets, torch.cuda).hit(ctx, Support.NONE).gpus)
 
 
 def _without_cuda(ctx: Context, extension: Extension, name: str, use: Use) -> Result:

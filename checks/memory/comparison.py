@@ -53,7 +53,9 @@ def _unsized(estimate: Estimate) -> str:
 
 def _details(estimate: Estimate) -> list[str]:
     phase = f"peak during {estimate.phase}" if estimate.phase else "peak"
-    if estimate.high is not None:
+    if estimate.high is not None and not estimate.low:
+        lines = [f"{phase}; up to {size_text(estimate.high)}"]
+    elif estimate.high is not None:
         lines = [f"{phase}; between {size_text(estimate.low)} and {size_text(estimate.high)}"]
     elif estimate.is_guess:
         lines = [f"{phase}; this is a guess, without {_unsized(estimate)}"]

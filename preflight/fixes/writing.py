@@ -2,9 +2,10 @@
 
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from preflight.inputs.yaml_reader import yaml_value
+from preflight.job.commands.kinds import SHELL_SUFFIXES
 from preflight.records.job import Job
 from preflight.records.request import Request
 from preflight.records.secrets import is_secret_flag
@@ -40,10 +41,17 @@ def measure_command(request: Request) -> str:
     for option, value in (("--machine", request.machine), ("--python", request.python)):
         if value:
             words += [option, value]
-    command = shlex.join(request.command)
+    command = shlex.join(request.command or _script_command(request.configs))
     if not command or len(command) > LONGEST_COMMAND or any(map(_may_be_secret, request.command)):
         command = "YOUR LAUNCH COMMAND"
     return f"{shlex.join(words)} -- {command}"
+
+
+def _script_command(configs: Sequence[str]) -> tuple[str, ...]:
+    """Return the command that runs a job script, where that is all that was given."""
+    if len(configs) != 1 or not configs[0].endswith(SHELL_SUFFIXES):
+        return ()
+    return ("sbatch" if configs[0].endswith((".sbatch", ".slurm")) else "bash", configs[0])
 
 
 def _may_be_secret(word: str) -> bool:

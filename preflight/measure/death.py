@@ -22,6 +22,7 @@ OTHERS_SHARE = 0.05  # of a card: a desktop takes less, and is there in the real
 
 _EXCEPTION = re.compile(r"^(?:\[rank\d+\]: )?((?:\w+\.)*\w*(?:Error|Exception)\b.*)", re.MULTILINE)
 _OUT_OF_MEMORY = re.compile(r"CUDA out of memory|HIP out of memory|CUDA error: out of memory")
+_COLOUR = r"\x1b\[[\d;]*m"
 _BAD_IMPORT = re.compile(r"^ModuleNotFoundError|^ImportError: cannot import name|: No module named")
 _BAD_CODE_OR_FLAG = re.compile(
     r"""^(SyntaxError|IndentationError|TabError)\b
@@ -65,7 +66,7 @@ def death_of(attempt: Attempt) -> Death | None:
 
 def script_output(attempt: Attempt) -> str:
     """Return the last output, without the tracebacks of the launchers that only passed the script's error on."""
-    output, errors = attempt.ending.output, attempt.tally.errors
+    output, errors = re.sub(_COLOUR, "", attempt.ending.output), attempt.tally.errors
     own = _without_passed_on(errors)
     if not own or own[-1] is errors[-1]:
         return output

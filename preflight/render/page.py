@@ -20,7 +20,7 @@ LONGEST_PATH = 1024
 GAP, NARROWEST_COLUMN = 2, 12
 STATUS_STYLES: dict[Status, str] = {"pass": "green", "warn": "bold yellow", "fail": "bold red", "skip": "dim"}
 
-_WORD = r" *(?:(?:GPU|rank|node) (?=\d))?[^ ]+(?: [KMGT]iB[^ ]*|(?<=\d) s\b[^ ]*)?"
+_WORD = r" *(?:(?:GPU|rank|node) (?=\d))?[^ ]+(?: [KMGT]iB[^ ]*|(?<=\d) × \d[\d,]*(?![^ ])|(?<=\d) s\b[^ ]*)?"
 
 Part = str | tuple[str, str]  # text, or text and its style
 
@@ -71,7 +71,9 @@ class Page:
         cells = [[self._split(cell) for cell in row] for row in rows]
         widths = _column_widths([[text for text, _ in row] for row in cells], self._width - indent)
         for row in cells:
-            wrapped = (_wrapped(text, width) for (text, _), width in zip(row, widths, strict=True))
+            wrapped = [_wrapped(text, width) for (text, _), width in zip(row, widths, strict=True)]
+            if len(row) > 2 and cell_len(wrapped[-1][0]) > widths[-1]:  # a long path needs a line of its own
+                wrapped[-1].insert(0, "")
             for pieces in zip_longest(*wrapped, fillvalue=""):
                 self._grid_line(pieces, [style for _, style in row], widths, indent, right)
 

@@ -1,5 +1,6 @@
 """The sentences about a report that the table and Markdown share."""
 
+import os
 from collections import Counter
 
 from preflight.inputs.yaml_reader import yaml_value
@@ -65,7 +66,18 @@ def guesses(job: Job) -> list[tuple[str, str, str]]:
         key for key, setting in job.settings.items() if setting.source.file in files and setting.source.name == key
     ]
     keys = [key for key in KEYS if key in guessed or key in exact]
-    return [(key, value_text(job, key), str(job.settings[key].source)) for key in keys]
+    return [(key, value_text(job, key), _short_source(job, key)) for key in keys]
+
+
+def _short_source(job: Job, key: str) -> str:
+    """Leave out the job script's name and a config's folder, which the header has just given."""
+    source = job.settings[key].source
+    if source.kind == "config" and any(one.name.startswith(f"{source.file} (") for one in job.spec.sources):
+        return str(source).removeprefix(os.path.join(os.path.dirname(source.file), ""))
+    scripts = [one.name for one in job.spec.sources if one.kind == "command"]
+    if source.kind == "command" and len(scripts) == 1:
+        return str(source).removeprefix(f"{scripts[0]}: ")
+    return str(source)
 
 
 def settings(job: Job) -> list[tuple[str, str, str]]:

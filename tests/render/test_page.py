@@ -48,3 +48,12 @@ def test_no_line_is_too_wide_and_no_text_is_lost(rows):
 def test_a_long_key_is_folded_between_its_words():
     lines = drawn([["x" * 60, "architecture.gradient_checkpointing_policy"]])
     assert [line.split()[-1] for line in lines[:2]] == ["architecture.gradient_", "checkpointing_policy"]
+
+
+def test_a_product_stays_on_one_line():
+    assert drawn([["x" * 74 + " 8 × 2048"]]) == ["x" * 74, "8 × 2048"]
+
+
+def test_a_long_path_in_the_last_column_stays_within_the_page():
+    lines = drawn([["k" * 20, "v" * 20, "a/" * 25 + "train.yaml: key"]])
+    assert max(map(len, lines)) <= 80

@@ -12,7 +12,9 @@ PAIRED_OBJECTIVES = ("dpo", "orpo", "reward")
 PAIR = Range(1, 2, 2)  # rows of a sample; a trainer that packs puts both in one
 ASSUMED_DIMENSIONS = Range(0, 1, 2)  # the layers of an unknown family, or those typical of a size
 
-SHORTER_BATCHES = Gap("how long the batches really get", "set train.padded if they reach train.seq_len", "train.padded")
+SHORTER_BATCHES = Gap(
+    "how long the batches really get", "if every batch has the full length, set train.padded", "train.padded"
+)
 DIMENSIONS = Gap("the model's dimensions", "point model.path at its config.json", "model.path")
 
 

@@ -66,11 +66,12 @@ def summary(changes: Sequence[Change], kept_bytes: int) -> str | None:
 
 
 def _examples(changes: Sequence[Change]) -> str:
-    """Name first the files in the working directory, and among them those that would have been lost."""
+    """Name first the files in the working directory, then those that would have been lost, then the largest."""
     here = os.getcwd()
 
-    def interest(change: Change) -> tuple[bool, bool, str]:
-        return not is_inside(change.path, here), not os.path.lexists(change.path), change.path
+    def interest(change: Change) -> tuple[bool, bool, int, str]:
+        is_new = not os.path.lexists(change.path)
+        return not is_inside(change.path, here), is_new, -(change.size or 0), change.path
 
     first = sorted(changes, key=interest)[:SHOWN_NAMES]
     names = [_short_path(change.path.removeprefix(os.path.join(here, ""))) for change in first]

@@ -39,6 +39,7 @@ def groups(*pairs):
         (NEEDS, having(archs=["sm_75"]) | {"python": {"guessed": True}}, "warn", "--python"),
         (NEEDS, having(archs=["sm_75"], jit=True, path="/a b/ops"), "warn", "rm -r '/a b/ops'"),
         (importing("torchvision"), having("torchvision", archs=["sm_75"]), "warn", "torch==2.8.0"),
+        (JOB, having("torchvision", archs=["sm_90"]) | {"torch": {"archs": ["sm_90"]}}, "skip", "torch's build"),
         (NEEDS, having(archs=["sm_75", "compute_75"]), "warn", "PTX"),
         (JOB, having(archs=["sm_75", "compute_75"]), "pass", "ops"),
         (NEEDS, having(archs=["compute_75"], ptx_needs="13.0"), "fail", "580 or later"),
