@@ -15,8 +15,10 @@ def job_is_understood(ctx: Context) -> Iterator[Result]:
         yield Result.skip("no job was given")
         return
     seen = job.spec.measurement
-    has_just_read_them = seen and seen.is_complete and seen.is_fresh
-    of_files = [note for note in ctx.sizes.notes if not (note.is_undecided and has_just_read_them)]
+    of_files = list(ctx.sizes.notes)
+    if seen and seen.is_complete:  # the script found its files, so a path that we only guessed was not one of them
+        guessed = {key for key in job.settings if job.origin(key) == "guessed"}
+        of_files = [note for note in of_files if not (note.is_undecided and (seen.is_fresh or note.key in guessed))]
     notes = dict.fromkeys((*job.spec.notes, *of_files))
     if ctx.runs_elsewhere and not ctx.machine.is_imagined:
         yield Result.undecided(

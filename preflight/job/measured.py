@@ -51,6 +51,9 @@ def with_measurement(spec: JobSpec, measurement: Measurement) -> JobSpec:
         if _gives_way(key, settings.get(key), value, measurement.given):
             settings[key] = Setting(value, "measured", measurement.source)
     notes = tuple(note for note in spec.notes if not (note.is_undecided and measurement.is_complete))
+    if spec.launch_count > 1 and measurement.is_complete:
+        text = f"of {spec.launch_count} launch commands, only the first to train was measured"
+        notes += (Note(text, "measure the largest by its own command", is_undecided=True),)
     return replace(spec, settings=settings, measurement=measurement, notes=notes)
 
 

@@ -78,6 +78,7 @@ def _merge_two(earlier: JobSpec, later: JobSpec) -> JobSpec:
         scheduler=later.scheduler or earlier.scheduler,
         is_submitted=earlier.is_submitted or later.is_submitted,
         allocation=later.allocation or earlier.allocation,
+        launch_count=max(earlier.launch_count, later.launch_count),
         other_launches=_other_launches(earlier, later),
         local_rank=earlier.local_rank if later.local_rank is None else later.local_rank,
     )

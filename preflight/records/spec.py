@@ -73,6 +73,7 @@ class JobSpec:
     scheduler: str | None = None  # `slurm`, `kubernetes` or `docker`, for a file that is submitted to one
     is_submitted: bool = False  # the command runs `sbatch`, so the job gets an allocation of its own
     allocation: Allocation | None = None
+    launch_count: int = 1  # in the job script, with those that look the same to us
     other_launches: tuple[JobSpec, ...] = ()  # that the same job script starts as well
     local_rank: int | None = None  # set when we were called inside a rank that is already running
     measurement: Measurement | None = None  # attached last, once all sources are merged

@@ -86,7 +86,7 @@ def settings(job: Job) -> list[tuple[str, str, str]]:
     for key in KEYS:
         if job.is_described and (setting := job.settings.get(key)) and setting.value not in ((), {}):
             mark = f" ({setting.origin})" if setting.origin in ("guessed", "measured") else ""
-            rows.append((key, value_text(job, key), f"{setting.source}{mark}"))
+            rows.append((key, value_text(job, key), f"{_short_source(job, key)}{mark}"))
     return rows
 
 

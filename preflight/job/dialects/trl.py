@@ -65,7 +65,7 @@ def read(reader: ConfigReader) -> None:
     _read_length(reader, trl_origin)
     _read_precision(reader, is_trl, trl_origin)
     _read_step(reader)
-    if is_trl:
+    if is_trl and tree.call.trainer != "transformers.Trainer":  # a script may import TRL for another task
         reader.rules.append(_no_logits_in_new_releases)
     if not tree.first("dataloader_num_workers"):
         del reader.settings["loader.num_workers"]  # the script may pass on a key of its own

@@ -23,6 +23,8 @@ def read_model(builder: ScriptBuilder, is_trained: bool) -> None:
     elif built:
         call, name = built[0]
         builder.take_value("model.path", call, name, call.last_name, is_sure)
+    elif is_trained and not loads and (config := _config_to_build_from(builder.trace)):
+        builder.take_value("model.path", config, path_of(config), "from_pretrained", False)
     if "model.path" in builder.settings and (shape := builder.settings.get("loader.sample_shape")):
         builder.settings["model.input_shape"] = shape
     _read_adapters(builder)
@@ -47,6 +49,12 @@ def adapters_of(trace: ScriptTrace) -> list[LibraryCall]:
     """Return the calls that set up LoRA: PEFT's config, or Unsloth's function with the same keywords."""
     calls = trace.named("LoraConfig", "get_peft_model", least=LIKELY)
     return [call for call in calls if call.last_name == "LoraConfig" or call.library == "unsloth"]
+
+
+def _config_to_build_from(trace: ScriptTrace) -> LibraryCall | None:
+    """Return the call that loads a transformers config, from which a script that loads no model builds its own."""
+    configs = trace.named("from_pretrained", "from_json_file", least=LIKELY)
+    return next((call for call in configs if re.match(r"transformers\.(?!Generation)\w+Config\.", call.name)), None)
 
 
 def _names(loads: list[LibraryCall], built: list[tuple[LibraryCall, Value]]) -> list[Value]:

@@ -43,7 +43,7 @@ class Keyword(NamedTuple):
 class ScriptTrainer(NamedTuple):
     """A trainer, and what the script passes to it."""
 
-    name: str = ""  # `trl.DPOTrainer`; empty where there is none
+    name: str = ""  # `trl.DPOTrainer`, or the class of its arguments where we see only those; else empty
     keywords: Mapping[str, Keyword] = {}  # by their names in the framework's config
     settings_call: LibraryCall | None = None  # `TrainingArguments(...)`, where the script itself writes the settings
     has_unseen_settings: bool = False  # the script may change what the framework does by default
@@ -65,7 +65,7 @@ def find_trainer(trace: ScriptTrace, text: str) -> ScriptTrainer:
     keywords = _model_keywords(trace, trainer, is_parsed)
     if settings:
         keywords |= {name: Keyword(settings, name, value) for name, value in settings.keywords.items()}
-    name = f"{trainer.library}.{trainer.last_name}" if trainer else "transformers.Trainer"
+    name = f"{trainer.library}.{trainer.last_name}" if trainer else "transformers.TrainingArguments"
     return ScriptTrainer(name, keywords, settings, bool(settings) and _has_unseen_settings(trace, text, trainer))
 
 

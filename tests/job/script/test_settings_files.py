@@ -6,6 +6,7 @@ import pytest
 
 from tests.job.script.support import read, setting
 from tests.job.support import write
+from tests.support import context_for
 
 FROM_JSON = """
 import argparse
@@ -48,3 +49,19 @@ def test_the_file_that_a_dataclass_is_filled_from_decides_the_branch(written, me
 def test_a_default_list_of_devices_starts_no_ranks_by_itself():
     assert setting(read(DEVICES), "launch.nproc") is None
     assert setting(read(DEVICES + "from engine import launch\nlaunch(args)"), "launch.nproc") == (4, "guessed")
+
+
+def test_a_model_that_is_built_from_a_config_is_that_configs():
+    script = (
+        "import torch, transformers\nfrom own import Net\n"
+        "net = Net(transformers.AutoConfig.from_pretrained('sizes/small.json'))\n"
+        "torch.optim.AdamW(net.parameters())\n"
+    )
+    assert setting(read(script), "model.path") == ("sizes/small.json", "guessed")
+
+
+@pytest.mark.parametrize(("trainer", "is_fused"), [("trl.SFTTrainer", True), ("transformers.Trainer", False)])
+def test_only_trls_trainers_spare_the_logits(trainer, is_fused):
+    script = f"import transformers, trl\n{trainer}(model='gpt2', args=transformers.TrainingArguments()).train()"
+    job = context_for(read(script), {"packages": {"trl": "1.20.0"}}).job
+    assert (job.train.loss == "fused") == is_fused

@@ -76,7 +76,7 @@ def _read_launches(launches: list[Candidate], strict: LaunchSearch, findings: Jo
             unread = f"; only {len(chosen)} were read" if len(launches) > len(chosen) else ""
             spec = merge(spec, JobSpec(notes=(Note(launch.command.scope.located(text + unread)),)))
         specs.append(merge(spec, findings))
-    return replace(specs[0], other_launches=tuple(specs[1:]))
+    return replace(specs[0], launch_count=len(launches), other_launches=tuple(specs[1:]))
 
 
 def _with_doubt(spec: JobSpec, chosen: Candidate, strict: LaunchSearch) -> JobSpec:

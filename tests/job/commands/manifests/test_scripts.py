@@ -6,8 +6,10 @@ import os
 import pytest
 
 from preflight.job.commands.files import read_file
+from preflight.job.measured import with_measurement
 from preflight.job.scope import Scope
 from preflight.records.errors import InputError
+from preflight.records.measurement import GpuPeak, Measurement
 from preflight.records.units import GiB, MiB
 from tests.job.support import command, config, line_for, origin, values, warnings, write
 from tests.support import context_for, run_preflight, text_of, verdicts
@@ -234,3 +236,11 @@ def test_more_ranks_than_gpus_asked_for():
     assert len(context_for(spec).machine.visible_gpus) == 2
     assert verdict.status == "fail"
     assert "--nproc_per_node=2" in text_of(verdict)
+
+
+def test_a_measurement_of_the_first_launch_leaves_the_others_open():
+    spec = config("two.sh", "python train.py --width 64\npython train.py --width 4096")
+    measured = with_measurement(spec, Measurement(finished=True, gpu_peaks=(GpuPeak(),)))
+    assert [note.text for note in measured.notes if note.is_undecided] == [
+        "of 2 launch commands, only the first to train was measured"
+    ]
