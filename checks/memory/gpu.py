@@ -125,6 +125,9 @@ def _remarks(ctx: Context, estimate: Estimate, capacity: Capacity) -> list[str]:
 
 
 def _fixes(ctx: Context, estimate: Estimate, capacity: Capacity) -> list[Fix]:
+    if ctx.job.spec.measurement and ctx.job.spec.measurement.gpu_ran_out_of:  # so no change can be sized
+        whole_run = ctx.measure_command.replace("measure", "measure --virtual", 1)
+        return [Fix("learn what it needs, and the batch that fits", paste=whole_run)]
     fixes = []
     if capacity.most > capacity.idle + capacity.overflow and not ctx.machine.gpu_order_is_certain:
         fixes.append(NUMBER_AS_LISTED)

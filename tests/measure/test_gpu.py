@@ -109,6 +109,7 @@ def test_running_out_of_a_real_gpu_fails_unless_others_held_it(tmp_path, free, s
 
     assert run.status("memory.gpu") == run.status("job.script") == status
     assert "--virtual" in run.text("job.script")
+    assert status == "warn" or "preflight measure --virtual" in run.text("memory.gpu")
 
 
 @cuda_torch

@@ -114,4 +114,5 @@ def _describe(gpu: Gpu, overhead: int) -> str:
         total = gpu.memory - (gpu.reserved or 0)
     held_by_others = 0 if gpu.free is None else max(total - gpu.free, 0)
     name = (gpu.name or card.title).replace(";", ",").encode("ascii", "replace").decode()[:95]
-    return f"{total},{overhead + held_by_others},{gpu.capability or card.capability},{card.multiprocessors},{name};"
+    memory = f"{total},{overhead + held_by_others},{held_by_others}"
+    return f"{memory},{gpu.capability or card.capability},{card.multiprocessors},{name};"

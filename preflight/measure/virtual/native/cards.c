@@ -14,14 +14,14 @@ static struct card *visible[MOST_CARDS];
 static int visible_count;
 static __thread int current;
 
-/* PREFLIGHT_GPUS holds `total,taken,major.minor,multiprocessors,name;` for each card. */
+/* PREFLIGHT_GPUS holds `total,taken,others,major.minor,multiprocessors,name;` for each card. */
 static void read_cards(void) {
     const char *text = getenv("PREFLIGHT_GPUS");
     while (text && cards_read < MOST_CARDS) {
         struct card *card = &cards[cards_read];
         int length = 0;
-        sscanf(text, "%zu,%zu,%d.%d,%d,%95[^;];%n", &card->total, &card->taken, &card->major, &card->minor,
-               &card->multiprocessors, card->name, &length);
+        sscanf(text, "%zu,%zu,%zu,%d.%d,%d,%95[^;];%n", &card->total, &card->taken, &card->others, &card->major,
+               &card->minor, &card->multiprocessors, card->name, &length);
         if (!length) return;
         text += length;
         cards_read++;

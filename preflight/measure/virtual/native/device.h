@@ -22,6 +22,7 @@ struct card {
     char name[96];
     size_t total; /* what CUDA sees */
     size_t taken; /* by the context and by other processes */
+    size_t others; /* by other processes alone */
     size_t used;  /* by this process's allocations */
     int major, minor, multiprocessors;
 };

@@ -41,7 +41,7 @@ int nvmlDeviceGetCudaComputeCapability(const struct card *card, int *major, int 
 
 /* nvmlMemory_t is total, free and used. What a context would take is not in use until the process allocates. */
 int nvmlDeviceGetMemoryInfo(const struct card *card, unsigned long long memory[3]) {
-    size_t held = card->used ? card->taken + card->used : 0;
+    size_t held = card->used ? card->taken + card->used : card->others;
     memory[0] = card->total;
     memory[2] = held < card->total ? held : card->total;
     memory[1] = memory[0] - memory[2];
