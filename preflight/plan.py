@@ -74,8 +74,8 @@ def _batch_if_missing(ctx: Context) -> dict[str, int]:
 
 
 def _problems(ctx: Context, facts: Facts) -> dict[str, str]:
-    """Return what is wrong with the job on a card, apart from its memory and how well it was read."""
-    checks = [one for one in facts.checks if not one.id.startswith(("memory.", "job.config"))]
+    """Return what rules a card out: not its memory, how well the job was read, or what a variable of NCCL cures."""
+    checks = [one for one in facts.checks if not one.id.startswith(("memory.", "job.config", "dist."))]
     trial = ctx.what_if({"launch.nproc": min(ctx.job.launch.nproc, CARDS_PER_NODE)})
     verdicts = judge(trial, checks, selection_of(facts.request, trial))
     found = {}

@@ -68,10 +68,11 @@ def _notes(plan: RentalPlan) -> list[str]:
     if not plan.is_sized:
         unknown = " and ".join(dict.fromkeys(gap.what for gap in plan.unknowns)) or "the model"
         return [f"could not size {unknown}, so there is nothing to plan with"]
-    notes = []
-    if plan.unfit:
-        names = ", ".join(card.name for card in plan.unfit)
-        notes.append(f"ruled out: {names} ({next(iter(plan.unfit.values()))})")
+    by_reason: dict[str, list[str]] = {}
+    for card, reason in plan.unfit.items():
+        model = card.title.removeprefix("NVIDIA ").removeprefix("GeForce ")
+        by_reason.setdefault(reason.replace(model, "card"), []).append(card.name)
+    notes = [f"ruled out: {', '.join(names)} ({reason})" for reason, names in by_reason.items()]
     if plan.too_small:
         names = ", ".join(card.name for card in plan.too_small)
         notes.append(f"too small, short of offloading, adapters or shorter sequences: {names}")

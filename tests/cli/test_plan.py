@@ -27,7 +27,7 @@ def test_every_option_passes_on_its_cards_up_to_its_batch(options):
         for batch in (option["set"]["train.batch_size"], option["batch_size"]):
             job = JOB | option["set"] | {"train.batch_size": batch}
             report = preflight.run_checks(set=job, gpu=f"{option['gpu']}:{option['count']}", quiet=True)
-            assert report.status == "pass", option
+            assert {one.id for one in report.checks if one.problems} <= {"dist.nccl"}, option
 
 
 def test_the_global_batch_stays_where_the_cards_divide_it(options):
@@ -49,3 +49,9 @@ def test_the_table_fits_80_columns_and_one_card_can_be_asked_for():
 
 def test_a_job_that_cannot_be_sized_is_told_how_to_get_a_plan():
     assert "preflight measure -- python train.py" in planned({}, "--", "python", "train.py")
+
+
+def test_a_card_is_ruled_out_only_by_what_no_setting_cures():
+    text = planned(JOB | {"model.path": "gpt2", "train.seq_len": 512, "train.batch_size": 1, "launch.nproc": 2})
+    assert "× 4090" in text
+    assert "T4 (the card is too old for bf16)" in text
