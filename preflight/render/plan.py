@@ -79,7 +79,7 @@ def _notes(plan: RentalPlan) -> list[str]:
     if plan.offers:
         host = plan.offers[0].host
         if left_out := [*host.uncounted, *(gap.what for gap in host.gaps)]:
-            notes.append(f"the RAM is without {' and '.join(dict.fromkeys(left_out))}")
+            notes.append(f"not counted in the RAM: {' and '.join(dict.fromkeys(left_out))}")
     return notes
 
 
