@@ -67,11 +67,13 @@ class RankTally:
 
     def see(self, look: RankLook) -> None:
         """Take in one look at it."""
-        own = self._as_real(look.own)
-        self.now = own + look.children + look.segments
+        if self.heard.get("is_searching"):
+            return
+        own, children = self._as_real(look.own), max(look.children - self.heard.get("unshared_bytes", 0), 0)
+        self.now = own + children + look.segments
         self._most_segments, self._last_segments = max(self._most_segments, look.segments), look.segments
         if self.is_training:
-            self.training_peak, self.workers = max(self.training_peak, own), max(self.workers, look.children)
+            self.training_peak, self.workers = max(self.training_peak, own), max(self.workers, children)
         else:
             self.setup_now = max(self.now - self.heard.get("moved_bytes", 0), 0)
 

@@ -1,6 +1,6 @@
 """From looks at two ranks to what a node holds."""
 
-from preflight.measure.tally import RankLook, Tally
+from preflight.measure.tally import RankLook, RankTally, Tally
 from tests.measure.scripts import MiB
 
 
@@ -66,3 +66,14 @@ def test_a_batch_on_its_way_to_pinned_memory_counts_in_shm():
 
 def test_a_second_rank_that_starts_late_or_ends_early_still_shows_what_is_the_firsts_alone():
     assert values_of((800,), (800, 100), (800,)) == {"setup": 100, "first_rank_setup": 700}
+
+
+def test_the_pages_that_our_own_search_copies_are_not_the_workers():
+    rank = RankTally()
+    rank.hear({"training_from": 100})
+    rank.see(RankLook(100, 20))
+    rank.hear({"is_searching": True})
+    rank.see(RankLook(100, 60))
+    rank.hear({"is_searching": False, "unshared_bytes": 70})
+    rank.see(RankLook(100, 95))
+    assert rank.workers == 25

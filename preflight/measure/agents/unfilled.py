@@ -9,19 +9,31 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from .channel import send
 from .tensors import is_plain
 
 LARGE_BYTES = 64 * 2**20
 
 
-def unfilled_bytes() -> int:
-    """Return the bytes of large arrays and tensors that have no page behind them yet."""
+def report_unfilled() -> None:
+    """Send the bytes of large arrays and tensors that have no page behind them yet.
+
+    The search reads every object, which copies the pages that forked workers share. That RAM is not the job's.
+    """
     holes = _mappings_with_holes()
-    if not holes:  # the search reads every object, which would also unshare pages with forked workers
-        return 0
+    if not holes:
+        return
+    send({"is_searching": True})
+    shared = _shared_bytes()
     buffers = dict(_large_buffers())
     inside = {start: size for start, size in buffers.items() if any(start + size // 2 in hole for hole in holes)}
-    return sum(_absent_bytes(start, size) for start, size in inside.items())
+    unfilled = sum(_absent_bytes(start, size) for start, size in inside.items())
+    send({"is_searching": False, "unfilled": unfilled, "unshared_bytes": max(shared - _shared_bytes(), 0)})
+
+
+def _shared_bytes() -> int:
+    with open("/proc/self/smaps", "rb") as smaps:
+        return sum(int(line.split()[1]) * 1024 for line in smaps if line.startswith(b"Shared_Dirty:"))
 
 
 def _mappings_with_holes() -> list[range]:

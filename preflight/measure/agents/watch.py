@@ -18,7 +18,7 @@ from .cycle import Cycle
 from .gpu import RankGpu
 from .own_memory import anonymous_bytes, file_mappings, trimmed_bytes
 from .tensors import is_plain, tensor_bytes, tensors_in
-from .unfilled import unfilled_bytes
+from .unfilled import report_unfilled
 
 
 def install(gpu: RankGpu) -> None:
@@ -84,7 +84,8 @@ class _Training:
         if step == 1:
             send({"strategy": _strategy(optimizer), **ties.report()})
         if step == settings().steps:
-            send({"without_tensors": max(trimmed_bytes() - self._device_bytes(), 0), "unfilled": unfilled_bytes()})
+            send({"without_tensors": max(trimmed_bytes() - self._device_bytes(), 0)})
+            report_unfilled()
         if step >= settings().steps and self._has_cycled():
             send({"finished": True, **ties.report()})
             meeting.leave()
