@@ -18,12 +18,14 @@ MAX_OWNERS = 3  # distributions that a package may come from
 # Never torch extensions. Some hold kernels, but choose among them or fall back to the CPU by rules of their own.
 NOT_EXTENSIONS = frozenset(
     """
-    PIL aiohttp av botocore catboost ctranslate2 cuda cudf cuml cupy cupy_backends cupyx cv2 Cython debugpy faiss
-    functorch google grpc h5py hf_xet jax_plugins jaxlib lightgbm llama_cpp llvmlite lxml markupsafe matplotlib mypy
-    mypyc numba numpy nvidia onnx onnxruntime open3d paddle pandas pip polars preflight preflight_checks psutil pyarrow
-    pydantic_core pynvml ray regex safetensors scipy sentencepiece setuptools skimage sklearn spacy statsmodels sympy
-    taichi tensorflow tensorrt tensorrt_libs thinc tiktoken tokenizers tomli torch torchgen torio triton vtkmodules
-    wandb warp xgboost yaml zmq
+    _distutils_hack _polars_runtime_32 _yaml aiohttp av botocore catboost charset_normalizer contourpy cryptography
+    ctranslate2 cuda cudf cuml cupy cupy_backends cupyx cv2 Cython debugpy faiss fontTools frozenlist functorch google
+    grpc h5py hf_xet hypothesis jax_plugins jaxlib jedi kiwisolver lightgbm lightning_fabric llama_cpp llvmlite lxml
+    markupsafe matplotlib mpl_toolkits msgpack multidict mypy mypyc ninja numba numpy nvidia onnx onnxruntime open3d
+    orjson paddle pandas PIL pip polars preflight preflight_checks propcache psutil pyarrow pydantic_core
+    pydevd_plugins pynvml ray regex rpds safetensors scipy sentencepiece setuptools skimage sklearn spacy statsmodels
+    sympy taichi tensorflow tensorrt tensorrt_libs thinc tiktoken tokenizers tomli torch torchgen torio tornado triton
+    vtkmodules wandb warp xgboost xxhash yaml yarl zmq
     """.split()  # noqa: SIM905
 )
 _TCNN_BINDINGS = "tinycudann_bindings"  # or `tinycudann_bindings_86` in version 1.6
