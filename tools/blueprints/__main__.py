@@ -20,7 +20,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from preflight.sizing.model.config_values import BY_LAYER, DESCRIBING, INDEX
 from preflight.sizing.model.expressions import names_in
 from tools.blueprints import variants
-from tools.blueprints.families import CLASSES
+from tools.blueprints.families import CLASSES, INEXACT
 from tools.blueprints.formulas import tidy
 from tools.blueprints.learning import Learner
 from tools.blueprints.observing import Observation, observe
@@ -94,6 +94,7 @@ def blueprint(family: str, observations: list[Observation]) -> dict[str, Any]:
         "aliases": {alias: key for alias, key in config_class.attribute_map.items() if key in names},
         "children": {key: _child(one, key) for one in observations[::-1] for key in one.children},
         "norm": first.norm,
+        "is_inexact": family in INEXACT,
         **formulas,
     }
     found = {key: value for key, value in found.items() if value or key == "defaults"}
@@ -176,9 +177,8 @@ def main(families: list[str]) -> None:
     kept = set(table) - set(families) if families else set()
     for family in families or CLASSES:
         try:
-            for name in (
-                survey.add(family, [config for config in published if config.get("model_type") == family]) - kept
-            ):
+            known = [config for config in published if config.get("model_type") == family]
+            for name in survey.add(family, known) - kept:
                 table[name] = blueprint(name, survey.observations[name])
         except Exception as error:  # its config has no default
             print(f"{family}: {error!r:.200}")

@@ -8,3 +8,6 @@ _WITH_AUDIO = ("qwen2_audio", "voxtral", "granite_speech")
 _MULTIMODAL = dict(auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES) | dict(auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES)
 
 CLASSES = CAUSAL | VISION_LANGUAGE | {family: _MULTIMODAL[family] for family in _WITH_AUDIO}
+
+# `python -m benchmarks.model_families` finds these counted wrongly by over 1%, so their size is only a guess.
+INEXACT = ("dory", "qwen4", "recurrent_gemma", "zamba", "zamba2", "florence2", "inkling_mm_model")

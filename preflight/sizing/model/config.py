@@ -74,6 +74,8 @@ def _by_blueprint(config: Mapping[str, Any], source: str) -> ModelSize | None:
         return None
     is_text_only = not is_own_class and name.endswith("ForCausalLM")
     size = size_blueprint(values, source, has_head=head == "language", is_text_only=is_text_only)
+    if blueprint.get("is_inexact"):
+        size = size._replace(guessed=True, approximate=True)
     if head in ("sequence", "token") and size.architecture:
         classifier = (size.architecture.hidden + (1 if head == "token" else 0)) * _labels(config)
         return size._replace(parameters=size.parameters + classifier, architecture=size.architecture._replace(logits=0))

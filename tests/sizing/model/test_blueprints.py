@@ -140,3 +140,8 @@ def test_too_short_a_list_of_layers_is_refused_by_name():
 def test_a_formula_never_multiplies_text():
     with pytest.raises(TypeError, match="name is not a number"):
         evaluate("name*1000", lambda _: "text")
+
+
+def test_a_family_that_is_counted_wrongly_is_only_a_guess():
+    assert size_config({"model_type": "zamba2"}, "").guessed
+    assert not size_config({"model_type": "jamba"}, "").guessed
