@@ -279,6 +279,6 @@ def _doubt(job: Job, sizes: Sizes, total: int) -> Range:
         return EXACT
     if model and model.guessed and total == model.parameters:
         return GUESSED
-    if not model or model.guessed or (model.weights and (model.approximate or not model.architecture)):
+    if not model or model.guessed or model.approximate or (model.weights and not model.architecture):
         return FROM_FILES
     return EXACT
