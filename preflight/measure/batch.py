@@ -80,7 +80,8 @@ def with_batch(command: Sequence[str], spec: JobSpec, then: int, now: int) -> Ot
         name = command[place.start].partition("=")[0]
         words = (f"{name}={value}",) if len(place) == 1 else (name, str(value))
         return OtherBatch((*command[: place.start], *words, *command[place.stop :]), " ".join(words))
-    flag = "--" + flag.removeprefix("--")
-    if setting.source.kind == "script" and spec.script and flag in spec.script.flags:  # it is that flag's default
+    if spec.script and f"--{flag}" in spec.script.flags:
+        flag = f"--{flag}"
+    if setting.source.kind == "script" and flag.startswith("--"):  # the script's default for one of its flags
         return OtherBatch((*command, flag, str(value)), f"{flag} {value}")
     return None

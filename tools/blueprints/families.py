@@ -10,4 +10,15 @@ _MULTIMODAL = dict(auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES) | dict(auto.MODEL
 CLASSES = CAUSAL | VISION_LANGUAGE | {family: _MULTIMODAL[family] for family in _WITH_AUDIO}
 
 # `python -m benchmarks.model_families` finds these counted wrongly by over 1%, so their size is only a guess.
-INEXACT = ("dory", "qwen4", "recurrent_gemma", "zamba", "zamba2", "florence2", "inkling_mm_model")
+INEXACT = (
+    "dory",
+    "qwen4",
+    "recurrent_gemma",
+    "zamba",
+    "zamba2",
+    "florence2",
+    "inkling_mm_model",
+    "nemotron_h_omni",
+    "pi05",
+    "vision-encoder-decoder",
+)
