@@ -7,6 +7,7 @@ What a hang or a crash leaves behind is therefore still usable, and its last lin
 from __future__ import annotations
 
 import ctypes
+import gc
 import os
 import sys
 
@@ -168,6 +169,7 @@ def has_library() -> bool:
 
 
 if __name__ == "__main__":
+    gc.disable()  # this process is too short to gain from it
     sys.path += sys.argv[1:]
     if has_library():
         import pynvml
