@@ -13,10 +13,10 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 # A preloaded library stands in for any other of the same soname.
-SONAMES = {"virtual": "libcuda.so.1"}
+SONAMES = {"virtual_gpu": "libcuda.so.1"}
 
 # Its signal handler must be ready, with every symbol bound, before another library's constructor opens a file.
-LINK_OPTIONS = {"scratch": ["-Wl,-z,initfirst,-z,now"]}
+LINK_OPTIONS = {"sandbox": ["-Wl,-z,initfirst,-z,now"]}
 
 
 def library(native: Path) -> Extension:

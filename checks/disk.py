@@ -75,7 +75,7 @@ def _room_for_downloads(ctx: Context) -> Iterator[Result]:
     """Only a warning: the script may pass a `cache_dir` of its own."""
     sizes = {"model.path": ctx.sizes.model} | {f"models.{role}": size for role, size in ctx.sizes.models.items()}
     needs = {name: _stored_bytes(size) for key, name in downloads(ctx).items() if (size := sizes.get(key))}
-    hub, env = ctx.machine.hub, {**(ctx.machine.env or {}), **ctx.job.spec.exported}
+    hub, env = ctx.machine.hub, {**(ctx.machine.env or {}), **ctx.job.exported}
     cache = env.get("HF_HUB_CACHE") or env.get("HF_HOME") or env.get("TRANSFORMERS_CACHE") or DEFAULT_CACHE
     if hub and hub.cache and (ctx.is_local or cache == DEFAULT_CACHE):
         cache = hub.cache

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from preflight import Context, Fix, Result, check, count_text, plural
 
+MOST_NAMED = 3
+
 
 @check("job.config")
 def job_is_understood(ctx: Context) -> Iterator[Result]:
@@ -14,12 +16,12 @@ def job_is_understood(ctx: Context) -> Iterator[Result]:
     if not job.is_described:
         yield Result.skip("no job was given")
         return
-    seen = job.spec.measurement
+    run = ctx.measurement
     of_files = list(ctx.sizes.notes)
-    if seen and seen.is_complete:  # the script found its files, so a path that we only guessed was not one of them
+    if run and run.is_complete:  # the script found its files, so a path that we only guessed was not one of them
         guessed = {key for key in job.settings if job.origin(key) == "guessed"}
-        of_files = [note for note in of_files if not (note.is_undecided and (seen.is_fresh or note.key in guessed))]
-    notes = dict.fromkeys((*job.spec.notes, *of_files))
+        of_files = [note for note in of_files if not (note.is_undecided and (run.is_fresh or note.key in guessed))]
+    notes = dict.fromkeys((*job.notes, *of_files))
     if ctx.runs_elsewhere and not ctx.machine.is_imagined:
         yield Result.undecided(
             "the job will run elsewhere, so this hardware is not judged",
@@ -33,9 +35,17 @@ def job_is_understood(ctx: Context) -> Iterator[Result]:
             yield Result.undecided(note.text, note.fix or None)
         elif note.fix:
             yield Result.warn(note.text, note.fix)
+    if run and run.changes.to_the_job:
+        summary = f"the measurement is only a guess: {_listed(run.changes.to_the_job)} changed"
+        yield Result.undecided(summary, Fix("measure it again", paste=ctx.measure_command))
     remarks = [note.text for note in notes if not note.fix and not note.is_undecided]
     remarks += [f"not modelled, so the range is wider: {what}" for what in _unmodelled(ctx)]
     yield Result.ok(_summary(ctx), details=[*remarks, *_assumptions(ctx)])
+
+
+def _listed(names: tuple[str, ...]) -> str:
+    shown = ", ".join(names[:MOST_NAMED])
+    return f"{shown} and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else shown
 
 
 def _summary(ctx: Context) -> str:
@@ -57,16 +67,17 @@ def _summary(ctx: Context) -> str:
         parts.append(job.train.precision)
     if unmodelled := _unmodelled(ctx):
         parts.append(f"not modelled: {'; '.join(unmodelled)}")
+    if ctx.measurement and (surroundings := ctx.measurement.changes.surroundings):
+        parts.append(f"the range is wider for {_listed(surroundings)}")
     return ", ".join(parts)
 
 
 def _was_run(ctx: Context) -> bool:
-    seen = ctx.job.spec.measurement
-    return bool(seen and seen.is_complete)
+    return bool(ctx.measurement and ctx.measurement.is_complete)
 
 
 def _unmodelled(ctx: Context) -> list[str]:
-    return [] if _was_run(ctx) else [part.what for part in ctx.job.spec.unmodelled]
+    return [] if _was_run(ctx) else [part.what for part in ctx.job.unmodelled]
 
 
 def _parameters(ctx: Context) -> int | None:

@@ -86,7 +86,7 @@ def _problem(ctx: Context, what: str, outcome: Outcome, rests_on: list[str] | No
         fixes = [*fixes, MORE_TIME]
     if rests_on is None:
         return Result.warn(summary, fixes, details=details, subject=outcome.subject)
-    if ctx.machine.python.guessed and ctx.job.spec.python_wrapper:
+    if ctx.machine.python.guessed and ctx.job.python_wrapper:
         rests_on = [*rests_on, "machine.python"]
         details = (*details, f"tested with {ctx.machine.python.path}; if the job uses another, name it with --python")
     return Result.fail(summary, fixes, details=details, subject=outcome.subject, rests_on=dict.fromkeys(rests_on))

@@ -8,40 +8,42 @@ from preflight import Context, Death, Fix, Measurement, Result, plural, size_tex
 
 def script_findings(ctx: Context) -> Iterator[Result]:
     """Say whether the script ran. Its death fails the job only if none of our stand-ins can be to blame."""
-    seen = ctx.job.spec.measurement
-    if seen and seen.death and not seen.changes:
-        yield _death(ctx, seen, seen.death)
-    elif seen and seen.steps and not seen.changes:
-        yield Result.ok(_what_ran(seen))
+    run = ctx.measurement
+    if not run or run.changes.to_the_job:
+        return
+    if run.outcome.death:
+        yield _death(ctx, run, run.outcome.death)
+    elif run.outcome.steps:
+        yield Result.ok(_what_ran(run))
 
 
-def _what_ran(seen: Measurement) -> str:
-    text = f"ran {plural(seen.steps, 'step')}"
-    if seen.virtual:
+def _what_ran(run: Measurement) -> str:
+    text = f"ran {plural(run.outcome.steps, 'step')}"
+    if run.gpu.virtual:
         text += " on a virtual GPU"
-    if seen.evaluated:
+    if run.outcome.evaluated:
         text += ", evaluated"
-    if seen.saved:
+    if run.outcome.saved:
         text += ", saved"
-    return f"{text}; {seen.discarded}" if seen.discarded else text
+    return f"{text}; {run.outcome.discarded}" if run.outcome.discarded else text
 
 
-def _death(ctx: Context, seen: Measurement, death: Death) -> Result:
-    when = f"after {plural(seen.steps, 'step')}" if seen.steps else "before its first step"
+def _death(ctx: Context, run: Measurement, death: Death) -> Result:
+    when = f"after {plural(run.outcome.steps, 'step')}" if run.outcome.steps else "before its first step"
     summary = f"the script died {when}: {death.error}"
-    details = [line for line in (death.line and f"at {death.line}", death.cause, seen.discarded) if line]
+    details = [line for line in (death.line and f"at {death.line}", death.cause, run.outcome.discarded) if line]
     if death.is_ours:
         details.append("this is a gap in preflight, and says nothing about the job")
         return Result.undecided(summary, next(iter(death.fixes), "measure on a real GPU"), details=details)
     fixes = [_fix(text) for text in death.fixes] or [Fix("see its output above, then measure again")]
-    if _is_certain(ctx, seen, death):
+    if _is_certain(ctx, run, death):
         return Result.fail(summary, fixes, details=details)
     return Result.warn(summary, fixes, details=details)
 
 
-def _is_certain(ctx: Context, seen: Measurement, death: Death) -> bool:
+def _is_certain(ctx: Context, run: Measurement, death: Death) -> bool:
     # A kept death may have been put right since, and a scheduler's variables and images were not the real ones.
-    if not death.is_certain or not seen.is_fresh or ctx.job.spec.scheduler:
+    if not death.is_certain or not run.is_fresh or ctx.job.scheduler:
         return False
     has_another_python = ctx.machine.is_snapshot and bool(ctx.machine.python.path or ctx.machine.packages)
     return not (death.is_import and has_another_python)
@@ -54,22 +56,20 @@ def _fix(full_text: str) -> Fix:
 
 def with_gpu_run(result: Result, ctx: Context) -> Result:
     """Add to the finding of `memory.gpu` what a run showed: torch's peaks, and a smaller batch that was tried."""
-    seen, estimate = ctx.job.spec.measurement, ctx.estimates.gpu
-    if not (seen and estimate and estimate.allocated and seen.gpu_allocated):
+    run, estimate = ctx.measurement, ctx.estimates.gpu
+    if not (run and run.gpu.allocated and estimate and any(term.measured for term in estimate.terms)):
         return result
-    details = [
-        f"torch's peaks: {size_text(estimate.allocated)} allocated, {size_text(estimate.reserved or 0)} reserved"
-    ]
+    details = [f"torch's peaks: {size_text(run.gpu.allocated)} allocated, {size_text(run.gpu.reserved)} reserved"]
     unseen = [term.name for term in estimate.terms if term.kind == "overhead" and not term.measured and term.expected]
     details.append(f"added from runs on an H100 and other real cards: {', '.join(unseen)}")
-    if seen.doubt:
-        details.append(f"the real job may differ: {seen.doubt}")
-    confirmed = [] if result.status == "pass" or ctx.is_trial else _confirmed_batch(ctx, seen)
+    if run.gpu.doubt:
+        details.append(f"the real job may differ: {run.gpu.doubt}")
+    confirmed = [] if result.status == "pass" or ctx.is_trial else _confirmed_batch(ctx, run)
     return replace(result, details=(*result.details, *details), fixes=(*confirmed, *result.fixes))
 
 
-def _confirmed_batch(ctx: Context, seen: Measurement) -> list[Fix]:
-    for batch in sorted({peak.batch_size or 0 for peak in seen.gpu_peaks}, reverse=True):
+def _confirmed_batch(ctx: Context, run: Measurement) -> list[Fix]:
+    for batch in sorted({peak.batch_size or 0 for peak in run.gpu.peaks}, reverse=True):
         if not 0 < batch < (ctx.job.train.batch_size or 0):
             continue
         change = {"train.batch_size": batch}
@@ -77,5 +77,5 @@ def _confirmed_batch(ctx: Context, seen: Measurement) -> list[Fix]:
         estimate, tightest = trial.estimates.gpu, trial.capacity("gpu")
         if estimate and tightest and tightest.status(estimate) == "pass":
             text = f"use batch size {batch} (a second run confirmed it: needs {estimate.need_text})"
-            return [Fix(text, set=change, paste=seen.batch_flags.get(str(batch), ""))]
+            return [Fix(text, set=change, paste=run.gpu.batch_flags.get(str(batch), ""))]
     return []

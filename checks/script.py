@@ -13,7 +13,7 @@ MOST_SHOWN = 4
 @check("job.script")
 def script_starts(ctx: Context) -> Iterator[Result]:
     """The script accepts its flags, and under `measure` it runs."""
-    script = ctx.job.spec.script
+    script = ctx.job.script
     findings = list(script_findings(ctx))
     if script and not findings:  # a run says more than a reading
         findings = [*_rank_flag(ctx, script), *_refused_arguments(script)]

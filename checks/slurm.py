@@ -14,7 +14,7 @@ _RANK_KEYS = ("launch.node_rank", "launch.nnodes")
 @check("job.slurm")
 def slurm_starts_every_rank(ctx: Context) -> Iterator[Result]:
     """Slurm can grant the request, and starts the nodes and ranks that the job waits for."""
-    allocation = ctx.job.spec.allocation
+    allocation = ctx.job.allocation
     if allocation is None:
         yield Result.skip("the job names neither sbatch nor srun")
         return
@@ -33,7 +33,7 @@ def _line_ends(ctx: Context, allocation: Allocation) -> Iterator[Result]:
         return
     summary = f"sbatch refuses {allocation.dos_file}: it has DOS line ends"
     fix = Fix("convert it", paste=f"sed -i 's/\\r$//' {shlex.quote(allocation.dos_file)}")
-    if ctx.job.spec.is_submitted:
+    if ctx.job.is_submitted:
         yield Result.fail(summary, fix, subject="line-ends")
     else:  # this may be a copy, which git converts on its way to the cluster
         yield Result.warn(summary, fix, subject="line-ends")
@@ -162,7 +162,7 @@ def _lightning(ctx: Context, allocation: Allocation) -> Iterator[Result]:
 
 
 def _one_rank_for_all(ctx: Context, allocation: Allocation) -> Iterator[Result]:
-    script, name = ctx.job.spec.script, allocation.fixed_rank
+    script, name = ctx.job.script, allocation.fixed_rank
     if name and ctx.job.world_size > 1 and script and script.joins_by_variables:
         yield Result.warn(
             f"every task would get the same {name}",

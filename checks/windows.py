@@ -42,7 +42,7 @@ def _nccl(ctx: Context) -> Iterator[Result]:
 
 
 def _posix_modules(ctx: Context) -> Iterator[Result]:
-    script = ctx.job.spec.script
+    script = ctx.job.script
     for site in script.import_sites if script else ():
         if site.is_posix_only and site.path_is_known:
             fixes = [Fix("import it in a `try`, and do without it here"), _USE_WSL]
@@ -59,7 +59,7 @@ def _triton(ctx: Context) -> Iterator[Result]:
 def _main_guard(ctx: Context) -> Iterator[Result]:
     """Without fork, each new process imports the script again, and would start processes of its own."""
     job = ctx.job
-    place = job.spec.script.unguarded_start if job.spec.script else None
+    place = job.script.unguarded_start if job.script else None
     if not place or job.loader.start_method == "fork" or job.launch.start_method == "fork":
         return
     fixes = [Fix("put the code that trains under a guard", paste='if __name__ == "__main__":\n    main()')]

@@ -7,145 +7,93 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from preflight.api import run_checks
-    from preflight.fixes.search import fixes_that_fit
-    from preflight.fixes.writing import own_name
-    from preflight.plugins import check
-    from preflight.records.allocation import Allocation
-    from preflight.records.capacity import Capacity
-    from preflight.records.cards import CARDS
-    from preflight.records.context import Context
-    from preflight.records.errors import ChecksFailed, InputError
-    from preflight.records.estimate import Estimate
-    from preflight.records.gpu import Driver, Gpu, Health, Link
-    from preflight.records.host import Disk, Network, Process, Wsl
-    from preflight.records.limit_lines import limit_lines
-    from preflight.records.live import Outcome
-    from preflight.records.machine import Machine
-    from preflight.records.measurement import Death, Measurement
-    from preflight.records.model import ModelSize
-    from preflight.records.needs import TRAINERS, Need, distribution_of
-    from preflight.records.report import Report
-    from preflight.records.result import Fix, Gauge, Result
-    from preflight.records.script import ArgumentRefusal, ScriptFacts
-    from preflight.records.software import Conflict, Extension, Jit, Lock, MissingLibrary, ShadowedLibrary
-    from preflight.records.spelling import nearest
-    from preflight.records.units import UNLIMITED, GiB, MiB, count_text, plural, shortened, size_text
-    from preflight.records.versions import release, satisfies
-    from preflight.records.wslconfig import IgnoredLine, WslConfig
+    from preflight.api import run_checks as run_checks
+    from preflight.fixes.search import fixes_that_fit as fixes_that_fit
+    from preflight.fixes.writing import own_name as own_name
+    from preflight.needs import TRAINERS as TRAINERS
+    from preflight.needs import distribution_of as distribution_of
+    from preflight.plugins import check as check
+    from preflight.records.allocation import Allocation as Allocation
+    from preflight.records.capacity import Capacity as Capacity
+    from preflight.records.cards import CARDS as CARDS
+    from preflight.records.context import Context as Context
+    from preflight.records.errors import ChecksFailed as ChecksFailed
+    from preflight.records.errors import InputError as InputError
+    from preflight.records.estimate import Estimate as Estimate
+    from preflight.records.gpu import Driver as Driver
+    from preflight.records.gpu import Gpu as Gpu
+    from preflight.records.gpu import Health as Health
+    from preflight.records.gpu import Link as Link
+    from preflight.records.host import Disk as Disk
+    from preflight.records.host import IgnoredLine as IgnoredLine
+    from preflight.records.host import Network as Network
+    from preflight.records.host import Process as Process
+    from preflight.records.host import Wsl as Wsl
+    from preflight.records.host import WslConfig as WslConfig
+    from preflight.records.job import Need as Need
+    from preflight.records.live import Outcome as Outcome
+    from preflight.records.machine import Machine as Machine
+    from preflight.records.measurement import Death as Death
+    from preflight.records.measurement import Measurement as Measurement
+    from preflight.records.model import ModelSize as ModelSize
+    from preflight.records.report import Report as Report
+    from preflight.records.result import Fix as Fix
+    from preflight.records.result import Gauge as Gauge
+    from preflight.records.result import Result as Result
+    from preflight.records.script import ArgumentRefusal as ArgumentRefusal
+    from preflight.records.script import ScriptFacts as ScriptFacts
+    from preflight.records.software import Conflict as Conflict
+    from preflight.records.software import Extension as Extension
+    from preflight.records.software import Jit as Jit
+    from preflight.records.software import Lock as Lock
+    from preflight.records.software import MissingLibrary as MissingLibrary
+    from preflight.records.software import ShadowedLibrary as ShadowedLibrary
+    from preflight.records.spelling import nearest as nearest
+    from preflight.records.units import UNLIMITED as UNLIMITED
+    from preflight.records.units import GiB as GiB
+    from preflight.records.units import MiB as MiB
+    from preflight.records.units import count_text as count_text
+    from preflight.records.units import plural as plural
+    from preflight.records.units import shortened as shortened
+    from preflight.records.units import size_text as size_text
+    from preflight.records.versions import release as release
+    from preflight.records.versions import satisfies as satisfies
+    from preflight.runtimes import limit_lines as limit_lines
 
 __version__ = "0.1.0"
-__all__ = [
-    "CARDS",
-    "TRAINERS",
-    "UNLIMITED",
-    "Allocation",
-    "ArgumentRefusal",
-    "Capacity",
-    "ChecksFailed",
-    "Conflict",
-    "Context",
-    "Death",
-    "Disk",
-    "Driver",
-    "Estimate",
-    "Extension",
-    "Fix",
-    "Gauge",
-    "GiB",
-    "Gpu",
-    "Health",
-    "IgnoredLine",
-    "InputError",
-    "Jit",
-    "Link",
-    "Lock",
-    "Machine",
-    "Measurement",
-    "MiB",
-    "MissingLibrary",
-    "ModelSize",
-    "Need",
-    "Network",
-    "Outcome",
-    "Process",
-    "Report",
-    "Result",
-    "ScriptFacts",
-    "ShadowedLibrary",
-    "Wsl",
-    "WslConfig",
-    "check",
-    "count_text",
-    "distribution_of",
-    "fixes_that_fit",
-    "limit_lines",
-    "nearest",
-    "own_name",
-    "plural",
-    "release",
-    "run_checks",
-    "satisfies",
-    "shortened",
-    "size_text",
-]
 
-_HOMES = {
-    "Allocation": "records.allocation",
-    "ArgumentRefusal": "records.script",
-    "CARDS": "records.cards",
-    "Capacity": "records.capacity",
-    "ChecksFailed": "records.errors",
-    "Conflict": "records.software",
-    "Context": "records.context",
-    "Death": "records.measurement",
-    "Disk": "records.host",
-    "Driver": "records.gpu",
-    "Estimate": "records.estimate",
-    "Extension": "records.software",
-    "Fix": "records.result",
-    "Gauge": "records.result",
-    "GiB": "records.units",
-    "Gpu": "records.gpu",
-    "Health": "records.gpu",
-    "IgnoredLine": "records.wslconfig",
-    "InputError": "records.errors",
-    "Jit": "records.software",
-    "Link": "records.gpu",
-    "Lock": "records.software",
-    "Machine": "records.machine",
-    "Measurement": "records.measurement",
-    "MiB": "records.units",
-    "MissingLibrary": "records.software",
-    "ModelSize": "records.model",
-    "Need": "records.needs",
-    "Network": "records.host",
-    "Outcome": "records.live",
-    "Process": "records.host",
-    "Report": "records.report",
-    "Result": "records.result",
-    "ScriptFacts": "records.script",
-    "ShadowedLibrary": "records.software",
-    "TRAINERS": "records.needs",
-    "UNLIMITED": "records.units",
-    "Wsl": "records.host",
-    "WslConfig": "records.wslconfig",
-    "check": "plugins",
-    "count_text": "records.units",
-    "distribution_of": "records.needs",
-    "fixes_that_fit": "fixes.search",
-    "limit_lines": "records.limit_lines",
-    "nearest": "records.spelling",
-    "own_name": "fixes.writing",
-    "plural": "records.units",
-    "release": "records.versions",
-    "run_checks": "api",
-    "satisfies": "records.versions",
-    "shortened": "records.units",
-    "size_text": "records.units",
+_NAMES_BY_MODULE = {
+    "api": "run_checks",
+    "fixes.search": "fixes_that_fit",
+    "fixes.writing": "own_name",
+    "needs": "TRAINERS distribution_of",
+    "plugins": "check",
+    "records.allocation": "Allocation",
+    "records.capacity": "Capacity",
+    "records.cards": "CARDS",
+    "records.context": "Context",
+    "records.errors": "ChecksFailed InputError",
+    "records.estimate": "Estimate",
+    "records.gpu": "Driver Gpu Health Link",
+    "records.host": "Disk IgnoredLine Network Process Wsl WslConfig",
+    "records.job": "Need",
+    "records.live": "Outcome",
+    "records.machine": "Machine",
+    "records.measurement": "Death Measurement",
+    "records.model": "ModelSize",
+    "records.report": "Report",
+    "records.result": "Fix Gauge Result",
+    "records.script": "ArgumentRefusal ScriptFacts",
+    "records.software": "Conflict Extension Jit Lock MissingLibrary ShadowedLibrary",
+    "records.spelling": "nearest",
+    "records.units": "GiB MiB UNLIMITED count_text plural shortened size_text",
+    "records.versions": "release satisfies",
+    "runtimes": "limit_lines",
 }
 
 if not TYPE_CHECKING:
+    _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
+    __all__ = sorted(_HOMES)
 
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:

@@ -62,7 +62,7 @@ def run_checks(
         fresh=fresh,
     )
     report = engine.run(request)
-    if not quiet and not report.job.spec.local_rank and report.status in ("warn", "fail"):
+    if not quiet and not report.job.local_rank and report.status in ("warn", "fail"):
         from preflight.render import print_report
 
         print_report(report, sys.stderr, quiet=True)

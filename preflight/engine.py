@@ -16,19 +16,21 @@ from preflight.job.native import read_settings
 from preflight.job.resolve import resolve
 from preflight.judge import Selection, judge
 from preflight.machine.nvidia.child import Survey
+from preflight.measurements import recall
 from preflight.plugins import Check, load_checks
 from preflight.records.capacity import MemoryKind
 from preflight.records.context import Context
 from preflight.records.errors import InputError
 from preflight.records.live import Outcome
 from preflight.records.machine import Machine
+from preflight.records.measurement import Measurement
 from preflight.records.report import Report
 from preflight.records.request import Request
 from preflight.records.result import SEVERITY
+from preflight.records.settings import Setting
 from preflight.records.sizes import Sizes
 from preflight.records.source import Source
-from preflight.records.spec import JobSpec, Setting
-from preflight.remembered import with_remembered
+from preflight.records.spec import JobSpec
 from preflight.sizing import size_files
 
 A_FIX = Source("option", "a fix")
@@ -45,6 +47,17 @@ class Facts(NamedTuple):
     machine: Machine
     sizes: Sizes
     live: tuple[Outcome, ...] | None = None
+    measurement: Measurement | None = None
+
+    def with_measurement(self, measurement: Measurement) -> "Facts":
+        """Return the facts with this measurement, and with the job keys that it saw."""
+        from preflight.measurements.settings import with_launch_in_doubt, with_observed_settings
+
+        spec = with_observed_settings(self.spec, measurement)
+        if not measurement.is_fresh:
+            machine = place(self.machine, self.spec, self.request).machine
+            spec = with_launch_in_doubt(spec, measurement, self.request, machine)
+        return self._replace(spec=spec, measurement=measurement)
 
 
 def run(request: Request, say: Say = lambda step: None) -> Report:
@@ -52,7 +65,8 @@ def run(request: Request, say: Say = lambda step: None) -> Report:
     facts = gather(request, say)
     reports = [report_on(facts)]
     for spec in facts.spec.other_launches:
-        reports.append(report_on(facts._replace(spec=spec, sizes=size_files(spec, request.online))))
+        other = facts._replace(spec=spec, sizes=size_files(spec, request.online), measurement=None)
+        reports.append(report_on(other))
     return max(reports, key=lambda report: (SEVERITY[report.status], len(report.findings)))
 
 
@@ -75,11 +89,12 @@ def gather(request: Request, say: Say = lambda step: None) -> Facts:
         raise
     say("reading the machine")
     machine = read_machine(request, spec, survey, say)
-    spec = _with_remembered(request, spec, machine)
     say("sizing the model and the dataset")
     facts = Facts(request, checks, spec, machine, size_files(spec, request.online))
+    if measurement := recall(request, spec, place(machine, spec, request).machine):
+        facts = facts.with_measurement(measurement)
     if request.trace:
-        from preflight.live.trace import trace_step
+        from preflight.trace import trace_step
 
         facts = facts._replace(sizes=trace_step(context_of(facts), request.python, say))
     if request.live:
@@ -88,16 +103,6 @@ def gather(request: Request, say: Say = lambda step: None) -> Facts:
         ctx = context_of(facts)
         facts = facts._replace(live=run_tests(ctx, say, selection_of(request, ctx).reason_to_skip))
     return facts
-
-
-def for_request(facts: Facts, request: Request) -> Facts:
-    """Return facts, gathered with `fresh`, for other cards: with the measurement that suits those."""
-    return facts._replace(request=request, spec=_with_remembered(request, facts.spec, facts.machine))
-
-
-def _with_remembered(request: Request, spec: JobSpec, machine: Machine) -> JobSpec:
-    """A measurement is tied to a kind of card, so it is matched with the cards that the job will get."""
-    return with_remembered(request, spec, place(machine, spec, request).machine)
 
 
 def _with_a_rank_per_card(spec: JobSpec, request: Request) -> JobSpec:
@@ -140,9 +145,10 @@ def context_of(facts: Facts, is_trial: bool = False, only: tuple[MemoryKind, ...
         job=job,
         machine=machine,
         node=facts.machine,
-        estimates=estimate(job, facts.sizes, machine, only),
+        estimates=estimate(job, facts.sizes, machine, facts.measurement, only),
         sizes=facts.sizes,
         live=facts.live,
+        measurement=facts.measurement,
         is_local=facts.request.is_local,
         runs_elsewhere=runs_elsewhere,
         is_trial=is_trial,
@@ -166,4 +172,6 @@ def report_on(facts: Facts) -> Report:
     """Judge facts. Pure, but for PREFLIGHT_IGNORE."""
     ctx = context_of(facts)
     verdicts = judge(ctx, facts.checks, selection_of(facts.request, ctx))
-    return Report(ctx.job, ctx.machine if ctx.job.is_described else facts.machine, ctx.estimates, verdicts)
+    return Report(
+        ctx.job, ctx.machine if ctx.job.is_described else facts.machine, ctx.estimates, verdicts, facts.measurement
+    )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from preflight.engine import Facts, Say, context_of, for_request, gather, selection_of
+from preflight.engine import Facts, Say, context_of, gather, selection_of
 from preflight.fixes.largest import BATCH, largest_value
 from preflight.fixes.remedies import Remedy
 from preflight.fixes.search import changes_of, ordinary_changes
@@ -12,7 +12,6 @@ from preflight.fixes.writing import measure_command
 from preflight.judge import judge
 from preflight.records.cards import CARDS, Card, CardChoice
 from preflight.records.context import Context
-from preflight.records.job import Job
 from preflight.records.plan import Offer, RentalPlan
 from preflight.records.request import Request
 from preflight.records.units import plural
@@ -25,7 +24,7 @@ def plan(request: Request, say: Say) -> RentalPlan:
     """Size the job on every card that is commonly rented, or on the one of `--gpu`."""
     chosen = request.gpu
     # With any card named, this machine's own GPUs are not read.
-    facts = gather(replace(request, gpu=CardChoice(CARDS[-1], None), fresh=True), say)._replace(request=request)
+    facts = gather(replace(request, gpu=chosen or CardChoice(CARDS[-1], None)), say)
     say("trying the cards")
     cards = [chosen.card] if chosen else [card for card in CARDS if card.is_rented]
     contexts = {card: _on(card, facts) for card in cards}
@@ -33,7 +32,10 @@ def plan(request: Request, say: Say) -> RentalPlan:
     estimate = largest.what_if(_batch_if_missing(largest)).estimates.gpu
     if estimate is None or estimate.high is None:
         return RentalPlan(
-            largest.job, unknowns=estimate.gaps if estimate else (), measure_command=measure_command(request)
+            largest.job,
+            largest.measurement,
+            unknowns=estimate.gaps if estimate else (),
+            measure_command=measure_command(request),
         )
     offers, too_small, unfit = [], [], {}
     # What is wrong on every card, such as a missing package, is for a plain check to say.
@@ -50,23 +52,12 @@ def plan(request: Request, say: Say) -> RentalPlan:
             too_small.append(card)
             fewest = COUNTS[-1] + 1
     offers.sort(key=lambda offer: (offer.count, offer.card.usable))
-    job = _as_measured(largest.job, facts)
-    return RentalPlan(job, tuple(offers), tuple(reversed(too_small)), unfit, is_sized=True)
-
-
-def _as_measured(job: Job, facts: Facts) -> Job:
-    """Return the job for the header. A measurement is a guess on every card but its own, which may not be rented."""
-    if job.spec.measurement:
-        for card in CARDS:
-            on_card = _on(card, facts).job
-            if on_card.spec.measurement and not on_card.spec.measurement.changes:
-                return on_card
-    return job
+    return RentalPlan(largest.job, largest.measurement, tuple(offers), tuple(reversed(too_small)), unfit, is_sized=True)
 
 
 def _on(card: Card, facts: Facts) -> Context:
     request = replace(facts.request, gpu=CardChoice(card, CARDS_PER_NODE))
-    return context_of(for_request(facts, request), is_trial=True)
+    return context_of(facts._replace(request=request), is_trial=True)
 
 
 def _batch_if_missing(ctx: Context) -> dict[str, int]:
@@ -107,7 +98,7 @@ def _spread_over(count: int, ctx: Context) -> Iterator[Remedy]:
         ranks["resources.gpus"] = ranks["launch.nproc"]
     batch, steps = job.train.batch_size or 1, job.train.grad_accum
     per_rank, remainder = divmod(batch * steps * job.world_size, count)
-    chose_ranks = "launch.nproc" in job.spec.settings and job.spec.value("launch.nproc") != "auto"
+    chose_ranks = "launch.nproc" in job.given and job.given["launch.nproc"].value != "auto"
     if remainder or not job.train.batch_size or not (chose_ranks or job.train.global_batch_size):
         per_rank = batch * steps
     new_batch = math.gcd(batch, per_rank)

@@ -3,11 +3,13 @@
 import os
 import subprocess
 import sys
+from dataclasses import fields
 
 from preflight import engine
 from preflight.job.native import read_settings
 from preflight.machine.file import machine_from
 from preflight.plugins import load_checks
+from preflight.records.job import Description, Job
 from preflight.records.request import Request
 from preflight.records.source import Source
 from preflight.records.spec import JobSpec
@@ -41,7 +43,9 @@ def overlay(base, top):
 
 
 def facts_for(job=None, machine=None):
-    """`job` is a dict of job keys, a JobSpec, or None for no job. `machine` is laid over the healthy one."""
+    """`job` is a dict of job keys, a JobSpec, a Job or None for no job. `machine` is laid over the healthy one."""
+    if isinstance(job, Job):
+        job = JobSpec(job.settings, **{field.name: getattr(job, field.name) for field in fields(Description)})
     if not isinstance(job, JobSpec):
         job = JobSpec() if job is None else JobSpec(read_settings(job, JOB_FILE), sources=(JOB_FILE,))
     described = machine_from(overlay(HEALTHY, machine), "machine.yaml")

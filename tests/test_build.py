@@ -50,5 +50,5 @@ def test_one_wheel_holds_the_libraries_for_every_python_and_they_compile_without
 
 def test_the_rest_installs_without_a_compiler(sdist, tmp_path):
     _, files, _ = wheel_from(sdist, tmp_path, CC="/no/compiler")
-    assert "preflight/measure/virtual/__init__.py" in files
+    assert "preflight/runner/virtual_gpu/__init__.py" in files
     assert not LIBRARIES & files

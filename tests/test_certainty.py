@@ -59,7 +59,7 @@ def values_of(name):
     return VALUES_BY_KEY.get(name) or (list(kind) if isinstance(kind, tuple) else VALUES_BY_KIND.get(kind, []))
 
 
-JOB_KEYS = [name for name in KEYS if values_of(name) and not name.startswith(("measured.", "resources."))]
+JOB_KEYS = [name for name in KEYS if values_of(name) and not name.startswith("resources.")]
 
 
 def stated(job):

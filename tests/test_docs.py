@@ -41,7 +41,7 @@ def test_each_public_name_is_documented():
 
 def test_the_architecture_page_names_each_package():
     packages = {f"{path.parent.name}/" for path in ROOT.glob("preflight/*/__init__.py")}
-    assert packages == {name for name in rows("architecture.md") if name.endswith("/")} - {"checks/"}
+    assert packages == {name for name in rows("architecture.md") if re.fullmatch(r"\w+/", name)} - {"checks/"}
 
 
 def test_the_readme_lists_each_page():

@@ -1,9 +1,11 @@
 import ast
+import re
 from pathlib import Path
 
 import pytest
 
 import preflight
+from preflight.records.keys import SECTIONS
 
 CHECKS = sorted((Path(__file__).parent.parent / "checks").rglob("*.py"))
 
@@ -28,3 +30,11 @@ def test_the_built_in_checks_use_only_public_names():
 @pytest.mark.parametrize("name", preflight.__all__)
 def test_each_public_name_loads(name):
     assert getattr(preflight, name) is not None
+
+
+def test_the_built_in_checks_read_only_what_the_manual_gives():
+    manual = (Path(__file__).parent.parent / "docs/plugins.md").read_text(encoding="utf-8")
+    sources = "".join(path.read_text(encoding="utf-8") for path in CHECKS)
+    read = set(re.findall(r"\b(?:ctx|ctx\.sizes|ctx\.job|(?<![\w.\"`])job)\.([a-z_]+)", sources)) - set(SECTIONS)
+    assert "capacity" in read
+    assert [name for name in sorted(read) if not re.search(rf"[`.]{name}\b", manual)] == []

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.measure.virtual.harness import cuda_torch
+from tests.runner.virtual_gpu.harness import cuda_torch
 
 ROOT = Path(__file__).parent.parent
 README, EXAMPLES, GUIDE = (

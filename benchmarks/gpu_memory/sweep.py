@@ -14,9 +14,9 @@ from pathlib import Path
 
 from benchmarks.gpu_memory.cases import CASES
 from benchmarks.gpu_memory.estimates import on_gpu, spread, tensor_bounds
-from preflight.measure import virtual
 from preflight.records.cards import find_card
 from preflight.records.units import GiB
+from preflight.runner import virtual_gpu
 
 STORE = Path(__file__).with_name("sweep.json")
 CARD = find_card("H200")  # so that every run has room
@@ -30,7 +30,7 @@ def measure(cases):
     """Yield each case with torch's peaks, or with None where it did not run."""
     command = [sys.executable, "-m", "benchmarks.gpu_memory.virtual_steps"]
     with tempfile.TemporaryDirectory() as folder:
-        env = os.environ | virtual.environment(virtual.gpus_of(CARD, 1), folder)
+        env = os.environ | virtual_gpu.environment(virtual_gpu.gpus_of(CARD, 1), folder)
         env |= {"TMPDIR": folder, "HF_HUB_OFFLINE": "1"}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen(command, env=env, cwd=Path(__file__).parents[2], **pipes) as child:

@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from benchmarks.gpu_memory import parallel, trl_steps
-from preflight.measure.virtual.agent import device, groups
+from preflight.runner.agent.substitutes import device, groups
 
 STEPS = 2  # the second one starts with the optimizer's state
 

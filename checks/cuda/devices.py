@@ -134,7 +134,7 @@ def _too_few(ctx: Context) -> Result:
     fixes = [Fix(f"launch {plural(count, 'rank')}", set={"launch.nproc": count})]
     details = ['a rank without one dies with "invalid device ordinal", or NCCL\'s "Duplicate GPU detected"']
     is_fatal = True
-    if job.resources.gpus == count and (ctx.runs_elsewhere or job.spec.scheduler != "docker"):
+    if job.resources.gpus == count and (ctx.runs_elsewhere or job.scheduler != "docker"):
         fixes.append(Fix(f"ask for {ranks} GPUs", set={"resources.gpus": ranks}))
     elif any(gpu.mig for _, gpu in visible(ctx)):
         details = ["a process that sees a MIG instance gets no other GPU, and NCCL does not work between instances"]
@@ -170,7 +170,7 @@ def _features(ctx: Context) -> Iterator[Result]:
         fix = Fix("train in fp16, with loss scaling", set={"train.precision": "fp16-mixed"})
         yield lacks(hit, "bf16", "train.precision", refuses, fix, f"bf16 needs compute capability 8.0; below, {effect}")
     # Where a framework names the flash_attn package, cuda.extensions judges that.
-    if train.attention == "flash" and ctx.job.spec.is_in_our_format and (hit := older_than(AMPERE)).gpus:
+    if train.attention == "flash" and ctx.job.is_in_our_format and (hit := older_than(AMPERE)).gpus:
         fix = Fix("use torch's own attention", set={"train.attention": "sdpa"})
         yield lacks(hit, "FlashAttention", "train.attention", True, fix, "version 2 needs compute capability 8.0")
     if train.compile and (hit := older_than(VOLTA)).gpus:

@@ -91,7 +91,7 @@ def _no_torch(ctx: Context, has_gpus: bool, where: list[str]) -> Result:
         if ctx.machine.is_imagined:
             return Result.skip(summary, details=where, subject="torch")
         return Result.undecided(summary, fixes, details=where, subject="torch")
-    summary, script = "torch is not installed in the job's environment", ctx.job.spec.script
+    summary, script = "torch is not installed in the job's environment", ctx.job.script
     if script is not None and "torch" in script.imports:
         return Result.fail(summary, fixes, details=where, subject="torch", rests_on=["machine.python"])
     return _if_it_needs_cuda(ctx, summary, fixes, where, "machine.python")

@@ -42,7 +42,7 @@ def builds_can_run(ctx: Context) -> Iterator[Result]:
 def _tools_of_the_job(ctx: Context) -> Jit:
     """A machine file gives the tools that are found by default, and the job may choose others."""
     jit, job = ctx.machine.jit or Jit(), ctx.job
-    chooses = job.spec.python_wrapper or _CHOOSE_TOOLS & {*job.spec.exported, *job.launch.env}  # `module load cuda`
+    chooses = job.python_wrapper or _CHOOSE_TOOLS & {*job.exported, *job.launch.env}  # `module load cuda`
     if chooses and not ctx.is_local:
         return replace(jit, nvcc=None, tools=None)
     return jit

@@ -14,7 +14,7 @@ def start_method_is_safe(ctx: Context) -> Iterator[Result]:
     if not job.is_described or not job.uses_cuda:
         yield Result.skip("the job runs on the CPU" if job.is_described else "no job was given")
         return
-    touched = job.spec.script.cuda_before_fork if job.spec.script else None
+    touched = job.script.cuda_before_fork if job.script else None
     if job.launch.start_method != "fork":
         yield Result.ok("each rank starts in a fresh process", subject="ranks")
     elif touched:

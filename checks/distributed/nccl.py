@@ -62,7 +62,7 @@ def _fatal(ctx: Context, summary: str, fix: Fix | str | list[Fix], details: list
 def _shared_gpu(ctx: Context) -> Iterator[Result]:
     """Only a warning, because code that we did not follow may still move each rank to its own GPU."""
     job = ctx.job
-    place = job.spec.script.shared_gpu if job.spec.script else None
+    place = job.script.shared_gpu if job.script else None
     # srun and mpirun may show each task a GPU of its own, which is then its first.
     if place and job.launch.nproc > 1 and job.launch.launcher not in ("srun", "mpirun"):
         yield Result.warn(

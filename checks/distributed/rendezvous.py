@@ -117,7 +117,7 @@ def _address(ctx: Context) -> Iterator[Result]:
     summary = f"{launch.nnodes} nodes cannot meet at {address}"
     details = ["on each node, that address is the node itself"]
     # Node 0 can reach itself that way, and a command that we were not shown may name another address.
-    is_whole_command = launch.launcher is not None or job.spec.is_in_our_format
+    is_whole_command = launch.launcher is not None or job.is_in_our_format
     if _node_rank(ctx) == 0 or not is_whole_command or job.origin("launch.master_addr") != "stated":
         yield Result.warn(summary, fix, details=details, subject="address")
     else:

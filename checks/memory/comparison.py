@@ -11,8 +11,7 @@ UNLIKELY = 0.9
 
 def measure_it(ctx: Context) -> Fix:
     """Return the fix that settles what files cannot tell."""
-    seen = ctx.job.spec.measurement
-    if seen and seen.is_fresh and not seen.finished:
+    if ctx.measurement and ctx.measurement.is_fresh and not ctx.measurement.outcome.finished:
         return Fix("put right what stopped the script, then measure again")
     return Fix("measure a few steps of the real script; it needs no GPU", paste=ctx.measure_command)
 
@@ -97,6 +96,16 @@ def others_to_end(
     if missing > 0:
         return [Fix(f"free some of the {held} that is in use, starting with {names[0]}")]
     return [Fix(f"wait for {' and '.join(names)} to end")]
+
+
+def without_promises(result: Result, ctx: Context) -> Result:
+    """Where the script was stopped while it grew, a change that fits what was seen of it may not fit the rest."""
+    if result.status != "fail" or not (ctx.measurement and ctx.measurement.outcome.stopped_early):
+        return result
+    whole_run = ctx.measure_command.replace("measure", "measure --ignore memory", 1)
+    fixes = [Fix("measure the script to its end, to learn what really fits", paste=whole_run)]
+    fixes += [Fix(f"{fix.text}; this may not be enough") if fix.set else fix for fix in result.fixes]
+    return replace(result, fixes=tuple(fixes))
 
 
 def with_fixes(result: Result, fixes: Iterable[Fix], details: Iterable[str] = ()) -> Result:

@@ -110,7 +110,7 @@ def _with_limit_of_the_unknown(result: Result, ctx: Context, estimate: Estimate)
 def _remarks(ctx: Context, estimate: Estimate, capacity: Capacity) -> list[str]:
     job, remarks = ctx.job, []
     limits = estimate.fits_up_to or {}
-    if "train.batch_size" in limits and job.train.batch_size and not job.spec.measurement:
+    if "train.batch_size" in limits and job.train.batch_size and not ctx.measurement:
         remarks.append(f"the largest batch that surely fits is {limits['train.batch_size']:,}")
     gpu = (ctx.machine.visible_gpus or ())[capacity.gpu_number]
     if gpu.least_memory and estimate.sized_high > gpu.least_memory:
@@ -119,13 +119,14 @@ def _remarks(ctx: Context, estimate: Estimate, capacity: Capacity) -> list[str]:
     largest = max(estimate.terms, key=lambda term: term.expected, default=None)
     chose_adam = job.optimizer.name in ("adam", "adamw") and job.origin("optimizer.name") == "stated"
     is_borderline = capacity.free * BORDERLINE < estimate.expected <= capacity.free
-    if chose_adam and not job.spec.measurement and is_borderline and largest and largest.kind == "optimizer":
+    if chose_adam and not ctx.measurement and is_borderline and largest and largest.kind == "optimizer":
         remarks.append(SAME_STATE)
     return remarks
 
 
 def _fixes(ctx: Context, estimate: Estimate, capacity: Capacity) -> list[Fix]:
-    if ctx.job.spec.measurement and ctx.job.spec.measurement.gpu_ran_out_of:  # so no change can be sized
+    run = ctx.measurement
+    if run and run.gpu.ran_out_of and not run.gpu.virtual:  # it ended there, so no change can be sized
         whole_run = ctx.measure_command.replace("measure", "measure --virtual", 1)
         return [Fix("learn what it needs, and the batch that fits", paste=whole_run)]
     fixes = []

@@ -6,7 +6,16 @@ from dataclasses import replace
 import preflight
 from preflight import Capacity, Context, Estimate, Fix, MiB, Result, check, size_text
 
-from .comparison import compare, is_tight, measure_it, not_compared, others_to_end, overflows, with_fixes
+from .comparison import (
+    compare,
+    is_tight,
+    measure_it,
+    not_compared,
+    others_to_end,
+    overflows,
+    with_fixes,
+    without_promises,
+)
 from .limits import enough_gib, more_ram
 
 
@@ -20,7 +29,7 @@ def fits_in_ram(ctx: Context) -> Iterator[Result]:
     if capacity is None:
         yield not_compared(estimate, f"needs {estimate.need_text} per node; its RAM is unknown")
     else:
-        yield _against(ctx, estimate, capacity)
+        yield without_promises(_against(ctx, estimate, capacity), ctx)
     if capacity is None or not is_tight(estimate, capacity):
         yield from _soft_limits(ctx, estimate)
 
@@ -73,7 +82,7 @@ def _is_sized(ctx: Context) -> bool:
     # A dataset that is not here, and not cached either, leaves no gap but has told us nothing.
     if ctx.sizes.dataset is None and not (ctx.estimates.host and ctx.estimates.host.gaps):
         keys -= {"dataset.path"}
-    return bool(keys) or ctx.job.spec.measurement is not None
+    return bool(keys) or ctx.measurement is not None
 
 
 def _soft_limits(ctx: Context, estimate: Estimate) -> Iterator[Result]:

@@ -22,7 +22,7 @@ def more_ram(ctx: Context, estimate: Estimate, limited: bool) -> list[Fix]:
         size += in_use // GiB
         text = f"raise the memory limit to {at_least}{size} GiB"
         if memory.limit_source == "resources.memory":
-            spelt = "resources.memory" in ctx.job.spec.spellings or not ctx.job.spec.scheduler
+            spelt = "resources.memory" in ctx.job.spellings or not ctx.job.scheduler
             paste = "" if spelt else limit_lines("host", machine.runtime, size)
             return [Fix(text, set={"resources.memory": size * GiB}, paste=paste)]
         return [Fix(text, paste=limit_lines("host", machine.runtime, size))]
@@ -42,6 +42,6 @@ def more_shm(ctx: Context, estimate: Estimate) -> Fix:
     text = f"raise /dev/shm to {size} GiB"
     runtime = {"wsl": "host", "slurm": "host"}.get(ctx.machine.runtime or "", ctx.machine.runtime)
     if ctx.job.resources.shm is not None and ctx.job.resources.shm == ctx.machine.shm.size:
-        spelt = "resources.shm" in ctx.job.spec.spellings or not ctx.job.spec.scheduler
+        spelt = "resources.shm" in ctx.job.spellings or not ctx.job.scheduler
         return Fix(text, set={"resources.shm": size * GiB}, paste="" if spelt else limit_lines("shm", runtime, size))
     return Fix(text, paste=limit_lines("shm", runtime, size))

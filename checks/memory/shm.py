@@ -5,7 +5,7 @@ from dataclasses import replace
 import preflight
 from preflight import Context, Result, check
 
-from .comparison import compare, is_tight, measure_it, not_compared, others_to_end, with_fixes
+from .comparison import compare, is_tight, measure_it, not_compared, others_to_end, with_fixes, without_promises
 from .limits import more_shm
 
 
@@ -30,5 +30,6 @@ def fits_in_shm(ctx: Context) -> Result:
         is_undecided = estimate.expected <= capacity.free and ctx.job.origin("loader.num_workers") == "default"
         result = replace(result, is_undecided=is_undecided and estimate.widest_unknown is not None)
         stale = others_to_end(ctx, estimate, capacity, ())
-        return with_fixes(result, [more_shm(ctx, estimate), *stale, *preflight.fixes_that_fit(ctx, "shm")])
+        fixes = [more_shm(ctx, estimate), *stale, *preflight.fixes_that_fit(ctx, "shm")]
+        return without_promises(with_fixes(result, fixes), ctx)
     return with_fixes(result, [measure_it(ctx)]) if result.is_undecided else result

@@ -87,7 +87,7 @@ def _declared(ctx: Context, conflict: Conflict) -> Result:
     summary = f"{package} requires {wanted}, and {conflict.installed or 'none'} is installed"
     fixes = [_pin(ctx, package, wanted), *name_the_interpreter(ctx)]
     subject = f"{package}+{conflict.requires}"
-    script = ctx.job.spec.script
+    script = ctx.job.script
     is_imported = script is not None and package in script.imports
     if not conflict.is_enforced:
         details = ["it may work all the same; an error in either package points here"]

@@ -39,7 +39,7 @@ def _prefetches(ctx: Context) -> bool:
 
 
 def _unsafe_globals(ctx: Context) -> tuple[str, ...]:
-    script, checkpoint = ctx.job.spec.script, ctx.sizes.checkpoint
+    script, checkpoint = ctx.job.script, ctx.sizes.checkpoint
     is_lifted = variable(ctx, "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD") is not None
     if is_lifted or not checkpoint or not script or not script.plain_load or "ultralytics" in script.imports:
         return ()  # ultralytics replaces `torch.load` when it is imported

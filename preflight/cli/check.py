@@ -49,5 +49,5 @@ def show(report: Report, options: argparse.Namespace, stream: TextIO) -> None:
     """Print a report as the options ask."""
     from preflight.render import print_report
 
-    if not report.job.spec.local_rank:
+    if not report.job.local_rank:
         print_report(report, stream, options.format, verbose=options.verbose, quiet=options.quiet)

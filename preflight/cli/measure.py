@@ -1,24 +1,19 @@
 """`preflight measure`: run the launch command for a few steps, then check with what was measured."""
 
 import argparse
-import json
 import os
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
-from typing import Any
 
 from preflight import engine
 from preflight.cli import say_error
 from preflight.cli.check import show
 from preflight.cli.options import Parser, add_check_options, parse, request_from
 from preflight.inputs.files import write_text
-from preflight.job.measurement_file import measurement_data
 from preflight.records.errors import InputError
-from preflight.records.report import Verdict
-from preflight.records.result import Fix
 from preflight.render.progress import Progress
 
 STEPS = 5
@@ -36,49 +31,31 @@ killed without a chance to clean up. Linux only.
   preflight measure --gpu H100:8 -- torchrun --nproc_per_node 8 train.py"""
 
 STOPPED_EARLY = "preflight: stopped early, as the job cannot fit; it may need much more\n"
-MEASURE_ALL = Fix(
-    "measure the script to its end, to learn what really fits",
-    paste="preflight measure --ignore memory -o rank.yaml -- YOUR LAUNCH COMMAND\npreflight --config rank.yaml",
-)
-
-HEADING = "# Written by `preflight measure`. Sizes are bytes. Check with it: preflight --config THIS_FILE\n"
 
 
 def main(arguments: Sequence[str]) -> int:
     """Measure, print the report, and return the exit code."""
     options = _options(arguments)
-    from preflight.measure.guard import free_ram_reader
-    from preflight.measure.options import RunOptions
     from preflight.measure.session import measure
+    from preflight.measurements.file import job_file_text
+    from preflight.runner.spec import RunOptions
 
-    run = RunOptions(
-        options.steps, options.timeout, free_ram_reader(), options.virtual, options.cycle, options.keep_writes
-    )
+    run = RunOptions(options.steps, options.timeout, options.cycle, options.keep_writes)
     signal.signal(signal.SIGTSTP, signal.SIG_IGN)  # Ctrl-Z would stop the guard and leave the script running
     with Progress() as progress, redirect_stdout(sys.stderr):
         facts = engine.gather(replace(request_from(options), fresh=True), progress.say)
-        if earlier := facts.spec.measurement:
+        if earlier := facts.measurement:
             raise InputError(f"{earlier.source} holds an earlier measurement; leave it out to measure again")
-        result = measure(facts, run, _Stages(progress, options.quiet).say)
+        result = measure(facts, run, _Stages(progress, options.quiet).say, options.virtual)
         report = engine.report_on(result.facts)
     if lines := result.output.strip().splitlines()[-SHOWN_LINES:]:
         say_error("".join(["preflight: the script's last output:\n", *(f"  {line}\n" for line in lines)]))
-    if result.reason == "fails":
+    if result.measurement.outcome.stopped_early:
         say_error(STOPPED_EARLY)
-        report = replace(report, checks=tuple(map(_without_promises, report.checks)))
     show(report, options, sys.stdout)
     if options.output:
-        write_text(options.output, _file_text(measurement_data(result.measurement), options.output))
+        write_text(options.output, job_file_text(result.measurement, options.output))
     return report.exit_code(options.strict)
-
-
-def _without_promises(verdict: Verdict) -> Verdict:
-    """The script was still growing, so a change that fits what was seen of it may not fit the rest."""
-    worst, *others = verdict.findings
-    if verdict.id not in ("memory.host", "memory.shm") or worst.status != "fail":
-        return verdict
-    hedged = (Fix(f"{fix.text}; this may not be enough") if fix.set else fix for fix in worst.fixes)
-    return verdict._replace(findings=(replace(worst, fixes=(MEASURE_ALL, *hedged)), *others))
 
 
 def _options(arguments: Sequence[str]) -> argparse.Namespace:
@@ -112,13 +89,6 @@ def _refuse_bad_output(path: str, inputs: Sequence[str]) -> None:
         raise InputError(f"-o {path}: its folder is missing or cannot be written; choose another")
     if os.path.exists(target) and any(os.path.realpath(word.rpartition("=")[2]) == target for word in inputs):
         raise InputError(f"-o {path}: the job itself reads this file; choose another")
-
-
-def _file_text(values: Mapping[str, Any], path: str) -> str:
-    import yaml
-
-    text = json.dumps({"measured": values}, indent=2) + "\n"
-    return text if path.lower().endswith(".json") else HEADING + yaml.safe_dump(json.loads(text), sort_keys=False)
 
 
 class _Stages:

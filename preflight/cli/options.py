@@ -13,8 +13,8 @@ from preflight.job.native import read_assignment, read_settings
 from preflight.records.cards import parse_choice
 from preflight.records.errors import InputError
 from preflight.records.request import Request
+from preflight.records.settings import Setting
 from preflight.records.source import Source
-from preflight.records.spec import Setting
 from preflight.records.spelling import nearest
 
 HELP_WIDTH = 78

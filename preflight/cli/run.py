@@ -56,7 +56,7 @@ def _check(options: argparse.Namespace) -> int:
         _refuse_contradiction(request, report)
         code = report.exit_code(options.strict)
         show(report, options, sys.stderr)
-        if code and (options.format == "table" or report.job.spec.local_rank):
+        if code and (options.format == "table" or report.job.local_rank):
             blocking = ("fail", "warn") if options.strict else ("fail",)
             flags = " ".join(f"--ignore {verdict.id}" for verdict in report.checks if verdict.status in blocking)
             say_error(f"preflight: not launched; to launch anyway, add {flags}")

@@ -10,14 +10,21 @@ from preflight.records.estimate import Estimate, Estimates
 from preflight.records.job import Job
 from preflight.records.key import Resource
 from preflight.records.machine import Machine
+from preflight.records.measurement import Measurement
 from preflight.records.sizes import Sizes
 
 
-def estimate(job: Job, sizes: Sizes, machine: Machine, only: tuple[Resource, ...] | None = None) -> Estimates:
+def estimate(
+    job: Job,
+    sizes: Sizes,
+    machine: Machine,
+    measurement: Measurement | None = None,
+    only: tuple[Resource, ...] | None = None,
+) -> Estimates:
     """Estimate a job. A search names the `only` resources that it needs, and gets no `low` that it can trust."""
     if not job.is_described:
         return Estimates()
-    if job.spec.measurement:
+    if measurement:
         only = None
 
     def one(resource: Resource, job: Job, formula: Formula) -> Estimate | None:
@@ -32,8 +39,8 @@ def estimate(job: Job, sizes: Sizes, machine: Machine, only: tuple[Resource, ...
     )
     if job.launch.device != "cpu":  # `auto` without a GPU still learns which card it would need
         estimates = estimates._replace(gpu=one("gpu", job.on_gpu(), partial(estimate_gpu, machine=machine)))
-    if job.spec.measurement:
+    if measurement:
         from preflight.estimate.measured import apply_measured
 
-        return apply_measured(estimates, job.spec.measurement, job, sizes, machine)
+        return apply_measured(estimates, measurement, job, sizes, machine)
     return estimates

@@ -140,7 +140,7 @@ def _cached_sample(job: Job, sizes: Sizes, count: int) -> Range | None:
         scaled = size * (expected / size.expected)
         low = scaled.low if file_dtype else expected * max(0, 1 - files.error)
         size = Range(low, expected, max(expected * (1 + files.error) * converted, scaled.high))
-    if not job.spec.is_in_our_format and file_dtype and job.loader.sample_shape:
+    if not job.is_in_our_format and file_dtype and job.loader.sample_shape:
         # Someone else's script may cache them resized.
         return Range(min(size.low, RESIZED_LOW * prod(job.loader.sample_shape)), size.expected, size.high)
     return size

@@ -2,21 +2,21 @@
 
 from preflight.records.estimate import Gap, Range, Term
 from preflight.records.job import Job
-from preflight.records.spec import Unmodelled
+from preflight.records.settings import Unmodelled
 
 UNBOUNDED_FACTOR = 2.0  # in RAM and on disk, a part without a bound is at most one more model
 
 
 def widened(terms: list[Term], job: Job) -> list[Term]:
     """Scale the bounds of each term by the unmodelled parts that name its kind."""
-    for part in job.spec.unmodelled:
+    for part in job.unmodelled:
         terms = [_widened(term, part) if term.kind in part.kinds else term for term in terms]
     return terms
 
 
 def unbounded_parts(job: Job) -> list[Gap]:
     """Return the unmodelled parts that leave GPU memory without an upper bound."""
-    return [Gap(part.what) for part in job.spec.unmodelled if part.high_factor is None]
+    return [Gap(part.what) for part in job.unmodelled if part.high_factor is None]
 
 
 def _widened(term: Term, part: Unmodelled) -> Term:

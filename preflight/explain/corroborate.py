@@ -5,11 +5,11 @@ from math import ceil
 
 from preflight.explain.signatures.memory import REFUSED_RAM
 from preflight.records.explanation import Cause, Explanation
-from preflight.records.limit_lines import MEMORY_LINES, SHM_LINES
 from preflight.records.machine import Machine
 from preflight.records.report import Report
 from preflight.records.result import Fix
 from preflight.records.units import UNLIMITED, GiB, plural, size_text
+from preflight.runtimes import MEMORY_LINES, SHM_LINES
 
 # The checks that would have seen each cause coming.
 _CHECKS = {

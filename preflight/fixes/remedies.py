@@ -111,7 +111,7 @@ def _sharding(job: Job) -> Iterator[Steps]:
     if job.parallelism.shard == 1 or strategy in ("fsdp", "zero3"):
         return
     names = {"ddp": ["fsdp"], "zero1": ["zero2", "zero3"], "zero2": ["zero3"]}[strategy]
-    spelling = job.spec.spellings.get("train.strategy")
+    spelling = job.spellings.get("train.strategy")
     if strategy == "ddp" and spelling and spelling("zero2", job):
         names = ["zero2", "zero3", "fsdp"]
     titles = {"zero2": "the optimizer and gradients with ZeRO-2", "zero3": "the model with ZeRO-3"}

@@ -15,7 +15,7 @@ LONGEST_COMMAND = 200  # a longer one is quicker to recall than to read
 
 def can_apply(keys: Iterable[str], changed: Job) -> bool:
     """False where the user's framework is known to have no way to say it."""
-    spellings = changed.spec.spellings
+    spellings = changed.spellings
     return all(key not in spellings or spellings[key](changed.value(key), changed) is not None for key in keys)
 
 
@@ -27,7 +27,7 @@ def spell(keys: Iterable[str], job: Job, changed: Job) -> str:
 
 def own_name(job: Job, key: str) -> str:
     """Return what the user's own files or flags call a numeric job key."""
-    spelling = job.spec.spellings.get(key)
+    spelling = job.spellings.get(key)
     line = spelling(1, job.with_values({key: 1})) if spelling else None
     names = re.findall(r"[\w.-]*[A-Za-z][\w.-]*", line or "")
     return names[-1] if names else key
@@ -69,11 +69,11 @@ def _line(key: str, job: Job, changed: Job) -> str | None:
         return "\n".join(
             f"export {name}={shlex.quote(text)}" for name, text in value.items() if job.launch.env.get(name) != text
         )
-    if key in job.spec.spellings:
-        return job.spec.spellings[key](value, changed)
+    if key in job.spellings:
+        return job.spellings[key](value, changed)
     if source in ("--nproc", "--nnodes"):
         return f"{source} {value}"
-    if source == "--set" or all(one.name.startswith("--") for one in job.spec.sources):
+    if source == "--set" or all(one.name.startswith("--") for one in job.sources):
         return "--set " + shlex.quote(f"{key}={yaml_value(value)}")
     if (_has_other_config(job) and job.origin(key) != "stated") or not _has_job_file(job):
         return None
@@ -81,12 +81,12 @@ def _line(key: str, job: Job, changed: Job) -> str | None:
 
 
 def _has_other_config(job: Job) -> bool:
-    return any(source.kind == "config" for source in job.spec.sources)
+    return any(source.kind == "config" for source in job.sources)
 
 
 def _has_job_file(job: Job) -> bool:
     """Our key names mean nothing in a command or a job script, and a measurement is not there to be edited."""
-    if job.spec.measurement:
+    if any(setting.source.kind == "measurement" for setting in job.settings.values()):
         return False
-    is_launch = "launch.launcher" in job.spec.settings and not job.inside_rank
-    return not is_launch or any(source.kind == "job file" for source in job.spec.sources)
+    is_launch = "launch.launcher" in job.given and not job.inside_rank
+    return not is_launch or any(source.kind == "job file" for source in job.sources)

@@ -8,8 +8,9 @@ import psutil
 
 from preflight.fleet.rank_info import RankInfo
 from preflight.records.machine import Machine
+from preflight.records.settings import Setting
 from preflight.records.source import Source
-from preflight.records.spec import JobSpec, Setting
+from preflight.records.spec import JobSpec
 
 SOURCE = "the fleet's launch"
 _TORCHRUN = ("torchrun", "torch.distributed.run")

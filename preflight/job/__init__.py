@@ -5,7 +5,8 @@ from dataclasses import replace
 from preflight.job.merge import merge
 from preflight.job.scope import Scope
 from preflight.records.request import Request
-from preflight.records.spec import JobSpec, Note
+from preflight.records.settings import Note
+from preflight.records.spec import JobSpec
 
 
 def read_job(request: Request) -> JobSpec:
@@ -23,21 +24,17 @@ def read_job(request: Request) -> JobSpec:
     rank = read_rank(scope.inherited, merge(*specs), bool(request.command))
     specs.append(rank)
     spec = merge(*specs, JobSpec(request.settings, sources=flags))
-    others = tuple(_finished(other, request, scope) for other in spec.other_launches)
-    return replace(_finished(spec, request, scope), other_launches=others)
+    others = tuple(_finished(other, scope) for other in spec.other_launches)
+    return replace(_finished(spec, scope), other_launches=others)
 
 
-def _finished(spec: JobSpec, request: Request, scope: Scope) -> JobSpec:
+def _finished(spec: JobSpec, scope: Scope) -> JobSpec:
     """Add what depends on all the sources together."""
     script = spec.settings.get("launch.script")
     if script and script.source.kind != "command":  # the reader of a command has parsed its script
         from preflight.job.script import with_named_script
 
         spec = with_named_script(spec, scope)
-    if any(setting.origin == "measured" for setting in spec.settings.values()):
-        from preflight.job.measured import lift_measurement
-
-        spec = lift_measurement(spec, request.command)
     notes = tuple(note for note in spec.notes if not _is_answered(note, spec))
     return replace(spec, notes=notes)
 

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from preflight.job.scope import Scope
-from preflight.records.job import Job
+from preflight.records.job import Job, Spelling
 from preflight.records.machine import Machine
+from preflight.records.settings import Note, Origin, Setting, Unmodelled
 from preflight.records.source import Source
-from preflight.records.spec import JobSpec, Note, Origin, Rule, Setting, Spelling, Unmodelled
+from preflight.records.spec import JobSpec, Rule
 
 
 @dataclass

@@ -10,11 +10,12 @@ from preflight.inputs.files import read_text
 from preflight.job.builder import in_doubt
 from preflight.job.invocation import Invocation
 from preflight.job.merge import merge
-from preflight.job.native import is_native, read_settings, refuse_missing_space
+from preflight.job.native import is_native, read_settings, refuse_missing_space, without_measurement
 from preflight.job.scope import Scope
 from preflight.records.errors import InputError
+from preflight.records.settings import Note
 from preflight.records.source import Source
-from preflight.records.spec import JobSpec, Note
+from preflight.records.spec import JobSpec
 
 
 def read_config(
@@ -27,11 +28,15 @@ def read_config(
 
 def _read_document(document: Document, call: Invocation, scope: Scope) -> JobSpec:
     path, data = document.path, document.data
+    measured = None
+    if isinstance(data, dict):
+        data, measured = without_measurement(data, Source("measurement", file=path))
     refuse_missing_space(data if isinstance(data, dict) else {"": data}, path)
-    if not isinstance(data, dict) or not data:
+    if not isinstance(data, dict) or not (data or measured):
         raise InputError(f"{path}: this is not a training config: it holds no keys; is it the right file?")
     theirs = {key: value for key, value in data.items() if not _is_ours(key)}
     ours = replace(_own_section(data, path), folders=(os.path.dirname(path) or ".",))
+    ours = replace(ours, measured=measured or ours.measured)
     if theirs and not is_native(theirs):
         from preflight.job.dialects import read_foreign
 
@@ -40,7 +45,7 @@ def _read_document(document: Document, call: Invocation, scope: Scope) -> JobSpe
         raise InputError(f"{path}: {document.repeated[0]} is given twice; keep one")
     if len(document.parts) > 1:
         raise InputError(f"{path}: holds {len(document.parts)} YAML documents; remove the `---` between them")
-    source = Source("job file", file=path)
+    source = Source("job file", file=path) if data or not measured else measured.source
     return replace(merge(JobSpec(read_settings(theirs, source)), ours), sources=(source,))
 
 
@@ -57,7 +62,8 @@ def _own_section(data: Mapping[str, Any], path: str) -> JobSpec:
             section |= data[key]
         elif data[key] is not None:
             raise InputError(f"{path}: preflight must hold job keys, such as `preflight: {{model.params: 8B}}`")
-    return JobSpec(read_settings(section, Source("job file", "preflight", path)))
+    section, measured = without_measurement(section, Source("measurement", file=path))
+    return JobSpec(read_settings(section, Source("job file", "preflight", path)), measured=measured)
 
 
 def load_named(path: str, scope: Scope) -> tuple[Document | None, tuple[Note, ...]]:

@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import reduce
 
 from preflight.records.keys import KEYS
-from preflight.records.spec import JobSpec, Setting
+from preflight.records.settings import Setting
+from preflight.records.spec import JobSpec
 
 _ASSUMED = ("framework", "default")
 _BATCH_KEYS = ("train.batch_size", "train.global_batch_size")
@@ -80,6 +81,7 @@ def _merge_two(earlier: JobSpec, later: JobSpec) -> JobSpec:
         allocation=later.allocation or earlier.allocation,
         launch_count=max(earlier.launch_count, later.launch_count),
         other_launches=_other_launches(earlier, later),
+        measured=later.measured or earlier.measured,
         local_rank=earlier.local_rank if later.local_rank is None else later.local_rank,
     )
 

@@ -8,9 +8,8 @@ from preflight.inputs.yaml_reader import read_yaml
 from preflight.job.values import parse_value
 from preflight.records.errors import InputError
 from preflight.records.keys import KEYS, SECTIONS
-from preflight.records.measurement import MEASURED_KEYS, PREFIX
+from preflight.records.settings import Setting
 from preflight.records.source import Source
-from preflight.records.spec import Setting
 from preflight.records.spelling import nearest
 
 _ENV = "launch.env."
@@ -25,17 +24,30 @@ def flatten(data: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
             yield "launch.env", {written[len(_ENV) :]: value}
         elif isinstance(value, Mapping) and "." not in key and key not in KEYS:
             yield from flatten(value, f"{key}.")
-        elif not (key in (*SECTIONS, "measured") and scalars.is_empty(value)):
+        elif not (key in SECTIONS and scalars.is_empty(value)):
             yield key, value
+
+
+def without_measurement(data: Mapping[str, Any], source: Source) -> tuple[dict[str, Any], Setting | None]:
+    """Take out the `measured` section that `preflight measure` wrote. A user's own key of that name has no schema."""
+    section: dict[str, Any] = {}
+    rest = {}
+    for name, value in data.items():
+        if name.lower() == "measured" and isinstance(value, Mapping):
+            section |= value
+        elif name.lower().startswith("measured."):
+            section[name.partition(".")[2]] = value
+        else:
+            rest[name] = value
+    if "schema" not in section:
+        return dict(data), None
+    return rest, Setting(section, "measured", source)
 
 
 def is_native(data: Mapping[str, Any]) -> bool:
     """Say whether every key is a job key or a slip of the finger away from one."""
     keys = [key for key, _ in flatten(data)]
-    if "measured.schema" in keys:  # a later release's file must be refused, not taken for the user's own
-        return True
-    ours = (*KEYS, *MEASURED_KEYS)
-    return bool(keys) and all(key in ours or any(_is_slip(key, known) for known in ours) for key in keys)
+    return bool(keys) and all(key in KEYS or any(_is_slip(key, known) for known in KEYS) for key in keys)
 
 
 def refuse_missing_space(data: Mapping[str, Any], path: str) -> None:
@@ -71,9 +83,6 @@ def read_settings(data: Mapping[str, Any], where: Source) -> dict[str, Setting]:
     """Read job keys, and refuse any other. `where` is the file or the flag."""
     settings: dict[str, Setting] = {}
     for key, written in flatten(data):
-        if key.startswith(PREFIX):  # `job.measured` reads these, once all sources are merged
-            settings[key] = Setting(written, "measured", where)
-            continue
         if key not in KEYS:
             raise InputError(f"{where}: {scalars.shown(key)} is not a job key; {_suggestion(key)}")
         if scalars.is_empty(written):

@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from preflight.records.settings import Origin, Setting
 from preflight.records.source import Source
-from preflight.records.spec import JobSpec, Origin, Setting
+from preflight.records.spec import JobSpec
 
 FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Slurm numbers its batch, extern and interactive steps from here up
 

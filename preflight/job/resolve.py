@@ -1,20 +1,24 @@
 """Settling the keys that depend on the machine, the files or each other, and which of them are certain. Pure."""
 
 from collections.abc import Mapping
+from dataclasses import fields
 from math import prod
 from typing import Any
 
 from preflight.job.merge import merge_settings
-from preflight.records.job import Job
-from preflight.records.keys import KEYS
+from preflight.needs import framework_keys, hub_ids, needs_of, packages_used
+from preflight.records.job import Description, Job
+from preflight.records.keys import KEYS, SECTIONS
 from preflight.records.machine import Machine
+from preflight.records.settings import Setting
 from preflight.records.sizes import Sizes
 from preflight.records.source import Source
-from preflight.records.spec import JobSpec, Setting
+from preflight.records.spec import JobSpec
 from preflight.records.versions import release
 
 _ASSUMED = Source("default", "assumed")
 _DEFAULTS = {name: Setting(key.default, "default", _ASSUMED) for name, key in KEYS.items() if key.default is not None}
+_DESCRIPTION = [member.name for member in fields(Description)]
 _SAME_SAMPLE = ("train.tensor_parallel", "train.pipeline_parallel", "train.context_parallel")
 
 
@@ -29,12 +33,39 @@ def resolve(spec: JobSpec, machine: Machine, sizes: Sizes) -> Job:
 
     def complete() -> Job:
         whole = _derived(settings, machine, sizes, uses_cuda) | settings | _from_global_batch(settings, defaults_hold)
-        return Job.of(whole, spec, uses_cuda, _guesses(whole, defaults_hold))
+        return _job(whole, spec, uses_cuda, _guesses(whole, defaults_hold))
 
     for rule in spec.rules:
         found = rule(complete(), machine)
         settings = merge_settings(settings, {key: new for key, new in found.items() if not _is_flag(settings.get(key))})
     return complete()
+
+
+def _job(settings: Mapping[str, Setting], spec: JobSpec, uses_cuda: bool, guesses: frozenset[str]) -> Job:
+    """Sort the settings into their sections, and work out what follows from them."""
+    values: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
+    for key, setting in settings.items():
+        section, dot, name = key.partition(".")
+        if dot:
+            values[section][name] = setting.value
+
+    def value(key: str) -> Any:
+        return settings[key].value if key in settings else None
+
+    needs = needs_of(spec, value)
+    return Job(
+        **{section: holder(**values[section]) for section, holder in SECTIONS.items()},
+        **{name: getattr(spec, name) for name in _DESCRIPTION},
+        settings=settings,
+        given=spec.settings,
+        uses_cuda=uses_cuda,
+        guesses=guesses,
+        is_in_our_format=spec.is_in_our_format,
+        needs=needs,
+        packages=packages_used(needs, value("train.framework")),
+        framework_keys=framework_keys(spec, value("train.framework")),
+        hub_ids=hub_ids(value),
+    )
 
 
 def _is_guess(name: str, settings: Mapping[str, Setting], defaults_hold: bool) -> bool:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from preflight.job.scope import is_unresolved
 from preflight.machine.environment import matters
+from preflight.records.settings import Setting
 from preflight.records.source import Source
-from preflight.records.spec import Setting
 
 # A new value of these replaces the machine's. One such as LD_LIBRARY_PATH mostly extends it.
 _REPLACED = ("NCCL_", "GLOO_", "MASTER_", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")

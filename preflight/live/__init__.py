@@ -1,1 +1,1 @@
-"""All that imports torch or runs the user's code, always in child processes with a time limit."""
+"""The smoke tests of `--live`, each in a child process with a time limit."""

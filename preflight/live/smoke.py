@@ -101,7 +101,7 @@ def _time_limit() -> float:
 def _obstacle(ctx: Context) -> str | None:
     if ctx.runs_elsewhere:
         return "the job runs on another machine"
-    if ctx.job.spec.local_rank:
+    if ctx.job.local_rank:
         return "local rank 0 runs the live tests"
     if not ctx.machine.python.path:
         return "the job's Python is unknown; name it with --python"
@@ -114,7 +114,7 @@ def _processes_that_fit(ctx: Context) -> int:
 
 
 def _needed_extensions(ctx: Context) -> list[str]:
-    script = ctx.job.spec.script
+    script = ctx.job.script
     installed = {extension.name for extension in ctx.machine.extensions or ()}
     imported = [name for name in (script.imports if script else ()) if name in installed]
     return [name for name in dict.fromkeys([*ctx.job.requires.extensions, *imported]) if name != "torch"]
@@ -122,7 +122,7 @@ def _needed_extensions(ctx: Context) -> list[str]:
 
 def _test_import(ctx: Context, runner: TrialRunner, module: str, say: Callable[[str], None]) -> Outcome:
     say(f"live: importing {module}")
-    script = ctx.job.launch.script and locate(ctx.job.launch.script, ctx.job.spec.folders)
+    script = ctx.job.launch.script and locate(ctx.job.launch.script, ctx.job.folders)
     folders = [os.path.dirname(os.path.abspath(script)) if script else os.getcwd()] if module != "torch" else []
     return runner.run([Trial("imports", module, {"module": module, "folders": folders})])[0].outcome
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from preflight.live.child import START, Child, Ending
+from preflight.live.child import START, Child
+from preflight.process import Ending
 from preflight.records.errors import InputError
 from preflight.records.live import Outcome
 

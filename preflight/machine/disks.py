@@ -12,8 +12,8 @@ from preflight.inputs.deadline import Stalled, Task
 from preflight.inputs.hub_cache import cache_folders
 from preflight.machine.mounts import Mount
 from preflight.machine.target import Target
+from preflight.needs import hub_ids
 from preflight.records.host import Disk, Shm
-from preflight.records.needs import hub_ids
 from preflight.records.units import UNLIMITED, KiB
 
 MAX_DISKS = 32

@@ -6,7 +6,7 @@ from preflight.inputs.files import locate
 from preflight.inputs.hub_cache import cache_folders, cached_folder, home
 from preflight.machine.software.files import entries
 from preflight.machine.target import Target
-from preflight.records.needs import hub_ids
+from preflight.needs import hub_ids
 from preflight.records.software import Hub
 
 _TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")

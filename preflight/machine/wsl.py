@@ -10,6 +10,7 @@ from preflight.machine.mounts import Mount
 from preflight.machine.system_files import names_in, read, read_bytes, read_table
 from preflight.machine.target import Target
 from preflight.machine.windows_ram import windows_ram
+from preflight.machine.wslconfig import parse_wslconfig
 from preflight.records.host import Wsl
 from preflight.records.units import KiB
 
@@ -73,9 +74,11 @@ def _read_config(target: Target, profiles: Sequence[str]) -> Wsl:
     if data is None:
         return Wsl(version=2, config_path=exact[0], config_unknown=f"{exact[0]} cannot be read")
     booted = read_table(target.path("/proc/stat")).get("btime")
+    text = _as_wsl_decodes(data)
     return Wsl(
         version=2,
-        config=_as_wsl_decodes(data),
+        config=text,
+        settings=parse_wslconfig(text),
         config_path=exact[0],
         edited_since_boot=None if booted is None else os.path.getmtime(target.path(exact[0])) > booted,
         misplaced=_on_the_linux_side(target),

@@ -2,13 +2,13 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from preflight.estimate.measured.gpu import CLOSE
-from preflight.job.measured import batch_setting, find_flag
+from preflight.measurements.settings import batch_setting, find_flag
 from preflight.records.context import Context
-from preflight.records.measurement import GpuPeak, Measurement
+from preflight.records.measurement import Measurement
+from preflight.records.observations import GpuPeak
 from preflight.records.spec import JobSpec
 
 KEY = "train.batch_size"
@@ -21,7 +21,7 @@ def smaller_batch(ctx: Context) -> int | None:
     if not batch or not tightest or not ctx.estimates.gpu or tightest.status(ctx.estimates.gpu) == "pass":
         return None
     room = tightest.free * (1 - CLOSE)
-    shapes_vary = bool(ctx.job.spec.measurement and ctx.job.spec.measurement.shapes_vary)
+    shapes_vary = bool(ctx.measurement and ctx.measurement.gpu.shapes_vary)
 
     def is_too_large(size: int) -> bool:
         estimate = ctx.sketch({KEY: size}, "gpu").estimates.gpu
@@ -38,7 +38,7 @@ def smaller_batch(ctx: Context) -> int | None:
 
 def is_confirmed(size: int, measurement: Measurement) -> bool:
     """Say whether a run was made with this batch, or with one so little smaller that another is not worth its time."""
-    return any(int(tried) <= size <= int(tried) * NEAR for tried in measurement.batch_flags)
+    return any(int(tried) <= size <= int(tried) * NEAR for tried in measurement.gpu.batch_flags)
 
 
 def with_run(peaks: Sequence[GpuPeak], added: Sequence[GpuPeak]) -> tuple[GpuPeak, ...]:
@@ -54,7 +54,7 @@ def with_run(peaks: Sequence[GpuPeak], added: Sequence[GpuPeak]) -> tuple[GpuPea
         nameless = peak.activations + peak.other
         growing = round(per_sample.get(peak.phase, 0) * _batch(peak))
         activations = min(max(growing, peak.activations), nameless)
-        return replace(peak, activations=activations, other=nameless - activations)
+        return peak._replace(activations=activations, other=nameless - activations)
 
     return tuple(map(split_again, (*peaks, *added)))
 

@@ -2,18 +2,17 @@
 
 import io
 import re
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
 
 from preflight.explain import explain_log
-from preflight.live.child import signal_name
-from preflight.measure.hardware import Hardware
-from preflight.measure.record import usable_bytes
-from preflight.measure.supervisor import Attempt
+from preflight.process import signal_name
 from preflight.records.explanation import Cause
 from preflight.records.measurement import Death, Measurement
+from preflight.runner.events import ErrorRaised, RankKilled
+from preflight.runner.spec import Hardware
+from preflight.runner.stats import RunStats
+from preflight.runner.supervisor import RunResult
 
 MOST_ERROR_LETTERS = 300
 REPEATED_LETTERS = 60  # a cause that quotes so much of the error adds nothing to it
@@ -35,72 +34,75 @@ _OUR_ERROR = "preflight's virtual GPU"  # in its text for the error codes that a
 _ON_VIRTUAL = "see what it needs, and the batch that fits: measure with --virtual"
 
 
-def death_of(attempt: Attempt) -> Death | None:
+def death_of(run: RunResult) -> Death | None:
     """Return how the script died, or None if it did not."""
-    tally, ending = attempt.tally, attempt.ending
-    errors = _without_passed_on(tally.errors)
-    own_errors = [error for error in errors if error["rank"] == 0]
+    stats, ending = run.stats, run.ending
+    errors = _without_passed_on(stats)
+    own_errors = [error for error in errors if error in stats.first.all(ErrorRaised)]
     has_failed = ending.code != 0 or bool(own_errors)
     # A job script may end well although its training died, or get over the error of an earlier program.
-    if attempt.reason != "ended" or not (has_failed or (tally.errors and not tally.first.steps)):
+    if run.reason != "ended" or not (has_failed or (errors and not stats.first.steps)):
         return None
-    shown = [error for error in errors if _first_line(error["error"]) in ending.output]
-    heard = own_errors[0] if own_errors else next((one for one in reversed(shown) if one["line"]), None)
-    error = _first_line(heard["error"]) if heard else _error_in_output(attempt)
-    death = Death(error=error[:MOST_ERROR_LETTERS], line=heard["line"] if heard else None)
-    if heard and heard["was_cut_short"]:
+    shown = [error for error in errors if _first_line(error.text) in ending.output]
+    raised = next(iter(own_errors or [error for error in reversed(shown) if error.line]), None)
+    error = _first_line(raised.text) if raised else _error_in_output(run)
+    death = Death(error=error[:MOST_ERROR_LETTERS], line=raised.line if raised else None)
+    if raised and raised.was_cut_short:
         cause_text = "--cycle ended a loader early, and the script expected more batches"
         return replace(death, cause=cause_text, fixes=("measure without --cycle",), is_ours=True)
-    if attempt.faults or (heard and heard["is_ours"]) or _OUR_ERROR in error:
-        return replace(death, cause=next(iter(attempt.faults), None), is_ours=True)
-    cause = _cause(_since_the_error_before(script_output(attempt), shown, heard))
-    is_fatal = has_failed and (bool(own_errors) or error in "\n".join(_last_lines(attempt)))
+    if run.faults or (raised and raised.is_ours) or _OUR_ERROR in error:
+        return replace(death, cause=next(iter(run.faults), None), is_ours=True)
+    cause = _cause(_since_the_error_before(script_output(run), shown, raised))
+    is_fatal = has_failed and (bool(own_errors) or error in "\n".join(_last_lines(run)))
     return replace(
         death,
         cause=cause.summary if cause and error[:REPEATED_LETTERS] not in cause.summary else None,
         fixes=tuple(fix.full_text for fix in cause.fixes) if cause else (),
         is_import=bool(_BAD_IMPORT.search(error)),
-        is_certain=is_fatal and _is_never_ours(error, cause, attempt),
+        is_certain=is_fatal and _is_never_ours(error, cause, run),
     )
 
 
-def script_output(attempt: Attempt) -> str:
+def script_output(run: RunResult) -> str:
     """Return the last output, without the tracebacks of the launchers that only passed the script's error on."""
-    output, errors = re.sub(_COLOUR, "", attempt.ending.output), attempt.tally.errors
-    own = _without_passed_on(errors)
-    if not own or own[-1] is errors[-1]:
+    output, own = re.sub(_COLOUR, "", run.ending.output), _without_passed_on(run.stats)
+    if not own or own[-1] is run.stats.last(ErrorRaised):
         return output
-    ends = re.search(rf"^(\[rank\d+\]: )?[\w.]*{re.escape(_first_line(own[-1]['error']))}$", output, re.MULTILINE)
+    ends = re.search(rf"^(\[rank\d+\]: )?[\w.]*{re.escape(_first_line(own[-1].text))}$", output, re.MULTILINE)
     return output[: ends.end()] if ends else output
 
 
-def _without_passed_on(errors: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+def _without_passed_on(stats: RunStats) -> list[ErrorRaised]:
     """A launcher dies in its turn once the script that it started has."""
-    passed_on = [error for before, error in pairwise(errors) if error["child"] and before["command"] in error["child"]]
-    return [error for error in errors if error not in passed_on]
+    errors = stats.all(ErrorRaised)
+    own = errors[:1]
+    for before, error in pairwise(errors):
+        if not (error.failed_child and before.command in error.failed_child):
+            own.append(error)
+    return own
 
 
-def _is_never_ours(error: str, cause: Cause | None, attempt: Attempt) -> bool:
+def _is_never_ours(error: str, cause: Cause | None, run: RunResult) -> bool:
     if _BAD_IMPORT.search(error):  # unless a job script could not activate its environment here
-        return "command not found" not in attempt.ending.output
+        return "command not found" not in run.ending.output
     if cause and cause.id == "precision" and cause.certainty == "certain":
-        return bool(attempt.tally.heard.get("has_gpu"))
+        return run.stats.has_gpu
     return bool(_BAD_CODE_OR_FLAG.search(error))
 
 
-def _last_lines(attempt: Attempt) -> list[str]:
-    return [line.strip() for line in script_output(attempt).splitlines()[-LAST_LINES:]]
+def _last_lines(run: RunResult) -> list[str]:
+    return [line.strip() for line in script_output(run).splitlines()[-LAST_LINES:]]
 
 
 def _first_line(text: str) -> str:
     return text.strip().partition("\n")[0]
 
 
-def _error_in_output(attempt: Attempt) -> str:
-    ending = attempt.ending
-    if "signal" in attempt.tally.heard:
-        return f"killed by {signal_name(attempt.tally.heard['signal'])}"
-    if known := [line for line in _last_lines(attempt) if _BAD_IMPORT.search(line) or _BAD_CODE_OR_FLAG.search(line)]:
+def _error_in_output(run: RunResult) -> str:
+    ending = run.ending
+    if killed := run.stats.last(RankKilled):
+        return f"killed by {signal_name(killed.signal)}"
+    if known := [line for line in _last_lines(run) if _BAD_IMPORT.search(line) or _BAD_CODE_OR_FLAG.search(line)]:
         return known[-1]
     raised = [found for found in _EXCEPTION.findall(ending.output) if "CalledProcessError" not in found]
     if raised and not ending.signal:
@@ -110,10 +112,10 @@ def _error_in_output(attempt: Attempt) -> str:
     return ending.failure or "exit code 0"
 
 
-def _since_the_error_before(output: str, errors: list[Mapping[str, Any]], fatal: Mapping[str, Any] | None) -> str:
+def _since_the_error_before(output: str, errors: list[ErrorRaised], fatal: ErrorRaised | None) -> str:
     """An error that the job got over would be explained in place of the one that ended it."""
     earlier = errors[: errors.index(fatal)] if fatal and fatal in errors else []
-    return output.partition(_first_line(earlier[-1]["error"]))[2] if earlier else output
+    return output.partition(_first_line(earlier[-1].text))[2] if earlier else output
 
 
 def _cause(output: str) -> Cause | None:
@@ -123,13 +125,17 @@ def _cause(output: str) -> Cause | None:
 
 def with_real_shortage(measurement: Measurement, hardware: Hardware) -> Measurement:
     """Running out of a real GPU's memory is the job's death, unless other processes held the card."""
-    death = measurement.death
+    death = measurement.outcome.death
     if hardware.gpu != "real" or not death or not _OUT_OF_MEMORY.search(death.error):
         return measurement
-    usable = usable_bytes(hardware)
+    usable = hardware.usable_bytes
     least_free = min((gpu.free for gpu in hardware.gpus if gpu.free is not None), default=usable)
     if usable - least_free > OTHERS_SHARE * usable:
         doubt = "other processes held part of the GPU when it ran out of memory"
-        return replace(measurement, doubt=doubt, death=replace(death, cause=doubt, fixes=(_ON_VIRTUAL,)))
-    death = replace(death, is_certain=True, fixes=(_ON_VIRTUAL, *death.fixes))
-    return replace(measurement, gpu_ran_out_of=usable, death=death)
+        gpu = replace(measurement.gpu, doubt=doubt)
+        outcome = replace(measurement.outcome, death=replace(death, cause=doubt, fixes=(_ON_VIRTUAL,)))
+    else:
+        gpu = replace(measurement.gpu, ran_out_of=usable)
+        death = replace(death, is_certain=True, fixes=(_ON_VIRTUAL, *death.fixes))
+        outcome = replace(measurement.outcome, death=death, finished=False)
+    return replace(measurement, outcome=outcome, gpu=gpu)

@@ -1,54 +1,44 @@
 """Choosing the GPUs that the script gets: this machine's, or virtual ones like those of the machine being judged."""
 
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from preflight import engine
 from preflight.estimate.gpu.overhead import context_term, nccl_terms
-from preflight.measure import virtual
 from preflight.records.cards import CardChoice, cards_meant
 from preflight.records.context import Context
 from preflight.records.gpu import Gpu
+from preflight.runner import virtual_gpu
+from preflight.runner.spec import Hardware
 
 USUAL_CARD = "H100"
 
 
-class Hardware(NamedTuple):
-    """What the script is to find."""
+class HardwareChoice(NamedTuple):
+    """What the script gets, and what the report has to say of that."""
 
-    gpu: Literal["virtual", "real", "none"]
-    gpus: tuple[Gpu, ...] = ()
-    overhead: int = 0  # of each card, which torch's allocator cannot have
-    cpus: int | None = None  # of the machine being judged, if that is another
+    hardware: Hardware
     assumed: CardChoice | None = None  # the cards, where nothing named any
     lacking: str | None = None  # why there is no virtual GPU, although one is wanted
 
-    def variables(self, folder: str, base: dict[str, str]) -> dict[str, str]:
-        """Return `base` with the variables that give the script this hardware."""
-        if self.gpu == "real":
-            return base
-        if self.gpu == "none":
-            return base | {"CUDA_VISIBLE_DEVICES": ""}
-        return base | virtual.environment(self.gpus, folder, self.cpus, self.overhead, base)
 
-
-def choose_hardware(facts: engine.Facts, wants_virtual: bool) -> Hardware:
+def choose_hardware(facts: engine.Facts, wants_virtual: bool) -> HardwareChoice:
     """Take this machine's GPUs if it is the one being judged and has any, and otherwise virtual ones."""
     ctx = engine.context_of(facts)
     if ctx.job.launch.device == "cpu" or (facts.request.machine and ctx.machine.gpus == ()):
-        return Hardware("none")
+        return HardwareChoice(Hardware("none"))
     is_here = ctx.is_local and not ctx.runs_elsewhere
     if is_here and not wants_virtual and (_has_usable_gpu(ctx) or ctx.machine.accelerator == "amd"):
-        return Hardware("real", ctx.machine.visible_gpus or ())
-    if lacking := virtual.why_unavailable():
-        return Hardware("none", lacking=lacking)
+        return HardwareChoice(Hardware("real", ctx.machine.visible_gpus or ()))
+    if lacking := virtual_gpu.why_unavailable():
+        return HardwareChoice(Hardware("none"), lacking=lacking)
     assumed = None
     if not any(gpu.memory or gpu.name for gpu in ctx.machine.visible_gpus or ()):
         assumed = CardChoice((cards_meant(ctx.job.resources.gpu or "") or cards_meant(USUAL_CARD))[-1], None)
         ctx = engine.context_of(with_cards(facts, assumed))
     overhead = sum(term.expected for term in (context_term(ctx.machine), *nccl_terms(ctx.job.on_gpu())))
     cpus = None if is_here or not ctx.machine.cpus else max(round(ctx.machine.cpus), 1)
-    return Hardware("virtual", _all_gpus(ctx), overhead, cpus, assumed)
+    return HardwareChoice(Hardware("virtual", _all_gpus(ctx), overhead, cpus), assumed)
 
 
 def with_cards(facts: engine.Facts, cards: CardChoice) -> engine.Facts:

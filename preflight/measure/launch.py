@@ -1,56 +1,38 @@
-"""The user's launch command, made to start here, with the agent in every Python process."""
+"""The user's launch command, made to start here."""
 
 import os
 import shutil
 import sys
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from preflight.interpreter import local_python
 from preflight.job.commands.launchers import split_command
 from preflight.job.commands.launchers.options import assignment
 from preflight.job.commands.launchers.python import is_interpreter
-from preflight.live.interpreter import local_python
-from preflight.measure import stand_ins
-from preflight.measure.agents.channel import FOLDER
 from preflight.records.context import Context
 from preflight.records.errors import InputError
 from preflight.records.job import Job
 from preflight.records.request import Request
+from preflight.runner.sandbox import programs
+from preflight.runner.spec import Hardware, RankLayout, RunOptions, RunSpec
 
-_AGENTS = os.path.join(os.path.dirname(os.path.abspath(__file__)), "agents")
-SITE = os.path.join(_AGENTS, "site")
-PATH_KEEPER = os.path.join(_AGENTS, "libagents.so")
+WATCHED_RANKS = 2
 
 # They describe this shell or this machine, and would mislead the job.
 _NOT_INHERITED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "PREFLIGHT_RANK")
 _NEED_PRIVILEGES = ("apptainer", "singularity", "enroot", "sudo")
 
 
-class LaunchPlan(NamedTuple):
-    """What to run, and with what."""
-
-    job: Job
-    command: tuple[str, ...]
-    python: str  # the interpreter that the job most likely uses
-    env: dict[str, str]
-
-    def variables(self, folder: str, base: dict[str, str]) -> dict[str, str]:
-        """Return `base` with the variables that bring in the agent, which reports through `folder`."""
-        added = {"PYTHONPATH": SITE, "PATH": stand_ins.write(folder, self.job)}
-        if os.path.exists(PATH_KEEPER):  # by a link, since the loader splits its variable at spaces
-            added["LD_PRELOAD"] = os.path.join(folder, os.path.basename(PATH_KEEPER))
-            os.symlink(PATH_KEEPER, added["LD_PRELOAD"])
-        lists = {name: os.pathsep.join(filter(None, [first, base.get(name)])) for name, first in added.items()}
-        return base | lists | {FOLDER: folder, "PREFLIGHT_SITE": SITE}
-
-
-def plan_launch(ctx: Context, request: Request, has_real_gpus: bool) -> LaunchPlan:
-    """Raises InputError for a command that cannot start."""
+def run_spec(ctx: Context, request: Request, hardware: Hardware, options: RunOptions) -> RunSpec:
+    """Describe a run of the request's command. Raises InputError for a command that cannot start."""
+    if not options.keep_writes:
+        _refuse_containers(request.command)
+    has_real_gpus = hardware.gpu == "real"
     job = ctx.job
     python = local_python(ctx, request.python)
     hidden = (*_NOT_INHERITED, *job.launch.unset, *(() if has_real_gpus else ("CUDA_VISIBLE_DEVICES",)))
     env = {name: value for name, value in os.environ.items() if name not in hidden}
-    env |= stand_ins.slurm_variables(job) | dict(job.launch.env)
+    env |= _slurm_variables(job) | dict(job.launch.env)
     folders = [env.get("PATH", os.defpath), os.path.dirname(python)]
     env["PATH"] = os.pathsep.join(reversed(folders) if request.python else folders)
     if job.launch.nproc > 1 and job.launch.launcher not in ("srun", "mpirun"):
@@ -58,11 +40,24 @@ def plan_launch(ctx: Context, request: Request, has_real_gpus: bool) -> LaunchPl
     _refuse_missing_script(request.command)
     command = _runnable(request.command, python, bool(request.python), env["PATH"])
     if _lacks_its_launcher(job):
-        command = (sys.executable, "-m", stand_ins.__name__, "ranks", *command)
-    return LaunchPlan(job, command, python, env)
+        command = (sys.executable, "-m", programs.__name__, "ranks", *command)
+    layout = RankLayout(job.launch.launcher, job.launch.nproc, job.launch.nnodes)
+    watched = 1 if has_real_gpus and len(hardware.gpus) == 1 else WATCHED_RANKS
+    return RunSpec(command, env, python, hardware, options, layout, watched, job.train.grad_accum)
 
 
-def refuse_containers(command: Sequence[str]) -> None:
+def _slurm_variables(job: Job) -> dict[str, str]:
+    """Return what a job script expects of Slurm, if it is one."""
+    if job.scheduler != "slurm":
+        return {}
+    gpus = job.resources.gpus or job.launch.nproc
+    values = {"JOB_ID": 0, "JOBID": 0, "JOB_NODELIST": "localhost", "NODELIST": "localhost", "SUBMIT_DIR": os.getcwd()}
+    values |= {"NNODES": job.launch.nnodes, "JOB_NUM_NODES": job.launch.nnodes, "NODEID": 0, "PROCID": 0}
+    values |= {"GPUS_ON_NODE": gpus, "GPUS_PER_NODE": gpus}
+    return {f"SLURM_{name}": str(value) for name, value in values.items()}
+
+
+def _refuse_containers(command: Sequence[str]) -> None:
     """Raise InputError for a program that cannot start in scratch space, which allows no mount and no setuid."""
     for word in command:
         if (name := os.path.basename(word)) in _NEED_PRIVILEGES:
@@ -100,6 +95,6 @@ def _runnable(command: tuple[str, ...], python: str, is_chosen: bool, path: str)
         return (python, *command)
     if not is_found and os.path.isfile(first):
         return ("bash", *command)
-    if not is_found and first not in stand_ins.NAMES:
+    if not is_found and first not in programs.NAMES:
         raise InputError(f"{first}: no such program; activate the job's environment, or name it with --python")
     return command

@@ -4,24 +4,24 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from preflight import engine, remembered
-from preflight.job.measured import with_measurement
+from preflight import engine, measurements
 from preflight.measure import batch
 from preflight.measure.death import death_of, script_output, with_real_shortage
 from preflight.measure.hardware import choose_hardware, with_cards
-from preflight.measure.launch import plan_launch, refuse_containers
+from preflight.measure.launch import run_spec
 from preflight.measure.notes import notes_on
-from preflight.measure.options import RunOptions
-from preflight.measure.record import measurement_of, with_ties
-from preflight.measure.supervisor import Attempt, Reason, supervise
-from preflight.measure.tally import Tally
-from preflight.records.capacity import host_capacity, shm_capacity
+from preflight.measure.record import measurement_of
+from preflight.measurements.fingerprint import Inputs, fingerprint_before, with_inputs
+from preflight.records.context import Context
 from preflight.records.errors import InputError
 from preflight.records.measurement import Measurement
-from preflight.records.spec import Note
+from preflight.records.settings import Note
 from preflight.records.units import MiB, size_text
+from preflight.runner import events, supervisor
+from preflight.runner.spec import RunOptions
+from preflight.runner.stats import RunStats
+from preflight.runner.supervisor import RunResult
 
-WATCHED_RANKS = 2
 MOST_CONFIRMATIONS = 2
 JUDGED_EVERY_BYTES = 32 * MiB
 
@@ -31,63 +31,78 @@ Say = Callable[[str, str], None]  # told the stage that the script is at, and wh
 class MeasureResult(NamedTuple):
     """What `measure` found."""
 
-    facts: engine.Facts  # with the measurement laid over the job
+    facts: engine.Facts  # with the measurement
     measurement: Measurement
-    reason: Reason  # why the run ended
     output: str  # the last that the script wrote, if it died or never stepped
 
 
-def measure(facts: engine.Facts, options: RunOptions, say: Say) -> MeasureResult:
-    """Run the job's launch command. Raises InputError if it cannot be measured at all."""
-    if not options.keep_writes:
-        refuse_containers(facts.request.command)
-    session = _Session(facts, options, say)
-    attempt = session.run(facts.request.command)
-    measurement = with_ties(session.measurement_of(attempt), attempt.tally, facts.request, facts.spec)
-    if measurement.finished and measurement.virtual and attempt.reason != "time":  # or it would take as long again
+def measure(facts: engine.Facts, options: RunOptions, say: Say, wants_virtual: bool = False) -> MeasureResult:
+    """Run the job's launch command, and remember what it showed. Raises InputError if it cannot be measured at all."""
+    session = _Session(facts, options, say, wants_virtual)
+    before = fingerprint_before(facts.request, facts.spec)
+    run = session.run(facts.request.command)
+    measurement = with_inputs(session.measurement_of(run), before, facts.request, _inputs_of(run))
+    outcome = measurement.outcome
+    if outcome.finished and measurement.gpu.virtual and run.reason != "time":  # or it would take as long again
         measurement = session.with_confirmed_batch(measurement)
-    cannot_fit = attempt.reason == "fails" or measurement.gpu_ran_out_of > 0
-    remembered.remember(facts.request, facts.spec, measurement, cannot_fit)
-    notes = notes_on(attempt, measurement, session.hardware, options)
-    shows_output = measurement.death or (attempt.reason in ("ended", "time") and not measurement.finished)
-    output = script_output(attempt) if shows_output else ""
-    return MeasureResult(session.facts_with(measurement, *notes), measurement, attempt.reason, output)
+    measurements.remember(facts.request, facts.spec, measurement)
+    notes = notes_on(run, measurement, session.choice, options)
+    shows_output = outcome.death or (run.reason in ("ended", "time") and not outcome.finished)
+    output = script_output(run) if shows_output else ""
+    return MeasureResult(session.facts_with(measurement, *notes), measurement, output)
+
+
+def _inputs_of(run: RunResult) -> Inputs:
+    paths, variables = run.stats.all(events.PathRead), run.stats.all(events.VariableRead)
+    libraries = run.stats.last(events.LibrariesImported)
+    return Inputs(
+        modules={read.path for read in paths if read.kind == "module"},
+        files=run.files_read,
+        folders={read.path for read in paths if read.kind == "folder"},
+        own_variables={read.name: read.value for read in variables if read.by_user},
+        library_variables={read.name: read.value for read in variables if not read.by_user},
+        libraries=libraries.versions if libraries else {},
+    )
 
 
 class _Session:
-    def __init__(self, facts: engine.Facts, options: RunOptions, say: Say) -> None:
+    def __init__(self, facts: engine.Facts, options: RunOptions, say: Say, wants_virtual: bool) -> None:
         self._facts, self._options, self._say = facts, options, say
         self._ctx = engine.context_of(facts)
-        self.hardware = choose_hardware(facts, options.virtual)
+        self.choice = choose_hardware(facts, wants_virtual)
         self._prefix = ""  # of each stage, in a further run
         self._judged = ("", 0)
 
-    def run(self, command: tuple[str, ...], watched: int = WATCHED_RANKS) -> Attempt:
+    def run(self, command: tuple[str, ...], is_alone: bool = False) -> RunResult:
         """Watch two ranks, or one if there is no room for two."""
-        plan = plan_launch(self._ctx, replace(self._facts.request, command=command), self.hardware.gpu == "real")
-        if self.hardware.gpu == "real" and len(self.hardware.gpus) == 1:
-            watched = 1
-        attempt = supervise(plan, self.hardware, self._options, watched, self._review)
-        _refuse_unwatched(attempt)
-        can_run_again = attempt.reason == "memory" and attempt.tally.second.now and not self._options.keep_writes
-        if can_run_again and not self._cannot_fit(attempt.tally):
+        request = replace(self._facts.request, command=command)
+        spec = run_spec(self._ctx, request, self.choice.hardware, self._options)
+        run = supervisor.run(spec._replace(watched_ranks=1) if is_alone else spec, self._should_stop)
+        _refuse_unwatched(run)
+        can_run_again = run.reason == "memory" and run.stats.second.now and not self._options.keep_writes
+        if can_run_again and not self._cannot_fit(run.stats):
             self._prefix = "again, with one rank: "
-            return supervise(plan, self.hardware, self._options, 1, self._review)
-        return attempt
+            return self.run(command, is_alone=True)
+        return run
 
-    def measurement_of(self, attempt: Attempt) -> Measurement:
-        measurement = measurement_of(attempt.tally, self._ctx, self.hardware)
-        death, steps = death_of(attempt), measurement.steps
-        ended_well = attempt.reason == "ended" and not death and steps > 0
-        is_finished = ended_well or (steps >= self._options.steps and attempt.reason != "fails")
-        measurement = replace(measurement, finished=is_finished, death=death, discarded=attempt.discarded)
-        measurement = with_real_shortage(measurement, self.hardware)
-        return replace(measurement, finished=False) if death and measurement.gpu_ran_out_of else measurement
+    def measurement_of(self, run: RunResult) -> Measurement:
+        measurement = measurement_of(run.stats, self._ctx.job, self.choice.hardware)
+        death, steps = death_of(run), measurement.outcome.steps
+        ended_well = run.reason == "ended" and not death and steps > 0
+        stopped_early = run.reason == "stopped"
+        outcome = replace(
+            measurement.outcome,
+            finished=ended_well or (steps >= self._options.steps and not stopped_early),
+            stopped_early=stopped_early,
+            death=death,
+            discarded=run.discarded,
+        )
+        return with_real_shortage(replace(measurement, outcome=outcome), self.choice.hardware)
 
     def with_confirmed_batch(self, measurement: Measurement) -> Measurement:
         """Add the peaks of a run at the largest batch that should fit, where the job's own does not."""
         for _ in range(0 if self._options.keep_writes else MOST_CONFIRMATIONS):
-            ctx = engine.context_of(self.facts_with(measurement), is_trial=True)
+            ctx, gpu = self._context_with(measurement), measurement.gpu
             size, own = batch.smaller_batch(ctx), ctx.job.train.batch_size
             if not size or not own or batch.is_confirmed(size, measurement):
                 break
@@ -95,25 +110,29 @@ class _Session:
             if not other:
                 break
             self._prefix = f"again, with a batch of {size}: "
-            again = self.measurement_of(self.run(other.command, watched=1))
-            took_effect = again.seen.get(batch.KEY, size) == size and again.gpu_allocated < measurement.gpu_allocated
-            if not (again.finished and took_effect):
+            again = self.measurement_of(self.run(other.command, is_alone=True))
+            took_effect = again.observed_settings.get(batch.KEY, size) == size and again.gpu.allocated < gpu.allocated
+            if not (again.outcome.finished and took_effect):
                 break
-            peaks = batch.with_run(measurement.gpu_peaks, [replace(peak, batch_size=size) for peak in again.gpu_peaks])
-            flags = {**measurement.batch_flags, str(size): other.flag}
-            measurement = replace(measurement, gpu_peaks=peaks, batch_flags=flags)
+            peaks = batch.with_run(gpu.peaks, [peak._replace(batch_size=size) for peak in again.gpu.peaks])
+            flags = {**gpu.batch_flags, str(size): other.flag}
+            measurement = replace(measurement, gpu=replace(gpu, peaks=peaks, batch_flags=flags))
         return measurement
 
     def facts_with(self, measurement: Measurement, *notes: Note) -> engine.Facts:
         facts = self._facts
-        if measurement.virtual and self.hardware.assumed:
-            facts = with_cards(facts, self.hardware.assumed)
-        spec = with_measurement(facts.spec, measurement)
-        return facts._replace(spec=replace(spec, notes=spec.notes + notes))
+        if measurement.gpu.virtual and self.choice.assumed:
+            facts = with_cards(facts, self.choice.assumed)
+        facts = facts.with_measurement(measurement)
+        return facts._replace(spec=replace(facts.spec, notes=facts.spec.notes + notes))
 
-    def _review(self, tally: Tally) -> bool:
-        rank = tally.first
-        if "finished" in rank.heard:
+    def _context_with(self, measurement: Measurement) -> Context:
+        return engine.context_of(self.facts_with(measurement), is_trial=True)
+
+    def _should_stop(self, stats: RunStats) -> bool:
+        """Show the progress, and say whether the job has already failed for certain."""
+        rank = stats.first
+        if rank.has(events.Finished):
             stage = "letting the workers fill their queues"
         elif rank.steps >= self._options.steps and self._options.cycle:
             stage = "running on to an evaluation and a save"
@@ -124,31 +143,28 @@ class _Session:
         held = f"a rank holds {size_text(rank.now)} of RAM" if rank.now else ""
         self._say(self._prefix + stage, held)
         # Judging takes far longer than looking, so it waits until there is more to judge.
-        state = (stage, (tally.first.now + tally.second.now + tally.outside + tally.shm_files) // JUDGED_EVERY_BYTES)
+        state = (stage, (rank.now + stats.second.now + stats.outside + stats.shm_files) // JUDGED_EVERY_BYTES)
         is_news, self._judged = state != self._judged, state
-        return is_news and self._cannot_fit(tally)
+        return is_news and self._cannot_fit(stats)
 
-    def _cannot_fit(self, tally: Tally) -> bool:
-        """On what was measured: a formula's failure is what the user came to have checked."""
-        facts = self._facts
-        if self.hardware.assumed and tally.heard.get("has_gpu"):  # this machine may not be the job's
+    def _cannot_fit(self, stats: RunStats) -> bool:
+        """Judge only what was measured: a formula's failure is what the user came to have checked."""
+        if self.choice.assumed and stats.has_gpu:  # this machine may not be the job's
             return False
-        measurement = measurement_of(tally, self._ctx, self.hardware)
-        ctx = engine.context_of(self.facts_with(measurement), is_trial=True)
-        selection = engine.selection_of(facts.request, ctx)
-        memories = {"memory.host": (ctx.estimates.host, host_capacity), "memory.shm": (ctx.estimates.shm, shm_capacity)}
-        for id, (estimate, capacity_of) in memories.items():
-            capacity = None if selection.reason_to_skip(id) else capacity_of(ctx.job, ctx.machine)
-            is_measured = estimate and any(term.measured for term in estimate.terms)
-            if estimate and capacity and is_measured and capacity.status(estimate) == "fail":
+        ctx = self._context_with(measurement_of(stats, self._ctx.job, self.choice.hardware))
+        selection = engine.selection_of(self._facts.request, ctx)
+        for kind in ("host", "shm"):
+            estimate, capacity = getattr(ctx.estimates, kind), ctx.capacity(kind)
+            if not estimate or not capacity or selection.reason_to_skip(f"memory.{kind}"):
+                continue
+            if capacity.status(estimate) == "fail" and any(term.measured for term in estimate.terms):
                 return True
         return False
 
 
-def _refuse_unwatched(attempt: Attempt) -> None:
-    heard = attempt.tally.heard
-    if "too_old" in heard:
-        raise InputError(f"measure needs torch 2.1 or later, and the script imports {heard['too_old']}")
-    if "started" not in heard and attempt.reason == "ended":
-        why = attempt.ending.failure or "give the line that starts it, such as torchrun train.py"
+def _refuse_unwatched(run: RunResult) -> None:
+    if too_old := run.stats.last(events.TorchTooOld):
+        raise InputError(f"measure needs torch 2.1 or later, and the script imports {too_old.version}")
+    if not run.stats.has(events.ProcessStarted) and run.reason == "ended":
+        why = run.ending.failure or "give the line that starts it, such as torchrun train.py"
         raise InputError(f"the launch command started no Python script that could be watched: {why}")

@@ -12,6 +12,7 @@ from preflight.records.gpu import Gpu
 from preflight.records.job import Job
 from preflight.records.live import Outcome
 from preflight.records.machine import Machine
+from preflight.records.measurement import Measurement
 from preflight.records.record import record
 from preflight.records.sizes import Sizes
 
@@ -29,6 +30,7 @@ class Context:
     estimates: Estimates
     sizes: Sizes
     live: tuple[Outcome, ...] | None  # None without `--live`
+    measurement: Measurement | None  # of this job, by `preflight measure`: just now, or a kept one
     is_local: bool  # the machine is the one that we are on
     runs_elsewhere: bool  # this machine only submits the job, so its hardware was set aside as unknown
     is_trial: bool  # made by `what_if`: only verdicts are wanted, so searching for fixes is wasted

@@ -1,13 +1,11 @@
 """The host's part of a machine."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import field
+from typing import NamedTuple
 
-from preflight.records.fieldtypes import CountLimit, Size, SizeLimit
+from preflight.records.fieldtypes import NOT_STORED, CountLimit, Size, SizeLimit
 from preflight.records.record import record
-
-if TYPE_CHECKING:
-    from preflight.records.wslconfig import WslConfig
 
 
 class Process(NamedTuple):
@@ -41,6 +39,24 @@ class Shm:
     free: SizeLimit | None = None
 
 
+class IgnoredLine(NamedTuple):
+    """A line that has no effect."""
+
+    number: int
+    text: str
+    reason: str
+    key: str | None = None  # what it seems meant to set, such as `wsl2.memory`
+
+
+class WslConfig(NamedTuple):
+    """The limits that the file sets, and the lines that WSL ignores."""
+
+    memory: int | None = None  # as written: WSL forces it into 256 MiB to the host's RAM, and 0 is the default
+    swap: int | None = None
+    processors: int | None = None
+    dropped: tuple[IgnoredLine, ...] = ()
+
+
 @record
 class Wsl:
     """What can be seen of WSL's VM and of Windows."""
@@ -52,13 +68,7 @@ class Wsl:
     edited_since_boot: bool | None = None
     misplaced: tuple[str, ...] | None = None  # files that look like its settings, and that WSL never reads
     version: int | None = None  # 1 has no VM, and no .wslconfig
-
-    @property
-    def settings(self) -> "WslConfig":
-        """What WSL makes of `config`."""
-        from preflight.records.wslconfig import parse_wslconfig
-
-        return parse_wslconfig(self.config or "")
+    settings: WslConfig = field(default=WslConfig(), compare=False, metadata=NOT_STORED)  # what WSL makes of `config`
 
 
 class NcclLine(NamedTuple):

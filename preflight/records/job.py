@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, field, replace
 from typing import Any, NamedTuple
 
 from preflight.records import keys
+from preflight.records.allocation import Allocation
 from preflight.records.errors import InputError
-from preflight.records.needs import Need, framework_keys, hub_ids, needs_of, packages_used
 from preflight.records.record import record
+from preflight.records.script import ScriptFacts
+from preflight.records.settings import Note, Origin, Setting, Unmodelled
 from preflight.records.source import Source
-from preflight.records.spec import JobSpec, Origin, Setting
 from preflight.records.spelling import nearest
 
 _VARIED = Source("default")
+
+# The line that gives a key this value in the user's own words, or None where their framework cannot do it.
+# The job is the one with the change applied.
+Spelling = Callable[[Any, "Job"], str | None]
+
+
+class Need(NamedTuple):
+    """One reason why a job uses a package."""
+
+    name: str  # as it is imported
+    reason: str  # `train.py:3 imports it`
+    rests_on: tuple[str, ...] = ()  # the job keys that this follows from
+    is_sure: bool = True  # False where the job may get by without the installed package
+    is_implied: bool = False  # a setting asks for its work, so its kernels run
 
 
 class Parallelism(NamedTuple):
@@ -30,7 +44,28 @@ class Parallelism(NamedTuple):
 
 
 @record
-class Job:
+class Description:
+    """All that is known of a job apart from its keys. It is the same as it was read and once it is settled."""
+
+    _: KW_ONLY
+    sources: tuple[Source, ...] = ()  # its files, commands and options; empty when there is no job
+    folders: tuple[str, ...] = ()  # where relative paths are tried after the working directory
+    spellings: Mapping[str, Spelling] = field(default_factory=dict)
+    notes: tuple[Note, ...] = ()
+    unmodelled: tuple[Unmodelled, ...] = ()
+    script: ScriptFacts | None = None
+    python_wrapper: str | None = None  # `uv run`, `conda activate`: it picks an environment that we cannot see
+    # All that its shell exports, secrets included, so never shown. A value that only the run knows holds a `$`.
+    exported: Mapping[str, str] = field(default_factory=dict, repr=False)
+    scheduler: str | None = None  # `slurm`, `kubernetes` or `docker`, for a file that is submitted to one
+    is_submitted: bool = False  # the command runs `sbatch`, so the job gets an allocation of its own
+    allocation: Allocation | None = None
+    launch_count: int = 1  # in the job script, with those that look the same to us
+    local_rank: int | None = None  # set when we were called inside a rank that is already running
+
+
+@record
+class Job(Description):
     """Its keys by section, and where each value came from."""
 
     launch: keys.Launch
@@ -44,30 +79,24 @@ class Job:
     requires: keys.Requires
     resources: keys.Resources
     settings: Mapping[str, Setting]  # every key that has a value, defaults included
-    spec: JobSpec
+    given: Mapping[str, Setting]  # only those that were read, before `auto` and the defaults were settled
     uses_cuda: bool
     guesses: frozenset[str]  # the keys that no failure may rest on
-
-    @classmethod
-    def of(cls, settings: Mapping[str, Setting], spec: JobSpec, uses_cuda: bool, guesses: frozenset[str]) -> Job:
-        """Sort settings into their sections."""
-        values: dict[str, dict[str, Any]] = {section: {} for section in keys.SECTIONS}
-        for key, setting in settings.items():
-            section, dot, name = key.partition(".")
-            if dot:
-                values[section][name] = setting.value
-        sections = {section: holder(**values[section]) for section, holder in keys.SECTIONS.items()}
-        return cls(**sections, settings=settings, spec=spec, uses_cuda=uses_cuda, guesses=guesses)
+    is_in_our_format: bool  # job keys are all that describe it
+    needs: list[Need]  # the packages that it imports, or that its settings imply
+    packages: list[str]  # the import names of those, with torch and with what its framework is built on
+    framework_keys: tuple[str, ...]  # the keys that a finding about its framework rests on
+    hub_ids: dict[str, str]  # each model that it names as `owner/name`, by its key
 
     @property
     def is_described(self) -> bool:
         """False when only the machine is being checked."""
-        return bool(self.spec.sources)
+        return bool(self.sources)
 
     @property
     def inside_rank(self) -> bool:
         """Whether we were called in a rank that is already running."""
-        return self.spec.local_rank is not None
+        return self.local_rank is not None
 
     @property
     def world_size(self) -> int:
@@ -93,26 +122,6 @@ class Job:
     def uses_nccl(self) -> bool:
         """Whether several ranks talk through NCCL."""
         return self.uses_cuda and self.launch.backend == "nccl" and self.world_size > 1
-
-    @property
-    def framework_keys(self) -> tuple[str, ...]:
-        """The keys that a finding about its framework rests on."""
-        return framework_keys(self.spec, self.train.framework)
-
-    @cached_property
-    def needs(self) -> list[Need]:
-        """The packages that it imports, or that its settings imply, each with the reason."""
-        return needs_of(self.spec, self.value)
-
-    @property
-    def packages(self) -> list[str]:
-        """The import names of its needs, with torch and with what its framework is built on."""
-        return packages_used(self.spec, self.value)
-
-    @property
-    def hub_ids(self) -> dict[str, str]:
-        """Each model that it names as `owner/name`, by its key."""
-        return hub_ids(self.value)
 
     @property
     def describing_keys(self) -> frozenset[str]:
@@ -141,7 +150,7 @@ class Job:
 
     def _setting(self, key: str) -> Setting | None:
         setting = self.settings.get(key)
-        if setting is None and key not in keys.KEYS and not key.startswith("measured."):
+        if setting is None and key not in keys.KEYS:
             raise InputError(f"{key!r} is not a job key; the nearest is {nearest(key, keys.KEYS, cutoff=0)}")
         return setting
 

@@ -6,9 +6,9 @@ from functools import cached_property
 
 from preflight.records.gpu import Driver, Gpu, numbered_visible, order_is_certain, visible
 from preflight.records.host import Disk, Limits, Memory, Network, Shm, Wsl
-from preflight.records.needs import normalized
 from preflight.records.record import record
 from preflight.records.software import Extension, Hub, Imports, Jit, Python, Torch
+from preflight.records.spelling import normalized
 
 
 @record

@@ -7,6 +7,7 @@ from typing import Any
 from preflight.records.cards import Card
 from preflight.records.estimate import Estimate, Gap
 from preflight.records.job import Job
+from preflight.records.measurement import Measurement
 from preflight.records.record import record
 
 
@@ -30,6 +31,7 @@ class RentalPlan:
     """An offer for each card that can hold the job, fewest first; or what keeps the job from being sized."""
 
     job: Job
+    measurement: Measurement | None
     offers: tuple[Offer, ...] = ()
     too_small: tuple[Card, ...] = ()  # no number of them holds it
     unfit: Mapping[Card, str] = field(default_factory=dict)  # the job cannot run on these, and why

@@ -6,6 +6,7 @@ from preflight.records.errors import ChecksFailed
 from preflight.records.estimate import Estimates
 from preflight.records.job import Job
 from preflight.records.machine import Machine
+from preflight.records.measurement import Measurement
 from preflight.records.record import record
 from preflight.records.result import SEVERITY, Fix, Result, Status, worst
 
@@ -64,6 +65,7 @@ class Report:
     machine: Machine
     estimates: Estimates
     checks: tuple[Verdict, ...]
+    measurement: Measurement | None = None
 
     @property
     def status(self) -> Status:

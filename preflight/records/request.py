@@ -5,7 +5,7 @@ from dataclasses import field
 
 from preflight.records.cards import CardChoice
 from preflight.records.record import record
-from preflight.records.spec import Setting
+from preflight.records.settings import Setting
 
 
 @record

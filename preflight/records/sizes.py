@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from preflight.records.dataset import DatasetSize
 from preflight.records.model import ModelSize, WeightsFile
-from preflight.records.spec import Note
+from preflight.records.settings import Note
 from preflight.records.trace import Trace
 
 

@@ -4,8 +4,17 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from preflight.records.fieldtypes import Capability, Version
-from preflight.records.needs import BINDINGS
 from preflight.records.record import record
+
+# Binaries that are installed beside their package, under a name of their own, and that importing it loads.
+BINDINGS: Mapping[str, str] = {
+    "causal_conv1d_cuda": "causal_conv1d",
+    "flash_attn_2_cuda": "flash_attn",
+    "flash_attn_3": "flash_attn_interface",
+    "flash_attn_3_cuda": "flash_attn_interface",
+    "flash_attn_cuda": "flash_attn",
+    "selective_scan_cuda": "mamba_ssm",
+}
 
 
 @record

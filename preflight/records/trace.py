@@ -18,8 +18,8 @@ class Trace(NamedTuple):
     gradient_share: float = 0.0  # of all gradients: how much they add to the peak of forward and backward
 
     def activations_for(self, job: Job) -> int | None:
-        """Return the activations at the job's batch size, or None once any other traced value differs."""
-        if any(job.value(key) != value for key, value in self.settings.items()):
+        """Return the activations at the job's batch size, or None off the GPU or once a traced value differs."""
+        if not job.uses_cuda or any(job.value(key) != value for key, value in self.settings.items()):
             return None
         batched = self.activations - self.unbatched
         return self.unbatched + batched * (job.train.batch_size or self.batch_size) // self.batch_size

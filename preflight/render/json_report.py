@@ -8,9 +8,9 @@ from preflight.machine.environment import shown_variables
 from preflight.machine.file import machine_data
 from preflight.machine.sharing import without_secrets
 from preflight.records.estimate import Estimate
-from preflight.records.measurement import PREFIX, Measurement
+from preflight.records.measurement import Measurement
 from preflight.records.report import Report, Verdict
-from preflight.records.spec import Origin, Setting
+from preflight.records.settings import Setting
 
 SCHEMA = 1
 
@@ -25,7 +25,7 @@ def json_text(data: Any) -> str:
 
 def report_data(report: Report) -> dict[str, Any]:
     """Return a report as JSON's types."""
-    settings = {**report.job.settings, **_measured_keys(report.job.spec.measurement)} if report.job.is_described else {}
+    settings = report.job.settings if report.job.is_described else {}
     host, shm, gpu, _ = report.estimates
     return {
         "schema": SCHEMA,
@@ -37,19 +37,15 @@ def report_data(report: Report) -> dict[str, Any]:
             "shm": shm and _estimate(shm),
             "gpu": gpu and _gpu_estimate(gpu),
         },
+        "measurement": report.measurement and _measurement(report.measurement),
         "checks": [verdict_data(verdict) for verdict in report.checks],
     }
 
 
-def _measured_keys(measurement: Measurement | None) -> dict[str, Setting]:
-    """A measurement stands among the job's keys, as it does in a job file."""
-    if measurement is None:
-        return {}
-    from preflight.job.measurement_file import measurement_data
+def _measurement(measurement: Measurement) -> dict[str, Any]:
+    from preflight.measurements.file import measurement_data
 
-    origin: Origin = "guessed" if measurement.changes else "measured"
-    values = measurement_data(measurement)
-    return {PREFIX + name: Setting(value, origin, measurement.source) for name, value in values.items()}
+    return measurement_data(measurement) | {"changes": measurement.changes._asdict()}
 
 
 def _setting(key: str, setting: Setting) -> dict[str, Any]:

@@ -43,9 +43,10 @@ def markdown(report: Report, verbose: bool = False, quiet: bool = False) -> str:
     """Return the whole report, with the machine and the job's values unless `quiet`."""
     selected = [verdict for verdict in report.checks if verdict.left_out != NOT_SELECTED]
     rows = [(_status(one), one.id, one.summary) for one in selected if one.problems or not quiet]
+    job = words.job_line(report.job, report.machine, report.measurement)
     blocks = [
         f"## preflight {__version__}: {report.status.upper()}",
-        f"Job: {escape(words.job_line(report.job, report.machine))}. Checks: {escape(words.conclusion(report))}.",
+        f"Job: {escape(job)}. Checks: {escape(words.conclusion(report))}.",
     ]
     if rows:
         blocks.append(table(("Status", "Check", "Finding"), rows))

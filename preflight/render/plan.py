@@ -94,7 +94,7 @@ def _print_table(plan: RentalPlan, stream: TextIO) -> None:
     from preflight.render.page import Page
 
     with Page(stream) as page:
-        page.grid([[("preflight", "bold"), f"what to rent{words.origin_of(plan.job)}"]])
+        page.grid([[("preflight", "bold"), f"what to rent{words.origin_of(plan.job, plan.measurement)}"]])
         page.line()
         if plan.offers:
             page.grid([[(title, "dim") for title in _HEADER], *map(_row, plan.offers)], indent=2, right=(1, 2, 3, 4))
@@ -108,7 +108,7 @@ def _print_table(plan: RentalPlan, stream: TextIO) -> None:
 def _markdown(plan: RentalPlan) -> str:
     from preflight.render.markdown import escape, fix_blocks, table
 
-    blocks = [f"## preflight: what to rent{escape(words.origin_of(plan.job))}"]
+    blocks = [f"## preflight: what to rent{escape(words.origin_of(plan.job, plan.measurement))}"]
     if plan.offers:
         blocks += [table(_HEADER, map(_row, plan.offers)), _LEGEND]
     return "\n\n".join([*blocks, *map(escape, _notes(plan)), *fix_blocks(_fixes(plan))]) + "\n"

@@ -35,7 +35,7 @@ def print_table(report: Report, stream: TextIO, verbose: bool = False, quiet: bo
 
 
 def _header(page: Page, report: Report, verbose: bool) -> None:
-    page.grid([[("preflight", "bold"), words.job_line(report.job, report.machine)]])
+    page.grid([[("preflight", "bold"), words.job_line(report.job, report.machine, report.measurement)]])
     page.line()
     if verbose or not report.job.is_described:
         from preflight.render.inventory import inventory
@@ -45,7 +45,7 @@ def _header(page: Page, report: Report, verbose: bool) -> None:
     if verbose:
         title, values = "the job, and where each value came from", words.settings(report.job)
     else:
-        title, values = "guessed", words.guesses(report.job)
+        title, values = "guessed", words.guesses(report)
     if values:
         page.line("  ", (title, "dim"))
         page.grid(((key, value, (source, "dim")) for key, value, source in values), indent=2)

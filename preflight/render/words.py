@@ -8,12 +8,13 @@ from preflight.machine.environment import shown_variables
 from preflight.records.job import Job
 from preflight.records.keys import KEYS
 from preflight.records.machine import Machine
+from preflight.records.measurement import Measurement
 from preflight.records.report import Report
 from preflight.records.result import Fix
 from preflight.records.units import count_text, plural, size_text
 
 
-def job_line(job: Job, machine: Machine | None = None) -> str:
+def job_line(job: Job, machine: Machine | None = None, measurement: Measurement | None = None) -> str:
     """Describe the job in a line: `6 ranks on GPU, from train.yaml`. A card that is not here is named."""
     if not job.is_described:
         return "no job given, so the machine alone is checked"
@@ -23,22 +24,21 @@ def job_line(job: Job, machine: Machine | None = None) -> str:
     device = "GPU" if job.uses_cuda else "CPU"
     if job.uses_cuda and machine and machine.gpus and machine.is_imagined:
         device = (machine.gpus[0].name or device).removeprefix("NVIDIA ")
-    return f"{ranks} on {device}{origin_of(job)}"
+    return f"{ranks} on {device}{origin_of(job, measurement)}"
 
 
-def origin_of(job: Job) -> str:
+def origin_of(job: Job, measurement: Measurement | None) -> str:
     """Return the end of a header that says where the job was read: `, from train.yaml`."""
-    files = ", ".join(str(source) for source in job.spec.sources if source.kind != "option")
-    return (f", from {files}" if files else "") + measured_words(job)
+    files = ", ".join(str(source) for source in job.sources if source.kind != "option")
+    return (f", from {files}" if files else "") + _when_measured(measurement)
 
 
-def measured_words(job: Job) -> str:
+def _when_measured(measurement: Measurement | None) -> str:
     """Say when a kept measurement was taken: `; measured 2026-03-01 14:05 UTC`. Empty if the job has none."""
-    measurement = job.spec.measurement
-    if not measurement or not measurement.taken_at:
+    if not measurement or not measurement.fingerprint.taken_at:
         return ""
-    minute = measurement.taken_at[: len("2026-03-01T14:05")].replace("T", " ")
-    if measurement.changes:
+    minute = measurement.fingerprint.taken_at[: len("2026-03-01T14:05")].replace("T", " ")
+    if measurement.changes.to_the_job:
         return f"; changed since it was measured {minute} UTC"
     return f"; measured {minute} UTC"
 
@@ -55,9 +55,10 @@ def value_text(job: Job, key: str) -> str:
     return value if isinstance(value, str) else yaml_value(value)
 
 
-def guesses(job: Job) -> list[tuple[str, str, str]]:
-    """The key, value and source of all that was guessed. A measurement leaves nothing worth listing."""
-    if job.spec.measurement and not job.spec.measurement.changes:
+def guesses(report: Report) -> list[tuple[str, str, str]]:
+    """List the key, value and source of all that was guessed. A measurement leaves nothing worth listing."""
+    job = report.job
+    if report.measurement and not report.measurement.changes.to_the_job:
         return []
     guessed = [key for key in KEYS if job.origin(key) == "guessed"]
     files = {job.settings[key].source.file for key in guessed}
@@ -72,9 +73,9 @@ def guesses(job: Job) -> list[tuple[str, str, str]]:
 def _short_source(job: Job, key: str) -> str:
     """Leave out the job script's name and a config's folder, which the header has just given."""
     source = job.settings[key].source
-    if source.kind == "config" and any(one.name.startswith(f"{source.file} (") for one in job.spec.sources):
+    if source.kind == "config" and any(one.name.startswith(f"{source.file} (") for one in job.sources):
         return str(source).removeprefix(os.path.join(os.path.dirname(source.file), ""))
-    scripts = [one.name for one in job.spec.sources if one.kind == "command"]
+    scripts = [one.name for one in job.sources if one.kind == "command"]
     if source.kind == "command" and len(scripts) == 1:
         return str(source).removeprefix(f"{scripts[0]}: ")
     return str(source)

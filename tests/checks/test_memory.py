@@ -3,7 +3,8 @@ from dataclasses import replace
 import pytest
 
 from preflight.job.native import read_settings
-from preflight.records.spec import JobSpec, Setting, Unmodelled
+from preflight.records.settings import Setting, Unmodelled
+from preflight.records.spec import JobSpec
 from preflight.records.units import GiB
 from tests.support import CONFIG, JOB_FILE, SET, context_for, text_of, verdicts
 

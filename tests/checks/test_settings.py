@@ -13,7 +13,7 @@ from preflight.records.script import ScriptFacts
 from preflight.records.sizes import Sizes
 from preflight_checks.settings.refusals import REFUSALS
 from tests.checks.cuda import cards, foreign
-from tests.measure.virtual.harness import cuda_torch
+from tests.runner.virtual_gpu.harness import cuda_torch
 from tests.support import facts_for, run_preflight, text_of
 
 TRAINER = {"launch.nproc": 2, "train.framework": "transformers"}

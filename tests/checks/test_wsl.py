@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from preflight.machine.wslconfig import parse_wslconfig
 from preflight.records.units import GiB
-from preflight.records.wslconfig import parse_wslconfig
 from tests.machine.trees import WSL_KERNEL, meminfo, plant
 from tests.support import run_preflight, text_of, verdicts
 

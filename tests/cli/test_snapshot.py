@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from preflight.machine.file import SCHEMA, load_machine
 from preflight.machine.sharing import without_secrets
+from preflight.machine.wslconfig import parse_wslconfig
 from preflight.records.host import Wsl
 from preflight.records.machine import Machine
 from preflight.records.units import MiB
-from preflight.records.wslconfig import parse_wslconfig
 from tests.stubs import binaries, nvml
 from tests.support import run_preflight
 

@@ -9,7 +9,8 @@ from preflight.job.merge import merge
 from preflight.job.native import is_native, read_assignment, read_settings
 from preflight.records.errors import InputError
 from preflight.records.keys import KEYS
-from preflight.records.spec import JobSpec, Setting
+from preflight.records.settings import Setting
+from preflight.records.spec import JobSpec
 from tests.support import JOB_FILE, context_for
 
 

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from preflight.job.rank import read_rank
-from preflight.records.spec import JobSpec, Setting
+from preflight.records.settings import Setting
+from preflight.records.spec import JobSpec
 from tests.job.support import values
 from tests.support import JOB_FILE, run_preflight
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from preflight.measure import virtual
+from preflight.runner import virtual_gpu
 from tests.fleet.launch import FLEET, free_port, run_together, srun_variables
-from tests.measure.virtual.harness import cards, cuda_torch
+from tests.runner.virtual_gpu.harness import cards, cuda_torch
 from tests.support import run_preflight
 
 # torch's NCCL backend runs, but the virtual GPU moves nothing, so gloo carries the sum.
@@ -14,8 +14,9 @@ SITE = """\
 import os, sys
 if "smoke" in sys.orig_argv:
     import torch.distributed as dist
-    from preflight.measure.virtual.agent import device, values
-    values.NUMBERS.each = 2**20
+    from preflight.runner.agent.substitutes import device
+    from preflight.runner.agent.substitutes.values import shadows
+    shadows.NUMBERS.each = 2**20
     device.install()
     over_nccl = dist.all_reduce
     def all_reduce(tensor):
@@ -31,8 +32,8 @@ if "smoke" in sys.orig_argv:
 def machine(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(SITE)
     common = {"PYTHONPATH": str(tmp_path), "GLOO_SOCKET_IFNAME": "lo", "PREFLIGHT_LIVE_SECONDS": "280"}
-    yield lambda choice: virtual.environment(cards(choice), str(tmp_path)) | common
-    assert virtual.faults(str(tmp_path)) == ()
+    yield lambda choice: virtual_gpu.environment(cards(choice), str(tmp_path)) | common
+    assert virtual_gpu.faults(str(tmp_path)) == ()
 
 
 def checks_of(done):

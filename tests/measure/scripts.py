@@ -8,7 +8,7 @@ import textwrap
 import psutil
 import pytest
 
-from tests.measure.virtual.harness import has_cuda_torch
+from tests.runner.virtual_gpu.harness import has_cuda_torch
 from tests.support import run_preflight
 
 MiB = 2**20
@@ -68,6 +68,10 @@ class Run:
 
     def value(self, key):
         return self.report["job"][key]["value"]
+
+    def measured(self, name):
+        part, _, field = name.partition(".")
+        return self.report["measurement"][part][field]
 
     def status(self, id):
         return self.checks[id]["status"]

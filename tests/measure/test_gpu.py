@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from preflight.measure import virtual
+from preflight.runner import virtual_gpu
 from tests.measure.scripts import MiB, Run, on_linux, python, torchrun, write_script
-from tests.measure.virtual.harness import cards, cuda_torch
+from tests.runner.virtual_gpu.harness import cards, cuda_torch
 from tests.support import run_preflight
 
 pytestmark = on_linux
@@ -40,7 +40,7 @@ WIDE = """
 def as_real(tmp_path, gpus):
     """Variables under which preflight itself finds these cards."""
     (tmp_path / "device").mkdir()
-    return virtual.environment(gpus, str(tmp_path / "device"), base=os.environ)
+    return virtual_gpu.environment(gpus, str(tmp_path / "device"), base=os.environ)
 
 
 @cuda_torch
@@ -95,7 +95,7 @@ def test_a_real_gpu_is_measured_as_it_is(tmp_path):
     write_script(tmp_path, WIDE)
     run = Run(tmp_path, command=python("--batch-size", "4"), env=as_real(tmp_path, cards("A100-40GB")))
 
-    assert run.value("measured.virtual") is False and run.status("memory.gpu") == "pass"
+    assert run.measured("gpu.virtual") is False and run.status("memory.gpu") == "pass"
     assert run.gpu["terms"]["Wide (weights)"] == 256 * MiB and "CUDA libraries" not in run.host["terms"]
 
 

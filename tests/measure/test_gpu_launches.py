@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.measure.scripts import MiB, Run, on_linux, write_script
-from tests.measure.virtual.harness import cuda_torch
+from tests.runner.virtual_gpu.harness import cuda_torch
 
 pytestmark = on_linux
 

@@ -85,7 +85,7 @@ def test_what_one_rank_in_four_loads_fails_nothing(tmp_path):
     run = Run(tmp_path, *machine_with(tmp_path, "768MiB"), *ranks(4))
 
     assert run.status("memory.host") == "warn" and "without an optimizer step" in run.text("job.config")
-    assert run.value("measured.first_rank_setup_bytes") == pytest.approx(256 * MiB, rel=0.05)
+    assert run.measured("host.first_rank_setup_bytes") == pytest.approx(256 * MiB, rel=0.05)
 
 
 @cpu_torch
@@ -115,12 +115,12 @@ def test_ranks_meet_at_barriers_and_hear_each_others_objects(tmp_path):
     write_script(tmp_path, body)
     run = Run(tmp_path, *machine_with(tmp_path, "3GiB"), *ranks(8))
 
-    assert run.value("measured.finished") and "died" not in run.text("job.config"), run.done.stderr
+    assert run.measured("outcome.finished") and "died" not in run.text("job.config"), run.done.stderr
     assert run.status("memory.host") == "warn"  # two ranks cannot show that the other six take turns too
     assert run.host["expected"] < 2560 * MiB
     assert not os.path.exists(tmp_path / "built")
-    assert set(run.value("measured.files")) == {"train.py", "settings.yaml"}
-    assert set(run.value("measured.modules")) == {"layers.py"} and "torch" in run.value("measured.libraries")
+    assert set(run.measured("fingerprint.digests")) >= {"train.py", "settings.yaml", "layers.py"}
+    assert "torch" in run.measured("fingerprint.libraries")
 
 
 @cpu_torch
@@ -142,7 +142,7 @@ def test_the_first_rank_goes_on_when_the_second_dies(tmp_path):
     write_script(tmp_path, body)
     run = Run(tmp_path, *machine_with(tmp_path, "1GiB"))
 
-    assert run.value("measured.finished") and run.value("launch.nproc") == 3
+    assert run.measured("outcome.finished") and run.value("launch.nproc") == 3
     assert run.status("memory.host") == "warn"
 
 

@@ -5,15 +5,19 @@ import pathlib
 import pytest
 
 from preflight.live.child import START
-from preflight.measure import agents, tree
-from preflight.measure.agents.own_memory import object_bytes
 from preflight.measure.batch import with_batch, with_run
-from preflight.records.measurement import GpuPeak
+from preflight.records import observations
+from preflight.records.observations import GpuPeak
+from preflight.records.settings import Setting
 from preflight.records.source import Source
-from preflight.records.spec import JobSpec, Setting
+from preflight.records.spec import JobSpec
+from preflight.runner import agent, events, tree
+from preflight.runner.agent.memory import object_bytes
+from preflight.trace import __file__ as trace_file
 from tests.measure.scripts import MiB, on_linux
 
-AGENTS = [*pathlib.Path(START).parent.glob("*.py"), *pathlib.Path(agents.__file__).parent.rglob("*.py")]
+AGENTS = [*pathlib.Path(START).parent.glob("*.py"), *pathlib.Path(agent.__file__).parent.rglob("*.py")]
+AGENTS += map(pathlib.Path, (events.__file__, observations.__file__, trace_file.replace("__init__", "script")))
 
 
 @pytest.mark.parametrize(
@@ -54,9 +58,9 @@ def test_an_old_kernels_smaps_gives_the_same_share():
     assert from_smaps == pytest.approx(tree.tree_bytes([os.getpid()]), rel=0.1, abs=8 * MiB)
 
 
-@pytest.mark.parametrize("agent", sorted(AGENTS), ids=lambda path: f"{path.parents[1].name}-{path.stem}")
-def test_agents_need_only_python_3_8(agent):
-    nodes = list(ast.walk(ast.parse(agent.read_text(), feature_version=(3, 8))))
+@pytest.mark.parametrize("path", sorted(AGENTS), ids=lambda path: f"{path.parents[1].name}-{path.stem}")
+def test_agents_need_only_python_3_8(path):
+    nodes = list(ast.walk(ast.parse(path.read_text(), feature_version=(3, 8))))
     modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
     modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     assert not [module for module in modules if module.partition(".")[0] in ("preflight", "psutil", "yaml", "rich")]

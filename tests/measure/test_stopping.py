@@ -12,11 +12,11 @@ import pytest
 
 from preflight import engine
 from preflight.job.native import read_settings
-from preflight.measure.guard import free_ram_reader
-from preflight.measure.options import RunOptions
 from preflight.measure.session import measure
-from preflight.measure.tree import own_bytes
 from preflight.records.request import Request
+from preflight.runner.sandbox.limits import free_ram_reader
+from preflight.runner.spec import RunOptions
+from preflight.runner.tree import own_bytes
 from tests.measure.scripts import MiB, Run, machine_with, on_linux, processes_in, python, ranks, write_script
 from tests.support import SET, run_preflight
 
@@ -51,20 +51,20 @@ def measured_in_300_mib(folder, monkeypatch, body, nproc):
     monkeypatch.chdir(folder)
     settings = read_settings({"launch.nproc": nproc, "launch.device": "cpu"}, SET)
     facts = engine.gather(Request(command=tuple(python()), settings=settings))
-    return measure(facts, RunOptions(5, 120, free_ram), lambda stage, figure: None)
+    return measure(facts, RunOptions(5, 120, free_ram=free_ram), lambda stage, figure: None)
 
 
 def test_it_stops_before_the_machine_is_full(tmp_path, monkeypatch):
     result = measured_in_300_mib(tmp_path, monkeypatch, CACHING, nproc=1)
 
-    assert 100 * MiB < result.measurement.setup_bytes < 500 * MiB
+    assert 100 * MiB < result.measurement.host.setup_bytes < 500 * MiB
     assert any("nearly out of RAM" in note.text for note in result.facts.spec.notes)
 
 
 def test_one_rank_is_watched_where_there_is_no_room_for_two(tmp_path, monkeypatch):
     result = measured_in_300_mib(tmp_path, monkeypatch, "import time; x = b'x' * 130 * 2**20; time.sleep(3)", nproc=4)
 
-    assert result.reason == "ended" and result.measurement.setup_bytes > 130 * MiB
+    assert not result.measurement.outcome.death and result.measurement.host.setup_bytes > 130 * MiB
     assert engine.context_of(result.facts).estimates.host.low < 2 * 130 * MiB  # it may be rank 0's alone
 
 
@@ -205,11 +205,12 @@ def test_the_target_needs_no_preflight_and_sees_its_own_command(tmp_path):
         ("-- docker run image python train.py", "does not run docker"),
         ("-o missing/measured.yaml -- python train.py", "its folder is missing"),
         ("-o train.py -- python train.py", "the job itself reads this file"),
-        ("--set measured.rank_bytes=1 -- python train.py", "earlier measurement"),
+        ("--config earlier.yaml -- python train.py", "earlier measurement"),
     ],
 )
 def test_bad_usage_is_refused_before_anything_runs(tmp_path, arguments, words):
     write_script(tmp_path, "open('ran', 'w')", with_torch=False)
+    (tmp_path / "earlier.yaml").write_text("measured: {schema: 2}")
     done = run_preflight("measure", *arguments.split(), cwd=tmp_path)
 
     assert done.returncode == 2 and words in done.stderr

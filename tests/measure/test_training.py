@@ -41,11 +41,11 @@ def test_two_ranks_stand_for_all_and_are_kept_for_later(tmp_path):
     assert sorted(path.name for path in tmp_path.glob("rank *")) == ["rank 0 6 6", "rank 1 6 6"]
     assert not (tmp_path / "checkpoint").exists()
     assert "step" in run.done.stderr or "queues" in run.done.stderr
-    assert 200 * MiB < run.value("measured.rank_bytes") - run.value("measured.import_bytes") < 350 * MiB
-    assert run.value("measured.first_rank_bytes") == pytest.approx(100 * MiB, rel=0.3)
-    assert run.value("measured.worker_bytes") < 150 * MiB  # summed RSS would count the cache twice more
+    assert 200 * MiB < run.measured("host.rank_bytes") - run.measured("host.import_bytes") < 350 * MiB
+    assert run.measured("host.first_rank_bytes") == pytest.approx(100 * MiB, rel=0.3)
+    assert run.measured("host.worker_bytes") < 150 * MiB  # summed RSS would count the cache twice more
     assert run.report["estimates"]["shm"]["expected"] == pytest.approx(6 * 5 * 4 * MiB, rel=0.25)
-    assert run.host["terms"]["the script"] == 6 * run.value("measured.rank_bytes")
+    assert run.host["terms"]["the script"] == 6 * run.measured("host.rank_bytes")
     assert "the script" in run.host["measured"]
     assert run.value("loader.num_workers") == 2
     assert not processes_in(tmp_path)
@@ -82,9 +82,9 @@ def test_a_cuda_script_that_spawns_its_ranks_runs_without_a_gpu(tmp_path):
     )
     run = Run(tmp_path, command=[sys.executable, "train.py"])
 
-    assert run.value("measured.finished"), run.done.stderr
+    assert run.measured("outcome.finished"), run.done.stderr
     assert (run.value("launch.nproc"), run.value("launch.device")) == (4, "cuda")
-    assert run.value("measured.step_bytes") > 290 * MiB
+    assert run.measured("host.step_bytes") > 290 * MiB
     assert "model and training step" not in run.host["terms"]
     assert run.host["terms"]["cache copied on read"] == pytest.approx(4 * 40 * MiB, rel=0.2)
     assert "the CPU stood in" in run.text("job.config")
@@ -95,7 +95,7 @@ def test_a_rank_that_keeps_growing_is_no_pass(tmp_path):
     run = Run(tmp_path, *machine_with(tmp_path, "1TiB"))
 
     assert run.checks["memory.host"]["status"] == "warn"
-    assert run.value("measured.growth_bytes") == pytest.approx(40 * MiB, rel=0.1)
+    assert run.measured("host.growth_bytes") == pytest.approx(40 * MiB, rel=0.1)
 
 
 def test_a_buffer_that_fills_slowly_counts_whole(tmp_path):
@@ -111,8 +111,8 @@ def test_a_buffer_that_fills_slowly_counts_whole(tmp_path):
     write_script(tmp_path, body)
     run = Run(tmp_path, *machine_with(tmp_path, "2GiB"))
 
-    assert run.value("measured.finished"), run.done.stderr
-    assert run.value("measured.unfilled_bytes") == pytest.approx(2995 * MiB, rel=0.01)
+    assert run.measured("outcome.finished"), run.done.stderr
+    assert run.measured("host.unfilled_bytes") == pytest.approx(2995 * MiB, rel=0.01)
     assert run.status("memory.host") == "warn"  # nobody has seen it fill
 
 
@@ -132,7 +132,7 @@ def test_a_cycle_reaches_the_evaluation_and_the_save(tmp_path):
     run = Run(tmp_path, "--cycle")
 
     assert "evaluated, saved" in run.checks["job.script"]["summary"]
-    assert run.host["expected"] - run.value("measured.import_bytes") > 300 * MiB
+    assert run.host["expected"] - run.measured("host.import_bytes") > 300 * MiB
     assert "without evaluation" not in run.text("memory.host") and not (tmp_path / "last.pt").exists()
 
 
@@ -144,3 +144,20 @@ def test_the_batch_is_that_of_the_loader_that_feeds_the_step(tmp_path):
     """
     write_script(tmp_path, body)
     assert Run(tmp_path).value("train.batch_size") == 4
+
+
+def test_what_the_script_read_is_recorded_in_any_language(tmp_path):
+    for name in ("labels.txt", "native.bin", "images/0.jpg", "unread.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("1")
+    body = """
+        open("labels.txt").read(), os.listdir("images"), os.getenv("BATCH"), dict(os.environ), os.environ.copy()
+        torch.from_file("native.bin", size=1, dtype=torch.uint8)
+        torch.compile(lambda x: x + len(os.environ.get("BATCH", "")), fullgraph=True, backend="eager")(torch.ones(1))
+        train(range(9))
+    """
+    write_script(tmp_path, body)
+    run = Run(tmp_path, env={"UNREAD": "1"})
+
+    assert set(run.measured("fingerprint.digests")) == {"train.py", "labels.txt", "native.bin", "images/*"}
+    assert set(run.measured("fingerprint.variables")) == {"BATCH"}

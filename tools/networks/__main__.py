@@ -11,8 +11,8 @@ import subprocess
 import sys
 import tempfile
 
-from preflight.measure import virtual
 from preflight.records.cards import parse_choice
+from preflight.runner import virtual_gpu
 from tools.writing import read_table, write_table
 
 CARD = "A100-80GB"
@@ -21,10 +21,10 @@ ON_THE_VIRTUAL_GPU = "--inside"
 
 def launch(arguments: list[str]) -> int:
     """Start this script again, on the virtual GPU."""
-    if problem := virtual.why_unavailable():
+    if problem := virtual_gpu.why_unavailable():
         sys.exit(problem)
     with tempfile.TemporaryDirectory() as folder:
-        env = {**os.environ, **virtual.environment(virtual.gpus_of(parse_choice(CARD)[0], 1), folder)}
+        env = {**os.environ, **virtual_gpu.environment(virtual_gpu.gpus_of(parse_choice(CARD)[0], 1), folder)}
         command = [sys.executable, "-m", "tools.networks", ON_THE_VIRTUAL_GPU, *arguments]
         return subprocess.run(command, env=env | {"YOLO_CONFIG_DIR": folder, "TORCH_CPP_LOG_LEVEL": "ERROR"}).returncode
 
@@ -33,7 +33,7 @@ def measure_all(pattern: str | None) -> int:
     """Measure, and write the table after each model. Return how many failed."""
     import torch
 
-    from preflight.measure.virtual.agent import device
+    from preflight.runner.agent.substitutes import device
     from tools.networks import diffusion, vision
     from tools.networks.footprints import measure
 

@@ -6,10 +6,10 @@ from math import log
 from preflight.estimate import names
 from preflight.estimate.gpu import estimate_gpu
 from preflight.estimate.gpu.overhead import SLACK, context_term, cudnn_workspace_term, nccl_terms
-from preflight.estimate.measured.then import MeasuredJob, measured_term
+from preflight.estimate.measured.baseline import MeasuredJob, measured_term
 from preflight.records.estimate import Estimate, Kind, Range, Term
 from preflight.records.job import Job
-from preflight.records.measurement import GpuPeak
+from preflight.records.observations import GpuPeak
 from preflight.records.units import MiB
 
 TENSORS = "torch's tensors"
@@ -22,7 +22,7 @@ CLOSE = 0.1  # a run of fixed shapes is left undecided only within this share of
 # Margins, as shares of how far a peak was scaled. Activations include some tensors that do not grow, so scaling
 # them up errs on the safe side. More ranks gather layers that the run did not.
 GROWING_DOUBT, SHRINKING_DOUBT, SHARDING_DOUBT = 0.05, 0.1, 0.2
-STALE_DOUBT = 0.25  # of the peak, after a change whose effect is unknown: library versions move one that far
+UNKNOWN_DOUBT = 0.25  # of the peak, after a change of a key that only the formulas follow
 LONGER_BATCHES = 0.5  # of the activations, where shapes vary
 
 _SCALED_HERE = (
@@ -50,21 +50,21 @@ _PHASES = {
 
 def measured_gpu(measured: MeasuredJob, formula: Estimate | None) -> Estimate | None:
     """Return the peak of one GPU, or None if the run had none."""
-    seen = measured.seen
-    if not (seen.gpu_allocated or seen.gpu_ran_out_of) or measured.job.launch.device == "cpu":
+    gpu = measured.run.gpu
+    if not (gpu.allocated or gpu.ran_out_of) or measured.job.launch.device == "cpu":
         return None
     factor = _formula_factor(measured)
     phases = {_phase_text(peak): _tensors(peak, measured, factor) for peak in _nearest_run(measured)}
     if not phases:
-        phases = {names.TRAINING: [measured_term(TENSORS, "mixed", Range.exact(seen.gpu_allocated * factor))]}
+        phases = {names.TRAINING: [measured_term(TENSORS, "mixed", Range.exact(gpu.allocated * factor))]}
     phase = max(phases, key=lambda name: _expected(phases[name]))
     allocated = _expected(phases[phase])
     terms = [*phases[phase], *_beside_tensors(measured, allocated)]
-    uncounted = ["longer batches later on"] if seen.shapes_vary or not seen.gpu_peaks else []
+    uncounted = ["longer batches later on"] if gpu.shapes_vary or not gpu.peaks else []
     estimate = replace(
         Estimate.peak({phase: terms}, uncounted=uncounted),
         allocated=allocated,
-        reserved=round(seen.gpu_reserved * allocated / max(seen.gpu_allocated, 1)),
+        reserved=round(gpu.reserved * allocated / max(gpu.allocated, 1)),
         parameters=formula.parameters if formula else None,
     )
     return _bounded(estimate, measured, formula)
@@ -81,7 +81,7 @@ def _phase_text(peak: GpuPeak) -> str:
 
 def _nearest_run(measured: MeasuredJob) -> list[GpuPeak]:
     """Return the peaks of the run whose batch is nearest to the job's."""
-    peaks, batch = measured.seen.gpu_peaks, measured.job.train.batch_size
+    peaks, batch = measured.run.gpu.peaks, measured.job.train.batch_size
     batches = {peak.batch_size for peak in peaks if peak.batch_size}
     if not batch or not batches:
         return list(peaks)
@@ -91,7 +91,7 @@ def _nearest_run(measured: MeasuredJob) -> list[GpuPeak]:
 
 def _tensors(peak: GpuPeak, measured: MeasuredJob, factor: float) -> list[Term]:
     """Return what is alive at this peak, scaled to the job's batch and ranks."""
-    batch, then = measured.job.train.batch_size, measured.as_measured()
+    batch, measured_job = measured.job.train.batch_size, measured.as_measured()
     growth = measured.ratio("train.seq_len") * (batch / peak.batch_size if batch and peak.batch_size else 1)
 
     def term(name: str, kind: Kind, size: int, scale: float) -> Term:
@@ -102,11 +102,11 @@ def _tensors(peak: GpuPeak, measured: MeasuredJob, factor: float) -> list[Term]:
         return measured_term(name, kind, Range(max(scaled - doubt, 0), scaled, scaled + doubt))
 
     def share(kind: Kind) -> float:
-        return _shards(then, kind) / _shards(measured.job, kind)
+        return _shards(measured_job, kind) / _shards(measured.job, kind)
 
     gradients = peak.gradients
     if measured.ratio("train.grad_accum") > 1 and peak.phase != "setup":  # they then outlast the next forward pass
-        gradients = max(one.gradients for one in measured.seen.gpu_peaks)
+        gradients = max(one.gradients for one in measured.run.gpu.peaks)
     weights = []
     for model in peak.models:
         name = f"{model.name} ({'weights' if model.is_trained else 'frozen'})"
@@ -127,45 +127,47 @@ def _shards(job: Job, kind: Kind) -> int:
 
 def _formula_factor(measured: MeasuredJob) -> float:
     """Return how the formulas say that the changes move the peak, apart from those that `_tensors` follows."""
-    then = measured.as_measured(apart_from=_SCALED_HERE if measured.seen.gpu_peaks else ())
-    if then is measured.job:
+    measured_job = measured.as_measured(apart_from=_SCALED_HERE if measured.run.gpu.peaks else ())
+    if measured_job is measured.job:
         return 1.0
-    after, before = (estimate_gpu(job.on_gpu(), measured.sizes, measured.machine) for job in (measured.job, then))
+    after, before = (
+        estimate_gpu(job.on_gpu(), measured.sizes, measured.machine) for job in (measured.job, measured_job)
+    )
     if not (after and after.allocated and before and before.allocated):
         return 1.0
     # What the run held beyond the formula is taken to stay.
-    return max(1 + (after.allocated - before.allocated) / max(measured.seen.gpu_allocated, before.allocated), 0)
+    return max(1 + (after.allocated - before.allocated) / max(measured.run.gpu.allocated, before.allocated), 0)
 
 
 def _beside_tensors(measured: MeasuredJob, allocated: int) -> list[Term]:
-    seen = measured.seen
-    has_group = seen.seen.get("launch.backend") == "nccl"
+    gpu = measured.run.gpu
+    has_group = measured.run.observed_settings.get("launch.backend") == "nccl"
     terms = [_slack(measured, allocated), context_term(measured.machine)]
     if has_group or measured.job.world_size > 1:
         terms += nccl_terms(measured.job, has_group)
-    if seen.virtual and seen.cudnn:
+    if gpu.virtual and gpu.cudnn:
         workspace = cudnn_workspace_term(allocated)
-        terms.append(workspace.resized(RECURRENT_SHARE * allocated) if seen.cudnn == "recurrent" else workspace)
-    if seen.gpu_ran_out_of and not seen.virtual and not measured.is_guess:
-        missing = max(seen.gpu_ran_out_of - allocated - sum(term.low for term in terms), 0)
+        terms.append(workspace.resized(RECURRENT_SHARE * allocated) if gpu.cudnn == "recurrent" else workspace)
+    if gpu.ran_out_of and not gpu.virtual and not measured.is_guess:
+        missing = max(gpu.ran_out_of - allocated - sum(term.low for term in terms), 0)
         terms.append(measured_term(REFUSED, "mixed", Range.exact(missing + MiB)))
     return terms
 
 
 def _slack(measured: MeasuredJob, allocated: int) -> Term:
     """A full allocator hands its free blocks back and tries again, so a job needs less than a roomy card reserves."""
-    seen, slack = measured.seen, SLACK_SHARE * allocated
-    if measured.is_guess:
+    gpu, slack = measured.run.gpu, SLACK_SHARE * allocated
+    if measured.is_guess or (gpu.ran_out_of and measured.run.changes.surroundings):
         return Term.of(SLACK, "overhead", slack)
-    reserve = max(seen.gpu_reserved - allocated, 0)
-    if seen.gpu_ran_out_of and seen.virtual:  # it had handed them back, and the card was still too small
+    reserve = max(gpu.reserved - allocated, 0)
+    if gpu.ran_out_of and gpu.virtual:  # it had handed them back, and the card was still too small
         return measured_term(SLACK, "overhead", Range(max(reserve - CLOSE * allocated, 0), reserve, reserve))
     return Term.of(SLACK, "overhead", Range(0, min(slack.expected, reserve), min(slack.high, reserve)))
 
 
 def _bounded(estimate: Estimate, measured: MeasuredJob, formula: Estimate | None) -> Estimate:
     """Set the bounds by how far this run speaks for the job."""
-    seen = measured.seen
+    gpu = measured.run.gpu
     activations = sum(term.expected for term in estimate.terms if term.kind == "activations")
     low, high = estimate.low, estimate.sized_high
     # The worst cases of slack, workspaces and context never came together.
@@ -173,12 +175,12 @@ def _bounded(estimate: Estimate, measured: MeasuredJob, formula: Estimate | None
     high = min(high, round(estimate.expected / (1 - CLOSE)) + scaling)
     if "train.seq_len" in measured.changes:  # attention's scores may grow with its square
         high += round(activations * max(1 - 1 / measured.ratio("train.seq_len"), 0) * LONGER_BATCHES)
-    if seen.shapes_vary:
+    if gpu.shapes_vary:
         high += round(LONGER_BATCHES * activations)
-    if seen.doubt:  # the real job may take a path with far fewer of them
+    if gpu.doubt:  # the real job may take a path with far fewer of them
         low = min(low, max((estimate.allocated or 0) - activations, 0))
     if _has_unknown_change(measured):
-        high += round(STALE_DOUBT * estimate.expected)
+        high += round(UNKNOWN_DOUBT * estimate.expected)
     if not measured.is_guess:
         return replace(estimate, low=low, high=high)
     terms = tuple(term._replace(measured=False) for term in estimate.terms)
@@ -186,6 +188,5 @@ def _bounded(estimate: Estimate, measured: MeasuredJob, formula: Estimate | None
 
 
 def _has_unknown_change(measured: MeasuredJob) -> bool:
-    changed = {*measured.seen.changes, *measured.changes}
-    known = _SCALED_HERE if measured.seen.gpu_peaks else ()
-    return any(change not in known and not change.startswith("loader.") for change in changed)
+    known = _SCALED_HERE if measured.run.gpu.peaks else ()
+    return any(key not in known and not key.startswith("loader.") for key in measured.changes)

@@ -7,7 +7,7 @@ from preflight.estimate import names
 from preflight.estimate.host import estimate_host
 from preflight.estimate.host.loader import GROWTH_HIGH, share_read
 from preflight.estimate.host.processes import AGENT_HIGH, build_of, imported
-from preflight.estimate.measured.then import MeasuredJob, measured_term
+from preflight.estimate.measured.baseline import MeasuredJob, measured_term
 from preflight.estimate.terms import possible, times
 from preflight.records.capacity import gpus_in_use
 from preflight.records.estimate import Estimate, Estimates, Gap, Range, Term
@@ -29,63 +29,63 @@ STEP = Range(0.5, 1, 1.3)  # a step on the CPU leaves a different amount of free
 
 def measured_host(measured: MeasuredJob, formulas: Estimates, shm: list[Term]) -> Estimate:
     """Return the peak of a node's RAM. `shm` is what it holds in /dev/shm while it trains."""
-    seen, ranks = measured.seen, measured.job.launch.nproc
+    host, ranks = measured.run.host, measured.job.launch.nproc
     always = _launcher(measured, formulas)
-    if measured.job.uses_cuda and (seen.virtual or not seen.gpu_allocated):
+    if measured.job.uses_cuda and (measured.run.gpu.virtual or not measured.run.gpu.allocated):
         always += _kept(formulas.host, names.CUDA_RUNTIME)
     shift = _shift(measured)
     phases = {STARTING: [*always, *_starting(measured, shift)]}
-    if seen.rank_bytes:
+    if host.rank_bytes:
         phases[names.TRAINING] = [*always, *_training(measured, formulas, shift), *shm]
     gaps = []
-    if seen.growth_bytes:
+    if host.growth_bytes:
         cure = "see if it levels off: measure --steps 50"
-        gaps.append(Gap(f"its growth of {size_text(seen.growth_bytes)} a step", cure))
-    estimate = Estimate.peak(phases, gaps, () if seen.evaluated else ("evaluation",))
-    if seen.paired_bytes is None:
+        gaps.append(Gap(f"its growth of {size_text(host.growth_bytes)} a step", cure))
+    estimate = Estimate.peak(phases, gaps, () if measured.run.outcome.evaluated else ("evaluation",))
+    if host.paired_bytes is None:
         return estimate
     # What rank 0 took while no other rank ran may be its own.
-    certain = max(ranks * seen.paired_bytes * RANK.low, estimate.low / ranks)
+    certain = max(ranks * host.paired_bytes * RANK.low, estimate.low / ranks)
     return replace(estimate, low=min(estimate.low, round(certain)))
 
 
 def _starting(measured: MeasuredJob, shift: int) -> list[Term]:
-    seen, job = measured.seen, measured.job
-    each, first = max(seen.setup_bytes + shift, 0), seen.first_rank_setup_bytes
-    if job.model.load == "rank0" and "model.load" not in measured.changes and each > seen.import_bytes:
-        each, first = seen.import_bytes, first + each - seen.import_bytes
+    host, job = measured.run.host, measured.job
+    each, first = max(host.setup_bytes + shift, 0), host.first_rank_setup_bytes
+    if job.model.load == "rank0" and "model.load" not in measured.changes and each > host.import_bytes:
+        each, first = host.import_bytes, first + each - host.import_bytes
     script = measured_term(SCRIPT, "mixed", RANK * each)
     if _cpu_stood_in(measured):  # part of this peak may be tensors that a GPU would have held
-        script = script._replace(low=max(script.low - seen.step_bytes, 0))
-    return [_each_rank(script, job), *_unlike_ranks(first, seen.other_rank_setup_bytes, job), _shared_files(measured)]
+        script = script._replace(low=max(script.low - host.step_bytes, 0))
+    return [_each_rank(script, job), *_unlike_ranks(first, host.other_rank_setup_bytes, job), _shared_files(measured)]
 
 
 def _training(measured: MeasuredJob, formulas: Estimates, shift: int) -> list[Term]:
-    seen, job = measured.seen, measured.job
-    script = max(seen.rank_bytes + shift, min(seen.import_bytes, seen.rank_bytes))
+    host, job = measured.run.host, measured.job
+    script = max(host.rank_bytes + shift, min(host.import_bytes, host.rank_bytes))
     each = [
         measured_term(SCRIPT, "mixed", RANK * script),
-        measured_term(names.CPU_STEP, "mixed", STEP * (0 if job.uses_cuda else seen.step_bytes)),
-        measured_term(names.WORKERS, "overhead", STEP * seen.worker_bytes * measured.ratio("loader.num_workers")),
-        measured_term(UNFILLED, "data", Range.exact(seen.unfilled_bytes).uncertain()),
+        measured_term(names.CPU_STEP, "mixed", STEP * (0 if job.uses_cuda else host.step_bytes)),
+        measured_term(names.WORKERS, "overhead", STEP * host.worker_bytes * measured.ratio("loader.num_workers")),
+        measured_term(UNFILLED, "data", Range.exact(host.unfilled_bytes).uncertain()),
     ]
-    unseen = [] if seen.saved else [names.GATHERED]
+    unseen = [] if measured.run.outcome.saved else [names.GATHERED]
     if _cpu_stood_in(measured):
         unseen += [names.PINNED, names.OFFLOAD, names.UNIFIED]
     elif any(gpu.unified for gpu in gpus_in_use(job, measured.machine)):
-        unified = Range(seen.gpu_allocated, seen.gpu_reserved, seen.gpu_reserved)
+        unified = Range(measured.run.gpu.allocated, measured.run.gpu.reserved, measured.run.gpu.reserved)
         each.append(measured_term(names.UNIFIED, "mixed", unified))
     return [
         *(_each_rank(term, job) for term in each),
-        measured_term(f"{UNFILLED}, on rank 0", "data", Range.exact(seen.first_rank_unfilled_bytes).uncertain()),
-        *_unlike_ranks(seen.first_rank_bytes, seen.other_rank_bytes, job),
+        measured_term(f"{UNFILLED}, on rank 0", "data", Range.exact(host.first_rank_unfilled_bytes).uncertain()),
+        *_unlike_ranks(host.first_rank_bytes, host.other_rank_bytes, job),
         *_copied_on_read(measured),
         *_kept(formulas.host, *unseen),
     ]
 
 
 def _cpu_stood_in(measured: MeasuredJob) -> bool:
-    return measured.job.uses_cuda and not measured.seen.gpu_allocated
+    return measured.job.uses_cuda and not measured.run.gpu.allocated
 
 
 def _each_rank(term: Term, job: Job) -> Term:
@@ -104,10 +104,10 @@ def _kept(formula: Estimate | None, *wanted: str) -> list[Term]:
 
 
 def _launcher(measured: MeasuredJob, formulas: Estimates) -> list[Term]:
-    if measured.seen.launcher_bytes:
-        return [measured_term(names.LAUNCHER, "overhead", RANK * measured.seen.launcher_bytes)]
+    if measured.run.host.launcher_bytes:
+        return [measured_term(names.LAUNCHER, "overhead", RANK * measured.run.host.launcher_bytes)]
     # It imports the same torch as the rank did.
-    size = measured.seen.import_bytes or imported(names.LAUNCHER, build_of(measured.job, measured.machine)).expected
+    size = measured.run.host.import_bytes or imported(names.LAUNCHER, build_of(measured.job, measured.machine)).expected
     return [
         term.resized(Range.around(size, RANK.low if term.low else 0, AGENT_HIGH))._replace(formula="")
         for term in _kept(formulas.host, names.LAUNCHER)
@@ -116,36 +116,38 @@ def _launcher(measured: MeasuredJob, formulas: Estimates) -> list[Term]:
 
 def _copied_on_read(measured: MeasuredJob) -> list[Term]:
     """A few steps read few samples. Over an epoch, a forked worker copies the pages of all that it reads."""
-    seen, job = measured.seen, measured.job
-    if not (seen.object_bytes > MiB and job.loader.num_workers and job.loader.start_method == "fork"):
+    host, job = measured.run.host, measured.job
+    if not (host.object_bytes > MiB and job.loader.num_workers and job.loader.start_method == "fork"):
         return []
-    samples = seen.samples or 1
-    is_split = seen.epoch_samples < samples  # without a DistributedSampler every rank reads it all
+    samples = host.samples or 1
+    is_split = host.epoch_samples < samples  # without a DistributedSampler every rank reads it all
     readers = job if is_split else job.with_values({"launch.nproc": 1, "launch.nnodes": 1})
     epochs = job.train.epochs if job.loader.persistent_workers else 1
-    expected = share_read(readers, seen.object_bytes / samples, epochs or 1)
-    high = min(GROWTH_HIGH * share_read(readers, seen.object_bytes / samples, epochs or inf), RANK.high)
-    worker = Term.of(names.WORKER_GROWTH, "data", Range(0, expected, high) * seen.object_bytes)
+    expected = share_read(readers, host.object_bytes / samples, epochs or 1)
+    high = min(GROWTH_HIGH * share_read(readers, host.object_bytes / samples, epochs or inf), RANK.high)
+    worker = Term.of(names.WORKER_GROWTH, "data", Range(0, expected, high) * host.object_bytes)
     return [times(worker, job.launch.nproc * job.loader.num_workers, "worker")]
 
 
 def _shared_files(measured: MeasuredJob) -> Term:
-    return measured_term(SHARED_FILES, "data", Range.exact(measured.seen.shm_file_bytes))
+    return measured_term(SHARED_FILES, "data", Range.exact(measured.run.host.shm_file_bytes))
 
 
 def shm_terms(measured: MeasuredJob, formulas: Estimates) -> list[Term]:
     """Return what a node holds in /dev/shm while it trains."""
-    seen, loader = measured.seen, measured.job.loader
-    now = loader.num_workers * loader.prefetch_factor
-    then = seen.seen.get("loader.num_workers", 0) * seen.seen.get("loader.prefetch_factor", 0)
+    host, loader = measured.run.host, measured.job.loader
+    queue = loader.num_workers * loader.prefetch_factor
+    measured_queue = measured.run.observed_settings.get("loader.num_workers", 0) * measured.run.observed_settings.get(
+        "loader.prefetch_factor", 0
+    )
     # Only the queue follows the loader's settings. The rest may be a dataset that was moved there.
-    batches = _held_batches(now) * measured.ratio("train.batch_size") - _held_batches(then)
-    size = max(seen.shm_bytes + batches * seen.batch_bytes, 0)
+    batches = _held_batches(queue) * measured.ratio("train.batch_size") - _held_batches(measured_queue)
+    size = max(host.shm_bytes + batches * host.batch_bytes, 0)
     # A worker may start its next batch before the last one is freed.
-    high = (now + 2) / (now + 1) if now else RANK.high
+    high = (queue + 2) / (queue + 1) if queue else RANK.high
     queued = measured_term(names.QUEUED_BATCHES, "data", Range.around(size, RANK.low, high))
     terms = [_each_rank(queued, measured.job), _shared_files(measured), *_kept(formulas.shm, names.NCCL_BUFFERS)]
-    if not then:  # it ran without workers
+    if not measured_queue:  # it ran without workers
         terms += map(possible, _kept(formulas.shm, names.QUEUED_BATCHES))
     return terms
 
@@ -157,12 +159,12 @@ def _held_batches(queue: int) -> int:
 
 def _shift(measured: MeasuredJob) -> int:
     """Return how far the formulas say that the changed settings move one rank."""
-    then = measured.as_measured(apart_from=tuple(key for key in measured.changes if KEYS[key].scales))
-    if then is measured.job:
+    measured_job = measured.as_measured(apart_from=tuple(key for key in measured.changes if KEYS[key].scales))
+    if measured_job is measured.job:
         return 0
 
     def private(job: Job) -> int:
         terms = estimate_host(job.with_values({"loader.num_workers": 0}), measured.sizes, measured.machine).terms
         return sum(term.expected for term in terms if term.name != names.OPEN_BATCHES)
 
-    return (private(measured.job) - private(then)) // measured.job.launch.nproc
+    return (private(measured.job) - private(measured_job)) // measured.job.launch.nproc

@@ -14,8 +14,9 @@ from preflight.job.invocation import Invocation
 from preflight.job.scope import Scope
 from preflight.records.errors import InputError
 from preflight.records.job import Job
+from preflight.records.settings import Note
 from preflight.records.source import Source
-from preflight.records.spec import JobSpec, Note
+from preflight.records.spec import JobSpec
 
 # Any program may have these, so they alone do not make a file a training config.
 _COMMON_KEYS = ("train.output_dir", "loader.num_workers", "dataset.cache", "train.compile", "train.seq_len")

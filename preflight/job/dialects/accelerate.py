@@ -8,7 +8,7 @@ from preflight.job.dialects.toolkit import parallelism, unmodelled, words
 from preflight.job.dialects.toolkit.reader import ConfigReader
 from preflight.records.job import Job
 from preflight.records.machine import Machine
-from preflight.records.spec import Setting
+from preflight.records.settings import Setting
 
 UNSHARDED = {"train.strategy": "ddp", "train.offload": "none"}
 _TO_FSDP = {

@@ -8,7 +8,7 @@ from preflight.job.dialects.toolkit.interpolation import UNKNOWN
 from preflight.job.dialects.toolkit.reader import ConfigReader, is_auto
 from preflight.records.errors import InputError
 from preflight.records.job import Job
-from preflight.records.spec import Note
+from preflight.records.settings import Note
 
 STAGES = {"ddp": 0, "zero1": 1, "zero2": 2, "zero3": 3}
 

@@ -8,8 +8,8 @@ from preflight.job.dialects.toolkit import optimizers, unmodelled, words
 from preflight.job.dialects.toolkit.reader import ConfigReader, Table
 from preflight.records.job import Job
 from preflight.records.machine import Machine
+from preflight.records.settings import Setting, Unmodelled
 from preflight.records.source import Source
-from preflight.records.spec import Setting, Unmodelled
 
 _KEYS: Table = {
     "model.path": ("pretrained_model_name_or_path", None),

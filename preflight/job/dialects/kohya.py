@@ -8,7 +8,7 @@ from preflight.job.dialects import accelerate, deepspeed, diffusers
 from preflight.job.dialects.toolkit import optimizers, references, unmodelled, words
 from preflight.job.dialects.toolkit.reader import ConfigReader, Table
 from preflight.records.errors import InputError
-from preflight.records.spec import Note, Unmodelled
+from preflight.records.settings import Note, Unmodelled
 
 FLUX_BLOCKS = 57
 

@@ -9,7 +9,7 @@ from preflight.job.dialects.recognise import is_lightning_cli
 from preflight.job.dialects.toolkit import optimizers, unmodelled, words
 from preflight.job.dialects.toolkit.reader import Changes, ConfigReader
 from preflight.records.job import Job
-from preflight.records.spec import Origin, Unmodelled
+from preflight.records.settings import Origin, Unmodelled
 
 _UNUSUAL_PRECISIONS = {
     "64": ("fp32", unmodelled.FP64),

@@ -6,7 +6,7 @@ from preflight.inputs import scalars
 from preflight.job.dialects import trainer
 from preflight.job.dialects.toolkit import objectives, parallelism, unmodelled, words
 from preflight.job.dialects.toolkit.reader import ConfigReader, Table
-from preflight.records.spec import Unmodelled
+from preflight.records.settings import Unmodelled
 
 FREEZE_LAYERS = 2
 LOW_RANK = 16

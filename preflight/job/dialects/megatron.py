@@ -6,7 +6,7 @@ import re
 from preflight.job.dialects import deepspeed
 from preflight.job.dialects.toolkit import dimensions, objectives, optimizers, parallelism, unmodelled
 from preflight.job.dialects.toolkit.reader import ConfigReader, Table
-from preflight.records.spec import Unmodelled
+from preflight.records.settings import Unmodelled
 
 _KEYS: Table = {
     "train.batch_size": ("micro-batch-size", None),

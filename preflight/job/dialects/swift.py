@@ -5,7 +5,7 @@ from preflight.job.dialects.toolkit import objectives, parallelism, unmodelled, 
 from preflight.job.dialects.toolkit.reader import Changes, ConfigReader, Table
 from preflight.records.job import Job
 from preflight.records.machine import Machine
-from preflight.records.spec import Setting, Unmodelled
+from preflight.records.settings import Setting, Unmodelled
 
 SAMPLES_PER_STEP = 16  # accumulation makes up this many, unless it is given
 COMPLETION_LENGTH = 512

@@ -6,7 +6,7 @@ import re
 from preflight.job.dialects.toolkit import objectives, optimizers, parallelism, unmodelled, words
 from preflight.job.dialects.toolkit.reader import Changes, ConfigReader, Table
 from preflight.records.job import Job
-from preflight.records.spec import Note
+from preflight.records.settings import Note
 
 _KEYS: Table = {
     "train.batch_size": ("batch_size training.batch_size", None),

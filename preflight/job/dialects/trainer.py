@@ -10,8 +10,8 @@ from preflight.job.dialects.toolkit.reader import Changes, ConfigReader, Table
 from preflight.records.errors import InputError
 from preflight.records.job import Job
 from preflight.records.machine import Machine
+from preflight.records.settings import Note, Setting
 from preflight.records.source import Source
-from preflight.records.spec import Note, Setting
 from preflight.records.versions import satisfies
 
 EVAL_BATCH = 8

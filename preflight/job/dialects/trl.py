@@ -9,8 +9,8 @@ from preflight.job.dialects.toolkit import objectives, unmodelled, words
 from preflight.job.dialects.toolkit.reader import Changes, ConfigReader, Table
 from preflight.records.job import Job
 from preflight.records.machine import Machine
+from preflight.records.settings import Origin, Setting
 from preflight.records.source import Source
-from preflight.records.spec import Origin, Setting
 from preflight.records.versions import release
 
 MAX_LENGTH = 1024

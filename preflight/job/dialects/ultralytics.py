@@ -11,7 +11,7 @@ from preflight.job.values import parse_value
 from preflight.records.errors import InputError
 from preflight.records.job import Job
 from preflight.records.machine import Machine
-from preflight.records.spec import Note
+from preflight.records.settings import Note
 
 BATCH, NOMINAL_BATCH, IMAGE_SIDE, WORKERS, PREFETCH_FACTOR = 16, 64, 640, 8, 4  # its defaults
 

@@ -12,7 +12,8 @@ from preflight.job.merge import merge
 from preflight.job.scope import Scope, is_unresolved
 from preflight.job.script.source import load
 from preflight.job.script.start import ScriptStart
-from preflight.records.spec import JobSpec, Note
+from preflight.records.settings import Note
+from preflight.records.spec import JobSpec
 
 if TYPE_CHECKING:
     from preflight.job.script.reading import ParsedScript

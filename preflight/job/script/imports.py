@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from preflight.job.script.source import is_main_guard, parse, read_start
-from preflight.records.needs import NOT_IN_EVERY_PYTHON
+from preflight.needs import NOT_IN_EVERY_PYTHON
 from preflight.records.script import POSIX_ONLY, Import
 from preflight.records.units import KiB
 

@@ -15,7 +15,7 @@ from preflight.job.script.start import Topology
 from preflight.records.job import Job
 from preflight.records.keys import START_METHODS
 from preflight.records.machine import Machine
-from preflight.records.spec import Origin, Setting
+from preflight.records.settings import Origin, Setting
 
 PYTHONS_DEFAULT, NOT_KNOWN = "default", "unknown"  # start methods, besides the three that have names
 

@@ -18,9 +18,10 @@ from preflight.job.script.imports import read_imports
 from preflight.job.script.source import parse
 from preflight.job.script.start import ScriptStart
 from preflight.job.script.trainers import find_trainer
-from preflight.records.job import Job
+from preflight.records.job import Job, Spelling
 from preflight.records.script import ScriptFacts
-from preflight.records.spec import JobSpec, Setting, Spelling
+from preflight.records.settings import Setting
+from preflight.records.spec import JobSpec
 
 _AS_LOADED = {"model.method": "full", "train.activation_checkpointing": False}
 _STARTS_RANKS = (

@@ -11,8 +11,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from preflight.machine.software.files import entries, start_of
-from preflight.records.needs import NOT_IN_EVERY_PYTHON, normalized
+from preflight.needs import NOT_IN_EVERY_PYTHON
 from preflight.records.record import record
+from preflight.records.spelling import normalized
 from preflight.records.versions import release
 
 MAX_FOLDERS = 512

@@ -12,8 +12,8 @@ from preflight.machine.software.loader import Dependency, DynamicLoader, newer_g
 from preflight.machine.software.packages import is_for_python
 from preflight.machine.software.requirements import read_requirements
 from preflight.machine.software.shadowing import find_shadowed
-from preflight.records.needs import BINDINGS, IMPLICATIONS, needs_of, packages_used
-from preflight.records.software import Imports, MissingLibrary, ShadowedLibrary, Torch
+from preflight.needs import IMPLICATIONS, needs_of, packages_used
+from preflight.records.software import BINDINGS, Imports, MissingLibrary, ShadowedLibrary, Torch
 from preflight.records.spec import JobSpec
 
 MAX_LISTED = 64
@@ -29,7 +29,11 @@ def read_imports(
     """Read what the job uses, and nothing of the rest of the environment. `on_path` is what its launch adds."""
     needed = [need.name for need in needs_of(spec, spec.value)]
     local = {name.partition(".")[0] for folder in on_path if needed for name in entries(folder)}
-    used = [name for name in packages_used(spec, spec.value) if environment.locate(name)]
+    used = [
+        name
+        for name in packages_used(needs_of(spec, spec.value), spec.value("train.framework"))
+        if environment.locate(name)
+    ]
     asked = dict.fromkeys([*needed, *_ALWAYS_ASKED])
     found = [name for name in asked if name in local or environment.may_import(name)]
     is_whole = not re.search(r"[$`]", environ.get("PYTHONPATH", "")) and environment.is_whole

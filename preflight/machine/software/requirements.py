@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from preflight.machine.software.environment import Distribution, Environment
 from preflight.machine.software.files import start_of
-from preflight.records.needs import distribution_of, normalized
+from preflight.needs import distribution_of
 from preflight.records.software import Conflict
+from preflight.records.spelling import normalized
 from preflight.records.units import KiB
 from preflight.records.versions import release, satisfies
 

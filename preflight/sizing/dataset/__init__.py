@@ -8,7 +8,8 @@ from collections.abc import Callable
 from preflight.inputs.deadline import Stalled, within
 from preflight.inputs.files import candidates, reason
 from preflight.records.dataset import DatasetSize
-from preflight.records.spec import JobSpec, Note
+from preflight.records.settings import Note
+from preflight.records.spec import JobSpec
 from preflight.sizing.dataset.formats import FORMATS, UnsizedDataset
 from preflight.sizing.dataset.pattern import Pattern, split_pattern
 

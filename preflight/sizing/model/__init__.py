@@ -6,8 +6,9 @@ import re
 from preflight.inputs import scalars
 from preflight.inputs.deadline import Stalled, within
 from preflight.records.model import ModelSize
+from preflight.records.settings import Note
 from preflight.records.sizes import Sizes
-from preflight.records.spec import JobSpec, Note
+from preflight.records.spec import JobSpec
 from preflight.sizing.model.search import Search
 
 DISK_SECONDS = 8.0

@@ -8,7 +8,7 @@ from typing import Any
 from preflight.inputs import hub_cache
 from preflight.inputs.files import locate, reason
 from preflight.records.model import ModelSize, WeightsFile
-from preflight.records.spec import Note
+from preflight.records.settings import Note
 from preflight.records.units import count_text
 from preflight.sizing.model import evidence, weights
 from preflight.sizing.model.config import overridden, size_config

@@ -1,7 +1,8 @@
 """What the tests of the CUDA checks share."""
 
 from preflight.job.native import read_settings
-from preflight.records.spec import JobSpec, Setting
+from preflight.records.settings import Setting
+from preflight.records.spec import JobSpec
 from tests.support import CONFIG, verdicts
 
 JOB = {"launch.nproc": 1}

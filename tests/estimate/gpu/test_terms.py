@@ -9,7 +9,8 @@ from preflight.estimate.gpu import estimate_gpu
 from preflight.job.native import read_settings
 from preflight.job.resolve import resolve
 from preflight.records.keys import KEYS
-from preflight.records.spec import JobSpec, Unmodelled
+from preflight.records.settings import Unmodelled
+from preflight.records.spec import JobSpec
 from preflight.records.trace import Trace
 from preflight.records.units import GiB
 from tests.estimate.gpu.support import EMBEDDING, LLAMA, LONG, PARAMETERS, gpu, held, terms

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from preflight.estimate import names
 from preflight.job.native import read_settings
-from preflight.records.spec import JobSpec, Unmodelled
+from preflight.records.settings import Unmodelled
+from preflight.records.spec import JobSpec
 from preflight.records.units import GiB, MiB
 from tests.support import CONFIG, JOB_FILE, context_for, verdicts
 

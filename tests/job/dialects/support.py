@@ -68,7 +68,7 @@ def check(job, expected):
 
 
 def said(job):
-    return "\n".join([*(note.text for note in job.spec.notes), *(part.what for part in job.spec.unmodelled)])
+    return "\n".join([*(note.text for note in job.notes), *(part.what for part in job.unmodelled)])
 
 
 def shown(setting):

@@ -89,8 +89,8 @@ def test_an_assumed_rank_fails_no_job_that_all_the_gpus_would_hold():
         "model: {_component_: my.model}\ndtype: bf16\noptimizer: {_component_: AdamW}\npreflight: {model.params: 30B}"
     )
     path = write("full.yaml", text)
-    assert verdicts(context(path).job.spec)["memory.gpu"].status == "warn"
-    assert verdicts(context(path, nproc=1).job.spec)["memory.gpu"].status == "fail"
+    assert verdicts(context(path).job)["memory.gpu"].status == "warn"
+    assert verdicts(context(path, nproc=1).job)["memory.gpu"].status == "fail"
 
 
 def test_a_key_that_the_command_sets_is_fixed_in_the_command():

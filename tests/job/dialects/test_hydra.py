@@ -86,7 +86,7 @@ def test_a_file_of_the_trainer_group_is_read_alone():
 def test_a_missing_option_warns_and_puts_the_defaults_in_doubt():
     job = context("conf/train.yaml", overrides=["data=lrage"]).job
     assert "'data/lrage' is no file" in said(job)
-    assert job.spec.notes[0].fix
+    assert job.notes[0].fix
     assert not job.is_certain("train.precision")
 
 

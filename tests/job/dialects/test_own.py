@@ -70,7 +70,7 @@ def test_conventional_keys(text, expected):
 )
 def test_borrowing_a_frameworks_key_does_not_bring_its_defaults(text):
     job = job_from(text)
-    assert (str(*job.spec.sources), job.train.batch_size) == ("train.yaml (your own format)", 4)
+    assert (str(*job.sources), job.train.batch_size) == ("train.yaml (your own format)", 4)
 
 
 def test_an_exact_job_key_is_stated_and_a_conventional_one_guessed():
@@ -84,7 +84,7 @@ def test_an_exact_job_key_is_stated_and_a_conventional_one_guessed():
 
 def test_a_guess_alone_fails_nothing():
     job = job_from("model: {n_layer: 200, n_embd: 20000, n_head: 4}\nbatch_size: 4")
-    assert verdicts(job.spec)["memory.gpu"].status == "warn"
+    assert verdicts(job)["memory.gpu"].status == "warn"
 
 
 @pytest.mark.parametrize("value", ["???", "${nowhere}", "${batch_size}", "${mul:2,4}", "$BATCH", "<BATCH>"])
@@ -120,7 +120,7 @@ def test_a_fix_uses_the_users_own_key_or_none():
 
 
 def test_flags_are_guesses():
-    spec = launched("python train.py --batch-size 24 --eval_batch_size 99 --amp").job.spec
+    spec = launched("python train.py --batch-size 24 --eval_batch_size 99 --amp").job
     assert shown(spec.settings["train.batch_size"]) == (24, "guessed", "train.py: --batch-size")
     assert spec.value("train.precision") == "fp16-mixed"
 

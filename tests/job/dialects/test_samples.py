@@ -175,14 +175,14 @@ def values(path):
 @pytest.mark.parametrize("dialect", DIALECTS, ids=lambda dialect: dialect.module)
 def test_a_dialect_is_recognised_by_content(dialect):
     path = write("config", json.dumps(data_of(dialect.module)))
-    assert str(*context(path).job.spec.sources) == f"config ({dialect.name})"
+    assert str(*context(path).job.sources) == f"config ({dialect.name})"
 
 
 @each_sample
 def test_a_sample_is_read_without_complaint(sample):
     job = context(SAMPLES[sample]).job
     check(job, EXPECTED[sample])
-    assert job.spec.notes == ()
+    assert job.notes == ()
 
 
 @each_sample

@@ -108,7 +108,7 @@ def test_what_is_not_modelled_is_said_and_widens_the_range(sample, changes, part
     ],
 )
 def test_what_the_trainer_refuses_at_its_start_is_a_finding(changes, text, cure):
-    (note,) = job_of("trl", changes).spec.notes
+    (note,) = job_of("trl", changes).notes
     assert text in note.text and cure in note.fix and not note.is_undecided
 
 
@@ -143,7 +143,7 @@ def test_a_deepspeed_file_is_found_from_the_root_of_its_repository_and_takes_the
 
 def test_a_missing_deepspeed_file_warns_and_fails_nothing():
     job = job_of("axolotl", {"deepspeed": "absent.json", "preflight": {"model": {"params": "70B"}}})
-    found = verdicts(job.spec)
+    found = verdicts(job)
     assert "absent.json: no such file" in said(job)
     assert (found["job.config"].status, found["memory.gpu"].status) == ("warn", "warn")
 
@@ -187,6 +187,6 @@ def test_a_switch_that_only_the_run_knows_puts_the_defaults_in_doubt():
 
 
 def test_a_wrong_value_is_named_with_its_cure():
-    (note,) = job_of("axolotl", {"micro_batch_size": "four"}).spec.notes
+    (note,) = job_of("axolotl", {"micro_batch_size": "four"}).notes
     assert "axolotl.yaml: micro_batch_size is 'four'" in note.text
     assert "whole number" in note.fix

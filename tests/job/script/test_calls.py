@@ -243,7 +243,7 @@ def test_a_script_in_a_here_document(launch):
     ids=["recursion", "text", "list", "nesting", "power", "loops", "formula", "itself"],
 )
 def test_a_script_that_grows_without_end_is_still_read(text):
-    assert context_for(read(text)).job.spec.script is not None
+    assert context_for(read(text)).job.script is not None
 
 
 def test_any_expression_may_stand_anywhere():
@@ -285,7 +285,7 @@ def test_any_expression_may_stand_anywhere():
                 chance.choice(call.keywords).value = other
             elif call.args:
                 call.args[chance.randrange(len(call.args))] = other
-        assert context_for(read(ast.unparse(tree))).job.spec.script is not None
+        assert context_for(read(ast.unparse(tree))).job.script is not None
 
 
 def test_a_frozen_companion_is_not_taken_for_the_trained_model():

@@ -12,7 +12,8 @@ from preflight.machine.nvidia import probe_nvidia
 from preflight.machine.target import Target
 from preflight.records.gpu import Health, Link
 from preflight.records.machine import Machine
-from preflight.records.spec import JobSpec, Setting
+from preflight.records.settings import Setting
+from preflight.records.spec import JobSpec
 from preflight.records.units import GiB, MiB
 from tests.stubs import nvml
 from tests.support import JOB_FILE, run_preflight

@@ -12,8 +12,9 @@ from preflight.job.commands.launchers.surroundings import read_surroundings
 from preflight.job.merge import merge
 from preflight.job.scope import Scope
 from preflight.records.errors import InputError
+from preflight.records.settings import Note, Setting
 from preflight.records.source import Source
-from preflight.records.spec import JobSpec, Note, Setting
+from preflight.records.spec import JobSpec
 
 MAX_LAUNCHES = 8
 

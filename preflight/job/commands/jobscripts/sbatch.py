@@ -11,7 +11,7 @@ from preflight.job.commands.launchers.options import Option, scan
 from preflight.job.commands.launchers.prefixes import Command
 from preflight.job.merge import merge
 from preflight.records.allocation import Allocation
-from preflight.records.spec import Note
+from preflight.records.settings import Note
 
 MAX_LINES = 2000  # that are searched for directives
 MAX_DIRECTIVE_LENGTH = 1024

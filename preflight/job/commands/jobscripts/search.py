@@ -18,7 +18,7 @@ from preflight.job.commands.shell.state import Pass, State
 from preflight.job.commands.shell.tokens import Place, ShellError
 from preflight.job.commands.shell.walk import Walk
 from preflight.records.errors import InputError
-from preflight.records.spec import Note
+from preflight.records.settings import Note
 
 MAX_SCRIPTS_DEEP = 8
 CHORE = 1  # the likeness of a program that prepares or evaluates

@@ -12,8 +12,9 @@ from preflight.job.merge import merge
 from preflight.job.scope import Scope
 from preflight.records.allocation import Count
 from preflight.records.errors import InputError
+from preflight.records.settings import Note
 from preflight.records.source import Source
-from preflight.records.spec import JobSpec, Note
+from preflight.records.spec import JobSpec
 
 
 class RankCommand(NamedTuple):

@@ -21,8 +21,9 @@ from preflight.job.merge import merge
 from preflight.job.scope import Scope, is_unresolved
 from preflight.records.job import Job
 from preflight.records.machine import Machine
+from preflight.records.settings import Note, Setting
 from preflight.records.source import Source
-from preflight.records.spec import JobSpec, Note, Setting
+from preflight.records.spec import JobSpec
 
 _KINDS = {"multi_gpu": "MULTI_GPU", "use_fsdp": "FSDP", "use_deepspeed": "DEEPSPEED", "use_megatron_lm": "MEGATRON_LM"}
 _SWITCHES = """cpu tpu quiet debug help module no_python same_network enable_cpu_affinity use_parallelism_config

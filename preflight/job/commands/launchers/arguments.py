@@ -18,7 +18,8 @@ from preflight.job.merge import merge
 from preflight.job.scope import Scope
 from preflight.job.script import open_script
 from preflight.job.script.start import ScriptStart
-from preflight.records.spec import JobSpec, Note, Setting
+from preflight.records.settings import Note, Setting
+from preflight.records.spec import JobSpec
 
 if TYPE_CHECKING:
     from preflight.job.script.reading import ParsedScript

@@ -8,7 +8,8 @@ from preflight.job.builder import JobBuilder
 from preflight.job.commands.launchers.options import Option, from_variable
 from preflight.job.scope import Scope, is_unresolved
 from preflight.job.values import parse_value
-from preflight.records.spec import JobSpec, Note
+from preflight.records.settings import Note
+from preflight.records.spec import JobSpec
 
 DEFAULT_PORT = 29500  # torch's, which every launcher follows
 FREE_PORT = 0

@@ -8,7 +8,8 @@ from preflight.inputs import scalars
 from preflight.job.commands.launchers.builder import OptionBuilder
 from preflight.job.commands.launchers.options import Grammar, Option, scan
 from preflight.job.scope import Scope, is_unresolved
-from preflight.records.spec import JobSpec, Note
+from preflight.records.settings import Note
+from preflight.records.spec import JobSpec
 from preflight.records.units import MiB, flag_size
 
 DEFAULT_SHM = 64 * MiB  # Docker's and containerd's

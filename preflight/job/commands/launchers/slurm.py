@@ -9,7 +9,8 @@ from preflight.job.commands.launchers.gpu_types import card_among
 from preflight.job.commands.launchers.options import Grammar, Option, assignments, from_variable, whole_number
 from preflight.job.scope import Scope, is_unresolved
 from preflight.records.allocation import Allocation
-from preflight.records.spec import JobSpec, Origin
+from preflight.records.settings import Origin
+from preflight.records.spec import JobSpec
 from preflight.records.units import GiB, KiB, MiB, TiB, flag_size
 
 _SWITCHES = """contiguous disable_status exact exclusive get_user_env hold ignore_pbs immediate kill_on_bad_exit label

@@ -14,7 +14,8 @@ from preflight.job.commands.launchers.options import Grammar, Option, Scanned, f
 from preflight.job.scope import Scope, is_unresolved
 from preflight.records.job import Job
 from preflight.records.machine import Machine
-from preflight.records.spec import Rule, Setting
+from preflight.records.settings import Setting
+from preflight.records.spec import Rule
 
 C10D_PORT = 29400
 

@@ -18,7 +18,8 @@ from preflight.job.commands.shell.state import Pass, State
 from preflight.job.commands.shell.tokens import Letters, Scanner, ShellError
 from preflight.job.scope import Scope
 from preflight.records.errors import InputError
-from preflight.records.spec import JobSpec, Note
+from preflight.records.settings import Note
+from preflight.records.spec import JobSpec
 
 MAX_FILES = 8  # of variables, and services that extend each other
 MAX_COMMAND = 100_000  # characters

@@ -16,8 +16,9 @@ from preflight.job.configs import load_named, read_named
 from preflight.job.merge import merge
 from preflight.job.scope import Scope
 from preflight.records.job import Job
+from preflight.records.settings import Note, Setting
 from preflight.records.source import Source
-from preflight.records.spec import JobSpec, Note, Setting
+from preflight.records.spec import JobSpec
 
 MAX_CONFIGS = 8
 

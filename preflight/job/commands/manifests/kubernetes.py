@@ -17,9 +17,10 @@ from preflight.job.commands.manifests.fields import at, items, mapping, option, 
 from preflight.job.commands.manifests.pods import Pod, gpu_field, objects_of, pods_of
 from preflight.job.scope import Scope
 from preflight.records.errors import InputError
-from preflight.records.limit_lines import SHM_LINES
-from preflight.records.spec import JobSpec, Note
+from preflight.records.settings import Note
+from preflight.records.spec import JobSpec
 from preflight.records.units import GiB, MiB
+from preflight.runtimes import SHM_LINES
 
 SUGGESTED_SHM_GIB = 8
 MAX_EXPANDED = MiB  # characters that `$(NAME)` may add to a container's variables and command

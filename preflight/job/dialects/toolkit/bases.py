@@ -10,7 +10,7 @@ from preflight.inputs.files import READ_SECONDS
 from preflight.job.dialects.toolkit import references
 from preflight.job.dialects.toolkit.tree import Entry, Tree, laid_over
 from preflight.records.errors import InputError
-from preflight.records.spec import Note
+from preflight.records.settings import Note
 
 MAX_DEFAULT_FILES = 4  # that are tried as the unnamed base of a config
 

@@ -12,7 +12,7 @@ from preflight.job.dialects.toolkit import references
 from preflight.job.dialects.toolkit.tree import Entry, Tree, laid_over, normal
 from preflight.job.scope import Scope
 from preflight.records.errors import InputError
-from preflight.records.spec import Note
+from preflight.records.settings import Note
 
 ROOT_LEVELS = 3  # how far above a group's file the root of its tree is looked for
 

@@ -7,7 +7,7 @@ from typing import Any
 from preflight.inputs import scalars
 from preflight.job.dialects.toolkit.interpolation import UNKNOWN
 from preflight.job.dialects.toolkit.reader import ConfigReader
-from preflight.records.spec import Origin
+from preflight.records.settings import Origin
 
 LAYERS = "n_layer n_layers num_layers num_hidden_layers encoder_num_layers"
 WIDTH = "d_model n_embd hidden_size hidden_dim embed_dim dim"

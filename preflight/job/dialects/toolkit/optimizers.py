@@ -5,7 +5,7 @@ import re
 from preflight.inputs import scalars
 from preflight.job.dialects.toolkit import words
 from preflight.job.dialects.toolkit.reader import ConfigReader
-from preflight.records.spec import Origin, Unmodelled
+from preflight.records.settings import Origin, Unmodelled
 
 # By a pattern for the bare class name; the first match wins.
 _OPTIMIZERS = {

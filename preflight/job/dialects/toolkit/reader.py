@@ -17,8 +17,8 @@ from preflight.job.scope import is_unresolved
 from preflight.job.values import parse_value
 from preflight.records.job import Job
 from preflight.records.keys import KEYS
+from preflight.records.settings import Note, Origin
 from preflight.records.source import Source
-from preflight.records.spec import Note, Origin
 
 T = TypeVar("T")
 

@@ -1,6 +1,6 @@
 """Parts of a job that the formulas leave out. The factors are bounds by reasoning; none was measured."""
 
-from preflight.records.spec import Unmodelled
+from preflight.records.settings import Unmodelled
 
 # A frozen weight has neither a gradient nor optimizer state, and may be held in 16 bits.
 PARTLY_FROZEN = Unmodelled("frozen layers, which are counted as trained", 0.125, 1.0)

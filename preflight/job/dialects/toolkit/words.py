@@ -9,7 +9,7 @@ from preflight.inputs import scalars
 from preflight.job.dialects.toolkit.reader import ConfigReader
 from preflight.job.values import parse_value
 from preflight.records.machine import Machine
-from preflight.records.spec import Origin
+from preflight.records.settings import Origin
 
 _TYPES = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16", "half": "fp16", "16": "fp16"}
 _TYPES |= {"fp32": "fp32", "float32": "fp32", "float": "fp32", "32": "fp32", "tf32": "fp32", "full": "fp32"}

@@ -1,0 +1,117 @@
+"""Keeps the watched ranks in step: none leaves a collective before the others have reached as many.
+
+Each rank has a slot in one small file, with its process id and its count of collectives. The rank with the lowest
+count never waits, so they cannot block each other.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from functools import lru_cache
+
+from .channel import in_folder, local_rank, settings
+
+SLOT_NUMBERS = 2
+GONE = 2**62  # as a count: this rank will not come again
+LONGEST_NAP_SECONDS = 0.05
+ARRIVAL_SECONDS = 3.0
+IDLE_SECONDS = 30.0  # a rank that does nothing for so long is waiting for one that is not running
+
+
+@lru_cache(maxsize=None)
+def _slots() -> tuple[memoryview, memoryview]:
+    """The process ids and the counts, by rank."""
+    import mmap
+
+    ranks = settings().watched_ranks
+    size = ranks * SLOT_NUMBERS * 8
+    with open(in_folder("barrier"), "ab+") as file:
+        file.truncate(size)
+        numbers = memoryview(mmap.mmap(file.fileno(), size)).cast("q")
+    return numbers[:ranks], numbers[ranks:]
+
+
+def expect(ranks: int) -> None:
+    """Have the ranks that are about to start waited for, for as long as this launcher lives."""
+    expect_processes([os.getpid()] * ranks)
+    for rank in range(ranks):
+        _slots()[1][rank] = 0
+
+
+def expect_processes(pids: list[int]) -> None:
+    """Have each rank waited for, for as long as this process of its lives."""
+    for rank, pid in enumerate(pids):
+        _slots()[0][rank] = pid
+
+
+def arrive(rank: int) -> None:
+    """Take this rank's slot."""
+    pids, counts = _slots()
+    pids[rank], counts[rank] = os.getpid(), 0
+
+
+def wait_for_arrivals() -> None:
+    """Give a rank that the script has only just started the time to take its slot."""
+    deadline = time.monotonic() + ARRIVAL_SECONDS
+    while not all(_slots()[0]) and time.monotonic() < deadline:
+        time.sleep(LONGEST_NAP_SECONDS)
+
+
+def is_own_slot() -> bool:
+    """Say whether this process is the rank itself, and not something that the rank started."""
+    return bool(_slots()[0][local_rank() or 0] == os.getpid())
+
+
+def leave() -> None:
+    """Let the others go on without this rank."""
+    _slots()[1][local_rank() or 0] = GONE
+
+
+def has_left(rank: int) -> bool:
+    """Say whether this rank is done."""
+    return bool(_slots()[1][rank] >= GONE)
+
+
+def next_number() -> int:
+    """Return the number of this rank's next wait."""
+    return int(_slots()[1][local_rank() or 0]) + 1
+
+
+def wait() -> None:
+    """Wait until every other rank that is running has come this far."""
+    pids, counts = _slots()
+    number = counts[local_rank() or 0] = next_number()
+    for rank in range(len(pids)):
+        nap, busy_at = LONGEST_NAP_SECONDS / 500, time.monotonic()
+        ticks: int | None = None
+        while counts[rank] < number:
+            before, ticks = ticks, cpu_ticks(pids[rank])
+            if ticks is None:
+                break
+            if ticks != before:
+                busy_at = time.monotonic()
+            if time.monotonic() > busy_at + IDLE_SECONDS:
+                pids[rank] = 0
+            time.sleep(nap)
+            nap = min(2 * nap, LONGEST_NAP_SECONDS)
+
+
+def cpu_ticks(pid: int) -> int | None:
+    """Return the CPU time of a process and its children, or None once it has ended."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as stat:
+            state, *fields = stat.read().rpartition(b")")[2].split()
+    except (OSError, ValueError):
+        return None
+    if state == b"Z":
+        return None
+    return sum(map(int, fields[10:14])) + sum(cpu_ticks(child) or 0 for child in _children(pid))
+
+
+def _children(pid: int) -> list[int]:
+    try:
+        with open(f"/proc/{pid}/task/{pid}/children", "rb") as children:
+            return [int(child) for child in children.read().split()]
+    except OSError:  # not every kernel has the file
+        return []

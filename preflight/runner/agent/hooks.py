@@ -1,0 +1,152 @@
+"""The one place that patches torch's training loop. Observers and substitutes connect to the hooks below.
+
+No hook fires while torch.compile is tracing. `dispatch.py` does the same for single operators.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from typing import Any, Callable, Generic, TypeVar
+
+import torch
+from torch._compile import _disable_dynamo
+from torch.nn import Module
+from torch.nn.modules import module as module_hooks
+from torch.optim import optimizer as optimizer_hooks
+from torch.utils.data._utils import fetch
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from . import frames
+from .imports import after_import
+
+_Listener = TypeVar("_Listener", bound=Callable[..., None])
+
+
+class Hook(Generic[_Listener]):
+    """Calls its listeners, in the order in which they connected."""
+
+    def __init__(self) -> None:
+        self.listeners: list[_Listener] = []
+
+    def connect(self, listener: _Listener) -> None:
+        """Have this function called from now on."""
+        self.listeners.append(listener)
+
+    def fire(self, *arguments: Any) -> None:
+        """Call each listener."""
+        for listener in self.listeners:
+            listener(*arguments)
+
+
+module_made: Hook[Callable[[Module], None]] = Hook()  # it gained a weight or a child, or is a deep copy
+mode_changes: Hook[Callable[[Module, bool], None]] = Hook()  # it is about to be put in training mode, or out of it
+early_forward: Hook[Callable[[Module, Any], None]] = Hook()  # a call with gradients, before the first backward pass
+backward_starts: Hook[Callable[[], None]] = Hook()
+backward_ends: Hook[Callable[[], None]] = Hook()
+optimizer_starts: Hook[Callable[[Any], None]] = Hook()
+optimizer_ends: Hook[Callable[[Any], None]] = Hook()
+step_ends: Hook[Callable[[int, Any], None]] = Hook()  # with the training step's number, and its optimizer
+gradients_cleared: Hook[Callable[[], None]] = Hook()
+loader_starts: Hook[Callable[[Any, Any], None]] = Hook()  # with an iterator that is about to be set up, and its loader
+batch_wanted: Hook[Callable[[Any], None]] = Hook()  # with the iterator
+batch_fetched: Hook[Callable[[Any], None]] = Hook()  # in a worker, if the loader has any
+saved: Hook[Callable[[], None]] = Hook()
+
+
+def install() -> None:
+    """Patch torch."""
+    _watch_modules()
+    _watch_backward()
+    _watch_optimizers()
+    _watch_loaders()
+    vars(torch)["save"] = _patch(torch.serialization, "save", after=lambda *_: saved.fire())
+    after_import("safetensors.torch", lambda module: _patch(module, "save_file", after=lambda *_: saved.fire()))
+
+
+def _patch(
+    owner: Any, name: str, before: Callable[..., None] | None = None, after: Callable[..., None] | None = None
+) -> Any:
+    """Wrap a function. `before` gets its arguments; `after` gets its result, and the positional ones."""
+    real = getattr(owner, name)
+
+    @functools.wraps(real)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        if frames.is_compiling():
+            return real(*args, **kwargs)
+        if before:
+            before(*args, **kwargs)
+        result = real(*args, **kwargs)
+        if after:
+            after(result, *args)
+        return result
+
+    setattr(owner, name, patched)
+    return patched
+
+
+def _watch_modules() -> None:
+    def on_registration(module: Module, *_: object) -> None:
+        if not frames.is_compiling():
+            module_made.fire(module)
+
+    def before_train(module: Module, mode: bool = True) -> None:
+        if module.training != mode:
+            mode_changes.fire(module, mode)
+
+    module_hooks.register_module_parameter_registration_hook(on_registration)
+    module_hooks.register_module_module_registration_hook(on_registration)
+    _patch(Module, "__setstate__", after=lambda result, module, *_: module_made.fire(module))
+    _patch(Module, "train", before=before_train)
+
+
+def _watch_backward() -> None:
+    def before_forward(module: Module, args: Any) -> None:
+        if not frames.is_compiling() and torch.is_grad_enabled():
+            early_forward.fire(module, args)
+
+    # A hook on all modules slows every call, and changes how some of them run.
+    forward_hook = module_hooks.register_module_forward_pre_hook(before_forward)
+    real_backward = torch.autograd.backward
+
+    @functools.wraps(real_backward)
+    def backward(*args: Any, **kwargs: Any) -> None:
+        if frames.is_compiling() or torch._C._current_graph_task_id() != -1:  # checkpointing nests them
+            real_backward(*args, **kwargs)
+            return
+        forward_hook.remove()
+        backward_starts.fire()
+        try:
+            real_backward(*args, **kwargs)
+        finally:
+            backward_ends.fire()
+
+    torch.autograd.backward = backward
+
+
+def _watch_optimizers() -> None:
+    counts: Counter[int] = Counter()  # by optimizer: a GAN steps two in each training step
+
+    def before_step(optimizer: Any, *_: object) -> None:
+        if not frames.is_compiling():
+            optimizer_starts.fire(optimizer)
+
+    @_disable_dynamo  # or a compiled optimizer would trace it
+    def after_step(optimizer: Any, *_: object) -> None:
+        optimizer_ends.fire(optimizer)
+        steps = max(counts.values(), default=0)
+        counts[id(optimizer)] += 1
+        if counts[id(optimizer)] > steps:
+            step_ends.fire(steps + 1, optimizer)
+
+    optimizer_hooks.register_optimizer_step_pre_hook(before_step)
+    optimizer_hooks.register_optimizer_step_post_hook(after_step)
+    for owner in (torch.optim.Optimizer, Module):
+        _patch(owner, "zero_grad", after=lambda *_: gradients_cleared.fire())
+
+
+def _watch_loaders() -> None:
+    _patch(_BaseDataLoaderIter, "__init__", before=loader_starts.fire)
+    _patch(_BaseDataLoaderIter, "__next__", before=batch_wanted.fire)
+    for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
+        _patch(fetcher, "fetch", after=lambda batch, *_: batch_fetched.fire(batch))

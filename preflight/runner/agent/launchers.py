@@ -1,0 +1,70 @@
+"""torch's two ways to start ranks, cut down to the watched ones on this machine.
+
+torchrun, accelerate and the frameworks above them all end in one of these. A launcher that starts its ranks itself,
+as DeepSpeed's and Lightning's do, needs nothing here: each rank finds its number in `LOCAL_RANK`.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from functools import partial
+from typing import Any, Callable
+
+from . import ranks
+from .imports import after_import
+from .memory import anonymous_bytes
+from .observers import errors
+
+
+def install() -> None:
+    """Follow both, if the script comes to import them."""
+    after_import("torch.distributed.launcher.api", _follow_torchrun)
+    after_import("torch.multiprocessing.spawn", _follow_spawn)
+
+
+def _follow_torchrun(api: Any) -> None:
+    """Its rendezvous is left out, which would wait for the other nodes and could disturb a running job's."""
+
+    def launch_agent(config: Any, entrypoint: Any, args: list[Any], **options: Any) -> dict[int, Any]:
+        nproc, nnodes = config.nproc_per_node, config.max_nodes
+        if callable(entrypoint):
+            rank_main = partial(_call_as_rank, entrypoint, nproc, nnodes)
+            sys.modules["torch.multiprocessing"].start_processes(
+                rank_main, args, nproc, start_method=config.start_method
+            )
+            return {0: None}
+        command = [entrypoint, *(str(word) for word in args)]
+        if code := ranks.run(command, "torchrun", nproc, nnodes):
+            raise SystemExit(code)
+        return {0: None}
+
+    api.launch_agent = launch_agent
+
+
+def _call_as_rank(entrypoint: Callable[..., Any], nproc: int, nnodes: int, rank: int, *args: Any) -> None:
+    os.environ.update(ranks.variables("torchrun", rank, nproc, nnodes))
+    entrypoint(*args)
+
+
+def _follow_spawn(spawn: Any) -> None:
+    real = spawn.start_processes
+
+    def start_processes(
+        fn: Any, args: Any = (), nprocs: int = 1, join: bool = True, daemon: bool = False, start_method: str = "spawn"
+    ) -> Any:
+        watched = ranks.become_launcher(max(nprocs, 1), start_method=start_method)
+        return real(partial(_run_rank, fn, start_method), args, watched, join, daemon, start_method)
+
+    spawn.start_processes = start_processes
+
+
+def _run_rank(rank_main: Callable[..., Any], start_method: str, rank: int, *args: Any) -> None:
+    ranks.join(rank, anonymous_bytes() if start_method == "fork" else 0)
+    try:
+        rank_main(rank, *args)
+    except Exception as error:
+        errors.report(error)
+        raise
+    finally:
+        ranks.end()

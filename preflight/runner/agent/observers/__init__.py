@@ -1,0 +1,1 @@
+"""The parts of the agent that listen to the hooks and report events. They change nothing that the script does."""

@@ -1,0 +1,123 @@
+"""Tells which of the card's allocations are weights, gradients or optimizer state."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, Iterator, NamedTuple
+
+import torch
+
+# The attributes under which DDP, FSDP, DeepSpeed and torch.compile keep the model that they wrap.
+_WRAPPED = ("module", "_fsdp_wrapped_module", "_orig_mod")
+
+# Where FSDP, ZeRO-3 and bitsandbytes keep more of a weight.
+_WEIGHT_PARTS = ("_local_shard", "ds_tensor", "SCB")
+_GRADIENTS = ("grad", "_saved_grad_shard", "main_grad")
+
+_modules: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+_optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_stepped_models: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+
+
+class Role(NamedTuple):
+    """What an allocation is for."""
+
+    kind: str  # weights, gradients or optimizer
+    model: tuple[int, str] | None = None  # of weights: the model's identity and name
+    is_trainable: bool = False
+
+
+def remember_module(module: torch.nn.Module) -> None:
+    """Count this module's weights from now on, without keeping it alive."""
+    _modules[id(module)] = module
+
+
+def remember_optimizer(optimizer: Any) -> None:
+    """Count this optimizer's state from now on."""
+    _optimizers[id(optimizer)] = optimizer
+
+
+def modules() -> list[torch.nn.Module]:
+    """Return every living module that has weights or children."""
+    return list(_modules.values())
+
+
+def _models() -> list[torch.nn.Module]:
+    living = modules()
+    children = {id(child) for module in living for child in module._modules.values()}
+    return [module for module in living if id(module) not in children]
+
+
+def _name(model: torch.nn.Module) -> str:
+    for attribute in _WRAPPED:
+        inner = model._modules.get(attribute)
+        if inner is not None:
+            return _name(inner)
+    name = type(model).__name__
+    return name[len("FSDP") :] if name.startswith("FSDP") and name != "FSDP" else name
+
+
+def _addresses(value: Any) -> Iterator[int]:
+    """Where on the card the tensors in this value start. A subclass, such as DTensor, counts by what it wraps."""
+    if isinstance(value, (dict, list, tuple)):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _addresses(part)
+    elif isinstance(value, torch.Tensor):
+        flatten = getattr(value, "__tensor_flatten__", None)
+        if flatten:
+            yield from _addresses([getattr(value, name) for name in flatten()[0]])
+        elif value.is_cuda and value.layout == torch.strided:
+            try:
+                yield value.untyped_storage().data_ptr()
+            except RuntimeError:  # a subclass without storage of its own
+                return
+
+
+def _weight_addresses(weight: Any) -> Iterator[int]:
+    extras = vars(weight)
+    scales = getattr(extras.get("quant_state"), "absmax", None)
+    return _addresses([weight, scales, *map(extras.get, _WEIGHT_PARTS)])
+
+
+def _gradient_addresses(weight: Any) -> Iterator[int]:
+    return _addresses([getattr(weight, name, None) for name in _GRADIENTS] if weight.is_leaf else [])
+
+
+def current() -> dict[int, Role]:
+    """Return the role of each address that has one now."""
+    roles: dict[int, Role] = {}
+    for optimizer in list(_optimizers.values()):
+        # Weights that no model claims below are the optimizer's own master copies.
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        roles.update(dict.fromkeys(_addresses([weights, list(optimizer.state.values())]), Role("optimizer")))
+        for weight in weights:
+            roles.update(dict.fromkeys(_gradient_addresses(weight), Role("gradients")))
+    models = _models()
+    idle = _never_stepped(models)
+    for model in reversed(models):  # of two that share a weight, the older one has it
+        identity = (id(model), _name(model))
+        weights = list(model.parameters())
+        is_stepped = id(model) not in idle
+        is_trained = is_stepped and bool(weights) and all(weight.requires_grad for weight in weights)
+        roles.update(dict.fromkeys(_addresses(list(model.buffers())), Role("weights", identity, is_trained)))
+        for weight in weights:
+            roles.update(dict.fromkeys(_gradient_addresses(weight), Role("gradients")))
+            role = Role("weights", identity, is_stepped and weight.requires_grad)
+            roles.update(dict.fromkeys(_weight_addresses(weight), role))
+    return roles
+
+
+def _never_stepped(models: list[torch.nn.Module]) -> set[int]:
+    """Identify the models that are in no optimizer, such as a teacher. None if all optimizers work on copies."""
+    groups = (group for optimizer in list(_optimizers.values()) for group in optimizer.param_groups)
+    stepped = {id(weight) for group in groups for weight in group["params"]}
+    for model in models:
+        if any(id(weight) in stepped for weight in model.parameters()):
+            _stepped_models[id(model)] = model  # kept, since FSDP swaps the weights while it computes
+    return {id(model) for model in models if id(model) not in _stepped_models} if _stepped_models else set()
+
+
+def half_copy_sizes() -> list[int]:
+    """Return the size of the copy that autocast makes of each matrix of weights."""
+    weights = {id(weight): weight for model in _models() for weight in model.parameters()}
+    return [2 * one.numel() for one in weights.values() if one.dtype == torch.float32 and one.dim() > 1]

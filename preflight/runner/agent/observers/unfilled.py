@@ -1,0 +1,89 @@
+"""Finds large buffers that are allocated and not yet written, such as a replay buffer. They take RAM as they fill."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import mmap
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from ...events import BufferSearchBegan, BufferSearchEnded
+from ..channel import send
+from ..tensors import is_plain
+
+LARGE_BYTES = 64 * 2**20
+
+
+def report_unfilled() -> None:
+    """Send the bytes of large arrays and tensors that have no page behind them yet.
+
+    The search reads every object, which copies the pages that forked workers share. That RAM is not the job's.
+    """
+    holes = _mappings_with_holes()
+    if not holes:
+        return
+    send(BufferSearchBegan())
+    shared = _shared_bytes()
+    buffers = dict(_large_buffers())
+    inside = {start: size for start, size in buffers.items() if any(start + size // 2 in hole for hole in holes)}
+    unfilled = sum(_absent_bytes(start, size) for start, size in inside.items())
+    send(BufferSearchEnded(unfilled, max(shared - _shared_bytes(), 0)))
+
+
+def _shared_bytes() -> int:
+    with open("/proc/self/smaps", "rb") as smaps:
+        return sum(int(line.split()[1]) * 1024 for line in smaps if line.startswith(b"Shared_Dirty:"))
+
+
+def _mappings_with_holes() -> list[range]:
+    """Return the private anonymous mappings that malloc could have made, and that are far from resident."""
+    found, span = [], range(0)
+    with open("/proc/self/smaps", "rb") as smaps:
+        for line in smaps:
+            first, *rest = line.split()
+            if not first.endswith(b":"):
+                start, end = (int(address, 16) for address in first.split(b"-"))
+                is_anonymous = rest[0] == b"rw-p" and rest[4:] in ([], [b"[heap]"])
+                span = range(start, end) if is_anonymous else range(0)
+            elif first == b"Rss:" and len(span) - int(rest[0]) * 1024 < LARGE_BYTES:
+                span = range(0)
+            elif first == b"VmFlags:" and span and b"nr" not in rest:  # `nr` is only address space, as a virtual GPU's
+                found.append(span)
+    return found
+
+
+def _large_buffers() -> Iterator[tuple[int, int]]:
+    """Yield the address and size of each. The collector tracks neither arrays nor containers that hold only arrays."""
+    array_class = getattr(sys.modules.get("numpy"), "ndarray", None)
+    pending: list[Any] = [_frame_values(), *gc.get_objects()]
+    while pending:
+        holder = pending.pop()
+        if is_plain(holder) and holder.untyped_storage().nbytes() >= LARGE_BYTES:
+            yield holder.untyped_storage().data_ptr(), holder.untyped_storage().nbytes()
+        for part in gc.get_referents(holder):
+            if type(part) is array_class:
+                owner = part.base if type(part.base) is array_class else part
+                if owner.nbytes >= LARGE_BYTES:
+                    yield owner.ctypes.data, owner.nbytes
+            elif type(part) in (dict, tuple) and not gc.is_tracked(part):
+                pending.append(part)
+
+
+def _frame_values() -> list[Any]:
+    values: list[Any] = []
+    frame: Any = sys._getframe(2)
+    while frame:
+        values += frame.f_locals.values()
+        frame = frame.f_back
+    return values
+
+
+def _absent_bytes(start: int, size: int) -> int:
+    first = start - start % mmap.PAGESIZE
+    pages = ctypes.create_string_buffer(size // mmap.PAGESIZE)
+    length = ctypes.c_size_t(len(pages) * mmap.PAGESIZE)
+    if ctypes.CDLL(None).mincore(ctypes.c_void_p(first), length, pages):
+        return 0
+    return pages.raw.count(0) * mmap.PAGESIZE

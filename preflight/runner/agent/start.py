@@ -1,0 +1,76 @@
+"""Sets the agent up as a Python process starts. Most of it waits until the script imports torch."""
+
+from __future__ import annotations
+
+import atexit
+import sys
+from typing import Any
+
+from ..events import ProcessStarted, TorchImported, TorchTooOld
+from . import frames, launchers, ranks
+from .channel import in_folder, send, settings
+from .imports import after_import
+from .memory import anonymous_bytes
+from .observers import errors, inputs
+from .substitutes import no_uploads
+
+LEAST_TORCH = (2, 1)
+
+
+def start() -> None:
+    """Follow this process: as a launcher, as a rank, or as something that a rank started."""
+    settings()
+    send(ProcessStarted())
+    ranks.join_by_variables()
+    atexit.register(ranks.end)
+    errors.install()
+    inputs.install()
+    no_uploads.install()
+    launchers.install()
+    _attach_to_torch()
+
+
+def _attach_to_torch() -> None:
+    interpreter = anonymous_bytes()
+    before = [interpreter]
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "import" and arguments[0] == "torch":
+            before[0] = anonymous_bytes()
+
+    sys.addaudithook(audit)
+    after_import("torch", lambda torch: _attach(torch, interpreter + anonymous_bytes() - before[0]))
+
+
+def _attach(torch: Any, import_bytes: int) -> None:
+    if tuple(int(part) for part in torch.__version__.split(".")[:2]) < LEAST_TORCH:
+        send(TorchTooOld(torch.__version__))
+        raise SystemExit(1)
+    frames.learn_torch(torch)
+    from . import hooks
+    from .observers import loaders, steps
+    from .observers.gpu import peak
+    from .substitutes import batches, collectives, cpu, device
+
+    hooks.install()
+    has_cuda = bool(torch.backends.cuda.is_built())
+    is_virtual = settings().gpu == "virtual" and device.is_present()
+    has_gpu = is_virtual or (settings().gpu == "real" and has_cuda)
+    send(TorchImported(import_bytes, has_cuda, has_gpu))
+    if is_virtual:
+        device.install()
+    if has_gpu:
+        peak.install()
+    moved = None if has_gpu else cpu.install().held
+    _keep_sockets_in_our_folder()
+    collectives.install()
+    loaders.install()
+    steps.install(moved, device.report if is_virtual else None)
+    batches.install()
+
+
+def _keep_sockets_in_our_folder() -> None:
+    """A killed worker cannot remove the temporary folder that multiprocessing would make for it."""
+    import multiprocessing
+
+    vars(multiprocessing.current_process())["_config"]["tempdir"] = in_folder("")

@@ -1,0 +1,1 @@
+"""Values for the tensors of the virtual GPU, which runs no kernel."""

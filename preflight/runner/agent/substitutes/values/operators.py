@@ -1,0 +1,94 @@
+"""What each operator means for values: read off its schema, or from the few lists here."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+# Their kernels read the card to learn the size of their result, and would find zeros.
+_SHAPED_BY_VALUES = frozenset(
+    (
+        *("nonzero", "masked_select", "bincount", "repeat_interleave", "nms"),
+        *("_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive"),
+    )
+)
+
+_INDEXING = frozenset(("index", "index_put", "index_put_", "_index_put_impl_"))
+
+# They change or look at where a tensor lies, and not what it holds.
+_WITHOUT_VALUES = frozenset(
+    (
+        *("_unsafe_view", "_reshape_alias", "unsafe_split", "unsafe_split_with_sizes", "set_", "resize_", "resize_as_"),
+        *("record_stream", "is_pinned", "is_set_to", "_has_compatible_shallow_copy_type", "wait_tensor"),
+        *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
+        "_amp_foreach_non_finite_check_and_unscale_",  # leaves "no overflow", so that GradScaler never skips a step
+    )
+)
+
+# They do not read the values of their first argument.
+_BLIND = frozenset(
+    (
+        *("copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_", "exponential_"),
+        *("zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like"),
+        *("new_zeros", "new_ones", "new_full"),
+    )
+)
+
+# Worth computing only from true values. From invented ones they take long and give numbers that grow layer by layer.
+_HEAVY_PARTS = (
+    "mm",
+    "conv",
+    "attention",
+    "batch_norm",
+    "layer_norm",
+    "group_norm",
+    "rnn",
+    "linalg",
+    "_fft",
+    "backward",
+)
+
+# Lists of weights, gradients and optimizer state: never worth computing.
+_BULK_PREFIXES = ("_foreach_", "_fused_")
+
+
+class Operator(NamedTuple):
+    """The facts about one overload."""
+
+    name: str
+    handling: str  # the method of `Values` that runs it
+    written: tuple[tuple[int, str], ...]  # the position and name of each argument that it changes
+    is_blind: bool
+    is_heavy: bool
+    runs_on_cpu: bool
+
+
+@lru_cache(maxsize=None)
+def describe(func: Any) -> Operator:
+    """Work out how this overload is to be handled."""
+    namespace, _, name = func._schema.name.partition("::")
+    arguments = enumerate(func._schema.arguments)
+    return Operator(
+        name=name,
+        handling=_handling(func, name),
+        written=tuple((at, one.name) for at, one in arguments if one.alias_info and one.alias_info.is_write),
+        is_blind=name in _BLIND,
+        is_heavy=any(part in name for part in _HEAVY_PARTS),
+        runs_on_cpu=namespace == "aten" and not name.startswith(_BULK_PREFIXES) and "cudnn" not in name,
+    )
+
+
+def _handling(func: Any, name: str) -> str:
+    if name == "lift_fresh":
+        return "adopt"
+    if name in _WITHOUT_VALUES:
+        return "run"
+    if func.is_view or torch.Tag.inplace_view in func.tags:
+        return "run"
+    if name in ("_local_scalar_dense", "equal", "allclose"):
+        return "answer"
+    if name in _SHAPED_BY_VALUES and "out" not in func._overloadname:
+        return "shape"
+    return "index" if name in _INDEXING else "follow"

@@ -1,0 +1,355 @@
+/* The system calls that name files, each repeated on the file that stands for its path. */
+#include "scratch.h"
+
+#include <dirent.h>
+#include <stddef.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#define STATX_MTIME_OFFSET 112 /* older headers lack struct statx; its times are as large as a timespec */
+
+long repeat(const struct call *call, const long *arguments) {
+    return kernel(call->number, arguments[0], arguments[1], arguments[2], arguments[3], arguments[4]);
+}
+
+static long repeat_at(const struct call *call, long *arguments, const char *path) {
+    arguments[call->path] = (long)path;
+    return repeat(call, arguments);
+}
+
+static int flags_of(const struct call *call, const long *arguments) {
+    return call->flags == NONE ? 0 : arguments[call->flags];
+}
+
+static int folder_of(const struct call *call, const long *arguments) {
+    return call->folder == NONE ? AT_FDCWD : arguments[call->folder];
+}
+
+/* Whether the call is about its descriptor, as fchmod is, or fstatat with an empty path. */
+static bool has_no_path(const struct call *call, const long *arguments) {
+    const char *path = call->path == NONE ? NULL : (const char *)arguments[call->path];
+    return call->folder != NONE && (!path || !*path);
+}
+
+long locate_argument(const struct call *call, const long *arguments, struct place *place) {
+    int flags = flags_of(call, arguments);
+    bool follow = call->follows ? !(flags & AT_SYMLINK_NOFOLLOW) : flags & AT_SYMLINK_FOLLOW;
+    return locate(folder_of(call, arguments), (const char *)arguments[call->path], follow, place);
+}
+
+/* The new name of a rename or a link, which follows the old one among the arguments. */
+static long locate_new_name(const struct call *call, long *arguments, struct place *place) {
+    int position = call->folder == NONE ? 1 : 3;
+    const char *name = (const char *)arguments[position];
+    arguments[position] = (long)place->actual;
+    return locate(call->folder == NONE ? AT_FDCWD : arguments[2], name, false, place);
+}
+
+static bool is_real_folder(const char *path) {
+    char opened[PATH_BYTES];
+    long folder = sys(openat, AT_FDCWD, path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    bool is_there = descriptor_path(folder, opened) > 0 && !strcmp(opened, path);
+    sys(close, folder);
+    return is_there;
+}
+
+/* The path to read. A descriptor or a working directory must lead back to the folder's present name, and a folder
+ * must keep its identity when its content changes. So the real folder serves wherever there is one of that name. */
+static const char *readable(struct place *place) {
+    if (!strcmp(place->actual, place->path) || type_of(place->actual) != S_IFDIR) return place->actual;
+    if (is_real_folder(place->path)) return place->path;
+    claim(place, NEED_NAME);
+    return place->actual;
+}
+
+/* Scratch space is ours, so it would allow what the real job will be refused. */
+static long refusal(const char *real_path) {
+    long result = sys(faccessat, AT_FDCWD, real_path, W_OK);
+    return result == -EACCES || result == -EROFS ? result : 0;
+}
+
+static long refusal_of_folder(struct place *place) {
+    char *name = strrchr(place->path, '/') + 1, first = *name;
+    *name = 0;
+    long result = refusal(place->path);
+    *name = first;
+    return result;
+}
+
+static long claim_new_name(struct place *place) {
+    if (place->exists) return -EEXIST;
+    long result = refusal_of_folder(place);
+    return result ? result : claim(place, NEED_NAME);
+}
+
+static long look(const struct call *call, long *arguments) {
+    struct place place;
+    if (has_no_path(call, arguments)) return repeat(call, arguments);
+    long result = locate_argument(call, arguments, &place);
+    return result ? result : repeat_at(call, arguments, readable(&place));
+}
+
+/* A changed folder reports the time of its change, by which Python's importer notices a new module. */
+static long look_at_status(const struct call *call, long *arguments, char *modified) {
+    struct place place;
+    struct stat changed;
+    if (has_no_path(call, arguments)) return repeat(call, arguments);
+    long result = locate_argument(call, arguments, &place);
+    if (result) return result;
+    const char *path = readable(&place);
+    result = repeat_at(call, arguments, path);
+    if (!result && path != place.actual && !sys(newfstatat, AT_FDCWD, place.actual, &changed, 0))
+        memcpy(modified, &changed.st_mtim, sizeof changed.st_mtim);
+    return result;
+}
+
+static long get_stat(const struct call *call, long *arguments) {
+    return look_at_status(call, arguments, (char *)arguments[call->path + 1] + offsetof(struct stat, st_mtim));
+}
+
+#ifdef SYS_statx
+static long get_statx(const struct call *call, long *arguments) {
+    return look_at_status(call, arguments, (char *)arguments[4] + STATX_MTIME_OFFSET);
+}
+#endif
+
+static long get_link(const struct call *call, long *arguments) {
+    struct place place;
+    if (has_no_path(call, arguments)) return repeat(call, arguments);
+    long result = locate_argument(call, arguments, &place);
+    if (result) return result;
+    if (!after(place.path, "/proc/")) return repeat_at(call, arguments, place.actual);
+    if ((result = read_link(place.actual, place.path)) < 0) return result;
+    hide_mirror(place.path);
+    size_t length = strnlen(place.path, arguments[call->path + 2]);
+    memcpy((char *)arguments[call->path + 1], place.path, length);
+    return length;
+}
+
+static long get_working_directory(const struct call *call, long *arguments) {
+    long result = repeat(call, arguments);
+    if (result < 0) return result;
+    hide_mirror((char *)arguments[0]);
+    return strlen((char *)arguments[0]) + 1;
+}
+
+/* Points the descriptor of a changed folder at its entries in scratch space. */
+static long switch_to_scratch(int descriptor) {
+    struct place place;
+    if (locate(descriptor, ".", true, &place) || !place.in_scratch) return 0;
+    long result = complete(place.actual);
+    if (result) return result;
+    long folder = sys(openat, AT_FDCWD, place.actual, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (folder < 0) return folder;
+    sys(dup3, folder, descriptor, sys(fcntl, descriptor, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
+    return sys(close, folder);
+}
+
+static long list(const struct call *call, long *arguments) {
+    long result = sys(lseek, arguments[0], 0, SEEK_CUR) ? 0 : switch_to_scratch(arguments[0]);
+    if (!result) result = repeat(call, arguments);
+    for (long at = 0; at < result;) {
+        struct dirent64 *entry = (struct dirent64 *)(arguments[1] + at);
+        if (entry->d_type == DT_LNK) entry->d_type = DT_UNKNOWN; /* it may be a placeholder, so the caller must ask */
+        at += entry->d_reclen;
+    }
+    return result;
+}
+
+static long claim_for_writing(struct place *place, int flags) {
+    if (!place->exists) return flags & O_CREAT ? claim_new_name(place) : -ENOENT;
+    if ((flags & O_CREAT) && (flags & O_EXCL)) return -EEXIST;
+    if (place->in_scratch || !(flags & WRITE_FLAGS & ~O_CREAT)) return 0;
+    mode_t type = type_of(place->actual);
+    if (type && type != S_IFREG && type != S_IFDIR) return 0; /* a device or a pipe has no content to protect */
+    long result = refusal(place->actual);
+    return result ? result : claim(place, flags & O_TRUNC ? NEED_EMPTY_FILE : NEED_CONTENT);
+}
+
+/* Lists the user's files that are read, so that a later check can tell whether they have changed. */
+static void log_read(const struct place *place, int flags) {
+    if (!place->exists || place->in_scratch || !place->area->mirror || strstr(place->path, "-packages/")) return;
+    if ((flags & (O_DIRECTORY | O_PATH | O_TRUNC | O_APPEND)) || (flags & O_ACCMODE) == O_WRONLY) return;
+    long log = sys(openat, AT_FDCWD, reads_path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, S_IRUSR | S_IWUSR);
+    sys(write, log, place->actual, strlen(place->actual) + 1);
+    sys(close, log);
+}
+
+static long open_file(const struct call *call, long *arguments) {
+    struct place place;
+    int flags = call->flags == NONE ? O_WRONLY | O_CREAT | O_TRUNC : arguments[call->flags];
+    bool follow = !(flags & O_NOFOLLOW) && !((flags & O_CREAT) && (flags & O_EXCL));
+    long result = locate(folder_of(call, arguments), (const char *)arguments[call->path], follow, &place);
+    if (result) return result;
+    log_read(&place, flags);
+    if (!(flags & WRITE_FLAGS)) return repeat_at(call, arguments, readable(&place));
+    result = claim_for_writing(&place, flags);
+    return result ? result : repeat_at(call, arguments, place.actual);
+}
+
+static long create(const struct call *call, long *arguments) {
+    struct place place;
+    long result = locate_argument(call, arguments, &place);
+    if (!result) result = claim_new_name(&place);
+    return result ? result : repeat_at(call, arguments, place.actual);
+}
+
+/* Changes a file's size, mode, owner, times or attributes. Through a descriptor of a real file, it does nothing. */
+static long alter(const struct call *call, long *arguments) {
+    struct place place;
+    if (has_no_path(call, arguments)) {
+        long result = descriptor_path(arguments[call->folder], place.path);
+        if (result < 0) return result;
+        return is_real_path(place.path) ? 0 : repeat(call, arguments);
+    }
+    long result = locate_argument(call, arguments, &place);
+    if (result) return result;
+    if (!place.exists) return -ENOENT;
+    result = claim(&place, NEED_CONTENT);
+    return result ? result : repeat_at(call, arguments, place.actual);
+}
+
+static long remove_name(const struct call *call, long *arguments) {
+    struct place place;
+    long result = locate_argument(call, arguments, &place);
+    if (!result) result = place.exists ? refusal_of_folder(&place) : -ENOENT;
+    if (!result) result = claim_for_removal(&place, NEED_NAME);
+    if (!result && place.in_scratch) result = complete(place.actual); /* only then can it be empty */
+    return result ? result : repeat_at(call, arguments, place.actual);
+}
+
+static long rename_file(const struct call *call, long *arguments) {
+    struct place old, new;
+    long result = locate_argument(call, arguments, &old);
+    if (!result) result = locate_new_name(call, arguments, &new);
+    if (!result) result = old.exists ? refusal_of_folder(&old) : -ENOENT;
+    if (!result) result = refusal_of_folder(&new);
+    if (!result) result = claim_for_removal(&old, new.area->mirror ? NEED_NAME : NEED_CONTENT);
+    if (!result) result = claim(&new, NEED_NAME);
+    if (!result && new.in_scratch) result = complete(new.actual);
+    return result ? result : repeat_at(call, arguments, old.actual);
+}
+
+static long link_file(const struct call *call, long *arguments) {
+    struct place old, new;
+    long result = locate_argument(call, arguments, &old);
+    if (!result) result = locate_new_name(call, arguments, &new);
+    if (!result) result = old.exists ? claim_new_name(&new) : -ENOENT;
+    if (!result) result = claim(&old, NEED_CONTENT);
+    return result ? result : repeat_at(call, arguments, old.actual);
+}
+
+static bool socket_path(const long *arguments, char *path) {
+    const struct sockaddr_un *address = (const struct sockaddr_un *)arguments[1];
+    size_t size = (socklen_t)arguments[2], start = offsetof(struct sockaddr_un, sun_path);
+    if (!address || size <= start || size > sizeof *address || address->sun_family != AF_UNIX) return false;
+    memcpy(path, address->sun_path, size - start);
+    path[size - start] = 0;
+    return *path;
+}
+
+static long repeat_at_socket(const struct call *call, int socket, const char *path) {
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    if (strlen(path) >= sizeof address.sun_path) return -ENAMETOOLONG;
+    strcpy(address.sun_path, path);
+    return kernel(call->number, socket, (long)&address, sizeof address, 0, 0);
+}
+
+/* An address holds only 107 bytes. So a socket gets a short name beside the lock file, and a placeholder. */
+static long bind_socket(const struct call *call, long *arguments) {
+    struct place place;
+    struct stat status;
+    char path[PATH_BYTES];
+    if (!socket_path(arguments, path)) return repeat(call, arguments);
+    long result = locate(AT_FDCWD, path, false, &place);
+    if (!result && !place.area->mirror) return repeat_at_socket(call, arguments[0], place.actual);
+    if (!result) result = place.exists ? -EADDRINUSE : claim_new_name(&place);
+    if (!result) result = sys(fstat, arguments[0], &status);
+    if (result) return result;
+    strcat(strcpy(path, PLACEHOLDER), lock_path);
+    for (ino_t number = status.st_ino; number; number /= 10) append(path, (char[]){'0' + number % 10, 0});
+    result = repeat_at_socket(call, arguments[0], after(path, PLACEHOLDER));
+    return result ? result : sys(symlinkat, path, AT_FDCWD, place.actual);
+}
+
+static long connect_socket(const struct call *call, long *arguments) {
+    struct place place;
+    char path[PATH_BYTES];
+    if (!socket_path(arguments, path)) return repeat(call, arguments);
+    long result = locate(AT_FDCWD, path, true, &place);
+    if (result) return result;
+    if (!strcmp(place.actual, place.path)) return repeat(call, arguments);
+    return repeat_at_socket(call, arguments[0], place.actual);
+}
+
+const struct call calls[] = {
+    /* number, emulator, effect, folder, path, flags, follows */
+    {SYS_openat, open_file, OPENS, 0, 1, 2, true},
+    {SYS_newfstatat, get_stat, READS, 0, 1, 3, true},
+    {SYS_getdents64, list, READS, 0, NONE, NONE, false},
+    {SYS_readlinkat, get_link, READS, 0, 1, NONE, false},
+    {SYS_faccessat, look, READS, 0, 1, NONE, true},
+    {SYS_chdir, look, READS, NONE, 0, NONE, true},
+    {SYS_statfs, look, READS, NONE, 0, NONE, true},
+    {SYS_getxattr, look, READS, NONE, 0, NONE, true},
+    {SYS_lgetxattr, look, READS, NONE, 0, NONE, false},
+    {SYS_listxattr, look, READS, NONE, 0, NONE, true},
+    {SYS_llistxattr, look, READS, NONE, 0, NONE, false},
+    {SYS_inotify_add_watch, look, READS, NONE, 1, NONE, true},
+    {SYS_getcwd, get_working_directory, READS, NONE, NONE, NONE, false},
+    {SYS_connect, connect_socket, READS, NONE, NONE, NONE, false},
+    {SYS_execve, run_program, READS, NONE, 0, NONE, true},
+    {SYS_rt_sigaction, set_signal_action, READS, NONE, NONE, NONE, false},
+    {SYS_rt_sigprocmask, set_signal_mask, READS, NONE, NONE, NONE, false},
+    {SYS_rt_sigsuspend, wait_for_signal, READS, NONE, NONE, NONE, false},
+    {SYS_bind, bind_socket, WRITES, NONE, NONE, NONE, false},
+    {SYS_mkdirat, create, WRITES, 0, 1, NONE, false},
+    {SYS_mknodat, create, WRITES, 0, 1, NONE, false},
+    {SYS_symlinkat, create, WRITES, 1, 2, NONE, false},
+    {SYS_linkat, link_file, WRITES, 0, 1, 4, false},
+    {SYS_unlinkat, remove_name, WRITES, 0, 1, NONE, false},
+    {SYS_renameat, rename_file, WRITES, 0, 1, NONE, false},
+    {SYS_renameat2, rename_file, WRITES, 0, 1, NONE, false},
+    {SYS_truncate, alter, WRITES, NONE, 0, NONE, true},
+    {SYS_fchmod, alter, WRITES, 0, NONE, NONE, true},
+    {SYS_fchmodat, alter, WRITES, 0, 1, NONE, true},
+    {SYS_fchown, alter, WRITES, 0, NONE, NONE, true},
+    {SYS_fchownat, alter, WRITES, 0, 1, 4, true},
+    {SYS_utimensat, alter, WRITES, 0, 1, 3, true},
+    {SYS_setxattr, alter, WRITES, NONE, 0, NONE, true},
+    {SYS_lsetxattr, alter, WRITES, NONE, 0, NONE, false},
+    {SYS_fsetxattr, alter, WRITES, 0, NONE, NONE, true},
+    {SYS_removexattr, alter, WRITES, NONE, 0, NONE, true},
+    {SYS_lremovexattr, alter, WRITES, NONE, 0, NONE, false},
+    {SYS_fremovexattr, alter, WRITES, 0, NONE, NONE, true},
+#ifdef SYS_statx
+    {SYS_statx, get_statx, READS, 0, 1, 2, true},
+#endif
+#ifdef SYS_faccessat2
+    {SYS_faccessat2, look, READS, 0, 1, 3, true},
+#endif
+#ifdef SYS_open /* the older forms, which AArch64 lacks */
+    {SYS_open, open_file, OPENS, NONE, 0, 1, true},
+    {SYS_stat, get_stat, READS, NONE, 0, NONE, true},
+    {SYS_lstat, get_stat, READS, NONE, 0, NONE, false},
+    {SYS_readlink, get_link, READS, NONE, 0, NONE, false},
+    {SYS_access, look, READS, NONE, 0, NONE, true},
+    {SYS_creat, open_file, WRITES, NONE, 0, NONE, true},
+    {SYS_mkdir, create, WRITES, NONE, 0, NONE, false},
+    {SYS_mknod, create, WRITES, NONE, 0, NONE, false},
+    {SYS_symlink, create, WRITES, NONE, 1, NONE, false},
+    {SYS_link, link_file, WRITES, NONE, 0, NONE, false},
+    {SYS_unlink, remove_name, WRITES, NONE, 0, NONE, false},
+    {SYS_rmdir, remove_name, WRITES, NONE, 0, NONE, false},
+    {SYS_rename, rename_file, WRITES, NONE, 0, NONE, false},
+    {SYS_chmod, alter, WRITES, NONE, 0, NONE, true},
+    {SYS_chown, alter, WRITES, NONE, 0, NONE, true},
+    {SYS_lchown, alter, WRITES, NONE, 0, NONE, false},
+    {SYS_utime, alter, WRITES, NONE, 0, NONE, true},
+    {SYS_utimes, alter, WRITES, NONE, 0, NONE, true},
+    {SYS_futimesat, alter, WRITES, 0, 1, NONE, true},
+#endif
+};
+
+const unsigned call_count = COUNT(calls);

@@ -1,0 +1,81 @@
+"""Programs that stand in, on the job's PATH, for those that would start it on other machines.
+
+A measurement must never submit a job or reach another host, where nothing could watch it or undo its writes.
+"""
+
+import json
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+
+from preflight.runner.agent import ranks
+from preflight.runner.agent.channel import in_folder
+from preflight.runner.spec import RankLayout
+
+_MPI = ("mpirun", "mpiexec")
+_REFUSED = ("ssh", "pdsh", "docker", "podman", "kubectl", "qsub", "bsub", "salloc", "scancel")
+NAMES = ("srun", "sbatch", "scontrol", *_MPI, *_REFUSED)
+_TASKS_FILE = "tasks"
+
+
+def write(folder: str, layout: RankLayout) -> str:
+    """Write the stand-ins under `folder`, and return the folder to put first on PATH."""
+    programs = os.path.join(folder, "bin")
+    os.mkdir(programs)
+    for name in NAMES:
+        with open(os.path.join(programs, name), "w", encoding="utf-8") as file:
+            file.write(f"#!/bin/sh\n{_shell_line(name)}\n")
+            os.fchmod(file.fileno(), 0o700)
+    with open(os.path.join(folder, _TASKS_FILE), "w", encoding="utf-8") as file:
+        json.dump(layout, file)
+    return programs
+
+
+def _shell_line(name: str) -> str:
+    if name == "scontrol":  # job scripts ask it for the first node's name
+        return "echo localhost"
+    if name in _REFUSED:
+        return f"echo 'measure does not run {name}; give it the command that {name} would start' >&2; exit 1"
+    return f'exec {shlex.quote(sys.executable)} -m {__name__} {name} "$@"'
+
+
+def _main(name: str, words: Sequence[str]) -> int | str:
+    """Return an exit code, or the message with which to fail."""
+    command = _inner_command(name, words)
+    if not command:
+        return f"preflight measure found no command after {name}; give it the line that starts the script"
+    with open(in_folder(_TASKS_FILE), encoding="utf-8") as file:
+        launcher, nproc, nnodes = json.load(file)
+    kind = "mpirun" if name in _MPI else name
+    try:
+        if kind in ("ranks", launcher):
+            return ranks.run(command, kind, nproc, nnodes)
+        os.execvp(command[0], command)  # one task on each node, which runs a launcher of its own
+    except OSError as error:
+        return f"{command[0]}: {error.strerror}"
+
+
+def _inner_command(name: str, words: Sequence[str]) -> list[str]:
+    from preflight.job.commands.launchers.prefixes import Command, without_prefix
+    from preflight.job.scope import Scope
+
+    if name == "ranks":
+        return list(words)
+    if name == "sbatch":
+        script = next((at for at, word in enumerate(words) if os.path.isfile(word) and _is_script(word)), None)
+        return [] if script is None else ["bash", *words[script:]]
+    inner = without_prefix(Command((name, *words), Scope.of_this_host()))
+    if inner is None:
+        return []
+    os.environ.update(inner.scope.exported)
+    return list(inner.words)
+
+
+def _is_script(path: str) -> bool:
+    with open(path, "rb") as file:
+        return file.read(2) == b"#!"
+
+
+if __name__ == "__main__":
+    sys.exit(_main(sys.argv[1], sys.argv[2:]))
