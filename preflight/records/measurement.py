@@ -88,6 +88,21 @@ class GpuUse:
 
 
 @record
+class Rehearsal:
+    """The whole run, as far as it was rehearsed. Its counts are of the real run, and None is unknown."""
+
+    _: KW_ONLY
+    steps: int | None = None  # of the optimizer
+    evaluations: int | None = None
+    evaluation_batches: int = 0  # in each, on one rank
+    saves: int | None = None
+    save_bytes: int = 0  # what one of them writes
+    resumes: bool | None = None  # started again, the script went on from its checkpoint
+    reached: tuple[str, ...] = ()  # the parts of the run that were gone through, by name
+    missed: tuple[str, ...] = ()
+
+
+@record
 class Fingerprint:
     """All that a measurement depends on. It holds no word of the command and no variable's value, only digests."""
 
@@ -127,6 +142,7 @@ class Measurement:
     outcome: RunOutcome = field(default_factory=RunOutcome)
     host: HostUse = field(default_factory=HostUse)
     gpu: GpuUse = field(default_factory=GpuUse)
+    rehearsal: Rehearsal | None = None
     observed_settings: JobValues = field(default_factory=dict)  # job keys as the script really used them
     fingerprint: Fingerprint = field(default_factory=Fingerprint)
     source: Source = field(default=THE_RUN, metadata=NOT_STORED)
