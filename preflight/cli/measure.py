@@ -64,7 +64,7 @@ def _options(arguments: Sequence[str]) -> argparse.Namespace:
     add("--steps", type=int, default=STEPS, metavar="N", help=f"optimizer steps to run [{STEPS}]")
     add("--timeout", type=float, default=TIME_LIMIT_SECONDS, metavar="SECONDS", help="the time limit [%(default).0f]")
     add("--virtual", action="store_true", help="use a virtual GPU although a real one is here")
-    add("--cycle", action="store_true", help="go on through an evaluation and a save")
+    add("--cycle", action=argparse.BooleanOptionalAction, default=False, help="go on through an evaluation and a save")
     add("--keep-writes", action="store_true", help="let the script write to the real files")
     add("-o", "--output", metavar="FILE", help="keep the measurement, as a job file for --config")
     add_check_options(parser)
