@@ -72,6 +72,7 @@ class ErrorRaised(NamedTuple):
     failed_child: str | None = None  # the command of a subprocess whose error this may only be passing on
     is_ours: bool = False  # it looks like a mistake of the agent's
     was_cut_short: bool = False  # it came of a loader that we ended early
+    follows_invented_value: bool = False  # one reached Python or became a shape since the last step ended
 
 
 class PathRead(NamedTuple):

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from preflight.runner.agent import blame
 from preflight.runner.agent.substitutes import device
 from tests.runner.virtual_gpu.harness import on_virtual_gpu
 from tests.runner.virtual_gpu.steps import WIDTH, layers, train
@@ -157,3 +158,13 @@ def test_a_forked_worker_loads_data():
     batches = torch.utils.data.DataLoader(torch.arange(8), 4, num_workers=1, pin_memory=True)
     torch.cuda.init()
     assert [batch.cuda(non_blocking=True).sum().item() for batch in batches] == [6, 22]
+
+
+@on_virtual_gpu()
+def test_an_invented_value_may_be_to_blame_until_a_step_has_ended():
+    torch.arange(4, device="cuda").sum().item()
+    assert not blame.follows_invented_value()
+    unknown(4, 4).sum().item()
+    assert blame.follows_invented_value()
+    train(layers(1), steps=1)
+    assert not blame.follows_invented_value()

@@ -7,7 +7,7 @@ import re
 import sys
 
 from ...events import ErrorRaised
-from .. import barrier, frames
+from .. import barrier, blame, frames
 from ..channel import local_rank, send
 
 # What a mistake of ours raises. torch's own errors pass through our wrappers too, and are other ones.
@@ -49,6 +49,7 @@ def report(error: BaseException) -> None:
         failed_child=_failed_child(error),
         is_ours=bool(stack) and frames.is_ours(stack[-1][0]) and isinstance(error, _SLIPS),
         was_cut_short=isinstance(error, CutShort) or isinstance(error.__cause__, CutShort),
+        follows_invented_value=blame.follows_invented_value(),
     )
     send(raised)
     if local_rank() and barrier.is_own_slot():

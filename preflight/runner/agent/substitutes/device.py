@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ...events import DeviceState
-from .. import dispatch, frames
+from .. import blame, dispatch, frames, hooks
 from ..observers.gpu import peak
 from . import library
 from .values import shadows
@@ -36,6 +36,7 @@ class Events:
 
     def note(self, event: str) -> None:
         """Take note of one of the events of `Values`."""
+        blame.note_invention()
         if event == "shape":
             is_trial_run = peak.is_setting_up() and not torch.is_grad_enabled()  # its tensors are gone by the step
             if not (self.invented_shape_at or is_trial_run or _is_for_a_metric()):
@@ -87,6 +88,7 @@ def install() -> None:
     _events.overflows = library.overflows()
     dispatch.substitute(lambda runner: Values(runner, _events.note))
     dispatch.operator_ran.connect(_events.after_operator)
+    hooks.step_ends.connect(blame.acquit)
     dispatch.install()
 
 
