@@ -25,8 +25,9 @@ Runs your launch command for a few optimizer steps, and checks the job with the
 GPU memory, RAM and /dev/shm that it took. No GPU is needed: a CUDA build of
 torch gets a virtual one.
 
-This really runs your code. What it writes to files is thrown away, and it is
-killed without a chance to clean up. Linux only.
+This really runs your code. What it writes to files is thrown away, what it
+sends over the network goes nowhere, and it is killed without a chance to clean
+up. Linux only.
 
   preflight measure --gpu H100:8 -- torchrun --nproc_per_node 8 train.py"""
 
@@ -40,7 +41,7 @@ def main(arguments: Sequence[str]) -> int:
     from preflight.measurements.file import job_file_text
     from preflight.runner.spec import RunOptions
 
-    run = RunOptions(options.steps, options.timeout, options.cycle, options.keep_writes)
+    run = RunOptions(options.steps, options.timeout, options.cycle, options.keep_writes, options.allow_network)
     signal.signal(signal.SIGTSTP, signal.SIG_IGN)  # Ctrl-Z would stop the guard and leave the script running
     with Progress() as progress, redirect_stdout(sys.stderr):
         facts = engine.gather(replace(request_from(options), fresh=True), progress.say)
@@ -66,6 +67,7 @@ def _options(arguments: Sequence[str]) -> argparse.Namespace:
     add("--virtual", action="store_true", help="use a virtual GPU although a real one is here")
     add("--cycle", action=argparse.BooleanOptionalAction, default=False, help="go on through an evaluation and a save")
     add("--keep-writes", action="store_true", help="let the script write to the real files")
+    add("--allow-network", action="store_true", help="let the script use the network and local servers freely")
     add("-o", "--output", metavar="FILE", help="keep the measurement, as a job file for --config")
     add_check_options(parser)
     options = parse(parser, arguments)

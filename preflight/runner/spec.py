@@ -13,6 +13,7 @@ class RunOptions(NamedTuple):
     seconds: float
     cycle: bool = False
     keep_writes: bool = False
+    allow_network: bool = False
     free_ram: Callable[[], int] | None = None  # reads what the guard keeps a reserve of; by default, this machine's
 
 
