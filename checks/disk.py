@@ -3,6 +3,8 @@
 import posixpath
 import shlex
 from collections.abc import Iterator, Sequence
+from math import ceil
+from typing import NamedTuple
 
 from preflight import Context, Disk, Estimate, Fix, GiB, ModelSize, Result, check, plural, size_text
 
@@ -13,6 +15,15 @@ DEFAULT_CACHE = "~/.cache/huggingface"
 
 _HOMES = ("/home", "/root", "/Users", "C:")
 _ANOTHER_DISK = Fix("write checkpoints to another disk")
+
+
+class Saves(NamedTuple):
+    """The checkpoints that a run writes."""
+
+    count: int | None  # over the whole run, whether they are kept or not
+    size: int  # of each
+    least: int  # of each, if it holds only 16-bit weights
+    details: list[str]  # where these figures come from
 
 
 @check("system.disk")
@@ -33,7 +44,7 @@ def _room_for_checkpoints(ctx: Context) -> Result:
         size = f"; a checkpoint takes {size_text(checkpoint.expected)}" if checkpoint else ""
         return Result.skip(f"the room in {where} is unknown{size}")
     free = f"{size_text(disk.free)} free in {where}"
-    compared = _compare(ctx, checkpoint, disk, disk.free, free) if checkpoint else None
+    compared = _compare(ctx, _saves(ctx, checkpoint), disk, disk.free, free) if checkpoint else None
     if compared and compared.status != "pass":
         return compared
     if disk.free < NEARLY_FULL:  # a small checkpoint may fit, but a job also writes logs and samples
@@ -52,23 +63,50 @@ def _unusable(disk: Disk, folder: str) -> Result | None:
     return None
 
 
-def _compare(ctx: Context, checkpoint: Estimate, disk: Disk, room: int, free: str) -> Result:
-    job, kept = ctx.job, ctx.job.train.keep_checkpoints
-    count = kept + 1 if kept else 1  # the oldest goes only when the new one is whole
-    need = count * checkpoint.expected
-    summary = f"{plural(count, 'checkpoint')} of {size_text(checkpoint.expected)}; {free}"
+def _saves(ctx: Context, checkpoint: Estimate) -> Saves:
+    """Work out how many checkpoints the run writes, and how large each is."""
+    train = ctx.job.train
     details = [term.arithmetic for term in checkpoint.terms]
-    if kept:
-        details.append(f"{kept} kept, and one more while it is written")
+    if train.steps and train.save_every:
+        count = ceil(train.steps / train.save_every)
+        details.append(f"{train.steps:,} steps, with a save every {train.save_every:,}")
+    elif train.epochs and train.saves_per_epoch:
+        count = ceil(round(train.epochs * train.saves_per_epoch, 6))
+        details.append(f"{plural(count, 'save')} in {plural(train.epochs, 'epoch')}")
+    else:
+        count = None
+    return Saves(count, checkpoint.expected, checkpoint.low, details)
+
+
+def _compare(ctx: Context, saves: Saves, disk: Disk, room: int, free: str) -> Result:
+    """Only a first checkpoint that cannot fit fails: a run may stop early, or delete old ones in its own way."""
+    job, kept = ctx.job, ctx.job.train.keep_checkpoints
+    count, details = saves.count or 1, saves.details
+    if kept and (saves.count is None or saves.count > kept):
+        count = kept + 1  # the oldest goes only when the new one is whole
+        details = [*details, f"{kept} kept, and one more while it is written"]
+    need = count * saves.size
+    summary = f"{plural(count, 'checkpoint')} of {size_text(saves.size)}; {free}"
     if need <= room:
         return Result.ok(summary, details=details)
-    fixes = [Fix(f"free {size_text(need - room)} on {disk.path or 'that disk'}"), _ANOTHER_DISK]
-    if kept and (fewer := room // max(checkpoint.expected, 1) - 1) > 0:
-        fixes.insert(0, Fix(f"keep {plural(fewer, 'checkpoint')}", set={"train.keep_checkpoints": fewer}))
-    share = checkpoint.low // job.launch.nnodes  # each node may write only its own shards
+    fixes = _fewer_checkpoints(ctx, room // max(saves.size, 1))
+    fixes += [Fix(f"free {size_text(need - room)} on {disk.path or 'that disk'}"), _ANOTHER_DISK]
+    share = saves.least // job.launch.nnodes  # each node may write only its own shards
     if share > room and job.train.output_dir and not ctx.machine.is_snapshot:
         return Result.fail(summary, fixes, details=details, rests_on=["train.output_dir"])
     return Result.warn(summary, fixes, details=details)
+
+
+def _fewer_checkpoints(ctx: Context, fitting: int) -> list[Fix]:
+    """Offer to keep or to write only as many as fit."""
+    train = ctx.job.train
+    fixes = []
+    if fitting > 1:
+        fixes.append(Fix(f"keep {plural(fitting - 1, 'checkpoint')}", set={"train.keep_checkpoints": fitting - 1}))
+    if fitting and train.steps and train.save_every:
+        every = ceil(train.steps / fitting)
+        fixes.append(Fix(f"save every {every:,} steps", set={"train.save_every": every}))
+    return fixes
 
 
 def _room_for_downloads(ctx: Context) -> Iterator[Result]:

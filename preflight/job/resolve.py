@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
-from math import prod
+from math import ceil, prod
 from typing import Any
 
 from preflight.job.merge import merge_settings
@@ -38,7 +38,24 @@ def resolve(spec: JobSpec, machine: Machine, sizes: Sizes) -> Job:
     for rule in spec.rules:
         found = rule(complete(), machine)
         settings = merge_settings(settings, {key: new for key, new in found.items() if not _is_flag(settings.get(key))})
-    return complete()
+    job = complete()
+    if steps := _steps_from_epochs(job, sizes):
+        settings["train.steps"] = steps
+        return complete()
+    return job
+
+
+def _steps_from_epochs(job: Job, sizes: Sizes) -> Setting | None:
+    """Work out the run's length from its epochs. It is a guess: a script may filter, split or pack its samples."""
+    train, samples = job.train, job.dataset.samples
+    is_packed = train.padded and job.origin("train.padded") == "stated"
+    if not samples and sizes.dataset and sizes.dataset.has_countable_samples and not is_packed:
+        samples = sizes.dataset.samples
+    if train.steps or not (samples and train.epochs and train.batch_size):
+        return None
+    batch = train.batch_size * train.grad_accum * job.parallelism.data
+    source = Source("default", f"{train.epochs} × {samples:,} samples in batches of {batch:,}")
+    return Setting(train.epochs * ceil(samples / batch), "guessed", source)
 
 
 def _job(settings: Mapping[str, Setting], spec: JobSpec, uses_cuda: bool, guesses: frozenset[str]) -> Job:

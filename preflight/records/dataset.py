@@ -18,3 +18,8 @@ class DatasetSize(NamedTuple):
     parse_bytes: int = 0  # held besides while it is parsed
     is_batched_as_is: bool = False  # rows of an array; images are usually resized, and text is tokenized
     is_complete: bool = True  # false when time ran out before all files were counted
+
+    @property
+    def has_countable_samples(self) -> bool:
+        """False where the script cuts its own samples from text or from a row of tokens, or where files were missed."""
+        return self.is_complete and self.format != "text" and self.values != self.samples

@@ -213,6 +213,10 @@ class Train:
     epochs: int | None = key(None, "positive", "Passes over the dataset", keeps_measurement=True)
     steps: int | None = key(None, "positive", "Optimizer steps of the whole run", keeps_measurement=True)
     save_every: int | None = key(None, "positive", "Steps between saves", keeps_measurement=True)
+    saves_per_epoch: float | None = key(None, "number", "Saves in each epoch", keeps_measurement=True)
+    saves_optimizer: bool = key(
+        True, "boolean", "A checkpoint holds the optimizer's state", cheapest={"disk": False}, keeps_measurement=True
+    )
     compile: bool = key(False, "boolean", "`torch.compile` is on", cheapest={"gpu": Either(False, True)}, opt_in=True)
     output_dir: str | None = key(None, "path", "Where checkpoints are written", keeps_measurement=True)
     keep_checkpoints: int | None = key(None, "positive", "How many checkpoints are kept", keeps_measurement=True)

@@ -17,11 +17,10 @@ def estimate_checkpoint(job: Job, sizes: Sizes) -> Estimate | None:
     name, count = ("adapters", plan.trained) if plan.has_adapters else ("weights", plan.total)
     each = model_bytes(plan)
     least = min(each, plan.compute_bytes) * plan.trained / max(count, 1)
-    terms = [
-        plan.term(name, "weights", count, Range(least, each, each)),
-        plan.term("optimizer state", "optimizer", plan.trained, Range.around(state_bytes(plan), low=0)),
-    ]
-    if has_master_weights(plan):
+    terms = [plan.term(name, "weights", count, Range(least, each, each))]
+    if job.train.saves_optimizer:
+        terms.append(plan.term("optimizer state", "optimizer", plan.trained, Range.around(state_bytes(plan), low=0)))
+    if job.train.saves_optimizer and has_master_weights(plan):
         terms.append(plan.term("fp32 master weights", "optimizer", plan.trained, Range.around(FP32, low=0)))
     if job.train.ema:
         terms.append(plan.term("EMA weights", "weights", plan.trained, Range.around(plan.trained_bytes, low=0)))

@@ -41,7 +41,10 @@ def read(reader: ConfigReader) -> None:
     if (total := reader.number("batch_size")) and not reader.tree.first("gradient_accumulation_steps"):
         reader.state("train.grad_accum", max(1, total // (reader.value("train.batch_size") or 1)), "batch_size")
         reader.spell("train.grad_accum", lambda steps, _: {"gradient_accumulation_steps": steps, "batch_size": None})
-    trainer.read_run(reader, "num_epochs")
+    trainer.read_run(reader, "num_epochs", default_epochs=1)
+    if not reader.tree.has("save_strategy", "save_steps", "saves_per_epoch"):
+        reader.settings.pop("train.save_every", None)
+        reader.assume("train.saves_per_epoch", 1.0)
     trainer.read_optimizer(reader, "optimizer")
     reader.assume_all({"launch.nproc": "auto", "train.keep_checkpoints": KEPT_CHECKPOINTS})
     if not reader.tree.first("optimizer"):

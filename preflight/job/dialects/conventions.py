@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from preflight.inputs import scalars
-from preflight.job.dialects.toolkit import words
+from preflight.job.dialects.toolkit import schedule, words
 
 _WEIGHTS_FILE = r".*\.(pt|pth|ckpt|bin|safetensors|pth\.tar)"
 
@@ -118,6 +118,16 @@ CONVENTIONS = (
         "context_length model_max_length cutoff_len max_length max_len",
     ),
     Convention("train.epochs", "epochs num_epochs max_epochs n_epochs num_train_epochs"),
+    Convention(
+        "train.steps",
+        "max_steps max_train_steps num_train_steps num_training_steps train_steps max_iters train_iters total_iters",
+        schedule.step_count,
+    ),
+    Convention("train.save_every", "save_steps checkpointing_steps save_every_n_steps", schedule.step_count),
+    Convention(
+        "train.keep_checkpoints",
+        "save_total_limit checkpoints_total_limit keep_checkpoints max_checkpoints max_to_keep keep_last_n keep_last",
+    ),
     Convention("train.precision", "precision", words.precision),
     Convention("train.precision", "bf16 use_bf16 bfloat16 bf16.enabled", _when_on("bf16-mixed")),
     Convention("train.precision", "amp_dtype autocast_dtype amp.dtype", _half_precision),

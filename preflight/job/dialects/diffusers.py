@@ -4,7 +4,7 @@ import os
 import re
 
 from preflight.job.dialects import accelerate, guessing
-from preflight.job.dialects.toolkit import optimizers, unmodelled, words
+from preflight.job.dialects.toolkit import optimizers, schedule, unmodelled, words
 from preflight.job.dialects.toolkit.reader import ConfigReader, Table
 from preflight.records.job import Job
 from preflight.records.machine import Machine
@@ -37,6 +37,7 @@ def read(reader: ConfigReader) -> None:
     """Read a script's flags. Their defaults differ between scripts, so few are assumed."""
     script = os.path.basename(reader.tree.call.program)
     reader.read_table(_KEYS)
+    schedule.read_steps(reader, "max_train_steps", "checkpointing_steps")
     words.read_images(reader, "resolution")
     _read_method(reader, script)
     read_precision(reader)

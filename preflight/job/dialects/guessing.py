@@ -25,7 +25,7 @@ _BY_KEY = {one.key: [row for row in CONVENTIONS if row.key == one.key] for one i
 _WRAPPERS = frozenset(("params", "args", "kwargs", "config", "cfg", "value"))
 _SPELT_AS_OURS = (
     *("train.batch_size", "train.grad_accum", "train.seq_len", "train.activation_checkpointing"),
-    "train.eval_batch_size",
+    *("train.eval_batch_size", "train.save_every", "train.keep_checkpoints"),
     *("loader.num_workers", "loader.pin_memory", "loader.prefetch_factor", "launch.master_port"),
 )
 

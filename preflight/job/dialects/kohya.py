@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 
 from preflight.job.dialects import accelerate, deepspeed, diffusers
-from preflight.job.dialects.toolkit import optimizers, references, unmodelled, words
+from preflight.job.dialects.toolkit import optimizers, references, schedule, unmodelled, words
 from preflight.job.dialects.toolkit.reader import ConfigReader, Table
 from preflight.records.errors import InputError
 from preflight.records.settings import Note, Unmodelled
@@ -37,6 +37,8 @@ def read(reader: ConfigReader) -> None:
     reader = reader.on(replace(tree, entries=flat))
     script = os.path.basename(tree.call.program)
     reader.read_table(_KEYS)
+    if not reader.value("train.epochs"):  # which it puts before the steps
+        schedule.read_steps(reader, "max_train_steps")
     words.read_images(reader, "resolution")
     _read_dataset(reader)
     _read_model(reader, script)

@@ -6,7 +6,7 @@ from typing import Any
 from preflight.inputs import scalars
 from preflight.job.dialects import fsdp, guessing, own
 from preflight.job.dialects.recognise import is_lightning_cli
-from preflight.job.dialects.toolkit import optimizers, unmodelled, words
+from preflight.job.dialects.toolkit import optimizers, schedule, unmodelled, words
 from preflight.job.dialects.toolkit.reader import Changes, ConfigReader
 from preflight.records.job import Job
 from preflight.records.settings import Origin, Unmodelled
@@ -41,6 +41,7 @@ def read_trainer(trainer: ConfigReader, origin: Origin) -> None:
     trainer.spell_as("train.grad_accum", "accumulate_grad_batches")
     trainer.read_table({"launch.nnodes": ("num_nodes", None), "train.output_dir": ("default_root_dir", None)})
     trainer.read("train.epochs", "max_epochs", convert=words.epochs)
+    schedule.read_steps(trainer, "max_steps")
     _read_devices(trainer)
     read_precision(trainer, "precision")
     read_strategy(trainer, "strategy")

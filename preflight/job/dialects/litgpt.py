@@ -1,6 +1,6 @@
 """litgpt's configs for fine-tuning and pretraining."""
 
-from preflight.job.dialects.toolkit import dimensions, optimizers, parallelism, unmodelled, words
+from preflight.job.dialects.toolkit import dimensions, optimizers, parallelism, schedule, unmodelled, words
 from preflight.job.dialects.toolkit.reader import ConfigReader, Table
 from preflight.job.scope import is_unresolved
 from preflight.records.job import Job
@@ -29,6 +29,7 @@ def read(reader: ConfigReader) -> None:
     subcommand = reader.tree.call.subcommand
     pretrains = subcommand == "pretrain" if subcommand else not reader.tree.has("checkpoint_dir")
     reader.read_table(_KEYS)
+    schedule.read_steps(reader, "train.max_steps", "train.save_interval")
     parallelism.read_shared_batch(reader, "train.global_batch_size", 512 if pretrains else 16)
     words.read_devices(reader, "devices", default="auto" if pretrains else 1)
     reader.read("train.precision", "precision", convert=words.precision)

@@ -4,7 +4,7 @@ import os
 import re
 
 from preflight.job.dialects import deepspeed
-from preflight.job.dialects.toolkit import dimensions, objectives, optimizers, parallelism, unmodelled
+from preflight.job.dialects.toolkit import dimensions, objectives, optimizers, parallelism, schedule, unmodelled
 from preflight.job.dialects.toolkit.reader import ConfigReader, Table
 from preflight.records.settings import Unmodelled
 
@@ -27,6 +27,7 @@ def read(reader: ConfigReader) -> None:
         reader.does_not_train("inference")
         return
     reader.read_table(_KEYS)
+    schedule.read_steps(reader, "train-iters", "save-interval")
     family = next((name for name in ("bert", "t5") if f"_{name}" in script), None)
     is_plain = not reader.tree.has(*_OTHER_LAYERS) and not any("lora" in name for name in reader.tree.entries)
     dimensions.read_dimensions(reader, {"model_type": family} if family else {}, "stated" if is_plain else "guessed")

@@ -1,7 +1,7 @@
 """ms-swift's `megatron` command: swift's keys for the model and the data, and Megatron's for the step."""
 
 from preflight.job.dialects import megatron, swift, trainer
-from preflight.job.dialects.toolkit import words
+from preflight.job.dialects.toolkit import schedule, words
 from preflight.job.dialects.toolkit.reader import ConfigReader, Table
 
 GLOBAL_BATCH = 16
@@ -19,6 +19,8 @@ _KEYS: Table = {
 def read(reader: ConfigReader) -> None:
     """Read a `megatron sft`, `pt` or `rlhf` command, or its YAML."""
     reader.read_table(_KEYS)
+    schedule.read_steps(reader, "train_iters", "save_interval save_steps")
+    schedule.read_kept(reader, "save_total_limit")
     swift.read_model(reader, default_tuner="full")
     reader.spell_choices("model.method", {"lora": {reader.tree.first("train_type") or "tuner_type": "lora"}})
     swift.read_objective(reader, uses_vllm=True)

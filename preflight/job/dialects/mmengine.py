@@ -3,7 +3,7 @@
 import re
 
 from preflight.job.dialects import deepspeed, guessing
-from preflight.job.dialects.toolkit import optimizers, unmodelled, words
+from preflight.job.dialects.toolkit import optimizers, schedule, unmodelled, words
 from preflight.job.dialects.toolkit.reader import ConfigReader, Table
 
 _KEYS: Table = {
@@ -34,6 +34,7 @@ _NAMES = {  # a backbone's class, and how the tables name it
 def read(reader: ConfigReader) -> None:
     """Read a config with its bases."""
     reader.read_table(_KEYS)
+    schedule.read_steps(reader, "train_cfg.max_iters")
     reader.read("dataset.path", "train_dataloader.dataset.data_root")
     reader.read("loader.start_method", "env_cfg.mp_cfg.mp_start_method")
     optimizers.read_optimizer(reader, "optim_wrapper.optimizer.type")

@@ -1,6 +1,6 @@
 """nanotron's configs."""
 
-from preflight.job.dialects.toolkit import dimensions, optimizers, parallelism, words
+from preflight.job.dialects.toolkit import dimensions, optimizers, parallelism, schedule, words
 from preflight.job.dialects.toolkit.reader import ConfigReader, Table
 
 _KEYS: Table = {
@@ -26,6 +26,7 @@ _FIXED = {
 def read(reader: ConfigReader) -> None:
     """Read a config, in which the model's dimensions stand too."""
     reader.read_table(_KEYS)
+    schedule.read_steps(reader, "tokens.train_steps", "checkpoints.checkpoint_interval")
     dimensions.read_dimensions(reader.section("model.model_config"))
     ranks = reader.section("parallelism")
     parallelism.read_degrees(

@@ -3,10 +3,11 @@
 import re
 from typing import Any
 
-from preflight.job.dialects.toolkit import optimizers, parallelism, unmodelled, words
+from preflight.job.dialects.toolkit import optimizers, parallelism, schedule, unmodelled, words
 from preflight.job.dialects.toolkit.reader import ConfigReader, Table
 
 KEPT_CHECKPOINTS = 10
+SAVE_STEPS = 500
 
 _KEYS: Table = {
     "train.batch_size": ("training.local_batch_size training.batch_size", 8),
@@ -22,6 +23,7 @@ _IMPLEMENTATIONS = {"fused": "fused", "foreach": "foreach", "loop": "for-loop"}
 def read(reader: ConfigReader) -> None:
     """Read a job config."""
     reader.read_table(_KEYS)
+    schedule.read_steps(reader, "training.steps")
     _read_model(reader)
     _read_precision(reader)
     _read_parallelism(reader)
@@ -30,6 +32,7 @@ def read(reader: ConfigReader) -> None:
     reader.spell("launch.nproc", lambda count, _: f"export NGPU={count}")
     if reader.first_on("checkpoint.enable", "checkpoint.enable_checkpoint"):
         reader.read("train.output_dir", "job.dump_folder", default="./outputs")
+        reader.read("train.save_every", "checkpoint.interval", default=SAVE_STEPS, convert=schedule.step_count)
         reader.read(
             "train.keep_checkpoints", "checkpoint.keep_latest_k", default=KEPT_CHECKPOINTS, convert=lambda k: k or None
         )

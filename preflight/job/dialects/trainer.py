@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from preflight.job.dialects import accelerate, deepspeed, fsdp
-from preflight.job.dialects.toolkit import optimizers, references, unmodelled, words
+from preflight.job.dialects.toolkit import optimizers, references, schedule, unmodelled, words
 from preflight.job.dialects.toolkit.reader import Changes, ConfigReader, Table
 from preflight.records.errors import InputError
 from preflight.records.job import Job
@@ -70,12 +70,10 @@ def read_checkpointing(reader: ConfigReader, default: bool | None) -> None:
     reader.spell_as("train.activation_checkpointing", name, {True: True, False: False})
 
 
-def read_run(reader: ConfigReader, epochs: str) -> None:
+def read_run(reader: ConfigReader, epochs: str, default_epochs: int = schedule.TRAINER_EPOCHS) -> None:
     """Read how long the run is and what it keeps."""
-    reader.read("train.epochs", epochs, convert=words.epochs)
-    if kept := reader.count("save_total_limit"):
-        reader.state("train.keep_checkpoints", kept, "save_total_limit")
-    reader.spell_as("train.keep_checkpoints", "save_total_limit")
+    reader.read("train.epochs", epochs, default=default_epochs, convert=words.epochs)
+    schedule.read_trainer_schedule(reader)
     each_batch = "accelerator_config.gradient_accumulation_kwargs.sync_each_batch"
     reader.state_if_on("train.sync_each_batch", True, each_batch)
     in_section = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}  # one value, as a flag takes it as JSON

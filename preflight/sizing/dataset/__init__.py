@@ -40,7 +40,8 @@ def _size(written: str, spec: JobSpec) -> Sized:
     found = _locate(written, spec.folders)
     if found is None:
         return None, _absent(written, spec, is_needed)
-    if not (is_needed or _is_batched(spec)):
+    arrays_only = not is_needed and not _tells_the_length(found[0], spec)
+    if arrays_only and not _is_batched(spec):
         return None, ()
     from preflight.sizing.dataset.listing import list_files
     from preflight.sizing.dataset.sampling import size_listing
@@ -55,7 +56,7 @@ def _size(written: str, spec: JobSpec) -> Sized:
         if not listing.kinds:
             empty = Note(f"{_KEY} {written} holds no files yet", "check the path, unless the job fills it", _KEY)
             return None, (empty,)
-        size = size_listing(listing, spec.value("dataset.samples"), not is_needed, is_past(SAMPLING_SECONDS))
+        size = size_listing(listing, spec.value("dataset.samples"), arrays_only, is_past(SAMPLING_SECONDS))
     except (OSError, UnsizedDataset) as error:
         unsized = _undecided(f"{written} cannot be sized: {reason(error)}", _STATE_IT)
         return None, (unsized,) if is_needed else ()
@@ -81,6 +82,12 @@ def _is_batched(spec: JobSpec) -> bool:
     """Whether only the files can tell the size of the batches that workers queue."""
     shaped_by = ("loader.sample_shape", "dataset.sample_shape", "dataset.sample_bytes", "train.seq_len")
     return bool(spec.value("loader.num_workers")) and not any(map(spec.value, shaped_by))
+
+
+def _tells_the_length(path: str, spec: JobSpec) -> bool:
+    """Whether the run's length follows from one file. A folder takes too long to list for that alone."""
+    is_open = spec.value("train.epochs") and not spec.value("train.steps") and not spec.value("dataset.samples")
+    return bool(is_open) and os.path.isfile(path)
 
 
 def _locate(written: str, folders: tuple[str, ...]) -> tuple[str, Pattern] | None:
