@@ -124,8 +124,38 @@ def _watch_backward() -> None:
     torch.autograd.backward = backward
 
 
+class _StepCounter:
+    """Turns the steps of optimizers into training steps."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[int] = Counter()  # by optimizer: a GAN steps two in each training step
+        self._pending: dict[int, Any] | None = None  # the optimizers of DeepSpeed's step, while one is under way
+
+    def count(self, optimizer: Any) -> None:
+        if self._pending is not None:
+            self._pending[id(optimizer)] = optimizer
+            return
+        steps = max(self._counts.values(), default=0)
+        self._counts[id(optimizer)] += 1
+        if self._counts[id(optimizer)] > steps:
+            step_ends.fire(steps + 1, optimizer)
+
+    def watch_deepspeed(self, module: Any) -> None:
+        """ZeRO steps its optimizer once for each group or sub-group of weights, and then gathers them."""
+
+        def before(*_: object, **__: object) -> None:
+            self._pending = {}
+
+        def after(*_: object) -> None:
+            stepped, self._pending = self._pending or {}, None
+            for optimizer in stepped.values():
+                self.count(optimizer)
+
+        _patch(module.DeepSpeedEngine, "_take_model_step", before, after)
+
+
 def _watch_optimizers() -> None:
-    counts: Counter[int] = Counter()  # by optimizer: a GAN steps two in each training step
+    steps = _StepCounter()
 
     def before_step(optimizer: Any, *_: object) -> None:
         if not frames.is_compiling():
@@ -134,11 +164,9 @@ def _watch_optimizers() -> None:
     @_disable_dynamo  # or a compiled optimizer would trace it
     def after_step(optimizer: Any, *_: object) -> None:
         optimizer_ends.fire(optimizer)
-        steps = max(counts.values(), default=0)
-        counts[id(optimizer)] += 1
-        if counts[id(optimizer)] > steps:
-            step_ends.fire(steps + 1, optimizer)
+        steps.count(optimizer)
 
+    after_import("deepspeed.runtime.engine", steps.watch_deepspeed)
     optimizer_hooks.register_optimizer_step_pre_hook(before_step)
     optimizer_hooks.register_optimizer_step_post_hook(after_step)
     for owner in (torch.optim.Optimizer, Module):

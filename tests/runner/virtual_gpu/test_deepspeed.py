@@ -1,0 +1,26 @@
+"""DeepSpeed's steps and broadcasts."""
+
+import torch
+
+from tests.runner.virtual_gpu.harness import on_virtual_gpu
+
+ALONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
+
+
+@on_virtual_gpu("H100:2", needs=["deepspeed"], **ALONE)
+def test_the_sub_groups_of_zero3_make_one_step():
+    import deepspeed
+
+    from preflight.runner.agent import hooks
+
+    inner_steps, steps = [], []
+    hooks.optimizer_ends.connect(inner_steps.append)
+    hooks.step_ends.connect(lambda number, optimizer: steps.append((number, len(inner_steps))))
+    model = torch.nn.Sequential(*[torch.nn.Linear(64, 64, bias=False) for _ in range(3)])
+    zero = {"stage": 3, "sub_group_size": 100}
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
+    engine = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[0]
+    for _ in range(2):
+        engine.backward(engine(torch.ones(1, 64, device="cuda")).sum())
+        engine.step()
+    assert steps == [(1, 3), (2, 6)]
