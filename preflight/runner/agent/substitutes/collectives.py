@@ -14,7 +14,8 @@ from ...events import GroupCreated
 from .. import barrier, ranks
 from ..channel import in_folder, local_rank, send, settings
 from ..memory import anonymous_bytes
-from . import groups
+from . import groups, library
+from .values import shadows
 
 MOST_SENT_BYTES = 64 * 2**20  # of integers, which is what objects, sizes and token ids travel as
 MOST_SENT_FLOATS = 1024
@@ -91,7 +92,7 @@ def _scattering(collective: Callable[..., Any]) -> Callable[..., Any]:
 def _hand_over(sent: Any, received: Any) -> None:
     """Meet, and pass one tensor through a file: `sent` from the rank that has one, into the other's `received`."""
     path = in_folder(f"sent-{barrier.next_number()}")
-    if sent is not None and _is_small(sent):
+    if sent is not None and _is_small(sent) and not _is_unknown(sent):
         values = sent.detach().cpu().contiguous()
         with open(path, "wb") as file:
             file.write(ctypes.string_at(values.data_ptr(), values.nbytes))
@@ -102,6 +103,11 @@ def _hand_over(sent: Any, received: Any) -> None:
             os.unlink(path)
             if len(data) == received.nbytes:
                 received.data.copy_(torch.frombuffer(data, dtype=received.dtype).view(received.shape))
+
+
+def _is_unknown(tensor: Any) -> bool:
+    """DeepSpeed broadcasts its weights as bytes. Copying them out of the virtual GPU would only take RAM."""
+    return bool(tensor.is_cuda and library.is_loaded() and not shadows.is_true(tensor))
 
 
 def _is_small(tensor: Any) -> bool:
