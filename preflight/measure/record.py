@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from preflight.measure.timing import time_use
 from preflight.measurements.settings import given_settings
 from preflight.records.job import Job
 from preflight.records.measurement import Fingerprint, GpuUse, Measurement, RunOutcome
@@ -25,6 +26,7 @@ def measurement_of(stats: RunStats, job: Job, hardware: Hardware) -> Measurement
         ),
         host=stats.host_use(),
         gpu=gpu,
+        time=time_use(stats.first),
         observed_settings=observed,
         fingerprint=Fingerprint(given_settings=given_settings(job.given, observed), card=card),
     )

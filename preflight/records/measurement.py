@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple
 
 from preflight.records.fieldtypes import NOT_STORED
 from preflight.records.keys import KEYS
-from preflight.records.observations import GpuPeak
+from preflight.records.observations import GpuPeak, Work
 from preflight.records.record import record
 from preflight.records.settings import Setting
 from preflight.records.source import Source
@@ -88,6 +88,19 @@ class GpuUse:
 
 
 @record
+class TimeUse:
+    """What one rank does in a steady step. `estimate/time/` turns it into seconds."""
+
+    _: KW_ONLY
+    step: Work | None = None  # seen on the virtual GPU
+    seconds: float | None = None  # taken on a real one, with the loader and without the other ranks
+    spread: float = 1.0  # the largest of the steps that were averaged, over the smallest
+    loader_seconds: float = 0.0  # of one CPU, for a step's batches
+    evaluation: Work | None = None  # of one batch
+    evaluation_loader_seconds: float = 0.0
+
+
+@record
 class Rehearsal:
     """The whole run, as far as it was rehearsed. Its counts are of the real run, and None is unknown."""
 
@@ -142,6 +155,7 @@ class Measurement:
     outcome: RunOutcome = field(default_factory=RunOutcome)
     host: HostUse = field(default_factory=HostUse)
     gpu: GpuUse = field(default_factory=GpuUse)
+    time: TimeUse | None = None
     rehearsal: Rehearsal | None = None
     observed_settings: JobValues = field(default_factory=dict)  # job keys as the script really used them
     fingerprint: Fingerprint = field(default_factory=Fingerprint)

@@ -37,3 +37,33 @@ class GpuPeak(NamedTuple):
     def allocated(self) -> int:
         """All of it."""
         return self.weights + self.gradients + self.optimizer + self.activations + self.other
+
+
+class Kernels(NamedTuple):
+    """The sums over kernels that any card runs at about one rate."""
+
+    phase: str = ""  # `forward`, `backward` or `optimizer`
+    kind: str = "unknown"  # one of those in estimate/time/kernels.py. A `call` is the host's, and may launch nothing
+    arithmetic: str = ""  # of a product: `8-bit`, `16-bit`, `tf32`, `fp32` or `fp64`
+    launches: int = 0
+    operations: int = 0  # floating-point ones, or for a kernel without products, the elements that it visits
+    traffic: int = 0  # what they read and write
+    fixed_traffic: int = 0  # the part of it that does not grow with the batch
+    name: str = ""  # of an operator whose cost is unknown
+
+
+class Collectives(NamedTuple):
+    """The sums over collectives of one kind."""
+
+    phase: str = ""
+    kind: str = "all-reduce"  # or `gather`, which stands for a reduce-scatter and an all-to-all too, or `send`
+    ranks: int = 1
+    calls: int = 0
+    size: int = 0  # of the whole tensors
+
+
+class Work(NamedTuple):
+    """What one rank does in a step, in terms that hold for every card."""
+
+    kernels: tuple[Kernels, ...] = ()
+    collectives: tuple[Collectives, ...] = ()

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ..records import observations
-from ..records.observations import GpuPeak
+from ..records.observations import GpuPeak, Work
 
 
 class ProcessStarted(NamedTuple):
@@ -120,6 +120,29 @@ class BatchFetched(NamedTuple):
     """A loader's worker has made its first batch."""
 
     size: int
+
+
+class BatchTimed(NamedTuple):
+    """A loader, or one of its workers, has made one of its first batches."""
+
+    dataset: str
+    seconds: float  # of CPU time, without the agent's
+
+
+class StepRecorded(NamedTuple):
+    """The mean of the steady steps so far."""
+
+    work: Work | None  # on the virtual GPU
+    seconds: float | None  # on a real one
+    spread: float  # the largest of them over the smallest
+    batches: dict[str, float]  # how many a step takes of each dataset
+
+
+class EvaluationRecorded(NamedTuple):
+    """An evaluation has been through one batch."""
+
+    work: Work
+    dataset: str
 
 
 class TensorsMoved(NamedTuple):

@@ -36,6 +36,8 @@ class Call(NamedTuple):
 Runner = Callable[[Call], Any]
 
 operator_ran: Hook[Callable[[Call, Any], None]] = Hook()  # with its result
+collective_starts: Hook[Callable[[Call], None]] = Hook()  # on the card; the operators until it ends are the stand-in's
+collective_ends: Hook[Callable[[], None]] = Hook()
 
 
 class _Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]
@@ -56,6 +58,8 @@ class _Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]
         if key := _inner_key(func):
             if "c10d" in func.namespace and not any(tensor.is_cuda for tensor in tensors_in(args)):
                 return func(*args, **kwargs)
+            if "c10d" in func.namespace:
+                return _run_collective(Call(func, args, kwargs), key)
             with following():
                 return func._op_dk(key, *args, **kwargs)
         call = Call(func, args, kwargs)
@@ -65,6 +69,15 @@ class _Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
 
 _mode = _Mode()  # type: ignore[no-untyped-call]
+
+
+def _run_collective(call: Call, key: Any) -> Any:
+    collective_starts.fire(call)
+    try:
+        with following():
+            return call.func._op_dk(key, *call.args, **call.kwargs)
+    finally:
+        collective_ends.fire()
 
 
 def substitute(wrap: Callable[[Runner], Runner]) -> None:

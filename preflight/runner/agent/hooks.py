@@ -50,6 +50,8 @@ step_ends: Hook[Callable[[int, Any], None]] = Hook()  # with the training step's
 gradients_cleared: Hook[Callable[[], None]] = Hook()
 loader_starts: Hook[Callable[[Any, Any], None]] = Hook()  # with an iterator that is about to be set up, and its loader
 batch_wanted: Hook[Callable[[Any], None]] = Hook()  # with the iterator
+fetch_starts: Hook[Callable[[Any], None]] = Hook()  # with the dataset, in the process that makes the batch
+fetch_ends: Hook[Callable[[], None]] = Hook()  # also where it gave no batch
 batch_fetched: Hook[Callable[[Any], None]] = Hook()  # in a worker, if the loader has any
 saved: Hook[Callable[[], None]] = Hook()
 
@@ -173,8 +175,21 @@ def _watch_optimizers() -> None:
         _patch(owner, "zero_grad", after=lambda *_: gradients_cleared.fire())
 
 
+def _bracketed(real_fetch: Any) -> Any:
+    @functools.wraps(real_fetch)
+    def bracketed(fetcher: Any, *args: Any) -> Any:
+        fetch_starts.fire(fetcher.dataset)
+        try:
+            return real_fetch(fetcher, *args)
+        finally:
+            fetch_ends.fire()
+
+    return bracketed
+
+
 def _watch_loaders() -> None:
     _patch(_BaseDataLoaderIter, "__init__", before=loader_starts.fire)
     _patch(_BaseDataLoaderIter, "__next__", before=batch_wanted.fire)
     for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
+        fetcher.fetch = _bracketed(fetcher.fetch)  # type: ignore[method-assign]
         _patch(fetcher, "fetch", after=lambda batch, *_: batch_fetched.fire(batch))

@@ -50,6 +50,7 @@ def _attach(torch: Any, import_bytes: int) -> None:
     from . import hooks
     from .observers import loaders, steps
     from .observers.gpu import peak
+    from .observers.work import loading, step
     from .substitutes import batches, collectives, cpu, device
 
     hooks.install()
@@ -66,6 +67,9 @@ def _attach(torch: Any, import_bytes: int) -> None:
     collectives.install()
     loaders.install()
     steps.install(moved, device.report if is_virtual else None)
+    if has_gpu:
+        loading.install()
+        step.install(settings().steps, is_virtual)
     batches.install()
 
 

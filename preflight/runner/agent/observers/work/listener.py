@@ -1,0 +1,178 @@
+"""Hears of all that reaches the virtual GPU: operators, collectives, Triton's kernels and CUDA graphs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+
+from ... import dispatch, frames
+from ...imports import after_import
+from ...tensors import tensor_bytes, tensors_in
+from ..gpu import roles
+from . import loading
+from .kernels import Launch, inputs_of, launches_of
+from .tally import Tally
+
+_COLLECTIVES = {
+    "allreduce": "all-reduce",
+    "allgather": "gather",
+    "reduce_scatter": "gather",  # the same traffic, the other way round
+    "alltoall": "gather",
+    "broadcast": "send",
+    "send": "send",
+}
+
+
+class Listener:
+    """While it is on, it adds all that it hears to `tally`."""
+
+    def __init__(self) -> None:
+        self.tally = Tally()
+        self.is_on = False
+        self._weight_shapes: set[Any] = set()
+        self._unwritten: set[int] = set()  # the addresses of tensors that were allocated, and that nothing has filled
+        self._open_collectives = 0
+        self._before_capture: tuple[Tally, bool] = (self.tally, False)
+
+    def install(self) -> None:
+        """Patch what launches kernels past torch's dispatcher."""
+        after_import("triton.runtime.jit", lambda module: _before(module.JITFunction, "run", self._on_triton))
+        after_import(
+            "torch._inductor.runtime.triton_heuristics",
+            lambda module: _before(module.CachingAutotuner, "run", self._on_inductor),
+        )
+        _before(torch.cuda.CUDAGraph, "capture_begin", self._on_capture)
+        _before(torch.cuda.CUDAGraph, "capture_end", self._on_captured)
+        _before(torch.cuda.CUDAGraph, "replay", self._on_replay)
+
+    def turn(self, on: bool) -> None:
+        """Start or stop listening. Operators cost nothing more while it is off."""
+        if on == self.is_on:
+            return
+        self.is_on = on
+        self._unwritten.clear()
+        for hook, listener in (
+            (dispatch.operator_ran, self._on_operator),
+            (dispatch.collective_starts, self._on_collective),
+            (dispatch.collective_ends, self._after_collective),
+        ):
+            (hook.listeners.append if on else hook.listeners.remove)(listener)
+        if on:
+            self._weight_shapes = _weight_shapes()
+
+    def take(self) -> Tally:
+        """Return what has been heard, and start afresh."""
+        heard, self.tally = self.tally, Tally()
+        return heard
+
+    def add(self, launch: Launch) -> None:
+        """Count one kernel."""
+        self.tally.add(launch, self._weight_shapes)
+
+    def _on_operator(self, call: dispatch.Call, result: Any) -> None:
+        if self._open_collectives:  # the copies with which a stand-in group answers
+            return
+        is_loading = loading.is_fetching()
+        if not is_loading:
+            self.tally.add_call()
+        name = call.func._schema.name
+        try:
+            launches = launches_of(call, result)
+            if launches:
+                self._notice_extensions(call, result)
+            elif "empty" in name:
+                self._unwritten.add(_address(result))
+            for launch in launches:
+                if not is_loading or any(tensor.is_cuda for tensor in launch.tensors):
+                    self.add(launch)
+        except (LookupError, RuntimeError, ValueError, TypeError):  # its schema or its tensors are of another form
+            self.add(Launch("unknown", (), name=name))
+
+    def _notice_extensions(self, call: dispatch.Call, result: Any) -> None:
+        """An extension's kernel is unseen. It shows when an operator reads a tensor that no operator has written."""
+        if not self._unwritten:
+            return
+        if call.func._schema.is_mutable:
+            self._unwritten.difference_update(map(_address, tensors_in((call.args, call.kwargs))))
+        self._unwritten.difference_update(map(_address, tensors_in(result)))
+        if call.func._schema.name.endswith("_like"):
+            return
+        for tensor in inputs_of(call):
+            if tensor.is_cuda and tensor.numel() and _address(tensor) in self._unwritten:
+                self._unwritten.remove(_address(tensor))
+                self.add(Launch("unknown", [tensor, tensor], name="an extension's kernels"))
+
+    def _on_collective(self, call: dispatch.Call) -> None:
+        self._open_collectives += 1
+        namespace, _, name = call.func._schema.name.partition("::")
+        if namespace != "c10d":  # a functional collective, which calls one of these
+            return
+        self._unwritten.difference_update(map(_address, tensors_in(call.args)))
+        kind = next((kind for word, kind in _COLLECTIVES.items() if word in name), None)
+        group = next((one for one in call.args if isinstance(one, torch.ScriptObject)), None)
+        if kind and group is not None:
+            ranks = torch.distributed.ProcessGroup.unbox(group).size()
+            self.tally.add_collective(kind, ranks, max(map(tensor_bytes, call.args)))
+
+    def _after_collective(self) -> None:
+        self._open_collectives = max(self._open_collectives - 1, 0)
+
+    def _on_triton(self, kernel: Any, *args: Any, **kwargs: Any) -> None:
+        """What a kernel multiplies cannot be told from outside. Any other kernel is as slow as its traffic."""
+        if not self.is_on or kwargs.get("warmup"):
+            return
+        tensors = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_cuda]
+        self._unwritten.difference_update(map(_address, tensors))
+        self.tally.add_call()
+        if "tl.dot" in getattr(kernel, "src", ""):
+            self.add(Launch("unknown", tensors, name=kernel.__name__))
+        else:
+            self.add(Launch("fused", tensors))
+
+    def _on_inductor(self, autotuner: Any, *args: Any, **kwargs: Any) -> None:
+        self._on_triton(autotuner.fn, *args)
+
+    def _on_capture(self, graph: Any, *args: Any, **kwargs: Any) -> None:
+        self._before_capture = (self.take(), self.is_on)
+        self.turn(True)
+
+    def _on_captured(self, graph: Any) -> None:
+        graph.preflight_tally = self.take()
+        self.tally, was_on = self._before_capture
+        self.turn(was_on)
+
+    def _on_replay(self, graph: Any) -> None:
+        if self.is_on:
+            self.tally.add_call()
+            self.tally.merge(graph.preflight_tally, has_calls=False)
+
+
+def _before(owner: Any, name: str, listener: Any) -> None:
+    real = getattr(owner, name)
+
+    @functools.wraps(real)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        if not frames.is_compiling():
+            listener(*args, **kwargs)
+        return real(*args, **kwargs)
+
+    setattr(owner, name, patched)
+
+
+def _address(tensor: torch.Tensor) -> int:
+    with contextlib.suppress(RuntimeError):  # it is sparse, and has no one storage
+        return tensor.untyped_storage().data_ptr()
+    return -1
+
+
+def _weight_shapes() -> set[Any]:
+    shapes = set()
+    for module in roles.modules():
+        for weight in module._parameters.values():
+            if weight is not None and not isinstance(weight, torch.nn.UninitializedParameter):
+                shape = tuple(getattr(weight, "ds_shape", weight.shape))  # ZeRO-3 empties a weight between its uses
+                shapes.update((shape, shape[::-1]))
+    return shapes
