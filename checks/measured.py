@@ -14,7 +14,7 @@ def script_findings(ctx: Context) -> Iterator[Result]:
     if run.outcome.death:
         yield _death(ctx, run, run.outcome.death)
     elif run.outcome.steps:
-        yield Result.ok(_what_ran(run))
+        yield Result.ok(_what_ran(run) + _stand_ins(run))
 
 
 def _what_ran(run: Measurement) -> str:
@@ -26,6 +26,10 @@ def _what_ran(run: Measurement) -> str:
     if run.outcome.saved:
         text += ", saved"
     return f"{text}; {run.outcome.discarded}" if run.outcome.discarded else text
+
+
+def _stand_ins(run: Measurement) -> str:
+    return f"; stood in for {', '.join(run.outcome.stood_in_for)}" if run.outcome.stood_in_for else ""
 
 
 def _death(ctx: Context, run: Measurement, death: Death) -> Result:

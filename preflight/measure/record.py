@@ -22,7 +22,10 @@ def measurement_of(stats: RunStats, job: Job, hardware: Hardware) -> Measurement
     card = hardware.gpus[0].name if gpu.allocated and hardware.gpus else None
     return Measurement(
         outcome=RunOutcome(
-            steps=stats.first.steps, evaluated=stats.has(events.Evaluated), saved=stats.has(events.Saved)
+            steps=stats.first.steps,
+            evaluated=stats.has(events.Evaluated),
+            saved=stats.has(events.Saved),
+            stood_in_for=tuple(dict.fromkeys(event.what for event in stats.all(events.StoodIn))),
         ),
         host=stats.host_use(),
         gpu=gpu,

@@ -40,6 +40,7 @@ class RunOutcome:
     steps: int = 0  # of the optimizer
     evaluated: bool = False
     saved: bool = False
+    stood_in_for: tuple[str, ...] = ()  # weights and kernels that the job would fetch or compile
     death: Death | None = None
     discarded: str | None = field(default=None, metadata=NOT_STORED)  # a line on the writes that were thrown away
 

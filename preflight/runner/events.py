@@ -198,6 +198,23 @@ class DeviceState(NamedTuple):
     has_guessed_sizes: bool = False  # of buffers that only NVIDIA's libraries can size
 
 
+class RamCounted(NamedTuple):
+    """The RAM that a real run would hold, and this process only counts, has changed.
+
+    Its peaks are too short to be polled, so each of these is also a look at the process.
+    """
+
+    counted_bytes: int
+    ram_bytes: int  # with those
+    meeting: int | None  # the ranks' next one; None in a process that is not itself a rank
+
+
+class StoodIn(NamedTuple):
+    """Something that the job would fetch or compile has been stood in for."""
+
+    what: str
+
+
 class RamWithoutTensors(NamedTuple):
     """A rank's RAM after its last step, without what a GPU would hold."""
 

@@ -57,6 +57,8 @@ class RankStats(EventLog):
         self.step_peaks: list[int] = []  # on the GPU, of each step before an evaluation
         self.now = self.setup_now = self.training_peak = self.workers = 0
         self.batch_bytes = 0  # the largest batch that a worker made
+        self.setup_marks: dict[int, int] = {}  # the most that it held on its way to each meeting of the ranks
+        self._last_sample = RankSample(0)
         self._ram_by_step: list[int] = []
         self._most_segments = self._last_segments = self._moved_at_start = 0
 
@@ -83,6 +85,10 @@ class RankStats(EventLog):
             self._ram_by_step.append(self._as_real(event.ram_bytes))
             if (peaks := self.last(events.GpuPeaks)) and not self.has(events.Evaluated):
                 self.step_peaks.append(peaks.step_peak)
+        elif isinstance(event, events.RamCounted) and event.meeting is not None:
+            self.on_sample(self._last_sample._replace(own=event.ram_bytes))
+            if not self.is_training:
+                self.setup_marks[event.meeting] = max(self.setup_marks.get(event.meeting, 0), self.setup_now)
 
     @property
     def _moved_bytes(self) -> int:
@@ -104,6 +110,7 @@ class RankStats(EventLog):
         """Take in one look at it."""
         if len(self.all(events.BufferSearchBegan)) > len(self.all(events.BufferSearchEnded)):
             return
+        self._last_sample = sample
         own = self._as_real(sample.own)
         children = max(sample.children - self.buffer_search.unshared_bytes, 0)
         self.now = own + children + sample.segments
@@ -197,6 +204,21 @@ class RunStats(EventLog):
             (self.first, self.second)[rank].on_event(event)
         if not rank:
             self.add(event)
+        if isinstance(event, events.RamCounted):
+            self._on_counted(rank, event)
+
+    def _on_counted(self, rank: int | None, event: events.RamCounted) -> None:
+        """Counting takes no time, so the ranks' peaks miss each other. Those between the same meetings would not."""
+        if rank is None and not self.first.now:
+            self._note_setup(0, event.ram_bytes)
+        if event.meeting is None or event.meeting not in (self.second if rank else self.first).setup_marks:
+            return
+        first, second = (one.setup_marks.get(event.meeting, one.setup_now) for one in (self.first, self.second))
+        if second:
+            self._second_setup = max(self._second_setup, second)
+            self._note_setup(min(first, second), max(first - second, 0))
+        else:
+            self._setup_alone = max(self._setup_alone, first)
 
     def on_sample(self, samples: Mapping[int, RankSample], outside: int, shm_files: int = 0) -> None:
         """Take in one look at the living ranks, and at the RAM of all other processes."""

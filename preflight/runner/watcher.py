@@ -34,6 +34,7 @@ class Watcher:
         self._message_count = 0
         self._roots: dict[int, Rank] = {}  # a process's descendants are of its rank, unless they say otherwise
         self._trainers: dict[int, int] = {}  # by rank
+        self._counted: dict[int, int] = {}  # by process, the RAM that it counts and does not hold
         self._parents: dict[int, int] = {}
         self._last: dict[Rank, _Walk] = {}
         self._before_last: dict[Rank, _Walk] = {}
@@ -55,9 +56,10 @@ class Watcher:
 
     def _look_at(self, rank: Rank, own: int) -> RankSample:
         last = self._last.get(rank, _Walk())
+        counted, *of_children = (self._counted.get(pid, 0) for pid in self.groups[rank])
         # Between fork and exec, or while a process ends, a page can count twice. That never lasts two walks.
         children = min(last.children, self._before_last.get(rank, _Walk()).children)
-        return RankSample(own + last.pinned, children, last.segments)
+        return RankSample(own + last.pinned + counted, children + sum(of_children), last.segments)
 
     def listen(self) -> bool:
         """Hand the new messages to the statistics, and say whether a process has changed its part."""
@@ -76,6 +78,8 @@ class Watcher:
         pid, rank, event = message
         if isinstance(event, events.ShmFileCreated):
             self._segments.note_created(event.path)
+        if isinstance(event, events.RamCounted):
+            self._counted[pid] = event.counted_bytes
         if isinstance(event, events.RankResigned):
             self._roots[pid] = None
         if isinstance(event, events.RankJoined):

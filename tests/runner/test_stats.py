@@ -89,3 +89,21 @@ def test_the_pages_that_our_own_search_copies_are_not_the_workers():
     rank.on_event(events.BufferSearchEnded(0, 70))
     rank.on_sample(RankSample(100, 95))
     assert rank.workers == 25
+
+
+def setup_of(*marks):
+    """Each is a rank, the meeting that it is on its way to, and the MiB that it holds or counts."""
+    stats = RunStats(4)
+    stats.on_sample({0: RankSample(100 * MiB), 1: RankSample(100 * MiB)}, 0)
+    for rank, meeting, size in marks:
+        stats.on_event(events.Message(1 + rank, rank, events.RamCounted(0, size * MiB, meeting)))
+    use = stats.host_use()
+    return use.setup_bytes // MiB, use.first_rank_setup_bytes // MiB
+
+
+def test_counted_peaks_between_the_same_meetings_are_every_ranks():
+    assert setup_of((0, 2, 900), (0, 2, 100), (1, 2, 900), (1, 2, 100)) == (900, 0)
+
+
+def test_counted_peaks_that_a_meeting_keeps_apart_count_once():
+    assert setup_of((0, 2, 900), (0, 2, 100), (1, 3, 900), (1, 3, 100)) == (100, 800)
