@@ -7,9 +7,14 @@ from preflight.records.settings import Unmodelled
 UNBOUNDED_FACTOR = 2.0  # in RAM and on disk, a part without a bound is at most one more model
 
 
-def widened(terms: list[Term], job: Job) -> list[Term]:
-    """Scale the bounds of each term by the unmodelled parts that name its kind."""
+def widened(terms: list[Term], job: Job, is_loading: bool = False) -> list[Term]:
+    """Scale the bounds of each term by the unmodelled parts that name its kind.
+
+    While the model `is_loading`, doubt about how it will train lowers nothing: a frozen weight is loaded too.
+    """
     for part in job.unmodelled:
+        if is_loading and not part.is_of_loading:
+            part = part._replace(low_factor=1.0)
         terms = [_widened(term, part) if term.kind in part.kinds else term for term in terms]
     return terms
 

@@ -1,4 +1,4 @@
-"""YAML, JSON, TOML and Python configs as plain values. Mapping keys are always text."""
+"""YAML, JSON, TOML, INI and Python configs as plain values. Mapping keys are always text."""
 
 import json
 import os
@@ -16,7 +16,7 @@ class Document(NamedTuple):
     """A parsed file."""
 
     path: str
-    format: str  # yaml, json, toml or python
+    format: str  # yaml, json, toml, ini or python
     parts: tuple[Any, ...]  # a YAML file may hold several documents; empty ones are left out
     repeated: tuple[str, ...] = ()  # keys that some mapping holds twice; the last one won
 
@@ -57,8 +57,8 @@ def _likely_formats(text: str, suffix: str) -> list[str]:
         return ["toml", "json"]
     if suffix == ".json" or text.lstrip().startswith("{"):
         return ["json", "yaml"]
-    if suffix not in (".yaml", ".yml") and re.search(r"^[\w.\"-]+[ \t]*=", text, re.MULTILINE):
-        return ["toml", "yaml"]
+    if suffix not in (".yaml", ".yml") and re.search(r"^([\w.\"-]+[ \t]*=|--\w)", text, re.MULTILINE):
+        return ["toml", "yaml", "ini"]
     return ["yaml"]
 
 
@@ -66,6 +66,12 @@ def _read_python(text: str) -> tuple[list[Any], list[str]]:
     from preflight.inputs.python_reader import read_python
 
     return [_bounded(read_python(text))], []
+
+
+def _read_ini(text: str) -> tuple[list[Any], list[str]]:
+    from preflight.inputs.ini_reader import read_ini
+
+    return read_ini(text)
 
 
 def _read_json(text: str) -> tuple[list[Any], list[str]]:
@@ -125,4 +131,4 @@ def _bounded(data: Any) -> Any:
     raise Malformed(f"nested more than {MAX_DEPTH} levels deep")
 
 
-_READERS = {"yaml": read_yaml, "json": _read_json, "toml": _read_toml, "python": _read_python}
+_READERS = {"yaml": read_yaml, "json": _read_json, "toml": _read_toml, "ini": _read_ini, "python": _read_python}

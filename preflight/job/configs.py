@@ -73,8 +73,9 @@ def load_named(path: str, scope: Scope) -> tuple[Document | None, tuple[Note, ..
         return parse_document(text, place), ()
     except InputError as error:
         text = f"the command's config was not read: {error}"
-    if scope.find(path):  # Python that we cannot parse may be right all the same
-        return None, (Note(text) if path.endswith(".py") else Note(text, "correct the file"),)
+    if scope.find(path):  # Python, or a format of the script's own, may be right although we cannot parse it
+        is_standard = path.lower().endswith((".yaml", ".yml", ".json", ".toml"))
+        return None, (Note(text, "correct the file") if is_standard else Note(text),)
     lead = "" if scope.in_container else "check the path, or "
     return None, (Note(text, f"{lead}pass a copy of it with --config", is_undecided=True),)
 

@@ -32,3 +32,4 @@ class Unmodelled(NamedTuple):
     low_factor: float = 1.0
     high_factor: float | None = None  # None: there is no upper bound
     kinds: tuple[Kind, ...] = MODEL_KINDS  # the terms that the factors scale
+    is_of_loading: bool = True  # False where it changes only how the model trains once it is loaded

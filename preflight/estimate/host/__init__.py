@@ -42,7 +42,7 @@ def estimate_host(job: Job, sizes: Sizes, machine: Machine) -> Estimate:
         phases[names.LOADING_DATA] = widened([*processes, *cache, *parsing, *model], job)
     if plan:
         loading += weights.further_loading_terms(plan, sizes)
-        phases[names.LOADING_WEIGHTS] = widened([*processes, *loading, *map(possible, cache)], job)
+        phases[names.LOADING_WEIGHTS] = widened([*processes, *loading, *map(possible, cache)], job, is_loading=True)
         phases[names.STARTING_DDP] = widened([*processes, *cache, *weights.broadcast_terms(plan)], job)
         phases[names.SAVING] = phases[names.TRAINING] + widened(weights.gathering_terms(plan, sizes), job)
 

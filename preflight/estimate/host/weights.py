@@ -30,7 +30,10 @@ def loading_terms(plan: Plan, sizes: Sizes) -> list[Term]:
     if job.model.load == "direct" or (plan.quant_bits and job.origin("model.load") == "default"):
         return [times(_passing_shard(plan, sizes), job.launch.nproc, "rank")]
     model, file = _model(plan, sizes), _file(plan, sizes)
-    if job.origin("model.load") != "stated" and _may_stay_on_disk(plan, sizes):
+    is_known = job.origin("model.load") == "stated" or (
+        job.model.load == "copy" and job.origin("model.load") == "framework"
+    )
+    if not is_known and _may_stay_on_disk(plan, sizes):
         model, file = (term._replace(low=0, unknown=HOW_LOADED) for term in (model, file))
     if job.model.load == "rank0":
         is_pickle = sizes.checkpoint is not None and sizes.checkpoint.format == "torch"

@@ -95,6 +95,10 @@ def _toml(nested: Mapping[str, Any], table: str = "") -> list[str]:
     return written
 
 
+def _ini(nested: Mapping[str, Any]) -> list[str]:
+    return [line.replace('"', "") for line in _toml(nested)]
+
+
 def _python(nested: Mapping[str, Any]) -> list[str]:
     return [f"{key} = {_expression(value)}" for key, value in nested.items()]
 
@@ -109,5 +113,6 @@ _WRITERS: dict[str, Callable[[Mapping[str, Any]], list[str]]] = {
     "yaml": _yaml,
     "json": _json,
     "toml": _toml,
+    "ini": _ini,
     "python": _python,
 }

@@ -16,6 +16,7 @@ from preflight.records.record import record
 from preflight.records.source import Source
 
 MAX_KEYS = 20_000
+MAX_SECTION_KEYS = 1000  # a larger section is a table of data, such as the names of classes
 MAX_LIST_SECTIONS = 16  # items of one list whose keys are read
 MAX_NAME_PARTS = 24
 MAX_NAME_LENGTH = 300  # a longer or deeper dotted name is data, not a setting
@@ -70,6 +71,8 @@ def _leaves(data: Mapping[str, Any], parts: tuple[str, ...], length: int) -> Ite
         inner_length = length + len(key) + 1
         if inner_length > MAX_NAME_LENGTH:
             continue
+        if isinstance(value, Mapping) and len(value) > MAX_SECTION_KEYS:
+            value = list(value.values())
         if isinstance(value, Mapping) and value:
             yield from _leaves(value, (*parts, key), inner_length)
             continue
