@@ -6,10 +6,11 @@ import os
 import pytest
 
 from preflight.job.commands.files import read_file
-from preflight.job.measured import with_measurement
 from preflight.job.scope import Scope
+from preflight.measurements.settings import with_observed_settings
 from preflight.records.errors import InputError
-from preflight.records.measurement import GpuPeak, Measurement
+from preflight.records.measurement import GpuUse, Measurement, RunOutcome
+from preflight.records.observations import GpuPeak
 from preflight.records.units import GiB, MiB
 from tests.job.support import command, config, line_for, origin, values, warnings, write
 from tests.support import context_for, run_preflight, text_of, verdicts
@@ -240,7 +241,8 @@ def test_more_ranks_than_gpus_asked_for():
 
 def test_a_measurement_of_the_first_launch_leaves_the_others_open():
     spec = config("two.sh", "python train.py --width 64\npython train.py --width 4096")
-    measured = with_measurement(spec, Measurement(finished=True, gpu_peaks=(GpuPeak(),)))
+    measurement = Measurement(outcome=RunOutcome(finished=True), gpu=GpuUse(peaks=(GpuPeak(),)))
+    measured = with_observed_settings(spec, measurement)
     assert [note.text for note in measured.notes if note.is_undecided] == [
         "of 2 launch commands, only the first to train was measured"
     ]
