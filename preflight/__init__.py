@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from preflight.needs import distribution_of as distribution_of
     from preflight.plugins import check as check
     from preflight.records.allocation import Allocation as Allocation
+    from preflight.records.arguments import Arguments as Arguments
+    from preflight.records.arguments import LibraryUse as LibraryUse
+    from preflight.records.arguments import arguments_of as arguments_of
     from preflight.records.capacity import Capacity as Capacity
     from preflight.records.cards import CARDS as CARDS
     from preflight.records.context import Context as Context
@@ -69,6 +72,7 @@ _NAMES_BY_MODULE = {
     "needs": "TRAINERS distribution_of",
     "plugins": "check",
     "records.allocation": "Allocation",
+    "records.arguments": "Arguments LibraryUse arguments_of",
     "records.capacity": "Capacity",
     "records.cards": "CARDS",
     "records.context": "Context",

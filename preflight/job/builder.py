@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from preflight.job.scope import Scope
+from preflight.records.arguments import LibraryUse
 from preflight.records.job import Job, Spelling
 from preflight.records.machine import Machine
 from preflight.records.settings import Note, Origin, Setting, Unmodelled
@@ -27,6 +28,7 @@ class JobBuilder:
     rules: list[Rule] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     unmodelled: list[Unmodelled] = field(default_factory=list)
+    library_uses: list[LibraryUse] = field(default_factory=list)
     unread: set[str] = field(default_factory=set)  # job keys that are given, but not so that we can tell their value
     doubts: list[str] = field(default_factory=list)  # the same for switches, which may bear on any key
 
@@ -86,6 +88,7 @@ class JobBuilder:
             rules=tuple(self.rules),
             notes=tuple(dict.fromkeys(self.notes)),
             unmodelled=tuple(dict.fromkeys(self.unmodelled)),
+            library_uses=tuple(self.library_uses),
             **fields,
         )
         return in_doubt(spec) if self.doubts else spec

@@ -76,6 +76,8 @@ def _merge_two(earlier: JobSpec, later: JobSpec) -> JobSpec:
         python=later.python or earlier.python,
         exported={**earlier.exported, **later.exported},
         python_wrapper=later.python_wrapper or earlier.python_wrapper,
+        unseen=later.unseen or earlier.unseen,
+        library_uses=tuple(dict.fromkeys(earlier.library_uses + later.library_uses)),
         scheduler=later.scheduler or earlier.scheduler,
         is_submitted=earlier.is_submitted or later.is_submitted,
         allocation=later.allocation or earlier.allocation,

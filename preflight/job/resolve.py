@@ -33,7 +33,7 @@ def resolve(spec: JobSpec, machine: Machine, sizes: Sizes) -> Job:
 
     def complete() -> Job:
         whole = _derived(settings, machine, sizes, uses_cuda) | settings | _from_global_batch(settings, defaults_hold)
-        return _job(whole, spec, uses_cuda, _guesses(whole, defaults_hold))
+        return _job(whole, spec, machine, uses_cuda, _guesses(whole, defaults_hold))
 
     for rule in spec.rules:
         found = rule(complete(), machine)
@@ -58,7 +58,9 @@ def _steps_from_epochs(job: Job, sizes: Sizes) -> Setting | None:
     return Setting(train.epochs * ceil(samples / batch), "guessed", source)
 
 
-def _job(settings: Mapping[str, Setting], spec: JobSpec, uses_cuda: bool, guesses: frozenset[str]) -> Job:
+def _job(
+    settings: Mapping[str, Setting], spec: JobSpec, machine: Machine, uses_cuda: bool, guesses: frozenset[str]
+) -> Job:
     """Sort the settings into their sections, and work out what follows from them."""
     values: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
     for key, setting in settings.items():
@@ -82,6 +84,7 @@ def _job(settings: Mapping[str, Setting], spec: JobSpec, uses_cuda: bool, guesse
         packages=packages_used(needs, value("train.framework")),
         framework_keys=framework_keys(spec, value("train.framework")),
         hub_ids=hub_ids(value),
+        installed_arguments=(machine.imports and machine.imports.arguments) or {},
     )
 
 

@@ -37,6 +37,7 @@ class Scope(NamedTuple):
     binds: tuple[tuple[str, str], ...] = ()  # a container's folders, each with the one of ours that it shows
     python_wrapper: str | None = None  # `uv run`, `conda activate`: it picks an environment that we cannot see
     installer: str | None = None  # `pip install`: it has changed the environment since we looked
+    unseen: str | None = None  # the first command whose effects we did not follow
 
     @classmethod
     def of_this_host(cls) -> "Scope":

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from preflight.records import keys
 from preflight.records.allocation import Allocation
+from preflight.records.arguments import LibraryUse
 from preflight.records.errors import InputError
 from preflight.records.record import record
 from preflight.records.script import ScriptFacts
@@ -55,6 +56,8 @@ class Description:
     unmodelled: tuple[Unmodelled, ...] = ()
     script: ScriptFacts | None = None
     python_wrapper: str | None = None  # `uv run`, `conda activate`: it picks an environment that we cannot see
+    unseen: str | None = None  # the first command before the launch whose effects we did not follow
+    library_uses: tuple[LibraryUse, ...] = ()
     # All that its shell exports, secrets included, so never shown. A value that only the run knows holds a `$`.
     exported: Mapping[str, str] = field(default_factory=dict, repr=False)
     scheduler: str | None = None  # `slurm`, `kubernetes` or `docker`, for a file that is submitted to one
@@ -87,6 +90,7 @@ class Job(Description):
     packages: list[str]  # the import names of those, with torch and with what its framework is built on
     framework_keys: tuple[str, ...]  # the keys that a finding about its framework rests on
     hub_ids: dict[str, str]  # each model that it names as `owner/name`, by its key
+    installed_arguments: Mapping[str, str]  # of the machine, so that no fix names one that it lacks
 
     @property
     def is_described(self) -> bool:

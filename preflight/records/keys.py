@@ -108,6 +108,7 @@ class Model:
     saved_modules: tuple[str, ...] = key((), "names", "PEFT's `modules_to_save`", cheapest=everywhere(()), opt_in=True)
     quant_bits: int = key(4, (4, 8), "Bits per frozen weight under `qlora`", cheapest=everywhere(4))
     double_quant: bool = key(False, "boolean", "Quantization constants are quantized too", cheapest=everywhere(True))
+    quant_storage: str | None = key(None, "text", "`bnb_4bit_quant_storage`, such as `uint8`", keeps_measurement=True)
     kbit_upcast: bool = key(
         True, "boolean", "PEFT's default preparation of a quantized model", cheapest=everywhere(False)
     )

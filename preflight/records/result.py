@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from preflight.records.estimate import Term
 
 Status = Literal["skip", "pass", "warn", "fail"]
+Point = Literal["start", "gpu step"]
 SEVERITY: dict[Status, int] = {"skip": 0, "pass": 1, "warn": 2, "fail": 3}
 
 
@@ -52,6 +53,8 @@ class Result:
     gauge: Gauge | None = None
     is_undecided: bool = False  # a warning that found no risk, and only lacks a fact
     rests_on: tuple[str, ...] = ()  # a failure is lowered to a warning if one of these is a guess
+    rule: str | None = None  # the logic of another program that this copies, by its name in `evidence.RULES`
+    point: Point | None = None  # a measurement that got past this point of the run clears the finding
 
     @classmethod
     def ok(cls, summary: str, *, details: Iterable[str] = (), subject: str | None = None) -> Result:
@@ -83,13 +86,15 @@ class Result:
         details: Iterable[str] = (),
         subject: str | None = None,
         rests_on: Iterable[str] = (),
+        rule: str | None = None,
     ) -> Result:
         """Say that the job will die.
 
         `rests_on` names the job keys that this follows from, and `machine.python` if it follows from what is
-        installed. If one of them is a guess, the failure is reported as a warning.
+        installed. If one of them is a guess, the failure is reported as a warning. So is one whose `rule` is
+        not known to hold for this job.
         """
-        return cls("fail", summary, _lines(details), _fixes(fix), subject, rests_on=_lines(rests_on))
+        return cls("fail", summary, _lines(details), _fixes(fix), subject, rests_on=_lines(rests_on), rule=rule)
 
 
 def _lines(details: Iterable[str]) -> tuple[str, ...]:

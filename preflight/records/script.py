@@ -1,5 +1,6 @@
 """What parsing the training script showed."""
 
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 POSIX_ONLY = ("fcntl", "grp", "pty", "pwd", "resource", "termios", "tty")
@@ -25,6 +26,7 @@ class ArgumentRefusal(NamedTuple):
     words: tuple[str, ...]  # unknown flags; a flag and its value; words left over; required arguments
     place: str
     expected: str = ""  # instead of the value
+    is_sure: bool = True  # every Python's argparse would do so
 
 
 class ScriptFacts(NamedTuple):
@@ -44,6 +46,9 @@ class ScriptFacts(NamedTuple):
     joins_by_variables: bool = False  # it leaves its rank to the variable RANK
     runs_as_module: bool = False  # with `-m`, so the working directory is on its path, and not its own folder
     is_launch_certain: bool = True  # false where the job may run another copy, other words, or not this at all
+    # The first code that we did not follow before each of these points: `parser`, `load`, `workers` and `ranks`.
+    unseen: Mapping[str, str] = {}
+    argument_classes: tuple[str, ...] = ()  # of transformers and TRL, that hold its trainer's settings
 
     def accepts(self, flag: str) -> bool:
         """Say whether the script may take a flag such as `--batch-size`. False only where it surely refuses it."""

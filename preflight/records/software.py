@@ -129,6 +129,8 @@ class Imports:
     conflicts: tuple[Conflict, ...] | None = None
     missing_libraries: tuple[MissingLibrary, ...] | None = None
     shadowed: tuple[ShadowedLibrary, ...] | None = None
+    missing_names: tuple[str, ...] | None = None  # that an installed package lacks: `transformers.AdamW`
+    arguments: Mapping[str, str] | None = None  # `trl.SFTConfig` gives `output_dir max_length=1024 ...`
 
 
 @record

@@ -96,6 +96,8 @@ def read(reader: ConfigReader) -> None:
     reader.read("models.reference", "ref.model_name_or_path")
     reader.read("models.teacher", "teacher_model")
     reader.state_if_on("models.offload", True, "ref.offload", "ref_reward_offload", "teacher_offload")
+    if objective == "reward" and not reader.tree.first("train.micro_batch_size"):
+        reader.assume("train.batch_size", 1)
     reader.read_table(_ACTOR if objective == "ppo" else _OFFLINE)
     parallelism.read_shared_batch(reader, "train.batch_size", GLOBAL_BATCH)
     if objective == "ppo":
