@@ -8,10 +8,11 @@ from preflight import engine, measurements
 from preflight.measure import batch
 from preflight.measure.death import death_of, script_output, with_real_shortage
 from preflight.measure.hardware import choose_hardware, with_cards
+from preflight.measure.inputs import inputs_of
 from preflight.measure.launch import run_spec
 from preflight.measure.notes import notes_on
 from preflight.measure.record import measurement_of
-from preflight.measurements.fingerprint import Inputs, fingerprint_before, with_inputs
+from preflight.measurements.fingerprint import fingerprint_before, with_inputs
 from preflight.records.context import Context
 from preflight.records.errors import InputError
 from preflight.records.measurement import Measurement
@@ -41,7 +42,7 @@ def measure(facts: engine.Facts, options: RunOptions, say: Say, wants_virtual: b
     session = _Session(facts, options, say, wants_virtual)
     before = fingerprint_before(facts.request, facts.spec)
     run = session.run(facts.request.command)
-    measurement = with_inputs(session.measurement_of(run), before, facts.request, _inputs_of(run))
+    measurement = with_inputs(session.measurement_of(run), before, facts.request, inputs_of(run))
     outcome = measurement.outcome
     if outcome.finished and measurement.gpu.virtual and run.reason != "time":  # or it would take as long again
         measurement = session.with_confirmed_batch(measurement)
@@ -50,19 +51,6 @@ def measure(facts: engine.Facts, options: RunOptions, say: Say, wants_virtual: b
     shows_output = outcome.death or (run.reason in ("ended", "time") and not outcome.finished)
     output = script_output(run) if shows_output else ""
     return MeasureResult(session.facts_with(measurement, *notes), measurement, output)
-
-
-def _inputs_of(run: RunResult) -> Inputs:
-    paths, variables = run.stats.all(events.PathRead), run.stats.all(events.VariableRead)
-    libraries = run.stats.last(events.LibrariesImported)
-    return Inputs(
-        modules={read.path for read in paths if read.kind == "module"},
-        files=run.files_read,
-        folders={read.path for read in paths if read.kind == "folder"},
-        own_variables={read.name: read.value for read in variables if read.by_user},
-        library_variables={read.name: read.value for read in variables if not read.by_user},
-        libraries=libraries.versions if libraries else {},
-    )
 
 
 class _Session:

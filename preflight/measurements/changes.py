@@ -22,7 +22,7 @@ def find_changes(measurement: Measurement, request: Request, spec: JobSpec, mach
     """Compare a measurement with the job as it has been read, and with the machine that it will get."""
     taken = measurement.fingerprint
     try:
-        files = within(FILES_SECONDS, lambda: list(_changed_files(taken)))
+        files = within(FILES_SECONDS, lambda: list(_changed_files(taken, _folder_of(measurement))))
     except Stalled:
         files = ["perhaps its files, which do not answer,"]
     edits = (*_changed_launch(taken, request, spec), *files, *_changed_variables(taken.variables, request))
@@ -48,31 +48,40 @@ def _changed_launch(taken: Fingerprint, request: Request, spec: JobSpec) -> Iter
             yield "the script's arguments"
 
 
-def _changed_files(taken: Fingerprint) -> Iterator[str]:
+def _folder_of(measurement: Measurement) -> str:
+    """Return the folder that its relative paths start from. A job file may be checked from outside its project."""
+    folder = os.path.dirname(measurement.source.file or "")
+    with suppress(OSError):
+        if folder and fingerprint.directory_digest(folder) == measurement.fingerprint.directory:
+            return folder
+    return os.curdir
+
+
+def _changed_files(taken: Fingerprint, folder: str) -> Iterator[str]:
     """In another directory, as on another machine, times differ and a file may be missing with nothing changed."""
-    is_same_place = taken.directory == fingerprint.directory_digest()
-    for path in {**taken.digests, **taken.stamps}:
+    is_same_place = taken.directory == fingerprint.directory_digest(folder)
+    for name in {**taken.digests, **taken.stamps}:
+        path = os.path.join(folder, name)
         stamp = fingerprint.stamp(path)
-        if stamp == taken.stamps.get(path):
+        if stamp == taken.stamps.get(name):
             continue
         if not stamp:
             has_changed = is_same_place
-        elif path in taken.digests:
-            has_changed = fingerprint.content_digest(path) != taken.digests[path]
+        elif name in taken.digests:
+            has_changed = fingerprint.content_digest(path) != taken.digests[name]
         else:
-            has_other_size = os.path.isfile(path) and stamp.split()[:1] != taken.stamps[path].split()[:1]
+            has_other_size = os.path.isfile(path) and stamp.split()[:1] != taken.stamps[name].split()[:1]
             has_changed = is_same_place or has_other_size
         if has_changed:
-            yield path
+            yield name
 
 
 def _changed_variables(taken: Mapping[str, tuple[str, ...]], request: Request) -> Iterator[str]:
     """Without a launch command, a variable that is not set here may yet be set there."""
     variables = fingerprint.launch_variables(request)
     for name, digests in taken.items():
-        if (request.command or name in variables) and fingerprint.value_digest(
-            name, variables.get(name)
-        ) not in digests:
+        is_known = request.command or name in variables
+        if is_known and fingerprint.value_digest(name, variables.get(name)) not in digests:
             yield f"${name}"
 
 

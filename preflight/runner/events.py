@@ -82,6 +82,12 @@ class PathRead(NamedTuple):
     kind: str  # `file`, `module` or `folder`
 
 
+class PathWritten(NamedTuple):
+    """The script has replaced a file, or has made a folder or added to it."""
+
+    path: str
+
+
 class VariableRead(NamedTuple):
     """An environment variable was looked up."""
 

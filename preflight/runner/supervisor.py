@@ -10,7 +10,7 @@ from preflight.records.units import MiB
 from preflight.runner import tree, virtual_gpu
 from preflight.runner.agent.barrier import IDLE_SECONDS
 from preflight.runner.agent.channel import FOLDER, Settings
-from preflight.runner.events import ErrorRaised, Finished, PathRead
+from preflight.runner.events import ErrorRaised, Finished
 from preflight.runner.sandbox import Sandbox, programs
 from preflight.runner.sandbox.limits import Guard, free_ram_reader
 from preflight.runner.spec import RunSpec
@@ -69,7 +69,7 @@ def run(spec: RunSpec, should_stop: ShouldStop = lambda stats: False) -> RunResu
                 reason = _watch(command, watcher, guard, time.monotonic() + options.seconds, should_stop)
             ending = command.wait(0)
         faults = virtual_gpu.faults(folder)
-        files_read = sandbox.files_read() | {read.path for read in stats.all(PathRead) if read.kind == "file"}
+        files_read = sandbox.files_read()
     return RunResult(reason, ending, stats, files_read, faults, sandbox.summary)
 
 

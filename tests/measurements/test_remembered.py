@@ -13,7 +13,7 @@ import pytest
 
 from preflight import run_checks
 from preflight.job import read_job
-from preflight.measurements import fingerprint, remember, store
+from preflight.measurements import fingerprint, paths, remember, store
 from preflight.measurements.file import job_file_text
 from preflight.measurements.settings import given_settings
 from preflight.records.measurement import Changes, Fingerprint, HostUse, Measurement, RunOutcome
@@ -44,7 +44,7 @@ def write_machine(**changes):
     Path("machine.json").write_text(json.dumps(machine))
 
 
-def measure(command=COMMAND, finished=True, stopped_early=False, rank_bytes=20 * GiB, files=(), **values):
+def measure(command=COMMAND, finished=True, stopped_early=False, rank_bytes=20 * GiB, files=(), read=None, **values):
     """Keep what a run would have found, in the cache and as kept.yaml: six ranks that need more than 64 GiB."""
     request = Request(command=tuple(shlex.split(command)))
     spec = read_job(request)
@@ -63,6 +63,7 @@ def measure(command=COMMAND, finished=True, stopped_early=False, rank_bytes=20 *
         library_variables={"COLORTERM": None},
         libraries={"torch": "2.8.0+cu128", "numpy": "2.1.0", "timm": "1.0.0"},
     )
+    inputs = inputs._replace(**read or {})
     measurement = fingerprint.with_inputs(measurement, fingerprint.fingerprint_before(request, spec), request, inputs)
     values = {"taken_at": NOW.isoformat(), **values}
     measurement = replace(measurement, fingerprint=replace(measurement.fingerprint, **values))
@@ -195,14 +196,68 @@ def test_a_large_dataset_costs_a_bounded_number_of_looks():
     for name in names:
         Path(name).touch()
     measure(files=names)
-    assert len(check().measurement.fingerprint.stamps) < fingerprint.MOST_PATHS + 10
+    assert len(check().measurement.fingerprint.stamps) < paths.MOST_PATHS + 10
 
 
-def test_a_variable_that_a_job_script_expands_counts(monkeypatch):
-    Path("go.sh").write_text(f"{COMMAND} --width ${{WIDTH:-8}}\n")
-    measure("bash go.sh")
+@pytest.mark.parametrize("read", [range(150), range(2)])
+def test_each_file_of_a_small_dataset_counts_whether_or_not_the_few_steps_read_it(read):
+    for number in range(150):
+        Path(f"images/{number}.jpg").write_bytes(bytes(100))
+    measure(files=[f"images/{number}.jpg" for number in read])
+    for number in range(150):
+        Path(f"images/{number}.jpg").write_bytes(bytes(200))
+    assert len(check().measurement.changes.edits) == 150
+
+
+@pytest.mark.parametrize("path", ["/var/data/a.bin", "/run/media/me/disk/a.bin", "/dev/shm/a.bin", "/usr/src/app/a.py"])
+def test_data_may_lie_beside_the_systems_files(path):
+    system = ["/etc/hosts", "/usr/share/zoneinfo/UTC", "/dev/null", "/data/train.lmdb/lock.mdb"]
+    assert paths.users_paths([path, *system]) == {path}
+
+
+def test_a_cache_beside_the_data_and_a_named_output_change_nothing():
+    Path("scores.json").write_text("{}")
+    command = f"{COMMAND} --data_path images --scores scores.json"
+    measure(command, read={"written": [os.path.abspath(name) for name in ("images/labels.cache", "scores.json")]})
+    Path("images/labels.cache").touch()
+    Path("scores.json").write_text("[]")
+    assert check(command=command).measurement.changes == Changes()
+    Path("images/1.jpg").touch()
+    assert check(command=command).measurement.changes.edits == ("images/*.jpg",)
+
+
+def test_a_job_file_notices_an_edit_from_outside_its_project(monkeypatch):
+    measure()
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    write_machine()
+    assert check(config="../kept.yaml").measurement.changes == Changes()
+    Path("../data.py").write_text("LABELS = ()")
+    assert check(config="../kept.yaml").measurement.changes.edits == ("data.py",)
+
+
+@pytest.mark.parametrize("name", ["DATA_PATH", "LORA_RANK", "TOKENIZER", "MAX_TOKEN_LEN", "SLURM_ARRAY_TASK_ID"])
+def test_a_variable_counts_though_it_is_named_like_a_place_or_a_secret(name, monkeypatch):
+    measure(read={"own_variables": {name: None}})
+    monkeypatch.setenv(name, "64")
+    assert check().measurement.changes.edits == (f"${name}",)
+
+
+@pytest.mark.parametrize("name", ["WIDTH", "DEPTH", "ACCELERATE_MIXED_PRECISION"])
+def test_a_variable_that_a_library_reads_for_the_job_counts(name, monkeypatch):
+    Path("data.py").write_text("WIDTH = decouple.config('WIDTH')\n")
+    Path("train.yaml").write_text("depth: ${oc.env:DEPTH,4}\n")
+    measure(read={"library_variables": {name: None}})
+    monkeypatch.setenv(name, "64")
+    assert check().measurement.changes.edits == (f"${name}",)
+
+
+@pytest.mark.parametrize(("name", "word"), [("go.sh", "${WIDTH:-8}"), ("go", "$((WIDTH * 2))")])
+def test_a_variable_that_a_job_script_expands_counts(name, word, monkeypatch):
+    Path(name).write_text(f"#!/bin/bash\n{COMMAND} --width {word}\n")
+    measure(f"bash {name}", files=[name])
     monkeypatch.setenv("WIDTH", "8192")
-    assert "$WIDTH" in check(command="bash go.sh").measurement.changes.edits
+    assert "$WIDTH" in check(command=f"bash {name}").measurement.changes.edits
 
 
 def test_the_arguments_of_a_shell_script_count():

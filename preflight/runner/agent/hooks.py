@@ -53,6 +53,7 @@ batch_wanted: Hook[Callable[[Any], None]] = Hook()  # with the iterator
 fetch_starts: Hook[Callable[[Any], None]] = Hook()  # with the dataset, in the process that makes the batch
 fetch_ends: Hook[Callable[[], None]] = Hook()  # also where it gave no batch
 batch_fetched: Hook[Callable[[Any], None]] = Hook()  # in a worker, if the loader has any
+save_starts: Hook[Callable[[Any], None]] = Hook()  # with the path or the file object
 saved: Hook[Callable[[], None]] = Hook()
 
 
@@ -62,8 +63,7 @@ def install() -> None:
     _watch_backward()
     _watch_optimizers()
     _watch_loaders()
-    vars(torch)["save"] = _patch(torch.serialization, "save", after=lambda *_: saved.fire())
-    after_import("safetensors.torch", lambda module: _patch(module, "save_file", after=lambda *_: saved.fire()))
+    _watch_saves()
 
 
 def _patch(
@@ -85,6 +85,17 @@ def _patch(
 
     setattr(owner, name, patched)
     return patched
+
+
+def _watch_saves() -> None:
+    def before(_: object = None, f: object = None, *args: Any, filename: object = None, **kwargs: Any) -> None:
+        save_starts.fire(filename or f)
+
+    def after(*_: object) -> None:
+        saved.fire()
+
+    vars(torch)["save"] = _patch(torch.serialization, "save", before, after)
+    after_import("safetensors.torch", lambda module: _patch(module, "save_file", before, after))
 
 
 def _watch_modules() -> None:

@@ -54,6 +54,7 @@ def _attach(torch: Any, import_bytes: int) -> None:
     from .substitutes import batches, collectives, cpu, device
 
     hooks.install()
+    hooks.save_starts.connect(inputs.note_written)
     has_cuda = bool(torch.backends.cuda.is_built())
     is_virtual = settings().gpu == "virtual" and device.is_present()
     has_gpu = is_virtual or (settings().gpu == "real" and has_cuda)

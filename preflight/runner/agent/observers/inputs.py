@@ -9,22 +9,30 @@ import os
 import sys
 from typing import Any
 
-from ...events import LibrariesImported, PathRead, ShmFileCreated, VariableRead
+from ...events import LibrariesImported, PathRead, PathWritten, ShmFileCreated, VariableRead
 from .. import frames
 from ..channel import send
+from ..imports import after_import
 
 MOST_PATHS = 2000  # of each kind, in one process
 
-_LOOKUPS = ("get", "getenv", "__contains__", "setdefault")  # the standard library's ways to `os.environ[name]`
+_LOOKUPS = ("get", "getenv", "__contains__", "setdefault", "expandvars")  # the standard library's ways to a variable
+_PATH_TYPES = (str, bytes, os.PathLike)
 _SEARCHERS = ("importlib", "pkgutil", "pkg_resources")  # they list the folders of `sys.path`
 
-_sent_paths: dict[str, set[str]] = {"file": set(), "module": set(), "folder": set()}
+_sent_paths: dict[str, set[str]] = {"file": set(), "module": set(), "folder": set(), "written": set()}
 
 
 def install() -> None:
     """Watch this process from now on."""
     sys.addaudithook(_audit)
     _watch_variables()
+    after_import("datasets.data_files", _watch_datasets)
+
+
+def note_written(path: object) -> None:
+    """Report a file that the run replaces, or a folder that it makes or adds to: the real job will change it too."""
+    _note("written", path)
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -34,27 +42,57 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
         caller = sys._getframe(1).f_code.co_filename
         if not any(name in caller for name in _SEARCHERS):
             _note("folder", arguments[0] or os.curdir)
-    elif event == "open" and arguments[2] & os.O_CREAT:
-        _note_new_path(arguments[0])
-    elif event == "open" and arguments[2] & os.O_ACCMODE != os.O_WRONLY:
-        _note("file", arguments[0])
+    elif event == "open":
+        _note_opened(arguments[0], arguments[2])
     elif event in ("os.mkdir", "os.rename"):
-        _note_new_path(arguments[1 if event == "os.rename" else 0])
+        path = arguments[1 if event == "os.rename" else 0]
+        _note_new_path(path)
+        note_written(path)
+
+
+def _note_opened(path: object, flags: int) -> None:
+    if not isinstance(path, _PATH_TYPES):
+        return
+    if flags & os.O_CREAT:
+        _note_new_path(path)
+    if flags & (os.O_TRUNC | os.O_EXCL):
+        note_written(path)
+    elif flags & os.O_ACCMODE == os.O_WRONLY:  # what it only appends to may be its data as well
+        note_written(os.path.dirname(os.path.abspath(path)))
+    elif not flags & os.O_APPEND:
+        _note("file", path)
 
 
 def _note(kind: str, path: object) -> None:
     sent = _sent_paths[kind]
-    if not isinstance(path, (str, os.PathLike)) or len(sent) >= MOST_PATHS:
+    if not isinstance(path, _PATH_TYPES) or len(sent) >= MOST_PATHS:
         return
     name = os.fsdecode(path)
-    if name not in sent and not name.startswith(("<", "/proc/", "/sys/")) and frames.is_users(name + os.sep):
-        sent.add(name)
+    if name in sent or name.startswith(("<", "/proc/", "/sys/")) or not frames.is_users(name + os.sep):
+        return
+    sent.add(name)
+    if kind == "written":
+        send(PathWritten(os.path.abspath(name)))
+    else:
         send(PathRead(os.path.abspath(name), kind))
+
+
+def _watch_datasets(module: Any) -> None:
+    """Once `datasets` has a file in its cache, it only looks at that file's time, and never opens it."""
+    real_resolve = module.resolve_pattern
+
+    def resolve_pattern(*arguments: Any, **options: Any) -> Any:
+        paths = real_resolve(*arguments, **options)
+        for path in paths:
+            _note("file", path)
+        return paths
+
+    module.resolve_pattern = resolve_pattern
 
 
 def _note_new_path(path: object) -> None:
     """A file in /dev/shm that is written and closed between two looks at the process would otherwise go unseen."""
-    if isinstance(path, (str, os.PathLike)):
+    if isinstance(path, _PATH_TYPES):
         name = os.path.normpath(os.fsdecode(path))
         if name.startswith("/dev/shm/") and not os.path.lexists(name):
             send(ShmFileCreated(name))

@@ -167,12 +167,16 @@ static long claim_for_writing(struct place *place, int flags) {
     return result ? result : claim(place, flags & O_TRUNC ? NEED_EMPTY_FILE : NEED_CONTENT);
 }
 
-/* Lists the user's files that are read, so that a later check can tell whether they have changed. */
-static void log_read(const struct place *place, int flags) {
+/* Lists the user's files that are read, so that a later check can tell whether they have changed.
+   Links stay in the path, as one may be pointed at other data. */
+static void log_read(const struct place *place, int folder, const char *name, int flags) {
     if (!place->exists || place->in_scratch || !place->area->mirror || strstr(place->path, "-packages/")) return;
     if ((flags & (O_DIRECTORY | O_PATH | O_TRUNC | O_APPEND)) || (flags & O_ACCMODE) == O_WRONLY) return;
+    char path[PATH_BYTES] = "";
+    if (*name != '/' && (descriptor_path(folder, path) < 0 || !append(path, "/"))) return;
+    if (!append(path, name)) return;
     long log = sys(openat, AT_FDCWD, reads_path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, S_IRUSR | S_IWUSR);
-    sys(write, log, place->actual, strlen(place->actual) + 1);
+    sys(write, log, path, strlen(path) + 1);
     sys(close, log);
 }
 
@@ -182,7 +186,7 @@ static long open_file(const struct call *call, long *arguments) {
     bool follow = !(flags & O_NOFOLLOW) && !((flags & O_CREAT) && (flags & O_EXCL));
     long result = locate(folder_of(call, arguments), (const char *)arguments[call->path], follow, &place);
     if (result) return result;
-    log_read(&place, flags);
+    log_read(&place, folder_of(call, arguments), (const char *)arguments[call->path], flags);
     if (!(flags & WRITE_FLAGS)) return repeat_at(call, arguments, readable(&place));
     result = claim_for_writing(&place, flags);
     return result ? result : repeat_at(call, arguments, place.actual);
