@@ -7,7 +7,7 @@ import subprocess
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn
 
 import psutil
 
@@ -20,8 +20,6 @@ TAIL_BYTES = 16 * KiB
 DYING_SECONDS = 5.0
 
 _ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP", "SIGQUIT") if hasattr(signal, name)]
-
-_Command = TypeVar("_Command", bound="RunningCommand")
 
 
 class Ending(NamedTuple):
@@ -65,7 +63,7 @@ class RunningCommand:
         self._stopped = False
         self.before_killing: Callable[[], None] = lambda: None  # it runs once, however the block is left
 
-    def __enter__(self: _Command) -> _Command:
+    def __enter__(self) -> "RunningCommand":
         with ExitStack() as stack:
             stack.enter_context(_handling(_ENDING_SIGNALS, _exit))
             try:

@@ -1,7 +1,9 @@
-"""Running the tests of `agents/smoke.py` side by side, and saying how each one ended."""
+"""Running the tests of `agent.py` side by side, and saying how each one ended."""
 
+import os
 import re
 import signal
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -9,11 +11,11 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from preflight.live.child import START, Child
-from preflight.process import Ending
+from preflight.process import Ending, RunningCommand
 from preflight.records.errors import InputError
 from preflight.records.live import Outcome
 
+AGENT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "agent.py")
 POLL_SECONDS = 0.05
 GRACE_SECONDS = 3.0  # for a hung child to print its stack, or an ending one to end
 EVIDENCE_LINES = 5
@@ -48,8 +50,8 @@ class TrialRunner(NamedTuple):
         """Run the trials side by side. If they work `together`, the first failure stops the rest, as skipped."""
         with ExitStack() as stack:
             try:
-                children = [stack.enter_context(self._child(trial)) for trial in trials]
-            except InputError as error:
+                children = [self._start(trial, stack) for trial in trials]
+            except (InputError, OSError) as error:
                 return [TrialResult(Outcome(trial.test, trial.subject, "error", str(error))) for trial in trials]
             timed_out = self._watch(children, together)
             unfinished = [child for child in children if not _is_over(child)]
@@ -62,10 +64,12 @@ class TrialRunner(NamedTuple):
                 for trial, child in zip(trials, children, strict=True)
             ]
 
-    def _child(self, trial: Trial) -> Child:
-        return Child([self.python], "smoke", {"test": trial.test, "with": trial.arguments}, {**self.env, **trial.env})
+    def _start(self, trial: Trial, stack: ExitStack) -> RunningCommand:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="preflight-"))
+        argument, env = {"test": trial.test, "with": trial.arguments}, {**os.environ, **self.env, **trial.env}
+        return stack.enter_context(RunningCommand([self.python, AGENT, folder], folder, argument, env))
 
-    def _watch(self, children: Sequence[Child], together: bool) -> bool:
+    def _watch(self, children: Sequence[RunningCommand], together: bool) -> bool:
         """Waits for the children, and says whether the time ran out."""
         deadline = time.monotonic() + self.seconds
         while time.monotonic() < deadline:
@@ -93,25 +97,25 @@ class TrialRunner(NamedTuple):
         return TrialResult(Outcome(*about, "crash", cause, evidence))
 
 
-def _is_over(child: Child) -> bool:
+def _is_over(child: RunningCommand) -> bool:
     return _has_ended(child) or bool(child.results())
 
 
-def _has_ended(child: Child) -> bool:
+def _has_ended(child: RunningCommand) -> bool:
     return not child.is_running
 
 
-def _succeeded(child: Child) -> bool:
+def _succeeded(child: RunningCommand) -> bool:
     return any(result["state"] == "ok" for result in child.results())
 
 
-def _wait_for(children: Sequence[Child], is_done: Callable[[Child], bool]) -> None:
+def _wait_for(children: Sequence[RunningCommand], is_done: Callable[[RunningCommand], bool]) -> None:
     deadline = time.monotonic() + GRACE_SECONDS
     while time.monotonic() < deadline and not all(map(is_done, children)):
         time.sleep(POLL_SECONDS)
 
 
-def _ask_for_stacks(children: Sequence[Child]) -> None:
+def _ask_for_stacks(children: Sequence[RunningCommand]) -> None:
     """The agent's fault handler answers SIGABRT with the line that it is stuck on."""
     for child in children:
         with suppress(psutil.Error, ValueError):  # Windows cannot send it
@@ -126,7 +130,7 @@ def _lines(text: str) -> list[str]:
 def _evidence(output: str) -> tuple[str, ...]:
     """The innermost line of the fault handler's stack that is not ours or Python's, then the last output."""
     printed, _, stack = output.partition("Fatal Python error:")
-    ours = ("<frozen", START.removesuffix("start.py"))
+    ours = ("<frozen", AGENT)
     frames = [
         f"at {path}:{line}"
         for path, line in re.findall(r'File "(.+)", line (\d+) in', stack)

@@ -12,7 +12,7 @@ from tests.support import run_preflight
 # torch's NCCL backend runs, but the virtual GPU moves nothing, so gloo carries the sum.
 SITE = """\
 import os, sys
-if "smoke" in sys.orig_argv:
+if any(word.endswith("agent.py") for word in sys.orig_argv):
     import torch.distributed as dist
     from preflight.runner.agent.substitutes import device
     from preflight.runner.agent.substitutes.values import shadows

@@ -11,7 +11,7 @@ import time
 import psutil
 import pytest
 
-from preflight.live.agents import smoke as agent
+from preflight.live import agent
 from preflight.live.smoke import local_ranks_for
 from preflight.records.live import Outcome
 from tests.support import context_for, run_preflight
@@ -30,7 +30,7 @@ time.sleep(600)
 # Three GPUs that compute on the CPU: the second gets one value wrong, and the third takes its process down.
 PRETEND_GPUS = """\
 import os, sys
-if "smoke" in sys.orig_argv:
+if any(word.endswith("agent.py") for word in sys.orig_argv):
     import torch
     torch.cuda.init, torch.cuda.device_count, torch.cuda.get_device_name = lambda: None, lambda: 3, lambda n: "Pretend"
     real = torch.Tensor.to

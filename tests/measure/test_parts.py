@@ -4,7 +4,7 @@ import pathlib
 
 import pytest
 
-from preflight.live.child import START
+from preflight.live.trials import AGENT
 from preflight.measure.batch import with_batch, with_run
 from preflight.records import observations
 from preflight.records.observations import GpuPeak
@@ -16,7 +16,7 @@ from preflight.runner.agent.memory import object_bytes
 from preflight.trace import __file__ as trace_file
 from tests.measure.scripts import MiB, on_linux
 
-AGENTS = [*pathlib.Path(START).parent.glob("*.py"), *pathlib.Path(agent.__file__).parent.rglob("*.py")]
+AGENTS = [pathlib.Path(AGENT), *pathlib.Path(agent.__file__).parent.rglob("*.py")]
 AGENTS += map(pathlib.Path, (events.__file__, observations.__file__, trace_file.replace("__init__", "script")))
 
 

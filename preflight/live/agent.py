@@ -1,12 +1,19 @@
-"""The tests of `--live`. A process runs one of them and sends one result, unless it crashes or hangs first."""
+"""The tests of `--live`: `python agent.py FOLDER`. The folder holds the test's name and arguments, and gets its result.
+
+A process runs one test and sends one result, unless it crashes or hangs first. It runs in the job's interpreter, where
+preflight may not be installed, so it needs only Python 3.8 and torch.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import glob
 import importlib
+import json
 import multiprocessing
 import os
+import signal
 import sys
 from datetime import timedelta
 from typing import Any, Callable
@@ -14,14 +21,20 @@ from typing import Any, Callable
 SIDE = 256  # sums of this many of -1, 0 and 1 are exact in float16 and TF32, so a product is right or wrong
 VALUES = 2**18  # 1 MiB of float32: large enough to pass through NCCL's buffers
 BATCHES = 4
+PR_SET_PDEATHSIG = 1
 
 
 class WrongAnswer(Exception):
     """The test ran, and its result was wrong."""
 
 
-def main(argument: dict[str, Any], send: Callable[[dict[str, Any]], None]) -> None:
+def main(folder: str) -> None:
     """Run one test and send its result."""
+    here = os.path.dirname(os.path.realpath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]  # or our names would hide the user's
+    leave_nothing_behind()
+    with open(os.path.join(folder, "argument"), encoding="utf-8") as file:
+        argument = json.load(file)
     faulthandler.enable(all_threads=False)
     try:
         result = {"state": "ok", **TESTS[argument["test"]](**argument["with"])}
@@ -29,7 +42,20 @@ def main(argument: dict[str, Any], send: Callable[[dict[str, Any]], None]) -> No
         result = {"state": "wrong", "message": str(error)}
     except BaseException as error:  # a module may call sys.exit
         result = {"state": "error", "message": f"{type(error).__name__}: {error}"}
-    send(result)
+    with open(os.path.join(folder, "results"), "ab", buffering=0) as results:
+        results.write(json.dumps(result).encode() + b"\n")
+
+
+def leave_nothing_behind() -> None:
+    """No core file after a crash, and no orphan if preflight itself is killed."""
+    if sys.platform == "linux":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(ImportError, OSError):
+            import ctypes
+
+            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def imports(module: str, folders: list[str]) -> dict[str, Any]:
@@ -129,3 +155,6 @@ TESTS: dict[str, Callable[..., dict[str, Any]]] = {
     "allreduce": allreduce,
     "loader": loader,
 }
+
+if __name__ == "__main__":
+    main(sys.argv[1])
