@@ -60,17 +60,17 @@ def read_errors(path: str) -> Iterator[None]:
         raise InputError(f"{path}: cannot be read: {reason(error)}") from None
 
 
-def read_text(path: str, limit: int = MAX_TEXT_BYTES) -> str:
+def read_text(path: str) -> str:
     """Read a text file that the user named. A pipe works while something writes to it."""
 
     def read() -> bytes:
         with open(path, "rb") as file:
-            return file.read(limit + 1)
+            return file.read(MAX_TEXT_BYTES + 1)
 
     with read_errors(path):
         data = within(READ_SECONDS, read)
-    if len(data) > limit:
-        raise InputError(f"{path}: larger than {size_text(limit)}; is it the right file?")
+    if len(data) > MAX_TEXT_BYTES:
+        raise InputError(f"{path}: larger than {size_text(MAX_TEXT_BYTES)}; is it the right file?")
     text = decode(data)
     if "\0" in text:
         raise InputError(f"{path}: not a text file; is it the right file?")

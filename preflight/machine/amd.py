@@ -2,7 +2,7 @@
 
 import os
 
-from preflight.machine.system_files import names_in, read
+from preflight.machine.system_files import names_in, read, read_number
 from preflight.machine.target import Target
 from preflight.records.gpu import Gpu
 
@@ -29,13 +29,9 @@ def _properties(text: str) -> dict[str, int]:
 
 
 def _gpu(folder: str, properties: dict[str, int]) -> Gpu:
-    def number(name: str) -> int | None:
-        text = read(f"{folder}/{name}").strip()
-        return int(text) if text.isdecimal() else None
-
     name = read(f"{folder}/product_name").strip() or "AMD GPU"
     if properties.get("cpu_cores_count") or properties.get("gfx_target_version") in _INTEGRATED_TARGETS:
         return Gpu(name=name, vendor="amd", unified=True)
-    total, used = number("mem_info_vram_total") or None, number("mem_info_vram_used")
+    total, used = read_number(f"{folder}/mem_info_vram_total") or None, read_number(f"{folder}/mem_info_vram_used")
     free = None if total is None or used is None else max(total - used, 0)
     return Gpu(name=name, vendor="amd", memory=total, free=free)

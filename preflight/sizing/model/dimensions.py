@@ -18,25 +18,15 @@ _SPELLINGS = {
     "intermediate_size": "n_inner ffn_hidden_size intermediate_dim d_ff",
     "vocab_size": "padded_vocab_size",
     "max_position_embeddings": "n_positions block_size",
-    "tie_word_embeddings": "",
     "num_experts": "num_local_experts n_routed_experts",
     "num_experts_per_tok": "moe_router_topk",
     "moe_intermediate_size": "moe_ffn_hidden_size",
     "shared_expert_intermediate_size": "moe_shared_expert_intermediate_size",
 }
-_SWITCHES = (
-    *("model_type", "architectures", "swiglu", "untie_embeddings_and_output_weights", "group_query_attention"),
-    *("bias", "disable_bias_linear", "dropout", "hidden_dropout", "attention_dropout", "position_embedding_type"),
-)
 _NEEDED = ("hidden_size", "num_hidden_layers", "num_attention_heads")
 _GPT2_NAMES = ("n_embd", "n_layer", "d_model")
 _MEGATRON_NAMES = ("num_layers", "num_attention_heads")
 MEGATRON_DROPOUT = 0.1
-
-
-def is_dimension(name: str) -> bool:
-    """Tell whether `model.config` takes a key, written with underscores."""
-    return name in _SWITCHES or any(name in (usual, *others.split()) for usual, others in _SPELLINGS.items())
 
 
 def in_usual_names(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import pytest
 
-from preflight.sizing.model.dimensions import is_dimension
 from tests.sizing.model.files import TINY_LLAMA, TINY_LLAMA_PARAMETERS, sizes_for, sizes_of, warnings_of, write_json
 
 LLAMA_3_8B = 8_030_261_248
@@ -31,7 +30,6 @@ MEGATRON |= {"num_query_groups": 8, "swiglu": True, "untie_embeddings_and_output
 def test_dimensions_in_any_usual_names_are_counted_exactly(config, parameters):
     model = sizes_for({"model.config": config}).model
     assert (model.parameters, model.guessed) == (parameters, False)
-    assert all(map(is_dimension, config))
 
 
 def test_without_a_vocabulary_the_count_is_a_guess():

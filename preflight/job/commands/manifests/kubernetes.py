@@ -19,7 +19,7 @@ from preflight.job.scope import Scope
 from preflight.records.errors import InputError
 from preflight.records.settings import Note
 from preflight.records.spec import JobSpec
-from preflight.records.units import GiB, MiB
+from preflight.records.units import MiB, flag_size
 from preflight.runtimes import SHM_LINES
 
 SUGGESTED_SHM_GIB = 8
@@ -78,10 +78,6 @@ def _bytes(written: str) -> int:
     return math.ceil(quantity(written))
 
 
-def _bytes_text(size: int) -> str:
-    return f"{size // GiB}Gi" if size % GiB == 0 else f"{-(-size // MiB)}Mi"
-
-
 def _read_request(pod: Pod, scope: Scope) -> JobSpec:
     builder, container = OptionBuilder("Kubernetes", scope), pod.container
     limit = option(container, "resources", "limits", "memory") or option(pod.spec, "resources", "limits", "memory")
@@ -102,7 +98,7 @@ def _read_request(pod: Pod, scope: Scope) -> JobSpec:
         builder.state("resources.gpu", card, "the node selector")
     _read_shm(pod, builder)
     builder.spellings |= {
-        "resources.memory": lambda size, job: f"resources: {{limits: {{memory: {_bytes_text(size)}}}}}",
+        "resources.memory": lambda size, job: f"resources: {{limits: {{memory: {flag_size(size)}i}}}}",
         "resources.cpus": lambda count, job: f"resources: {{limits: {{cpu: {count:g}}}}}",
         "resources.gpus": lambda count, job: (
             f"resources: {{limits: {{{field[2] if field else 'nvidia.com/gpu'}: {count}}}}}"
@@ -136,7 +132,7 @@ def _read_shm(pod: Pod, builder: OptionBuilder) -> None:
         if not own and (memory := builder.settings.get("resources.memory")):
             builder.settings["resources.shm"] = memory._replace(origin="framework")
         builder.spellings["resources.shm"] = lambda size, job: (
-            f"emptyDir: {{medium: Memory, sizeLimit: {_bytes_text(size)}}}"
+            f"emptyDir: {{medium: Memory, sizeLimit: {flag_size(size)}i}}"
         )
 
 

@@ -109,11 +109,9 @@ def device(written: Any) -> str | None:
     return {"cuda": "cuda", "gpu": "cuda", "cpu": "cpu", "mps": "cpu", "auto": "auto"}.get(word)
 
 
-def read_device(reader: ConfigReader, name: str, default: str | None = None, origin: Origin = "stated") -> None:
+def read_device(reader: ConfigReader, name: str) -> None:
     """Read a key that names a device."""
-    reader.read(
-        "launch.device", name, default=default, convert=lambda written: device(written) or "auto", origin=origin
-    )
+    reader.read("launch.device", name, convert=lambda written: device(written) or "auto")
 
 
 def image(written: Any) -> tuple[int, ...] | None:
