@@ -82,7 +82,8 @@ def test_it_follows_the_gpus_attention_and_scales_with_the_batch(models):
 
 
 @cuda_torch
-def test_a_cuda_torch_traces_on_the_virtual_gpu_where_shapes_may_follow_values(models):
+def test_a_cuda_torch_traces_on_the_virtual_gpu_where_shapes_may_follow_values(models, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "1")  # a check may run inside any rank
     job, sizes = traced(models | {"model.factory": "models:Masked"})
 
     sample_bytes = 4096 * 64 * 4

@@ -27,7 +27,7 @@ ROOMY_BYTES = 4096 * GiB
 SMALL_BATCH = 2  # batch norm refuses a single sample
 
 _SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "script.py")
-_VARIABLES = {"HF_HUB_OFFLINE": "1", "TRANSFORMERS_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "0"}
+_VARIABLES = {"HF_HUB_OFFLINE": "1", "TRANSFORMERS_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "0", "LOCAL_RANK": "0"}
 _WITHOUT = "check without --trace, or run `preflight measure`"
 _CORRECT = "correct that if it is the model's fault, or run `preflight measure`"
 
@@ -61,6 +61,8 @@ def _run(ctx: Context, python: str, step: dict[str, Any]) -> dict[str, Any]:
         return dict(json.loads(printed[1]))
     if run.faults:
         return {"error": run.faults[0], "cure": "check without --trace; this is not the model's fault"}
+    if run.reason in ("memory", "disk"):
+        return {"error": f"this machine ran short of {run.reason}", "cure": "check without --trace"}
     raised = run.stats.last(ErrorRaised)
     if raised is None:
         return {"error": run.ending.failure or "the model's code exited", "cure": _CORRECT}

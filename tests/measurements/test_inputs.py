@@ -1,6 +1,7 @@
 """A real run records what the script read, however it read it, and not what the job itself writes."""
 
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from preflight.measurements.fingerprint import fingerprint_before, with_inputs
 from preflight.records.machine import Machine
 from preflight.records.measurement import Measurement
 from preflight.records.request import Request
+from tests.runner.virtual_gpu.harness import cuda_torch
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the runner needs Linux")
 
@@ -77,3 +79,15 @@ def test_the_real_jobs_logs_and_checkpoints_are_no_edit():
     assert edits() == ()
     Path("train.txt").write_text("other")
     assert edits() == ("train.txt",)
+
+
+@cuda_torch  # the extra that brings it also brings `datasets`
+def test_a_file_that_datasets_has_in_its_cache(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    Path("train.jsonl").write_text('{"text": "short"}\n')
+    source = "import datasets\ndatasets.load_dataset('json', data_files='train.jsonl', cache_dir='.cache')\n"
+    subprocess.run([sys.executable, "-c", source], check=True)
+    edits = measure(source)
+    assert edits() == ()
+    Path("train.jsonl").write_text('{"text": "much longer"}\n')
+    assert edits() == ("train.jsonl",)
