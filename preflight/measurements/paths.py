@@ -45,7 +45,7 @@ def paths_to_watch(modules: set[str], files: set[str], folders: set[str], writte
             data.add(path)
     patterns = _sample(_patterns(folders, modules, data, written), MOST_PATHS)
     read = _sample(data, MOST_PATHS)
-    unread = set()
+    unread: set[str] = set()
     for pattern in patterns:
         unread.update(matching_paths(pattern) or ())
     unread = users_paths(unread) - data - modules - written

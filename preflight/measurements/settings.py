@@ -14,10 +14,14 @@ _SURROUNDINGS = ("launch.device", "launch.backend", "launch.launcher")  # the us
 
 
 def with_observed_settings(spec: JobSpec, measurement: Measurement) -> JobSpec:
-    """Put what the script really did in place of what was read, unless that was edited since."""
+    """Put what the script really did in place of what was read. After an edit, that only fills gaps, as a guess."""
     settings = dict(spec.settings)
     for key, value in measurement.observed_settings.items():
-        if _measurement_overrides(key, settings.get(key), value, measurement.fingerprint.given_settings):
+        read = settings.get(key)
+        if measurement.changes.edits:
+            if read is None or read.origin == "default":
+                settings[key] = Setting(value, "guessed", measurement.source)
+        elif _measurement_overrides(key, read, value, measurement.fingerprint.given_settings):
             settings[key] = Setting(value, "measured", measurement.source)
     notes = spec.notes
     if measurement.is_complete:

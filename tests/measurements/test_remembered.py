@@ -44,11 +44,13 @@ def write_machine(**changes):
     Path("machine.json").write_text(json.dumps(machine))
 
 
-def measure(command=COMMAND, finished=True, stopped_early=False, rank_bytes=20 * GiB, files=(), read=None, **values):
+def measure(
+    command=COMMAND, finished=True, stopped_early=False, rank_bytes=20 * GiB, files=(), read=None, seen=None, **values
+):
     """Keep what a run would have found, in the cache and as kept.yaml: six ranks that need more than 64 GiB."""
     request = Request(command=tuple(shlex.split(command)))
     spec = read_job(request)
-    observed = {"launch.nproc": spec.value("launch.nproc"), "launch.device": "cuda"}
+    observed = {"launch.nproc": spec.value("launch.nproc"), "launch.device": "cuda", **(seen or {})}
     measurement = Measurement(
         outcome=RunOutcome(finished=finished, stopped_early=stopped_early),
         host=HostUse(rank_bytes=rank_bytes),
@@ -135,6 +137,21 @@ def test_after_an_edit_it_neither_passes_nor_fails_the_job(edit, named, rank_byt
         assert report.measurement.changes == Changes(edits=(named,))
         assert named in next(one.summary for one in report.checks if one.id == "job.config")
         assert status_of(report) == "warn"
+
+
+def test_after_an_edit_what_it_observed_fails_nothing_through_the_formulas():
+    seen = {"model.params": 70 * 10**9, "loader.num_workers": 4096, "train.precision": "fp32"}
+    measure(rank_bytes=GiB, seen=seen)
+    Path("data.py").write_text("LABELS = ()")
+    for report in from_cache_and_file():
+        assert [verdict.id for verdict in report.checks if verdict.status == "fail"] == []
+        assert not any(map(report.job.is_certain, seen))
+
+
+def test_after_an_edit_what_the_script_now_says_comes_first():
+    measure(rank_bytes=GiB, seen={"loader.num_workers": 0})
+    Path("train.py").write_text("from torch.utils.data import DataLoader\nDataLoader([], num_workers=64)\n")
+    assert check().job.loader.num_workers == 64
 
 
 @pytest.mark.parametrize(
