@@ -7,6 +7,7 @@ from preflight import CARDS, Capacity, Context, Estimate, Fix, Result, check, si
 
 from ..measured import with_gpu_run
 from .comparison import compare, is_tight, measure_it, not_compared, others_to_end, overflows, with_fixes
+from .vllm import with_vllm_share
 
 BORDERLINE = 0.7  # of the capacity: beyond it, people try another optimizer
 
@@ -35,7 +36,7 @@ def _judged(ctx: Context) -> Result:
         return not_compared(estimate, f"needs {estimate.need_text} of unified memory, counted in memory.host")
     if capacity is None:
         return _without_a_card(ctx, estimate)
-    result = _against(ctx, estimate, capacity)
+    result = with_vllm_share(_against(ctx, estimate, capacity), ctx, estimate, capacity)
     # A job is taken to use a GPU that is there, unless something in it hints that it does not.
     if job.origin("launch.device") == "guessed":
         return replace(result, rests_on=("launch.device",))

@@ -40,7 +40,9 @@ def _cheap_readings(resource: Resource, job: Job, gpus: int) -> list[dict[str, A
         if name in job.guesses:
             first[name], second[name] = cheapest if isinstance(cheapest, Either) else (cheapest, cheapest)
     if resource == "gpu" and "launch.nproc" in job.guesses and gpus > job.launch.nproc:
-        first["launch.nproc"] = second["launch.nproc"] = gpus
+        first["launch.nproc"] = gpus
+        if "model.device_map" not in job.guesses:  # which spreads the model only from a single rank
+            second["launch.nproc"] = gpus
     readings = [first] if first == second else [first, second]
     changes = ({name: value for name, value in one.items() if job.value(name) != value} for one in readings)
     return [one for one in changes if one]

@@ -69,6 +69,9 @@ def _for_shm(job: Job, machine: Machine) -> Iterator[Steps]:
 
 
 def _for_gpu(job: Job, machine: Machine) -> Iterator[Steps]:
+    if job.model.whole_on_gpu:
+        text = "shard the model before it is moved to the GPU"
+        yield [Remedy(text, {"model.whole_on_gpu": False}, label="shard, then move")]
     yield _smaller_evaluation_batches(job)
     if job.train.eval_keeps_logits:
         yield [

@@ -133,6 +133,7 @@ class Estimate:
     reserved: int | None = None  # GPU only: predicts torch.cuda.max_memory_reserved()
     pageable: int = 0  # GPU only: the part of `expected` that the driver moves to RAM when the GPU is full
     parameters: int | None = None  # GPU only: of the base model
+    vllm_weights: int | None = None  # GPU only: the copy that a colocated vLLM must hold within its share
     fits_up_to: Mapping[str, int] | None = None  # GPU only: the largest batch and length at which `high` fits
     is_guess: bool = False  # the model's size is one, so the need may as well be smaller
     widest_unknown: Gap | None = None  # what would narrow a wide range the most

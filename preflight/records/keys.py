@@ -118,6 +118,13 @@ class Model:
     device_map: str | None = key(
         None, "text", "The `device_map` that `from_pretrained` is given", cheapest={"gpu": "auto"}, opt_in=True
     )
+    whole_on_gpu: bool = key(
+        False,
+        "boolean",
+        "Each rank moves all of it to its GPU before it is sharded",
+        cheapest={"gpu": False},
+        opt_in=True,
+    )
     factory: str | None = key(
         None,
         "text",
@@ -185,6 +192,7 @@ class Generation:
     )
     group_size: int | None = key(None, "positive", "Completions of each prompt: GRPO's `num_generations`")
     memory_fraction: float | None = key(None, "fraction", "vLLM's `gpu_memory_utilization`", cheapest=everywhere(None))
+    tensor_parallel: int = key(1, "positive", "GPUs that split vLLM's weights", opt_in=True)
     sleeps: bool = key(
         False, "boolean", "vLLM gives its memory back while the model trains", cheapest={"host": False, "gpu": True}
     )

@@ -166,7 +166,8 @@ def _stack(plan: Plan, variants: Variants, layers: Layers, tokens: float) -> _St
         kept = stream
     keys = max(tokens * plan.ranks.context, source)
     most = max(layer.gradients_in_flight(layers, kernels, keys) for kernels in (usual, variants.high))
-    in_flight = Range(layer.least_in_flight(layers, usual), layer.gradients_in_flight(layers, usual, keys), most)
+    least = layer.least_in_flight(layers, usual._replace(loops_experts=True))
+    in_flight = Range(least, least if plan.is_unsloth else layer.gradients_in_flight(layers, usual, keys), most)
     return _Stack(layers.repeats, stream, whole, scores, kept, in_flight * tokens)
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from math import hypot
 
 from preflight.estimate.data import cache_gaps, cache_size
+from preflight.estimate.gpu.inference import vllm_weights
 from preflight.estimate.gpu.optimizer import PAGED_STATE
 from preflight.estimate.gpu.overhead import SLACK, context_term, cublas_workspace_term, nccl_terms
 from preflight.estimate.gpu.plan import UNSIZED_MODEL, Plan
@@ -61,6 +62,7 @@ def estimate_gpu(job: Job, sizes: Sizes, machine: Machine) -> Estimate | None:
         reserved=round(allocated * (SHARDED_ROOMY_RESERVE if is_sharded else ROOMY_RESERVE)),
         pageable=pageable,
         parameters=plan.total if plan else None,
+        vllm_weights=vllm_weights(plan) if plan else None,
     )
 
 

@@ -5,7 +5,7 @@ from preflight.estimate.gpu.batch import Batch
 from preflight.estimate.gpu.logits import evaluation_bytes
 from preflight.estimate.gpu.network import network_inference_bytes
 from preflight.estimate.gpu.plan import FP32, HALF, Plan
-from preflight.estimate.gpu.weights import autocast_copies, gathered_weights
+from preflight.estimate.gpu.weights import autocast_copies, gathered_weights, quantized_bytes
 from preflight.estimate.terms import uncertain
 from preflight.records.estimate import Gap, Range, Term
 from preflight.records.units import size_text
@@ -71,13 +71,22 @@ def _gathered_logits(plan: Plan, values: float) -> list[Term]:
     return [batch.term("gathered logits", "logits", Range(least, 2 * each, 2 * FP32) * values)]
 
 
-def vllm_terms(plan: Plan, card: int | None) -> list[Term]:
-    """Return what a colocated vLLM takes for its own weights and cache: a share of the card, whatever it needs."""
+def vllm_weights(plan: Plan) -> int | None:
+    """Return what each GPU holds of a colocated vLLM's own weights."""
     generation = plan.job.generation
     if not generates(plan) or generation.engine != "vllm":
+        return None
+    each = quantized_bytes(plan) if plan.quant_bits else plan.packed_bytes or HALF
+    return round(plan.total * each / generation.tensor_parallel)
+
+
+def vllm_terms(plan: Plan, card: int | None) -> list[Term]:
+    """Return what a colocated vLLM takes for its own weights and cache: a share of the card, whatever it needs."""
+    generation, weights = plan.job.generation, vllm_weights(plan)
+    if weights is None:
         return []
     if card is None:
-        return [plan.term("vLLM", "weights", plan.total, Range.around(HALF, low=0))]
+        return [plan.term("vLLM", "weights", plan.total, Range.around(weights / plan.total, low=0))]
     share = generation.memory_fraction or VLLM_SHARE
     size = VLLM_SPREAD * share * card
     if generation.memory_fraction is None:

@@ -30,6 +30,7 @@ class Kernels(NamedTuple):
     trains_base: bool
     keeps_inputs: bool  # frozen layers keep their input too, as those of LLM.int8 and ZeRO-3 do
     int8: bool
+    loops_experts: bool  # they run one after another, each on its share of the tokens
     adapted: frozenset[Linear]
     adapter_input: int  # what an adapter's first product reads
     adapter_copies: bool  # each adapter converts its input, or drops part of it, for itself
@@ -55,10 +56,14 @@ class Variants(NamedTuple):
     def of(cls, plan: Plan, model: Architecture, trains_base: bool) -> Variants:
         """Return the ways in which this job may run a model."""
         job, usual = plan.job, _usual(plan, model, trains_base)
-        # Megatron, Liger and Unsloth fuse their layers without torch.compile, and say so in no key.
+        # Megatron and Liger fuse their layers without torch.compile, and say so in no key.
         lean = usual._replace(fused=True, fused_norms=True, repeats_keys=False, widens_gelu=False)
         lean = lean._replace(input_ranks=usual.stream_ranks, keeps_inputs=False)
-        greedy = usual._replace(fused=False, fused_norms=False, repeats_keys=job.train.attention != "flash")
+        greedy = usual._replace(
+            loops_experts=False, fused=False, fused_norms=False, repeats_keys=job.train.attention != "flash"
+        )
+        if plan.is_unsloth:
+            greedy = greedy._replace(fused_norms=True)
         if plan.quant_bits and not plan.is_at_least("bitsandbytes", 0, 44):  # 0.42 kept every layer's input
             greedy = greedy._replace(keeps_inputs=True)
         if not job.train.sequence_parallel:
@@ -93,11 +98,13 @@ def _usual(plan: Plan, model: Architecture, trains_base: bool) -> Kernels:
         eager=_is_eager(plan, model),
         repeats_keys=False,
         # The libraries that fuse the loss also fuse the norms.
-        fused_norms=train.compile or train.loss == "fused" or plan.is_megatron,
-        fused=train.compile,
+        fused_norms=train.compile or train.loss == "fused" or plan.is_megatron or plan.is_unsloth,
+        fused=train.compile or plan.is_unsloth,
         trains_base=trains_base,
         keeps_inputs=plan.quant_bits == 8 or (plan.strategy == "zero3" and not plan.quant_bits and not trains_base),
         int8=plan.quant_bits == 8,
+        loops_experts=plan.is_before("transformers", 5)
+        or bool(plan.quant_bits and not plan.is_at_least("transformers", 5)),
         adapted=adapted(job, model),
         adapter_input=product if train.autocast else plan.adapter_bytes,
         adapter_copies=converts or job.model.lora_dropout > 0,

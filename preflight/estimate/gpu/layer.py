@@ -117,6 +117,13 @@ def _widest(layers: Layers) -> int:
     return max((linear.inputs * linear.uses for linear in layers.linears), default=0)
 
 
+def _widest_in_backward(layers: Layers, kernels: Kernels) -> float:
+    """In a loop over the experts, the gradients of one are freed before those of the next are made."""
+    if not kernels.loops_experts:
+        return _widest(layers)
+    return max((linear.inputs * linear.uses / linear.copies for linear in layers.linears), default=0)
+
+
 def gradients_in_flight(layers: Layers, kernels: Kernels, keys: float) -> float:
     """Return what the backward pass adds inside a layer: gradients of the stream, and of the MLP or of the scores."""
     tensors, inner = _activation(kernels)
@@ -128,7 +135,7 @@ def gradients_in_flight(layers: Layers, kernels: Kernels, keys: float) -> float:
         value += kernels.adapter_input
     if kernels.int8:  # LLM.int8 multiplies into int32, and scales that in fp32
         value += 2 * FP32
-    inside: float = _widest(layers) * value
+    inside = _widest_in_backward(layers, kernels) * value
     if kernels.eager:
         softmax = _softmax_bytes(kernels)
         freed = kernels.product if softmax != kernels.product else 0
@@ -138,7 +145,7 @@ def gradients_in_flight(layers: Layers, kernels: Kernels, keys: float) -> float:
 
 def least_in_flight(layers: Layers, kernels: Kernels) -> float:
     """Return the same for kernels that work in place: one gradient of the stream, and one of the widest input."""
-    inside = _widest(layers) * kernels.product / kernels.tensor_ranks
+    inside = _widest_in_backward(layers, kernels) * kernels.product / kernels.tensor_ranks
     return inside + kernels.model.hidden * kernels.stream / kernels.tensor_ranks
 
 

@@ -217,6 +217,11 @@ class Plan:
         """Whether Megatron itself runs it, with Transformer Engine's layers."""
         return "megatron" in (self.job.train.framework or "")
 
+    @property
+    def is_unsloth(self) -> bool:
+        """Whether Unsloth replaces the layers with its own fused ones."""
+        return "unsloth" in self.job.packages
+
     @cached_property
     def compute_bytes(self) -> int:
         """Of what a matrix product reads and writes."""

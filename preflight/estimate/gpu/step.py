@@ -15,6 +15,7 @@ from preflight.records.job import Job
 from preflight.records.machine import Machine
 from preflight.records.sizes import Sizes
 
+LOADING = "loading"
 LOSS = "the loss"
 BACKWARD = "the backward pass"
 BACKWARD_END = "the end of the backward pass"
@@ -59,7 +60,8 @@ def phases_of(plan: Plan, sizes: Sizes, card: int | None = None) -> tuple[dict[s
         found, gaps = _stage(stage, sizes, card)
         where = "" if stage.stage == "only" else f" on the {stage.stage} stage"
         for name, phase in found.items():
-            phases[name + where] = Phase(widened(phase.lasting, plan.job), widened(phase.passing, plan.job))
+            lasting = widened(phase.lasting, plan.job, is_loading=name == LOADING)
+            phases[name + where] = Phase(lasting, widened(phase.passing, plan.job))
     return phases, gaps + unbounded_parts(plan.job)
 
 
@@ -81,6 +83,8 @@ def _stage(plan: Plan, sizes: Sizes, card: int | None) -> tuple[dict[str, Phase]
         gaps.append(inference.NO_CARD)
     training = lasting if plan.job.generation.sleeps else lasting + engine
     phases = {name: Phase(training, terms) for name, terms in passing.items()}
+    if whole := weights.whole_model(plan):
+        phases[LOADING] = Phase(whole, [])
     if inference.generates(plan):
         phases[GENERATION] = Phase(lasting + engine, inference.generation_terms(plan))
     return phases, gaps

@@ -2,6 +2,7 @@
 
 from preflight.estimate.gpu.plan import FP32, HALF, Plan
 from preflight.records.estimate import Gap, Range, Term
+from preflight.records.units import DTYPE_BYTES
 
 # bitsandbytes keeps one fp32 scale per 64 four-bit weights; double quantization stores it in one byte.
 QUANT_SCALE_BYTES = 4 / 64
@@ -81,6 +82,22 @@ def _quantized(plan: Plan) -> list[Term]:
     return terms
 
 
+def whole_model(plan: Plan) -> list[Term]:
+    """Return the model that a rank moves to its GPU in one piece, to shard it there."""
+    job = plan.job
+    is_built_in_parts = plan.strategy == "zero3" and job.model.load == "direct"
+    if not job.model.whole_on_gpu or not plan.shards_weights or is_built_in_parts:
+        return []
+    if plan.quant_bits:
+        each = Range.around(quantized_bytes(plan), high=QUANT_HIGH)
+    elif job.model.dtype:
+        each = Range.exact(DTYPE_BYTES[job.model.dtype])
+    else:  # DeepSpeed casts it first; FSDP takes it as it was loaded
+        usual = plan.base_bytes if plan.is_zero or plan.has_adapters else plan.trained_bytes
+        each = Range(plan.packed_bytes or HALF, usual, FP32)
+    return [plan.term("weights before sharding", "weights", plan.total, each, plan.local_share)]
+
+
 def average(plan: Plan) -> list[Term]:
     """Return the moving average of the trained weights, which a script may keep in RAM instead."""
     if not plan.job.train.ema:
@@ -132,4 +149,8 @@ def dequantized_weights(plan: Plan) -> list[Term]:
     """Return the matrix that bitsandbytes widens for a product."""
     if not plan.quant_bits:
         return []
-    return [plan.term("dequantized matrix", "weights", plan.largest_matrix, Range.around(plan.stream_bytes, low=0))]
+    count = plan.largest_matrix
+    if plan.experts and plan.architecture:  # one expert's at a time
+        linears = [linear for stack in plan.architecture.stacks for linear in stack.linears]
+        count = min(count, max(linear.inputs * linear.outputs for linear in linears))
+    return [plan.term("dequantized matrix", "weights", count, Range.around(plan.stream_bytes, low=0))]

@@ -86,6 +86,9 @@ def _read_deepspeed(reader: ConfigReader) -> None:
         section.state_if_on("train.save", "gathered", "zero3_save_16bit_model")
     if reader.value("train.strategy") == "zero3" and section.switch("zero3_init_flag") is not False:
         section.state("model.load", "direct", "zero3_init_flag", "framework")
+    elif reader.value("train.strategy") == "zero3":  # unless the script calls `zero.Init` itself
+        section.state("model.whole_on_gpu", True, "zero3_init_flag", "guessed")
+        section.spell_as("model.whole_on_gpu", "zero3_init_flag", {False: True})
 
 
 def _half(written: Any) -> str | None:

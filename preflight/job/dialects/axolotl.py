@@ -5,8 +5,9 @@ from typing import Any
 
 from preflight.inputs import scalars
 from preflight.job.dialects import trainer, trl
-from preflight.job.dialects.toolkit import objectives, parallelism, unmodelled, words
+from preflight.job.dialects.toolkit import data_paths, objectives, parallelism, unmodelled, words
 from preflight.job.dialects.toolkit.reader import Changes, ConfigReader, Table
+from preflight.job.dialects.toolkit.tree import MAX_LIST_SECTIONS
 from preflight.records.job import Job
 
 PREFETCH_FACTOR = 256  # what it picks when no loader key is set
@@ -50,6 +51,7 @@ def read(reader: ConfigReader) -> None:
     if not reader.tree.first("optimizer"):
         reader.assume("optimizer.impl", "fused")
     reader.spell("launch.nproc", lambda count, job: f"axolotl train ... -- --num_processes={count * job.launch.nnodes}")
+    data_paths.read_local_data(reader, *(f"datasets.{number}.path" for number in range(MAX_LIST_SECTIONS)))
     _read_loader(reader)
     _read_adapter(reader)
     _read_step(reader)
@@ -174,6 +176,7 @@ def _read_objective(reader: ConfigReader) -> None:
         if section.switch("use_vllm"):
             section.read_choice("generation.engine", "vllm_mode", {"colocate": "vllm", "server": "server"}, "server")
             reader.read_table({"generation.memory_fraction": ("vllm.gpu_memory_utilization", None)})
+            reader.read("generation.tensor_parallel", "vllm.tensor_parallel_size")
         trl.read_generation_batch(section)
     reader.state_if_on("model.frozen", ("vision", "projector"), "freeze_mm_modules")
 

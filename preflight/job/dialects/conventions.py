@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from preflight.inputs import scalars
-from preflight.job.dialects.toolkit import schedule, words
+from preflight.job.dialects.toolkit import data_paths, schedule, words
 
 _WEIGHTS_FILE = r".*\.(pt|pth|ckpt|bin|safetensors|pth\.tar)"
 
@@ -38,9 +38,7 @@ def _architecture(written: Any) -> Any:
 
 
 def _data(written: Any) -> Any:
-    """`cifar10` and `org/name` are names, not paths."""
-    pattern = r"^[./~]|/$|^data(sets?)?/|\.(jsonl?|csv|tsv|txt|npy|npz|parquet|arrow)$"
-    return written if _location(written) and re.search(pattern, written) and not written.endswith("ml") else None
+    return written if data_paths.is_local_path(written) and not written.endswith("ml") else None
 
 
 def _cache(written: Any) -> Any:

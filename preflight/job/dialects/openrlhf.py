@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from preflight.job.dialects import deepspeed, trainer
-from preflight.job.dialects.toolkit import objectives, parallelism, unmodelled, words
+from preflight.job.dialects.toolkit import data_paths, objectives, parallelism, unmodelled, words
 from preflight.job.dialects.toolkit.reader import ConfigReader, Table
 
 GLOBAL_BATCH = 128
@@ -31,6 +31,7 @@ _ACTOR: Table = {
 _CLUSTER: Table = {"launch.nproc": ("actor.num_gpus_per_node", 8), "launch.nnodes": ("actor.num_nodes", 1)}
 _COLOCATED: Table = {
     "generation.memory_fraction": ("vllm.gpu_memory_utilization", 0.95),
+    "generation.tensor_parallel": ("vllm.tensor_parallel_size", 1),
     "generation.sleeps": ("vllm.enable_sleep", False),
     "models.reward": ("reward.model_name_or_path", None),
 }
@@ -78,6 +79,7 @@ _OLDER_NAMES = {  # before the flags had sections
     "train.micro_batch_size": "micro_train_batch_size",
     "vllm.enable_sleep": "vllm_enable_sleep",
     "vllm.gpu_memory_utilization": "vllm_gpu_memory_utilization",
+    "vllm.tensor_parallel_size": "vllm_tensor_parallel_size",
 }
 
 
@@ -90,6 +92,7 @@ def read(reader: ConfigReader) -> None:
     length = PAIR_LENGTH if objective in ("dpo", "reward") else PROMPT_LENGTH + COMPLETION_LENGTH
     reader.read_table({**_KEYS, "train.seq_len": ("data.max_len", length)})
     parallelism.read_degrees(reader, tensor="ds.tensor_parallel_size", context="ds.ring_attn_size")
+    data_paths.read_local_data(reader, "data.dataset", "data.prompt_dataset", "dataset", "prompt_data")
     _read_method(reader)
     _read_deepspeed(reader)
     trainer.read_attention(reader, "ds.attn_implementation", default="flash")

@@ -1,7 +1,7 @@
 """ms-swift's `sft`, `pt` and `rlhf`, on top of the Trainer's arguments."""
 
 from preflight.job.dialects import deepspeed, trainer, trl
-from preflight.job.dialects.toolkit import objectives, parallelism, unmodelled, words
+from preflight.job.dialects.toolkit import data_paths, objectives, parallelism, unmodelled, words
 from preflight.job.dialects.toolkit.reader import Changes, ConfigReader, Table
 from preflight.records.job import Job
 from preflight.records.machine import Machine
@@ -43,6 +43,7 @@ def read(reader: ConfigReader) -> None:
         reader.revise("train.grad_accum", _accumulation)
     if reader.amount("split_dataset_ratio") or reader.tree.first("val_dataset"):
         reader.read_table({"train.eval_batch_size": ("per_device_eval_batch_size", 1)})
+    data_paths.read_local_data(reader, "dataset")
     read_model(reader, default_tuner="lora")
     read_objective(reader, uses_vllm=False)
     _read_step(reader)

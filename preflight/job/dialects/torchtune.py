@@ -3,7 +3,7 @@
 import os
 import re
 
-from preflight.job.dialects.toolkit import objectives, optimizers, parallelism, unmodelled, words
+from preflight.job.dialects.toolkit import data_paths, objectives, optimizers, parallelism, unmodelled, words
 from preflight.job.dialects.toolkit.reader import Changes, ConfigReader, Table
 from preflight.records.job import Job
 from preflight.records.settings import Note
@@ -47,6 +47,8 @@ def read(reader: ConfigReader) -> None:
     words.read_device(reader, "device")
     _read_model(reader, "policy_model" if tree.has("policy_model") else "model")
     _read_optimizer(reader, optimizer or "optimizer")
+    if reader.word("dataset.source") in ("json", "csv", "text", "parquet"):  # else they are files on the Hub
+        data_paths.read_local_data(reader, "dataset.data_files")
     _read_step(reader)
     _read_sharding(reader)
     _read_objective(reader)

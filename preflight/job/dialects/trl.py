@@ -3,9 +3,9 @@
 import re
 from dataclasses import replace
 
-from preflight.job.dialects import guessing, trainer
+from preflight.job.dialects import guessing, loading, trainer
 from preflight.job.dialects.recognise import imports
-from preflight.job.dialects.toolkit import objectives, unmodelled, words
+from preflight.job.dialects.toolkit import data_paths, objectives, unmodelled, words
 from preflight.job.dialects.toolkit.reader import Changes, ConfigReader, Table
 from preflight.records.job import Job
 from preflight.records.machine import Machine
@@ -67,6 +67,10 @@ def read(reader: ConfigReader) -> None:
     _read_step(reader)
     if is_trl and tree.call.trainer != "transformers.Trainer":  # a script may import TRL for another task
         reader.rules.append(_no_logits_in_new_releases)
+        loading.read_trl(reader, is_command)
+    if imports(tree, "unsloth"):
+        loading.read_unsloth(reader)
+    data_paths.read_local_data(reader, "dataset_name")
     if not tree.first("dataloader_num_workers"):
         del reader.settings["loader.num_workers"]  # the script may pass on a key of its own
     guessing.guess(reader, _SCRIPT_KEYS)
@@ -169,6 +173,7 @@ def read_vllm(reader: ConfigReader, fraction: float, is_default: bool = False) -
         reader.assume("generation.engine", "server", f"{host} is given")
     reader.assume("generation.engine", "vllm", "the default of newer releases", "guessed")
     reader.read_table({"generation.memory_fraction": ("vllm_gpu_memory_utilization", fraction)})
+    reader.read("generation.tensor_parallel", "vllm_tensor_parallel_size")
 
 
 def read_generation_batch(reader: ConfigReader) -> None:

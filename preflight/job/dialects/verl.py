@@ -1,6 +1,6 @@
 """verl's Hydra keys, for reinforcement learning and for its SFT trainers. Ray or torchrun starts the ranks."""
 
-from preflight.job.dialects.toolkit import objectives, parallelism, unmodelled, words
+from preflight.job.dialects.toolkit import data_paths, objectives, parallelism, unmodelled, words
 from preflight.job.dialects.toolkit.reader import ConfigReader, Table
 
 PROMPT_LENGTH = RESPONSE_LENGTH = 512
@@ -16,6 +16,7 @@ _MODEL: Table = {
 _ROLLOUT: Table = {
     "generation.memory_fraction": ("gpu_memory_utilization", 0.5),
     "generation.sleeps": ("free_cache_engine", True),
+    "generation.tensor_parallel": ("tensor_model_parallel_size", 2),
     "generation.group_size": ("n", 1),
 }
 _SFT: Table = {
@@ -35,6 +36,7 @@ _FIXED = {
 
 def read(reader: ConfigReader) -> None:
     """Read the overrides of one of verl's trainers, over its config files where they are found."""
+    data_paths.read_local_data(reader, "data.train_files")
     if reader.tree.has("actor_rollout_ref") or "main_ppo" in reader.tree.call.program:
         _read_reinforcement(reader)
     else:

@@ -9,7 +9,7 @@ from preflight.inputs.deadline import within
 from preflight.inputs.files import READ_SECONDS
 from preflight.job.builder import in_doubt
 from preflight.job.merge import merge
-from preflight.job.script import devices, loaders, models, processes, training
+from preflight.job.script import devices, loaders, models, placement, processes, training
 from preflight.job.script.builder import ScriptBuilder, spelling_of
 from preflight.job.script.evaluation.statements import trace_script
 from preflight.job.script.evaluation.trace import ScriptTrace
@@ -27,6 +27,7 @@ _AS_LOADED = {"model.method": "full", "train.activation_checkpointing": False}
 _STARTS_RANKS = (
     r"(?i)distributed|spawn|process\b|start_processes|launch|lightning|Trainer|submitit"  # in the name of a call
 )
+_ONLY_SHOWN = ("launch.", "model.whole_on_gpu")  # no framework's dialect knows these better
 _FLAG = r"(?m)^(--[\w.-]+)(?:[ =](.*))?$"  # a line of a fix
 
 
@@ -62,7 +63,9 @@ class ParsedScript:
     def _read_training(self) -> None:
         """The settings of a Hugging Face trainer are for its dialect, which knows how they bear on each other."""
         builder = self._builder
-        if self.trainer.name.startswith(("transformers.", "trl.")):
+        has_trainer = self.trainer.name.startswith(("transformers.", "trl."))
+        placement.read_placement(builder, has_trainer)
+        if has_trainer:
             training.read_tokens(builder)
             models.read_device_map(builder)
             return
@@ -89,7 +92,7 @@ class ParsedScript:
         spellings = {key: self._accepted(key, spelling) for key, spelling in read.spellings.items()}
         shown = {key: one for key, one in own.settings.items() if _is_better(one, read.settings.get(key))}
         if "train.framework" in read.settings:  # its dialect knows better than a guess from a call
-            shown = {key: one for key, one in shown.items() if one.origin == "stated" or key.startswith("launch.")}
+            shown = {key: one for key, one in shown.items() if one.origin == "stated" or key.startswith(_ONLY_SHOWN)}
         kept = {key: one for key, one in read.settings.items() if key not in shown or key == "launch.env"}
         if self._is_unused_count(kept.get("launch.nproc")):
             del kept["launch.nproc"]

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from preflight.job.script.builder import dtype_of
+from preflight.job.script.builder import dtype_of, is_on
 from preflight.job.script.evaluation.trace import LibraryCall, ScriptTrace
 from preflight.job.script.evaluation.values import CERTAIN, LIKELY, External, Value, plain
 from preflight.job.script.models import adapters_of, path_of, pretrained_models, quantization_of
@@ -21,7 +21,12 @@ _CHANGES_THE_STEP = (
 )
 _CHECKPOINTING = ("gradient_checkpointing_enable", "prepare_model_for_kbit_training")
 _OF_LOADS = ("torch_dtype", "dtype", "attn_implementation", "device_map")
-_OF_ADAPTERS = {"r": "lora_r", "target_modules": "lora_target_modules", "modules_to_save": "lora_modules_to_save"}
+_OF_ADAPTERS = {
+    "r": "lora_r",
+    "lora_dropout": "lora_dropout",
+    "target_modules": "lora_target_modules",
+    "modules_to_save": "lora_modules_to_save",
+}
 
 
 class Keyword(NamedTuple):
@@ -89,6 +94,10 @@ def _model_keywords(trace: ScriptTrace, trainer: LibraryCall | None, is_parsed: 
     keywords = {}
     if trainer and isinstance(trainer.constant("model", 0), str):
         keywords["model_name_or_path"] = Keyword(trainer, "model", trainer.argument("model", 0) or Value())
+        if "model_init_kwargs" not in {name for call in trace.calls for name in call.keywords}:
+            keywords["trainer_loads_model"] = Keyword(trainer, "model", Value(True))
+    for call in trace.named("prepare_model_for_kbit_training")[:1]:
+        keywords["script_upcasts"] = Keyword(call, call.last_name, Value(True))
     if trainer and "max_seq_length" in trainer.keywords:
         keywords["max_seq_length"] = Keyword(trainer, "max_seq_length", trainer.keywords["max_seq_length"])
     for load in pretrained_models(trace)[:1]:
@@ -102,8 +111,32 @@ def _model_keywords(trace: ScriptTrace, trainer: LibraryCall | None, is_parsed: 
         keywords["gradient_checkpointing"] = Keyword(call, "gradient_checkpointing", is_on)
     for lora in adapters_of(trace)[:1]:
         keywords["use_peft"] = Keyword(lora, "LoraConfig", Value(True))
-        given = {"r": Value(8), **lora.keywords}  # PEFT's default is not TRL's
+        given = {"r": Value(8), "lora_dropout": Value(0.0), **lora.keywords}  # PEFT's defaults are not TRL's
         keywords |= {ours: Keyword(lora, name, given[name]) for name, ours in _OF_ADAPTERS.items() if name in given}
+    keywords |= _unsloth_keywords(trace)
     if is_parsed:  # what we cannot follow comes from flags, which the dialect reads itself
         return {name: keyword for name, keyword in keywords.items() if keyword.default != f"${keyword.name}"}
+    return keywords
+
+
+def _unsloth_keywords(trace: ScriptTrace) -> dict[str, Keyword]:
+    """Return the keywords of Unsloth's two calls, whose defaults are neither transformers' nor PEFT's."""
+    keywords = {}
+    for load in pretrained_models(trace)[:1]:
+        if load.library != "unsloth":
+            return {}
+        is_wider = any(is_on(load, name) for name in ("load_in_8bit", "load_in_16bit", "full_finetuning"))
+        for name, default in (("load_in_4bit", not is_wider), ("max_seq_length", 2048)):
+            keywords[name] = Keyword(load, name, load.argument(name) or Value(default))
+    for lora in adapters_of(trace)[:1]:
+        if lora.library != "unsloth":
+            break
+        keywords["lora_r"] = Keyword(lora, "r", lora.argument("r", 1) or Value(16))
+        targets = lora.argument("target_modules", 2) or Value("all-linear")
+        keywords["lora_target_modules"] = Keyword(lora, "target_modules", targets)
+        name = "use_gradient_checkpointing"
+        mode = lora.argument(name) or Value("unsloth")
+        offloads = mode.held == "unsloth"
+        keywords["gradient_checkpointing"] = Keyword(lora, name, mode._replace(held=True) if offloads else mode)
+        keywords["activation_offloading"] = Keyword(lora, name, Value(offloads))
     return keywords
