@@ -25,7 +25,7 @@ def _what_ran(run: Measurement) -> str:
         text += ", evaluated"
     if run.outcome.saved:
         text += ", saved"
-    return f"{text}; {run.outcome.discarded}" if run.outcome.discarded else text
+    return "; ".join(filter(None, [text, run.outcome.discarded, run.outcome.held_back]))
 
 
 def _stand_ins(run: Measurement) -> str:
@@ -36,6 +36,8 @@ def _death(ctx: Context, run: Measurement, death: Death) -> Result:
     when = f"after {plural(run.outcome.steps, 'step')}" if run.outcome.steps else "before its first step"
     summary = f"the script died {when}: {death.error}"
     details = [line for line in (death.line and f"at {death.line}", death.cause, run.outcome.discarded) if line]
+    if run.outcome.held_back and "held back" not in (death.cause or ""):
+        details.append(run.outcome.held_back)
     if death.is_ours:
         details.append("this is a gap in preflight, and says nothing about the job")
         return Result.undecided(summary, next(iter(death.fixes), "measure on a real GPU"), details=details)

@@ -52,6 +52,8 @@ def death_of(run: RunResult) -> Death | None:
         return replace(death, cause=cause_text, fixes=("measure without --cycle",), is_ours=True)
     if run.faults or (raised and raised.is_ours) or _OUR_ERROR in error:
         return replace(death, cause=next(iter(run.faults), None), is_ours=True)
+    if blame := run.interference.blame(error, "\n".join(_last_lines(run)), was_raised=raised is not None):
+        return replace(death, cause=blame.cause, fixes=(blame.fix,), is_ours=True)
     cause = _cause(_since_the_error_before(script_output(run), shown, raised))
     is_fatal = has_failed and (bool(own_errors) or error in "\n".join(_last_lines(run)))
     return replace(

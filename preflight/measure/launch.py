@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 from collections.abc import Sequence
+from itertools import takewhile
 
 from preflight.interpreter import local_python
 from preflight.job.commands.launchers import split_command
@@ -20,12 +21,12 @@ WATCHED_RANKS = 2
 
 # They describe this shell or this machine, and would mislead the job.
 _NOT_INHERITED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "PREFLIGHT_RANK")
-_NEED_PRIVILEGES = ("apptainer", "singularity", "enroot", "sudo")
+_LEAVE_THE_SANDBOX = ("apptainer", "singularity", "enroot", "docker", "podman", "sudo")
 
 
 def run_spec(ctx: Context, request: Request, hardware: Hardware, options: RunOptions) -> RunSpec:
     """Describe a run of the request's command. Raises InputError for a command that cannot start."""
-    if not options.keep_writes:
+    if not (options.keep_writes and options.allow_network):
         _refuse_containers(request.command)
     has_real_gpus = hardware.gpu == "real"
     job = ctx.job
@@ -58,12 +59,11 @@ def _slurm_variables(job: Job) -> dict[str, str]:
 
 
 def _refuse_containers(command: Sequence[str]) -> None:
-    """Raise InputError for a program that cannot start in scratch space, which allows no mount and no setuid."""
-    for word in command:
-        if (name := os.path.basename(word)) in _NEED_PRIVILEGES:
-            raise InputError(
-                f"{name} cannot start while writes are diverted; run preflight inside it, or pass --keep-writes"
-            )
+    """Raise InputError for a program that cannot start in the sandbox, which allows no mount, setuid or daemon."""
+    for word in takewhile(lambda word: not word.endswith(".py"), command):
+        if (name := os.path.basename(word)) in _LEAVE_THE_SANDBOX:
+            cure = "run preflight inside it, or pass --keep-writes --allow-network"
+            raise InputError(f"{name} cannot start in the sandbox; {cure}")
 
 
 def _lacks_its_launcher(job: Job) -> bool:

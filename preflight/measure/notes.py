@@ -22,8 +22,8 @@ def notes_on(run: RunResult, measurement: Measurement, choice: HardwareChoice, o
         text = f"rank 1 died, perhaps only because the other ranks did not run: {error.text.splitlines()[0]}"
         yield Note(text, "see whether that can happen in the real job", is_undecided=True)
     yield from _on_the_gpu(run, measurement, choice)
-    if run.discarded and not (outcome.steps or outcome.death):
-        yield Note(run.discarded)
+    if not (outcome.steps or outcome.death):
+        yield from (Note(line) for line in (run.discarded, run.held_back) if line)
 
 
 def _why_it_stopped(run: RunResult, steps: int, options: RunOptions) -> Note | None:

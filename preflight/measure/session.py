@@ -84,6 +84,7 @@ class _Session:
             stopped_early=stopped_early,
             death=death,
             discarded=run.discarded,
+            held_back=run.held_back,
         )
         return with_real_shortage(replace(measurement, outcome=outcome), self.choice.hardware)
 
@@ -155,4 +156,6 @@ def _refuse_unwatched(run: RunResult) -> None:
         raise InputError(f"measure needs torch 2.1 or later, and the script imports {too_old.version}")
     if not run.stats.has(events.ProcessStarted) and run.reason == "ended":
         why = run.ending.failure or "give the line that starts it, such as torchrun train.py"
+        if run.held_back:
+            why += f"; the sandbox {run.held_back}, which --allow-network lets through"
         raise InputError(f"the launch command started no Python script that could be watched: {why}")

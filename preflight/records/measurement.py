@@ -27,7 +27,7 @@ class Death:
     fixes: tuple[str, ...] = ()
     is_certain: bool = False  # nothing that `measure` stands in for can be to blame
     is_import: bool = False  # so it is certain only of the environment in which the script ran
-    is_ours: bool = False  # the virtual GPU or the agent lacks something
+    is_ours: bool = False  # the virtual GPU or the agent lacks something, or the sandbox was in the way
 
 
 @record
@@ -43,6 +43,7 @@ class RunOutcome:
     stood_in_for: tuple[str, ...] = ()  # weights and kernels that the job would fetch or compile
     death: Death | None = None
     discarded: str | None = field(default=None, metadata=NOT_STORED)  # a line on the writes that were thrown away
+    held_back: str | None = field(default=None, metadata=NOT_STORED)  # a line on what was kept from leaving the run
 
 
 @record

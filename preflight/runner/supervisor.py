@@ -12,6 +12,7 @@ from preflight.runner.agent.barrier import IDLE_SECONDS
 from preflight.runner.agent.channel import FOLDER, Settings
 from preflight.runner.events import ErrorRaised, Finished
 from preflight.runner.sandbox import Sandbox, programs
+from preflight.runner.sandbox.held_back import Interference
 from preflight.runner.sandbox.limits import Guard, free_ram_reader
 from preflight.runner.spec import RunSpec
 from preflight.runner.stats import RunStats
@@ -39,6 +40,12 @@ class RunResult(NamedTuple):
     files_read: set[str]
     faults: tuple[str, ...]  # what went wrong inside the virtual GPU
     discarded: str | None  # a line on the writes that were thrown away
+    interference: Interference = Interference()
+
+    @property
+    def held_back(self) -> str | None:
+        """A line on the requests and signals that went nowhere."""
+        return self.interference.summary
 
 
 def run(spec: RunSpec, should_stop: ShouldStop = lambda stats: False) -> RunResult:
@@ -49,7 +56,7 @@ def run(spec: RunSpec, should_stop: ShouldStop = lambda stats: False) -> RunResu
     options, stats = spec.options, RunStats(spec.layout.nproc)
     cycle_batches = options.steps * spec.batches_per_step if options.cycle else 0
     settings = Settings(options.steps, cycle_batches, spec.hardware.gpu, spec.watched_ranks)
-    with Sandbox(options.keep_writes, spec.env) as sandbox:
+    with Sandbox(options.keep_writes, spec.env, options.allow_network) as sandbox:
         folder = os.path.join(sandbox.folder, "run")
         os.mkdir(folder)
         sandbox.verify([spec.python], spec.env)
@@ -62,15 +69,14 @@ def run(spec: RunSpec, should_stop: ShouldStop = lambda stats: False) -> RunResu
                 pids = [process.pid for process in command.processes()]
                 watcher.listen()
                 sandbox.segments.look(pids)
-                sandbox.note_open_files(pids)
 
             command.before_killing = look_last
             with Guard(options.free_ram or free_ram_reader(), sandbox.is_full, command.freeze) as guard:
                 reason = _watch(command, watcher, guard, time.monotonic() + options.seconds, should_stop)
             ending = command.wait(0)
         faults = virtual_gpu.faults(folder)
-        files_read = sandbox.files_read()
-    return RunResult(reason, ending, stats, files_read, faults, sandbox.summary)
+        files_read, interference = sandbox.files_read(), sandbox.interference()
+    return RunResult(reason, ending, stats, files_read, faults, sandbox.summary, interference)
 
 
 def _with_hardware(spec: RunSpec, folder: str) -> dict[str, str]:

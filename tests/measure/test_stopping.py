@@ -202,7 +202,7 @@ def test_the_target_needs_no_preflight_and_sees_its_own_command(tmp_path):
         ("-- bash -c true", "started no Python script"),
         ("-- apptainer exec image.sif python train.py", "--keep-writes"),
         ("-- torchrn train.py", "no such program"),
-        ("-- docker run image python train.py", "does not run docker"),
+        ("-- docker run image python train.py", "docker cannot start in the sandbox"),
         ("-o missing/measured.yaml -- python train.py", "its folder is missing"),
         ("-o train.py -- python train.py", "the job itself reads this file"),
         ("--config earlier.yaml -- python train.py", "earlier measurement"),

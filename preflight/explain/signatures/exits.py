@@ -116,7 +116,7 @@ _BY_SIGNAL = {
         "terminated",
         "a sandbox forbade one of its system calls (SIGSYS)",
         (),
-        (Fix("allow it in the seccomp profile; under `preflight measure`, a static program needs --keep-writes"),),
+        (Fix("allow it in the seccomp profile"),),
     ),
 }
 INTERRUPTED = _BY_SIGNAL[2]

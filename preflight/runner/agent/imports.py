@@ -1,4 +1,8 @@
-"""Acting on a module once the script has imported it. Importing it ourselves would cost RAM, and come too early."""
+"""Acting on a module once the script has imported it. Importing it ourselves would cost RAM, and come too early.
+
+A finder on `sys.meta_path` would not do: other libraries, such as Comet, put theirs in front and ask no other. So the
+function that asks the finders is wrapped.
+"""
 
 from __future__ import annotations
 
@@ -9,41 +13,34 @@ from typing import Any, Callable
 
 Action = Callable[[Any], None]
 
+_bootstrap: Any = sys.modules["_frozen_importlib"]
+_real_find_spec = _bootstrap._find_spec
+_waiting: dict[str, list[Action]] = {}
+
 
 def after_import(name: str, action: Action) -> None:
     """Call `action` with the module of this name, at once if it is already there."""
     if name in sys.modules:
         action(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _Finder(name, action))
+        return
+    _waiting.setdefault(name, []).append(action)
+    _bootstrap._find_spec = _find_spec
 
 
-class _Finder:
-    def __init__(self, name: str, action: Action) -> None:
-        self._name, self._action = name, action
-        self._is_searching = False
+def _find_spec(name: str, *arguments: Any, **options: Any) -> ModuleSpec | None:
+    spec: ModuleSpec | None = _real_find_spec(name, *arguments, **options)
+    if name in _waiting and spec and hasattr(spec.loader, "exec_module"):
+        _follow(spec.loader, name)
+    return spec
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != self._name or self._is_searching:
-            return None
-        from importlib.util import find_spec
 
-        self._is_searching = True
-        try:
-            spec = find_spec(name)
-        finally:
-            self._is_searching = False
-        if spec and spec.loader:
-            self._follow(spec.loader)
-        return spec
+def _follow(loader: Any, name: str) -> None:
+    execute = loader.exec_module
 
-    def _follow(self, loader: Any) -> None:
-        execute = loader.exec_module
+    def execute_and_act(module: ModuleType) -> None:
+        execute(module)
+        if module.__name__ == name:  # one loader may serve many modules
+            for action in _waiting.pop(name, ()):
+                action(module)
 
-        def execute_and_act(module: ModuleType) -> None:
-            execute(module)
-            if self in sys.meta_path:
-                sys.meta_path.remove(self)
-                self._action(module)
-
-        loader.exec_module = execute_and_act
+    loader.exec_module = execute_and_act

@@ -12,7 +12,7 @@ from .channel import in_folder, send, settings
 from .imports import after_import
 from .memory import anonymous_bytes
 from .observers import errors, inputs
-from .substitutes import no_uploads
+from .substitutes import network
 
 LEAST_TORCH = (2, 1)
 
@@ -25,7 +25,7 @@ def start() -> None:
     atexit.register(ranks.end)
     errors.install()
     inputs.install()
-    no_uploads.install()
+    network.install()
     launchers.install()
     _attach_to_torch()
 

@@ -1,6 +1,10 @@
-"""Running a script so that the user's files stay as they were. `native/scratch.h` says how writes are diverted."""
+"""Running a script so that nothing of what it does leaves the run.
+
+`native/scratch.h` says how writes are diverted, and `native/fence.h` how sockets and signals are fenced in.
+"""
 
 import os
+import resource
 import secrets
 import shutil
 import subprocess
@@ -10,25 +14,27 @@ from contextlib import ExitStack, suppress
 
 from preflight.inputs.files import reason
 from preflight.records.errors import InputError
-from preflight.runner.sandbox import changes, downloads, janitor, switches
-from preflight.runner.sandbox.areas import SHM, Area, make_mirror, plan_areas
+from preflight.runner.agent.fence import HELD, REGISTRY, SETTINGS, Fence
+from preflight.runner.sandbox import changes, downloads, held_back, janitor, sink, switches
+from preflight.runner.sandbox.areas import SHM, Area, make_mirror, plan_areas, real_areas
 from preflight.runner.sandbox.limits import SpaceGuard
 from preflight.runner.segments import Segments
 
 LIBRARY = os.path.join(os.path.dirname(os.path.abspath(__file__)), "libsandbox.so")
-SETTINGS = "PREFLIGHT_SCRATCH"
+RLIMIT_LOCKS = 10
 TRIAL_SECONDS = 300.0  # a wrapper such as `uv run` may build an environment first
 
-# Exits with 0 only if a program that it starts can overwrite the file, and it then reads the new text.
+# A program that it starts overwrites one file and signals preflight, in a way that is harmless if it gets through.
 _TRIAL = """\
 import os, sys
-if os.spawnv(os.P_WAIT, "/bin/sh", ["sh", "-c", 'printf new > "$0"', sys.argv[1]]) or open(sys.argv[1]).read() != "new":
+shell = ["sh", "-c", 'printf new > "$0" && kill -s CONT "$1"', *sys.argv[1:]]
+if os.spawnv(os.P_WAIT, "/bin/sh", shell) or open(sys.argv[1]).read() != "new":
     sys.exit("it cannot read back what it writes")
 """
 
 
 class Sandbox:
-    """Scratch space for the children of one measurement, which lasts as long as the `with` block.
+    """Scratch space and a fence for the children of one measurement, which last as long as the `with` block.
 
     Whatever they leave is removed afterwards, by another process if this one is killed. `env` holds the job's
     variables, which say where its caches are.
@@ -36,17 +42,21 @@ class Sandbox:
 
     FULL_ADVICE = "free some room, set TMPDIR to a larger disk, or pass --keep-writes"
 
-    def __init__(self, keep_writes: bool = False, env: Mapping[str, str] = os.environ) -> None:
+    def __init__(
+        self, keep_writes: bool = False, env: Mapping[str, str] = os.environ, allow_network: bool = False
+    ) -> None:
         self._keep_writes = keep_writes
+        self._needs_library = not (keep_writes and allow_network)
         self._root = os.path.join(os.path.realpath(tempfile.gettempdir()), janitor.PREFIX + secrets.token_hex(4))
         self._caches = downloads.cache_folders(env)
-        self._areas: list[Area] = []
-        self.folder = os.path.join(self._root, "own")  # writes here are real, so children can report through it
-        self._reads = os.path.join(self.folder, "reads")
+        self._number = _new_run_number()
+        self.folder = os.path.join(self._root, janitor.OWN)  # writes here are real, so children can report through it
+        self._areas = real_areas(self.folder)
+        self._fence = Fence(self.folder, is_up=not allow_network)
         self.summary: str | None = None  # what was discarded, once the block has ended
 
     def __enter__(self) -> "Sandbox":
-        if not self._keep_writes and not os.path.exists(LIBRARY):
+        if self._needs_library and not os.path.exists(LIBRARY):
             raise _refusal("preflight was installed without its C library; install a C compiler, then preflight again")
         janitor.clean_up_abandoned(os.path.dirname(self._root))
         with ExitStack() as stack:
@@ -55,6 +65,9 @@ class Sandbox:
                 self._make_folders()
             except OSError as error:
                 raise InputError(f"no scratch space: {error.filename}: {reason(error)}; set TMPDIR") from None
+            if self._fence.is_up:
+                with suppress(OSError):  # without loopback, a request that must not leave fails instead
+                    stack.enter_context(sink.serving(self._fence))
             stack.callback(self._conclude)
             self._cleanup = stack.pop_all()
         return self
@@ -63,7 +76,7 @@ class Sandbox:
         self._cleanup.close()
 
     def _make_folders(self) -> None:
-        os.mkdir(self.folder)
+        os.makedirs(os.path.join(self.folder, REGISTRY))
         if not self._keep_writes:
             self._areas = plan_areas(self._root, self.folder, self._caches)
         mirrors = {area.root: area.mirror for area in self._areas if area.mirror}
@@ -72,7 +85,7 @@ class Sandbox:
             os.mkdir(folder, 0o700)
         for root, mirror in mirrors.items():
             make_mirror(root, mirror)
-        if mirrors:
+        if self._needs_library:
             self._library = _preloadable(os.path.join(self.folder, "libsandbox.so"))
             self._lock = _make_lock(self._areas, self.folder)
         for cache in self._caches if mirrors else ():
@@ -82,10 +95,11 @@ class Sandbox:
 
     def variables(self, env: Mapping[str, str]) -> dict[str, str]:
         """Return the complete environment for a child that would otherwise get `env`."""
-        variables = {**env, **switches.variables(self.folder, self._keep_writes), janitor.MARK: self._root}
-        if self._keep_writes:
+        chosen = switches.variables(self.folder, self._keep_writes, self._fence.is_up)
+        variables = {**env, **chosen, janitor.MARK: self._root}
+        if not self._needs_library:
             return variables
-        lines = [self._library, self._lock, self._reads]
+        lines = [self._library, self._lock, self.folder, str(self._number), str(int(self._fence.is_up))]
         for area in self._areas:
             lines += [area.root, area.mirror or ""]
         variables[SETTINGS] = "\n".join(lines)
@@ -93,18 +107,18 @@ class Sandbox:
         return variables
 
     def command(self, words: Sequence[str], env: Mapping[str, str]) -> list[str]:
-        """Return the words that start a command. `env` loads our library, so even a static program cannot write."""
-        if self._keep_writes or not shutil.which(words[0], path=env.get("PATH")):  # the caller then sees it fail
+        """Return the words that start a command. `env` loads our library, which then starts even a static program."""
+        if not self._needs_library or not shutil.which(words[0], path=env.get("PATH")):  # the caller sees it fail
             return list(words)
         return ["/usr/bin/env", "--", *words]
 
     def verify(self, python: Sequence[str], env: Mapping[str, str]) -> None:
-        """Raise InputError unless this interpreter's writes are diverted. `env` is as for `variables`."""
-        if self._keep_writes:
+        """Raise InputError unless the sandbox holds this interpreter. `env` is as for `variables`."""
+        if not self._needs_library:
             return
         sample = os.path.join(self._root, "sample")
         open(sample, "w").close()
-        command = [*python, "-S", "-c", _TRIAL, sample]
+        command = [*python, "-S", "-c", _TRIAL, sample, str(os.getpid())]
         try:
             trial = subprocess.run(
                 command, env=self.variables(env), stdin=subprocess.DEVNULL, capture_output=True, timeout=TRIAL_SECONDS
@@ -113,11 +127,14 @@ class Sandbox:
             raise InputError(f"{python[0]}: cannot be started: {reason(error)}; see --python") from None
         except subprocess.TimeoutExpired:
             raise _refusal(f"{python[0]} did not finish a trial write") from None
-        if os.path.getsize(sample):
+        if os.path.getsize(sample) and not self._keep_writes:
             raise _refusal(f"{python[0]} does not load preflight's library")
         if trial.returncode:
             last_line = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2].removeprefix("preflight: ")
             raise _refusal(f"a trial write by {python[0]} failed: {last_line or f'exit code {trial.returncode}'}")
+        if self._fence.is_up and f"signal process {os.getpid()}" not in self._fence.records(HELD):
+            raise _refusal(f"{python[0]} does not load preflight's library")
+        self.forget_what_was_held()
 
     def adopt(self, pid: int) -> None:
         """Have the session that this child leads ended with the block, even if its processes hide their variables."""
@@ -127,20 +144,33 @@ class Sandbox:
         """Say whether the script must be stopped before it fills a disk. Any thread may ask."""
         return self._guard.is_nearly_full()
 
-    def note_open_files(self, pids: Iterable[int]) -> None:
-        """Call this before killing: a download that these processes are still writing must not be kept."""
-        for path in janitor.files_being_written(pids):
-            self._ledger.add("unfinished", path)
-
     def files_read(self) -> set[str]:
         """Return the real files that the children have opened for reading, whatever their language."""
-        with suppress(FileNotFoundError), open(self._reads, "rb") as log:
-            return set(os.fsdecode(log.read()).split("\0")[:-1])
-        return set()
+        return set(self._fence.records("reads"))
+
+    def files_written(self) -> dict[str, int]:
+        """Return the files that are now in scratch space, with their apparent sizes."""
+        found = changes.find(self._areas, self._root)
+        return {change.path: change.size for change in found if change.size is not None}
+
+    def interference(self) -> held_back.Interference:
+        """Return what has been held back so far, and what else may have got in the script's way."""
+        return held_back.Interference(held_back.read(self._fence), self._fence.is_up, not self._keep_writes)
+
+    def forget_what_was_held(self) -> None:
+        """Start the record of what is held back afresh, as for a further command."""
+        with suppress(FileNotFoundError):
+            os.unlink(os.path.join(self.folder, HELD))
 
     def _conclude(self) -> None:
         kept = janitor.finish(self._root)
         self.summary = changes.summary(changes.find(self._areas, self._root), kept)
+
+
+def _new_run_number() -> int:
+    """Return the number by which the library knows the run's processes. It must be valid as a limit on file locks."""
+    most = resource.getrlimit(RLIMIT_LOCKS)[1]
+    return secrets.randbelow(2**62 if most == resource.RLIM_INFINITY else max(most, 1))
 
 
 def _preloadable(link: str) -> str:
@@ -163,5 +193,5 @@ def _make_lock(areas: Iterable[Area], own_folder: str) -> str:
 
 def _refusal(why: str) -> InputError:
     return InputError(
-        f"cannot keep the script from changing your files: {why}. To let it write to them, pass --keep-writes"
+        f"cannot keep the script in a sandbox: {why}. To run it without one, pass --keep-writes --allow-network"
     )

@@ -24,6 +24,11 @@ class Area(NamedTuple):
         return self.folder and os.path.normpath(f"{self.folder}/{len(self.root)}{self.root}")
 
 
+def real_areas(own_folder: str) -> list[Area]:
+    """Divide the file system for a run whose writes are all real. Only what lies in the last area is the user's."""
+    return [Area(root, None) for root in (own_folder, *_KERNEL_TREES, "/")]
+
+
 def plan_areas(scratch_root: str, own_folder: str, caches: Iterable[str]) -> list[Area]:
     """Divide the file system, deepest root first.
 

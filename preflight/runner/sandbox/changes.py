@@ -43,7 +43,7 @@ def _changes_in(folder: str, real: str, names: set[str]) -> Iterator[Change]:
         if not stat.S_ISDIR(status.st_mode) and not is_placeholder(path):
             yield Change(os.path.join(real, name), status.st_size)
     if REST not in names and os.path.isdir(real):
-        listed_at = os.stat(folder).st_mtime  # what another program has added since was not deleted
+        listed_at = os.stat(folder).st_ctime  # what another program has added since was not deleted
         for name in set(os.listdir(real)) - names:
             if os.lstat(os.path.join(real, name)).st_ctime <= listed_at:
                 yield Change(os.path.join(real, name), None)

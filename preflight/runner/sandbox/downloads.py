@@ -3,14 +3,14 @@
 import os
 import re
 import shutil
+import zlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 
-from preflight.runner.sandbox.areas import is_placeholder
+from preflight.records.units import MiB
+from preflight.runner.sandbox.areas import is_inside, is_placeholder
 
-_UNFINISHED = re.compile(r"\.(incomplete|partial|part|te?mp|lock|download)$|^tmp\w{8}$")
-# Locks, and what is unpacked file by file. Any other dataset cache is built by the script, and lies outside our list.
-_WORK_FOLDERS = (".locks", "extracted", "._____temp", ".lock")
+_TEMPORARY = re.compile(r"\.(incomplete|partial|part|te?mp|download)$|/tmp\w{8}$|/\._____temp/")
 
 
 def cache_folders(env: Mapping[str, str]) -> list[str]:
@@ -35,38 +35,61 @@ def cache_folders(env: Mapping[str, str]) -> list[str]:
     return list(dict.fromkeys(map(os.path.realpath, folders)))
 
 
-def keep(mirror: str, cache: str, unfinished: Collection[str]) -> int:
-    """Move new, finished files from a cache's mirror into the cache, and return their size. Nothing is replaced."""
+def keep(mirror: str, cache: str, received: Collection[str]) -> int:
+    """Move downloads from a cache's mirror into the cache, and return their size. Nothing is replaced.
+
+    `received` holds the size and checksum of each whole response that came from outside the run.
+    """
     kept = 0
-    files = [path for path in _finished(mirror) if path not in unfinished]
-    links = [path for path in files if os.path.islink(path)]
-    for path in set(files).difference(links):
-        target = os.path.join(cache, os.path.relpath(path, mirror))
+    sizes = {int(record.split()[0]) for record in received}
+    entries = dict(_new_entries(mirror, cache))
+    for path, target in entries.items():
         with suppress(OSError):
-            if not os.path.lexists(target):
-                size = os.path.getsize(path)
+            size = os.lstat(path).st_size
+            if size in sizes and not os.path.islink(path) and f"{size} {_checksum(path)}" in received:
                 _move(path, target)
                 kept += size
-    # The Hub's snapshots link to blobs, which may be links themselves. One that leads nowhere would break the cache.
-    for path in sorted(links, key=lambda link: "/snapshots/" in link):
-        target = os.path.join(cache, os.path.relpath(path, mirror))
+    # The Hub's refs name snapshots, which link to blobs. One that leads nowhere would break the cache.
+    for path, target in entries.items():
         with suppress(OSError):
-            if os.path.exists(os.path.normpath(os.path.join(os.path.dirname(target), os.readlink(path)))):
-                os.makedirs(os.path.dirname(target), exist_ok=True)
-                os.symlink(os.readlink(path), target)
-                os.unlink(path)
+            if "/snapshots/" in target and os.path.islink(path):
+                _keep_link(path, target, cache)
+    for path, target in entries.items():
+        with suppress(OSError, ValueError):
+            if "/refs/" in target and _names_a_snapshot(path, target.partition("/refs/")[0]):
+                _move(path, target)
     return kept
 
 
-def _finished(mirror: str) -> Iterator[str]:
+def _new_entries(mirror: str, cache: str) -> Iterator[tuple[str, str]]:
     if os.path.realpath(mirror) != mirror:  # the script has linked the cache to somewhere else
         return
-    for folder, folders, names in os.walk(mirror):
-        folders[:] = [name for name in folders if name not in _WORK_FOLDERS]
+    for folder, _, names in os.walk(mirror):
         for name in names:
             path = os.path.join(folder, name)
-            if not _UNFINISHED.search(name) and not is_placeholder(path):
-                yield path
+            target = os.path.join(cache, os.path.relpath(path, mirror))
+            if not (_TEMPORARY.search(target) or is_placeholder(path) or os.path.lexists(target)):
+                yield path, target
+
+
+def _checksum(path: str) -> int:
+    checksum = 0
+    with open(path, "rb") as file:
+        while chunk := file.read(MiB):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
+
+
+def _keep_link(path: str, target: str, cache: str) -> None:
+    blob = os.path.normpath(os.path.join(os.path.dirname(target), os.readlink(path)))
+    if is_inside(blob, cache) and "/blobs/" in blob and os.path.exists(blob):
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        os.symlink(os.readlink(path), target)
+
+
+def _names_a_snapshot(path: str, repository: str) -> bool:
+    with open(path, encoding="ascii") as file:
+        return file.read(100) in os.listdir(os.path.join(repository, "snapshots"))
 
 
 def _move(path: str, target: str) -> None:

@@ -21,11 +21,13 @@ from typing import Any, TextIO
 
 import psutil
 
+from preflight.runner.agent.fence import RECEIVED, Fence
 from preflight.runner.sandbox import downloads
 
 PREFIX = "preflight-scratch-"
 MARK = "PREFLIGHT_MEASUREMENT"  # inherited, so it finds a process that has left its session and lost its parent
 LEDGER = "ledger"
+OWN = "own"  # the folder in which the script's writes are real
 DYING_SECONDS = 5.0
 
 # It imports nothing of ours unless it is needed. Its input closes when preflight is gone, however that came about.
@@ -47,7 +49,7 @@ class CleanupLedger:
         self._file = file
 
     def add(self, kind: str, value: object) -> None:
-        """Record a `path` to remove, a `cache` and its mirror, or an `unfinished` file."""
+        """Record a `path` to remove, or a `cache` and its mirror."""
         with suppress(OSError):  # a full disk must not stop the cleaning up
             print(json.dumps([kind, value]), file=self._file, flush=True)
 
@@ -82,8 +84,9 @@ def on_duty(root: str) -> Iterator[CleanupLedger]:
 def finish(root: str) -> int:
     """End the measurement's processes and keep their finished downloads. Return the size of those."""
     entries = _read_ledger(root)
-    unfinished = {*entries["unfinished"], *_end_processes(root, dict(entries["session"]))}
-    return sum(downloads.keep(mirror, cache, unfinished) for mirror, cache in entries["cache"])
+    _end_processes(root, dict(entries["session"]))
+    received = Fence(os.path.join(root, OWN), is_up=False).records(RECEIVED)
+    return sum(downloads.keep(mirror, cache, received) for mirror, cache in entries["cache"])
 
 
 def clean_up(root: str) -> None:
@@ -108,13 +111,6 @@ def clean_up_abandoned(folder: str) -> None:
                     _remove_all(path for path in (*entries["path"], root) if os.path.basename(root) in path)
 
 
-def files_being_written(pids: Iterable[int]) -> Iterator[str]:
-    """List the files that these processes have open for writing."""
-    for pid in pids:
-        with suppress(psutil.Error, OSError):
-            yield from (file.path for file in psutil.Process(pid).open_files() if file.mode != "r")
-
-
 def _read_ledger(root: str) -> defaultdict[str, list[Any]]:
     entries = defaultdict(list)
     with suppress(OSError, ValueError), open(os.path.join(root, LEDGER), encoding="utf-8") as file:
@@ -123,20 +119,17 @@ def _read_ledger(root: str) -> defaultdict[str, list[Any]]:
     return entries
 
 
-def _end_processes(root: str, sessions: Mapping[int, float]) -> set[str]:
-    """Kill until none is left, as one may fork meanwhile. Return the files that they were writing."""
-    unfinished: set[str] = set()
+def _end_processes(root: str, sessions: Mapping[int, float]) -> None:
+    """Kill until none is left, as one may fork meanwhile."""
     deadline = time.monotonic() + DYING_SECONDS
     while (processes := _processes(root, sessions)) and time.monotonic() < deadline:
         for process in processes:
             with suppress(psutil.Error):
                 process.suspend()
-        unfinished.update(files_being_written(process.pid for process in processes))
         for process in processes:
             with suppress(psutil.Error):
                 process.kill()
         time.sleep(0.01)
-    return unfinished
 
 
 def _processes(root: str, sessions: Mapping[int, float]) -> set[psutil.Process]:

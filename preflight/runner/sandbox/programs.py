@@ -1,22 +1,22 @@
-"""Programs that stand in, on the job's PATH, for those that would start it on other machines.
-
-A measurement must never submit a job or reach another host, where nothing could watch it or undo its writes.
-"""
+"""Programs that stand in, on the job's PATH, for those that would start it on other machines."""
 
 import json
 import os
 import shlex
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from preflight.runner.agent import ranks
-from preflight.runner.agent.channel import in_folder
+from preflight.runner.agent.channel import FOLDER, RANK, in_folder
+from preflight.runner.agent.fence import HELD, Fence
 from preflight.runner.spec import RankLayout
 
 _MPI = ("mpirun", "mpiexec")
-_REFUSED = ("ssh", "pdsh", "docker", "podman", "kubectl", "qsub", "bsub", "salloc", "scancel")
-NAMES = ("srun", "sbatch", "scontrol", *_MPI, *_REFUSED)
+NAMES = ("srun", "sbatch", "scontrol", *_MPI)
+_IN_BATCH_JOB = "PREFLIGHT_BATCH_JOB"
 _TASKS_FILE = "tasks"
+_HEADER_BYTES = 8192
 
 
 def write(folder: str, layout: RankLayout) -> str:
@@ -35,13 +35,13 @@ def write(folder: str, layout: RankLayout) -> str:
 def _shell_line(name: str) -> str:
     if name == "scontrol":  # job scripts ask it for the first node's name
         return "echo localhost"
-    if name in _REFUSED:
-        return f"echo 'measure does not run {name}; give it the command that {name} would start' >&2; exit 1"
     return f'exec {shlex.quote(sys.executable)} -m {__name__} {name} "$@"'
 
 
 def _main(name: str, words: Sequence[str]) -> int | str:
     """Return an exit code, or the message with which to fail."""
+    if name == "sbatch" and _is_inside_a_job(words):
+        return _pretend_to_submit(words)
     command = _inner_command(name, words)
     if not command:
         return f"preflight measure found no command after {name}; give it the line that starts the script"
@@ -56,6 +56,30 @@ def _main(name: str, words: Sequence[str]) -> int | str:
         return f"{command[0]}: {error.strerror}"
 
 
+def _is_inside_a_job(words: Sequence[str]) -> bool:
+    """What a job submits, such as its own successor, is another job."""
+    import psutil
+
+    if _IN_BATCH_JOB in os.environ or RANK in os.environ:
+        return True
+    for parent in psutil.Process().parents():
+        with suppress(psutil.Error, OSError, StopIteration):
+            if FOLDER not in parent.environ():  # it is preflight
+                return False
+            script = next(word for word in parent.cmdline()[1:] if not word.startswith("-"))
+            with open(script, "rb") as file:
+                if b"\n#SBATCH" in file.read(_HEADER_BYTES) or os.path.basename(script) in map(os.path.basename, words):
+                    return True
+    return False
+
+
+def _pretend_to_submit(words: Sequence[str]) -> int:
+    if fence := Fence.around_this_process():
+        fence.append(HELD, f"job {next(filter(os.path.isfile, words), 'a job')}")
+    print("0" if "--parsable" in words else "Submitted batch job 0")
+    return 0
+
+
 def _inner_command(name: str, words: Sequence[str]) -> list[str]:
     from preflight.job.commands.launchers.prefixes import Command, without_prefix
     from preflight.job.scope import Scope
@@ -63,6 +87,7 @@ def _inner_command(name: str, words: Sequence[str]) -> list[str]:
     if name == "ranks":
         return list(words)
     if name == "sbatch":
+        os.environ[_IN_BATCH_JOB] = "1"
         script = next((at for at, word in enumerate(words) if os.path.isfile(word) and _is_script(word)), None)
         return [] if script is None else ["bash", *words[script:]]
     inner = without_prefix(Command((name, *words), Scope.of_this_host()))

@@ -1,15 +1,15 @@
-"""The variables that keep a measurement out of trackers and compilers' caches."""
+"""The variables with which trackers do without their servers, and compilers leave their caches alone."""
 
 import os
 
 _TRACKERS_OFF = {
     "WANDB_MODE": "disabled",  # not WANDB_DISABLED, with which transformers refuses `report_to="wandb"`
-    "COMET_START_ONLINE": "0",
-    "COMET_MODE": "OFFLINE",
     "NEPTUNE_MODE": "debug",
     "CLEARML_OFFLINE_MODE": "1",
     "SWANLAB_MODE": "disabled",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",  # it would pass for a read
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "COMET_ERROR_TRACKING_ENABLE": "0",
 }
 
 # An autotuner would keep timings from a virtual GPU, or from one rank alone, for the real job.
@@ -21,10 +21,9 @@ _COMPILER_CACHES = {
 }
 
 
-def variables(folder: str, keep_writes: bool) -> dict[str, str]:
+def variables(folder: str, keep_writes: bool, is_fenced: bool) -> dict[str, str]:
     """Return the variables to lay over the job's. Private caches go inside `folder`."""
-    chosen = dict(_TRACKERS_OFF)
-    chosen["MLFLOW_TRACKING_URI"] = "sqlite:///" + os.path.join(folder, "mlflow.db")
+    chosen = dict(_TRACKERS_OFF) if is_fenced else {}
     for name, cache in _COMPILER_CACHES.items():
         chosen[name] = os.path.join(folder, cache)
         os.makedirs(chosen[name], exist_ok=True)

@@ -21,21 +21,40 @@ def state_of(folder):
     return state
 
 
-def run(command):
-    """Run a command in scratch space, and see that the working directory stays as it was."""
+def run(command, **options):
+    """Run a command in the sandbox, and see that the working directory stays as it was."""
     before = state_of(".")
-    with Sandbox() as scratch:
-        env = scratch.variables(os.environ)
-        done = subprocess.run(scratch.command(command, env), env=env, capture_output=True, text=True, timeout=300)
-    assert state_of(".") == before
-    done.summary = scratch.summary
+    with Sandbox(**options) as sandbox:
+        env = sandbox.variables(os.environ)
+        done = subprocess.run(
+            sandbox.command(command, env), env=env, capture_output=True, text=True, timeout=300, start_new_session=True
+        )
+        done.interference, done.files_read = sandbox.interference(), sandbox.files_read()
+        done.files_written = sandbox.files_written()
+    assert options.get("keep_writes") or state_of(".") == before
+    done.summary, done.held = sandbox.summary, done.interference.summary
     return done
 
 
-def output_of(command):
-    done = run(command)
+def succeeded(command, **options):
+    done = run(command, **options)
     assert done.returncode == 0, done.stderr
-    return done.stdout
+    return done
+
+
+def output_of(command, **options):
+    return succeeded(command, **options).stdout
+
+
+def with_clients(source):
+    """A Python whose HTTP clients are followed, as the agent has them."""
+    return python(f"from preflight.runner.agent.substitutes import network; network.install()\n{source}")
+
+
+def compiled(source, *options):
+    if subprocess.run(["cc", *options, "-xc", "-", "-o", "tool"], input=source.encode()).returncode:
+        pytest.skip(f"cannot compile with {options}")
+    return "./tool"
 
 
 def python(source):

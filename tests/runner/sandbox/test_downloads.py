@@ -1,23 +1,16 @@
+import importlib.util
 import os
 import subprocess
 import tempfile
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 
-from preflight.runner.sandbox import Sandbox
 from preflight.runner.sandbox.downloads import cache_folders
-from tests.runner.sandbox.support import output_of, python, run, shell
+from tests.runner.sandbox.support import output_of, python, shell, succeeded, with_clients
 
-DOWNLOAD = """
-mkdir -p {hub}/models--a--b/{{blobs,refs,snapshots/1}} {hub}/.locks; cd {hub}/models--a--b
-echo weights > blobs/x.incomplete; mv blobs/x.incomplete blobs/x; ln -s ../../blobs/x snapshots/1/model.bin
-echo half > blobs/y.incomplete; ln -s ../../blobs/y snapshots/1/other.bin
-printf 1 > refs/main; touch ../.locks/x
-"""
-KEPT = ["models--a--b/blobs/x", "models--a--b/refs/main", "models--a--b/snapshots/1/model.bin"]
+FETCH = "import huggingface_hub as hub; print(open(hub.hf_hub_download('a/b', 'model.bin')).read())"
+KEPT = ["models--a--b/blobs/abc", "models--a--b/refs/main", f"models--a--b/snapshots/{'1' * 40}/model.bin"]
 
 
 def files_in(folder):
@@ -29,60 +22,75 @@ def hub():
     return Path(os.environ["XDG_CACHE_HOME"], "huggingface/hub")
 
 
-def test_only_finished_downloads_are_kept(hub):
-    assert run(shell(DOWNLOAD.format(hub=hub))).summary.endswith("; kept 9 B of downloads")
-    assert files_in(hub) == KEPT
-    assert (hub / KEPT[-1]).read_text() == "weights\n"
-
-
-def test_the_hubs_client_finds_its_download_again(monkeypatch):
-    class Hub(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            self.send_response(200)
-            for name, value in {"ETag": '"abc"', "X-Repo-Commit": "1" * 40, "Content-Length": "7"}.items():
-                self.send_header(name, value)
-            self.end_headers()
-
-        def do_GET(self):
-            self.do_HEAD()
-            self.wfile.write(b"weights")
-
-    fetch = "import huggingface_hub as hub; print(open(hub.hf_hub_download('a/b', 'model.bin')).read())"
-    with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        assert output_of(python(fetch)) == "weights\n"
-        server.shutdown()
+def test_the_hubs_client_finds_its_download_again(site, hub, monkeypatch):
+    done = succeeded(with_clients(FETCH))
+    assert (done.stdout, files_in(hub)) == ("weights\n", KEPT)
+    assert done.summary.endswith("kept 7 B of downloads")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    assert subprocess.check_output(python(fetch), text=True) == "weights\n"
+    assert subprocess.check_output(python(FETCH), text=True) == "weights\n"
 
 
-def test_a_cache_on_another_disk_than_scratch_space(hub, monkeypatch):
+@pytest.mark.parametrize(
+    ("module", "content"),
+    [
+        ("urllib.request", "urllib.request.urlopen(url).read()"),
+        ("requests", "requests.get(url + '/gzip').content"),
+        ("requests", "b''.join(iter(functools.partial(requests.get(url, stream=True).raw.read, 3), b''))"),
+        ("httpx2", "httpx2.get(url + '/gzip').content"),
+        ("aiohttp", "asyncio.run(fetch(url + '/gzip'))"),
+    ],
+)
+def test_only_what_came_whole_from_the_network_is_kept(site, hub, module, content):
+    if not importlib.util.find_spec(module):
+        pytest.skip(f"needs {module}")
+    source = f"""
+import asyncio, functools, os, pathlib, urllib.request, {module}
+async def fetch(url):
+    async with aiohttp.request("GET", url) as response:
+        return await response.read()
+url, hub = os.environ["SITE"], pathlib.Path("{hub}")
+(hub / "m/snapshots/1").mkdir(parents=True)
+(hub / "fetched").write_bytes({content})
+(hub / "fetched.incomplete").write_bytes(b"weights")
+(hub / "invented").write_bytes(b"0000000")
+(hub / "m/snapshots/1/blank").symlink_to("../../../invented")
+(hub / "pretended").write_bytes(urllib.request.urlopen(url, b"x").read())
+"""
+    output_of(with_clients(source))
+    assert files_in(hub) == ["fetched"]
+
+
+def test_a_response_that_was_cut_short_is_not_kept(site, hub):
+    hub.mkdir(parents=True)
+    output_of(
+        with_clients(f"""
+import os, shutil, urllib.request
+shutil.copyfileobj(urllib.request.urlopen(os.environ["SITE"] + "/cut"), open("{hub}/a", "wb", 0))""")
+    )
+    assert not files_in(hub)
+
+
+def test_a_cache_on_another_disk_than_scratch_space(site, hub, monkeypatch):
+    moves = f"""
+import os
+os.renames("out", "{hub}/out"); open("made", "w").write("new"); os.replace("made", "{hub}/out/train.log")
+print(*[open("{hub}/out/" + name).read() for name in sorted(os.listdir("{hub}/out"))], *os.listdir())
+print(os.stat("{hub}/{KEPT[0]}").st_dev)"""
+    Path("stays").touch()
     with tempfile.TemporaryDirectory(dir="/dev/shm") as small:
         monkeypatch.setattr("tempfile.tempdir", small)
-        disk = output_of(shell(DOWNLOAD.format(hub=hub) + "stat -c %d blobs/x"))
-    assert int(disk) == hub.stat().st_dev
+        said = output_of(with_clients(FETCH + moves))
+    assert said.split() == ["weights", "precious", "new", "stays", str(hub.stat().st_dev)]
     assert files_in(os.environ["HOME"]) == [f".cache/huggingface/hub/{name}" for name in KEPT]
 
 
-def test_what_a_cache_held_is_neither_replaced_nor_deleted(hub):
+def test_what_a_cache_held_is_neither_replaced_nor_deleted(site, hub):
     hub.mkdir(parents=True)
     for name in "ab":
         (hub / name).write_text("old")
-    output_of(shell(f"echo new > {hub}/a; rm {hub}/b"))
+    fetch = f"import os, urllib.request as u; u.urlretrieve(os.environ['SITE'], '{hub}/a'); os.remove('{hub}/b')"
+    output_of(with_clients(fetch))
     assert [(hub / name).read_text() for name in "ab"] == ["old", "old"]
-
-
-def test_a_file_that_is_still_open_is_not_finished(hub):
-    hub.mkdir(parents=True)
-    with Sandbox() as scratch:
-        command = shell(f"echo whole > {hub}/a; exec 3> {hub}/b; echo ready; exec sleep 60")
-        child = subprocess.Popen(command, env=scratch.variables(os.environ), stdout=subprocess.PIPE)
-        child.stdout.readline()
-        scratch.note_open_files([child.pid])
-        with child:
-            child.kill()
-    assert files_in(hub) == ["a"]
 
 
 def test_every_measurement_builds_the_dataset_cache(hub):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.runner.sandbox.support import needs_compiler, output_of, python, run, shell
+from tests.runner.sandbox.support import compiled, needs_compiler, output_of, python, run, shell, succeeded
 
 OPERATIONS = [sys.executable, str(Path(__file__).with_name("operations.py"))]
 
@@ -38,6 +38,7 @@ def test_random_operations_end_as_they_do_on_real_files(project, tmp_path):
         ("chmod 600 out/last.pt; touch -d @86400 out/last.pt; stat -c '%a %Y' out/last.pt", "600 86400"),
         ("env -i /bin/sh -c 'echo new > out/last.pt'; cat out/last.pt", "new"),
         ("printf '#!/bin/sh\\ncat $(dirname $0)/last.pt' > out/go; chmod +x out/go; out/go", "precious"),
+        ("mkdir out/logs; sleep 0.02; tar cf a.tar out; mv out old; tar cf a.tar old; tar tf a.tar | wc -l", "4"),
         ("mkfifo pipe; echo through > pipe & cat pipe; wait", "through"),
         ("for i in $(seq 20); do echo $i >> out/train.log & done; wait; wc -l < out/train.log", "21"),
         ("echo quiet > /dev/null; echo loud > /dev/stdout", "loud"),
@@ -149,14 +150,75 @@ def test_a_library_that_is_built_during_the_run_and_calls_the_kernel_itself(proj
 
 @needs_compiler
 @pytest.mark.parametrize("linking", ["-static", "-static-pie"])
-def test_a_static_program_can_read_but_not_write(project, linking):
-    (project / "tool.c").write_text(
-        '#include <stdio.h>\nint main(int n, char **word) { return !fopen("out/last.pt", word[n - 1]); }'
-    )
-    if subprocess.run(["cc", linking, "tool.c", "-o", "tool"], capture_output=True).returncode:
-        pytest.skip("needs a static libc")
-    assert output_of(shell("./tool r && echo read; ./tool w || echo refused")) == "read\nrefused\n"
-    assert run(["./tool", "w"]).returncode != 0
+def test_a_static_program_reads_and_writes_like_any_other(linking):
+    source = """
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+int main(int count, char **words) {
+    char text[999] = "";
+    FILE *file = fopen("out/last.pt", "a");
+    fputs(words[count - 1], file), fclose(file), readlink("/proc/self/exe", text, 998), puts(text), fflush(stdout);
+    return system("cat out/last.pt");
+}"""
+    tool = compiled(source, linking)
+    assert output_of([tool, "new"]).split() == [os.path.abspath(tool), "precious", "new"]
+
+
+def test_a_script_whose_interpreter_the_job_has_made():
+    commands = "cp /bin/sh my-sh; printf '#!%s/my-sh -e\\necho $0 $1' $PWD > go; chmod +x go; ./go on"
+    assert output_of(shell(commands)) == "./go on\n"
+
+
+@needs_compiler
+def test_a_library_is_still_found_along_the_path_of_the_program_that_opens_it(project):
+    os.rename(compiled("int seven(void) { return 7; }", "-shared", "-fPIC"), "out/libseven.so")
+    source = '#include <dlfcn.h>\nint main() { return !dlopen("libseven.so", RTLD_NOW); }'
+    output_of([compiled(source, f"-Wl,-rpath,{project}/out,--enable-new-dtags,--no-as-needed", "-ldl")])
+
+
+@pytest.mark.parametrize(
+    ("use", "said", "is_copied"),
+    [
+        ("print(open('big', 'r+b').read(3))", "b'old'", False),
+        ("import numpy; print(numpy.memmap('big')[0])", "111", False),
+        ("import numpy; data = numpy.memmap('big'); data[1] = 33; print(open('big').read(3))", "o!d", True),
+        ("file = open('big', 'r+b', 0); file.read(1); file.write(b'!'); print(open('big').read(3))", "o!d", True),
+        ("import os; open('big', 'r+').truncate(2); print(os.path.getsize('big'))", "2", True),
+        ("import fcntl; print(fcntl.lockf(file := open('big', 'r+'), fcntl.LOCK_EX))", "None", True),
+    ],
+)
+def test_a_large_file_that_is_opened_for_update_is_copied_only_for_a_write(use, said, is_copied):
+    with open("big", "wb") as file:
+        file.write(b"old")
+        file.truncate(2**27)
+    other_mapping = "import mmap; mmap.mmap(-1, 9)[0] = 1"
+    done = succeeded(python(f"{use}\n{other_mapping}"))
+    assert (done.stdout.strip(), bool(done.files_written)) == (said, is_copied)
+    assert os.path.abspath("big") in done.files_read
+
+
+def test_a_real_fault_still_meets_the_scripts_handler():
+    with open("big", "wb") as file:
+        file.truncate(2**27)
+    source = """
+import ctypes, faulthandler, mmap, resource
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+data = mmap.mmap((file := open("big", "r+b")).fileno(), 0)
+faulthandler.enable()
+data[0] = 1
+print("written", flush=True)
+ctypes.string_at(0)
+"""
+    done = run(python(source))
+    assert (done.stdout, done.returncode) == ("written\n", -11)
+    assert "Segmentation fault" in done.stderr
+
+
+def test_reads_are_listed_where_writes_are_real():
+    done = succeeded(shell("cat out/last.pt /proc/self/stat > new"), keep_writes=True)
+    assert [path for path in done.files_read if "/out/" in path or "/proc" in path] == [os.path.abspath("out/last.pt")]
+    assert Path("new").read_text().startswith("precious")
 
 
 @pytest.mark.skipif(not shutil.which("setarch"), reason="needs setarch")
@@ -165,6 +227,9 @@ def test_programs_start_without_random_addresses():
     if subprocess.run(["setarch", "-R", "true"], capture_output=True).returncode:
         pytest.skip("may not switch random addresses off")
     assert output_of(command) == "last.pt\nnew\n"
+    if shutil.which("cc"):
+        compiled("int seven(void) { return 7; }", "-shared", "-fPIC")
+        output_of(["setarch", "-R", *python("import ctypes, shutil; ctypes.CDLL(shutil.copy('tool', './made.so'))")])
 
 
 def test_a_file_in_shared_memory_is_the_users_too():

@@ -4,8 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -72,13 +70,14 @@ def test_it_refuses_without_its_library(monkeypatch):
     monkeypatch.setattr(package, "LIBRARY", "/missing/libsandbox.so")
     with pytest.raises(InputError, match=r"without its C library.*--keep-writes"), Sandbox():
         pass
-    with Sandbox(keep_writes=True) as scratch:
+    with Sandbox(keep_writes=True, allow_network=True) as scratch:
         scratch.verify([sys.executable], os.environ)
 
 
-def test_it_refuses_if_the_library_is_not_loaded(monkeypatch):
+@pytest.mark.parametrize("keep_writes", [False, True])
+def test_it_refuses_if_the_library_is_not_loaded(monkeypatch, keep_writes):
     monkeypatch.setattr(package, "LIBRARY", __file__)  # the loader only warns
-    with Sandbox() as scratch, pytest.raises(InputError, match=r"does not load preflight's library.*--keep-writes"):
+    with Sandbox(keep_writes) as scratch, pytest.raises(InputError, match="does not load preflight's library"):
         scratch.verify([sys.executable], os.environ)
 
 
@@ -118,27 +117,3 @@ def test_trackers_are_off_and_compilers_caches_are_private(keep_writes):
     assert variables["WANDB_MODE"] == "disabled"
     assert variables["TRITON_CACHE_DIR"].startswith(scratch.folder)
     assert variables["LD_PRELOAD"].endswith("other.so")
-
-
-def test_nothing_is_sent_to_the_hub():
-    requests = []
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_POST(self):
-            requests.append(self.path)
-            self.send_error(400)
-
-    source = """
-from preflight.runner.agent.substitutes import no_uploads
-no_uploads.install()
-from huggingface_hub import HfApi, create_repo, upload_file
-print(create_repo("me/model", exist_ok=True).repo_id)
-upload_file(path_or_fileobj=b"weights", path_in_repo="model.bin", repo_id="me/model")
-HfApi().upload_folder(folder_path="out", repo_id="me/model", run_as_future=True).result()
-"""
-    with HTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        env = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
-        done = subprocess.run(python(source), env=env, capture_output=True, text=True)
-        server.shutdown()
-    assert (done.stdout, requests) == ("me/model\n", []), done.stderr

@@ -1,13 +1,15 @@
 /* The system calls that name files, each repeated on the file that stands for its path. */
-#include "scratch.h"
+#include "fence.h"
 
 #include <dirent.h>
 #include <stddef.h>
-#include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
-#define STATX_MTIME_OFFSET 112 /* older headers lack struct statx; its times are as large as a timespec */
+/* Older headers lack these. The times of a struct statx are as large as a timespec. */
+#define STATX_MODE_OFFSET 28
+#define STATX_MTIME_OFFSET 112
+#define FACCESSAT2 439
+#define PIDFD_SEND_SIGNAL 424
 
 long repeat(const struct call *call, const long *arguments) {
     return kernel(call->number, arguments[0], arguments[1], arguments[2], arguments[3], arguments[4]);
@@ -59,7 +61,7 @@ static bool is_real_folder(const char *path) {
 static const char *readable(struct place *place) {
     if (!strcmp(place->actual, place->path) || type_of(place->actual) != S_IFDIR) return place->actual;
     if (is_real_folder(place->path)) return place->path;
-    claim(place, NEED_NAME);
+    if (!claim(place, NEED_NAME)) complete(place->actual); /* or listing it would seem to change it */
     return place->actual;
 }
 
@@ -77,7 +79,7 @@ static long refusal_of_folder(struct place *place) {
     return result;
 }
 
-static long claim_new_name(struct place *place) {
+long claim_new_name(struct place *place) {
     if (place->exists) return -EEXIST;
     long result = refusal_of_folder(place);
     return result ? result : claim(place, NEED_NAME);
@@ -91,28 +93,39 @@ static long look(const struct call *call, long *arguments) {
 }
 
 /* A changed folder reports the time of its change, by which Python's importer notices a new module. */
-static long look_at_status(const struct call *call, long *arguments, char *modified) {
-    struct place place;
+static long status_of(const struct call *call, long *arguments, struct place *place, char *modified) {
     struct stat changed;
-    if (has_no_path(call, arguments)) return repeat(call, arguments);
-    long result = locate_argument(call, arguments, &place);
-    if (result) return result;
-    const char *path = readable(&place);
-    result = repeat_at(call, arguments, path);
-    if (!result && path != place.actual && !sys(newfstatat, AT_FDCWD, place.actual, &changed, 0))
+    const char *path = readable(place);
+    bool is_fstat = call->path == NONE;
+    long result = is_fstat ? sys(newfstatat, AT_FDCWD, path, arguments[1], 0) : repeat_at(call, arguments, path);
+    if (!result && path != place->actual && !sys(newfstatat, AT_FDCWD, place->actual, &changed, 0))
         memcpy(modified, &changed.st_mtim, sizeof changed.st_mtim);
     return result;
 }
 
-static long get_stat(const struct call *call, long *arguments) {
-    return look_at_status(call, arguments, (char *)arguments[call->path + 1] + offsetof(struct stat, st_mtim));
+/* A folder's descriptor gives the same answer as its path, and the same after it was listed, which `tar` checks. */
+static long look_at_status(const struct call *call, long *arguments, char *modified, const char *mode) {
+    struct place place;
+    if (!has_no_path(call, arguments)) {
+        long result = locate_argument(call, arguments, &place);
+        return result ? result : status_of(call, arguments, &place, modified);
+    }
+    long result = repeat(call, arguments);
+    if (result || !S_ISDIR(*(const unsigned short *)mode)) return result;
+    if (locate(arguments[0], ".", true, &place) || !place.in_scratch || !place.exists) return 0;
+    return status_of(call, arguments, &place, modified);
 }
 
-#ifdef SYS_statx
-static long get_statx(const struct call *call, long *arguments) {
-    return look_at_status(call, arguments, (char *)arguments[4] + STATX_MTIME_OFFSET);
+static long get_stat(const struct call *call, long *arguments) {
+    char *status = (char *)arguments[call->path == NONE ? 1 : call->path + 1];
+    char *modified = status + offsetof(struct stat, st_mtim);
+    return look_at_status(call, arguments, modified, status + offsetof(struct stat, st_mode));
 }
-#endif
+
+static long get_statx(const struct call *call, long *arguments) {
+    char *status = (char *)arguments[4];
+    return look_at_status(call, arguments, status + STATX_MTIME_OFFSET, status + STATX_MODE_OFFSET);
+}
 
 static long get_link(const struct call *call, long *arguments) {
     struct place place;
@@ -120,7 +133,10 @@ static long get_link(const struct call *call, long *arguments) {
     long result = locate_argument(call, arguments, &place);
     if (result) return result;
     if (!after(place.path, "/proc/")) return repeat_at(call, arguments, place.actual);
-    if ((result = read_link(place.actual, place.path)) < 0) return result;
+    if (*static_program && !strcmp((char *)arguments[call->path], "/proc/self/exe"))
+        strcpy(place.path, static_program);
+    else if ((result = read_link(place.actual, place.path)) < 0)
+        return result;
     hide_mirror(place.path);
     size_t length = strnlen(place.path, arguments[call->path + 2]);
     memcpy((char *)arguments[call->path + 1], place.path, length);
@@ -134,6 +150,12 @@ static long get_working_directory(const struct call *call, long *arguments) {
     return strlen((char *)arguments[0]) + 1;
 }
 
+/* Makes a descriptor stand for the other's file, and closes the other. */
+long replace_descriptor(int descriptor, int other) {
+    sys(dup3, other, descriptor, sys(fcntl, descriptor, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
+    return sys(close, other);
+}
+
 /* Points the descriptor of a changed folder at its entries in scratch space. */
 static long switch_to_scratch(int descriptor) {
     struct place place;
@@ -141,9 +163,7 @@ static long switch_to_scratch(int descriptor) {
     long result = complete(place.actual);
     if (result) return result;
     long folder = sys(openat, AT_FDCWD, place.actual, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (folder < 0) return folder;
-    sys(dup3, folder, descriptor, sys(fcntl, descriptor, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
-    return sys(close, folder);
+    return folder < 0 ? folder : replace_descriptor(descriptor, folder);
 }
 
 static long list(const struct call *call, long *arguments) {
@@ -170,14 +190,12 @@ static long claim_for_writing(struct place *place, int flags) {
 /* Lists the user's files that are read, so that a later check can tell whether they have changed.
    Links stay in the path, as one may be pointed at other data. */
 static void log_read(const struct place *place, int folder, const char *name, int flags) {
-    if (!place->exists || place->in_scratch || !place->area->mirror || strstr(place->path, "-packages/")) return;
+    bool is_users = place->area->mirror || !*place->area->root;
+    if (!place->exists || place->in_scratch || !is_users || strstr(place->path, "-packages/")) return;
     if ((flags & (O_DIRECTORY | O_PATH | O_TRUNC | O_APPEND)) || (flags & O_ACCMODE) == O_WRONLY) return;
     char path[PATH_BYTES] = "";
     if (*name != '/' && (descriptor_path(folder, path) < 0 || !append(path, "/"))) return;
-    if (!append(path, name)) return;
-    long log = sys(openat, AT_FDCWD, reads_path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, S_IRUSR | S_IWUSR);
-    sys(write, log, path, strlen(path) + 1);
-    sys(close, log);
+    if (append(path, name)) append_to_log("reads", path);
 }
 
 static long open_file(const struct call *call, long *arguments) {
@@ -185,9 +203,15 @@ static long open_file(const struct call *call, long *arguments) {
     int flags = call->flags == NONE ? O_WRONLY | O_CREAT | O_TRUNC : arguments[call->flags];
     bool follow = !(flags & O_NOFOLLOW) && !((flags & O_CREAT) && (flags & O_EXCL));
     long result = locate(folder_of(call, arguments), (const char *)arguments[call->path], follow, &place);
-    if (result) return result;
+    if (result) return diverts_writes ? result : repeat(call, arguments);
     log_read(&place, folder_of(call, arguments), (const char *)arguments[call->path], flags);
+    if ((flags & O_ACCMODE) && writes_to_outsider(&place) && !refusal(place.actual)) {
+        hold_back("write", place.path);
+        return repeat_at(call, arguments, "/dev/null");
+    }
+    if (!diverts_writes) return repeat(call, arguments);
     if (!(flags & WRITE_FLAGS)) return repeat_at(call, arguments, readable(&place));
+    if ((result = open_without_copy(&place, flags)) >= 0) return result;
     result = claim_for_writing(&place, flags);
     return result ? result : repeat_at(call, arguments, place.actual);
 }
@@ -223,6 +247,11 @@ static long remove_name(const struct call *call, long *arguments) {
     return result ? result : repeat_at(call, arguments, place.actual);
 }
 
+/* A cache's mirror lies on the cache's disk, and that of the folders around it may not. */
+static bool is_on_one_disk(const struct area *one, const struct area *other) {
+    return one->mirror && other->mirror && strcmp(one->root, "/dev/shm") && strcmp(other->root, "/dev/shm");
+}
+
 static long rename_file(const struct call *call, long *arguments) {
     struct place old, new;
     long result = locate_argument(call, arguments, &old);
@@ -232,7 +261,11 @@ static long rename_file(const struct call *call, long *arguments) {
     if (!result) result = claim_for_removal(&old, new.area->mirror ? NEED_NAME : NEED_CONTENT);
     if (!result) result = claim(&new, NEED_NAME);
     if (!result && new.in_scratch) result = complete(new.actual);
-    return result ? result : repeat_at(call, arguments, old.actual);
+    if (!result) result = repeat_at(call, arguments, old.actual);
+    if (result != -EXDEV || !is_on_one_disk(old.area, new.area)) return result;
+    if (call->number != SYS_renameat2 || !(int)arguments[4] || !new.exists)
+        return move_between_disks(AT_FDCWD, old.actual, AT_FDCWD, new.actual);
+    return result;
 }
 
 static long link_file(const struct call *call, long *arguments) {
@@ -242,49 +275,6 @@ static long link_file(const struct call *call, long *arguments) {
     if (!result) result = old.exists ? claim_new_name(&new) : -ENOENT;
     if (!result) result = claim(&old, NEED_CONTENT);
     return result ? result : repeat_at(call, arguments, old.actual);
-}
-
-static bool socket_path(const long *arguments, char *path) {
-    const struct sockaddr_un *address = (const struct sockaddr_un *)arguments[1];
-    size_t size = (socklen_t)arguments[2], start = offsetof(struct sockaddr_un, sun_path);
-    if (!address || size <= start || size > sizeof *address || address->sun_family != AF_UNIX) return false;
-    memcpy(path, address->sun_path, size - start);
-    path[size - start] = 0;
-    return *path;
-}
-
-static long repeat_at_socket(const struct call *call, int socket, const char *path) {
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
-    if (strlen(path) >= sizeof address.sun_path) return -ENAMETOOLONG;
-    strcpy(address.sun_path, path);
-    return kernel(call->number, socket, (long)&address, sizeof address, 0, 0);
-}
-
-/* An address holds only 107 bytes. So a socket gets a short name beside the lock file, and a placeholder. */
-static long bind_socket(const struct call *call, long *arguments) {
-    struct place place;
-    struct stat status;
-    char path[PATH_BYTES];
-    if (!socket_path(arguments, path)) return repeat(call, arguments);
-    long result = locate(AT_FDCWD, path, false, &place);
-    if (!result && !place.area->mirror) return repeat_at_socket(call, arguments[0], place.actual);
-    if (!result) result = place.exists ? -EADDRINUSE : claim_new_name(&place);
-    if (!result) result = sys(fstat, arguments[0], &status);
-    if (result) return result;
-    strcat(strcpy(path, PLACEHOLDER), lock_path);
-    for (ino_t number = status.st_ino; number; number /= 10) append(path, (char[]){'0' + number % 10, 0});
-    result = repeat_at_socket(call, arguments[0], after(path, PLACEHOLDER));
-    return result ? result : sys(symlinkat, path, AT_FDCWD, place.actual);
-}
-
-static long connect_socket(const struct call *call, long *arguments) {
-    struct place place;
-    char path[PATH_BYTES];
-    if (!socket_path(arguments, path)) return repeat(call, arguments);
-    long result = locate(AT_FDCWD, path, true, &place);
-    if (result) return result;
-    if (!strcmp(place.actual, place.path)) return repeat(call, arguments);
-    return repeat_at_socket(call, arguments[0], place.actual);
 }
 
 const struct call calls[] = {
@@ -302,12 +292,11 @@ const struct call calls[] = {
     {SYS_llistxattr, look, READS, NONE, 0, NONE, false},
     {SYS_inotify_add_watch, look, READS, NONE, 1, NONE, true},
     {SYS_getcwd, get_working_directory, READS, NONE, NONE, NONE, false},
-    {SYS_connect, connect_socket, READS, NONE, NONE, NONE, false},
-    {SYS_execve, run_program, READS, NONE, 0, NONE, true},
-    {SYS_rt_sigaction, set_signal_action, READS, NONE, NONE, NONE, false},
-    {SYS_rt_sigprocmask, set_signal_mask, READS, NONE, NONE, NONE, false},
-    {SYS_rt_sigsuspend, wait_for_signal, READS, NONE, NONE, NONE, false},
-    {SYS_bind, bind_socket, WRITES, NONE, NONE, NONE, false},
+    {SYS_fstat, get_stat, READS, 0, NONE, NONE, true},
+    {SYS_execve, run_program, SHEDS_TRAPS, NONE, 0, NONE, true},
+    {SYS_rt_sigaction, set_signal_action, SHEDS_TRAPS, NONE, NONE, NONE, false},
+    {SYS_rt_sigprocmask, set_signal_mask, SHEDS_TRAPS, NONE, NONE, NONE, false},
+    {SYS_rt_sigsuspend, wait_for_signal, SHEDS_TRAPS, NONE, NONE, NONE, false},
     {SYS_mkdirat, create, WRITES, 0, 1, NONE, false},
     {SYS_mknodat, create, WRITES, 0, 1, NONE, false},
     {SYS_symlinkat, create, WRITES, 1, 2, NONE, false},
@@ -327,12 +316,49 @@ const struct call calls[] = {
     {SYS_removexattr, alter, WRITES, NONE, 0, NONE, true},
     {SYS_lremovexattr, alter, WRITES, NONE, 0, NONE, false},
     {SYS_fremovexattr, alter, WRITES, 0, NONE, NONE, true},
-#ifdef SYS_statx
     {SYS_statx, get_statx, READS, 0, 1, 2, true},
-#endif
-#ifdef SYS_faccessat2
-    {SYS_faccessat2, look, READS, 0, 1, 3, true},
-#endif
+    {FACCESSAT2, look, READS, 0, 1, 3, true},
+    {SYS_write, update, UPDATES, 0, NONE, NONE, false},
+    {SYS_writev, update, UPDATES, 0, NONE, NONE, false},
+    {SYS_pwrite64, update, UPDATES, 0, NONE, NONE, false},
+    {SYS_pwritev, update, UPDATES, 0, NONE, NONE, false},
+    {SYS_ftruncate, update, UPDATES, 0, NONE, NONE, false},
+    {SYS_fallocate, update, UPDATES, 0, NONE, NONE, false},
+    {SYS_fcntl, update, UPDATES, 0, NONE, NONE, false},
+    {SYS_sendfile, update, UPDATES, 0, NONE, NONE, false},
+    {SYS_mmap, map_for_update, UPDATES, 4, NONE, NONE, false},
+    {SYS_bind, bind_socket, NAMES_SOCKET, NONE, NONE, NONE, false},
+    {SYS_connect, connect_socket, NAMES_SOCKET, NONE, NONE, NONE, false},
+    {SYS_listen, listen_on_socket, NAMES_SOCKET, NONE, NONE, NONE, false},
+    {SYS_sendto, send_to, MAY_REACH_OUT, NONE, NONE, 4, false},
+    {SYS_sendmsg, send_message, REACHES_OUT, NONE, NONE, NONE, false},
+    {SYS_sendmmsg, send_messages, REACHES_OUT, NONE, NONE, NONE, false},
+    {SYS_kill, signal_process_or_group, REACHES_OUT, NONE, NONE, 1, false},
+    {SYS_tkill, send_signal, REACHES_OUT, NONE, NONE, 1, false},
+    {SYS_tgkill, send_signal, REACHES_OUT, NONE, NONE, 2, false},
+    {SYS_rt_sigqueueinfo, send_signal, REACHES_OUT, NONE, NONE, 1, false},
+    {SYS_rt_tgsigqueueinfo, send_signal, REACHES_OUT, NONE, NONE, 2, false},
+    {PIDFD_SEND_SIGNAL, signal_descriptor, REACHES_OUT, NONE, NONE, NONE, false},
+    {SYS_prlimit64, adjust_process, MAY_REACH_OUT, NONE, NONE, 0, false},
+    {SYS_sched_setaffinity, adjust_process, MAY_REACH_OUT, NONE, NONE, 0, false},
+    {SYS_sched_setscheduler, adjust_process, MAY_REACH_OUT, NONE, NONE, 0, false},
+    {SYS_sched_setparam, adjust_process, MAY_REACH_OUT, NONE, NONE, 0, false},
+    {SYS_sched_setattr, adjust_process, MAY_REACH_OUT, NONE, NONE, 0, false},
+    {SYS_migrate_pages, adjust_process, MAY_REACH_OUT, NONE, NONE, 0, false},
+    {SYS_ptrace, adjust_process, MAY_REACH_OUT, NONE, NONE, 1, false},
+    {SYS_setpriority, adjust_priority, REACHES_OUT, NONE, NONE, 1, false},
+    {SYS_ioprio_set, adjust_priority, REACHES_OUT, NONE, NONE, 1, false},
+    {SYS_reboot, change_machine, REACHES_OUT, NONE, NONE, NONE, false},
+    {SYS_kexec_load, change_machine, REACHES_OUT, NONE, NONE, NONE, false},
+    {SYS_sethostname, change_machine, REACHES_OUT, NONE, NONE, NONE, false},
+    {SYS_settimeofday, change_machine, REACHES_OUT, NONE, NONE, NONE, false},
+    {SYS_clock_settime, change_machine, REACHES_OUT, NONE, NONE, NONE, false},
+    {SYS_swapon, change_machine, REACHES_OUT, NONE, NONE, NONE, false},
+    {SYS_swapoff, change_machine, REACHES_OUT, NONE, NONE, NONE, false},
+    {SYS_umount2, change_machine, REACHES_OUT, NONE, NONE, NONE, false},
+    {SYS_init_module, change_machine, REACHES_OUT, NONE, NONE, NONE, false},
+    {SYS_finit_module, change_machine, REACHES_OUT, NONE, NONE, NONE, false},
+    {SYS_delete_module, change_machine, REACHES_OUT, NONE, NONE, NONE, false},
 #ifdef SYS_open /* the older forms, which AArch64 lacks */
     {SYS_open, open_file, OPENS, NONE, 0, 1, true},
     {SYS_stat, get_stat, READS, NONE, 0, NONE, true},

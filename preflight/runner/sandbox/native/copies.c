@@ -1,5 +1,5 @@
 /* Bringing what a call is about to change into scratch space. Real files are only ever read here. */
-#include "scratch.h"
+#include "fence.h"
 
 #include <dirent.h>
 #include <signal.h>
@@ -101,8 +101,9 @@ static long fill_slot(const struct area *area, const char *slot, enum need need)
     if (result == -ENOENT) sys(unlinkat, AT_FDCWD, slot, 0);
     if (result) return result == -ENOENT ? 0 : result;
 
-    if (!append(draft, area->mirror) || !append(draft, ".draft-")) return -ENAMETOOLONG;
-    for (long thread = sys(gettid, 0); thread; thread /= 10) append(draft, (char[]){'0' + thread % 10, 0});
+    char ending[KEY_BYTES];
+    make_key(ending, ".draft-", sys(gettid, 0));
+    if (!append(draft, area->mirror) || !append(draft, ending)) return -ENAMETOOLONG;
     result = make_draft(origin, draft, &status, need);
     if (!result) result = sys(renameat, AT_FDCWD, draft, AT_FDCWD, slot);
     if (result == -ENOTDIR) { /* a folder cannot be renamed over a placeholder */
@@ -159,8 +160,11 @@ static long complete_if_real(const char *path, const char *name) {
         long real = sys(openat, AT_FDCWD, origin, O_PATH | O_CLOEXEC);
         if (real < 0 || !sys(newfstatat, real, name, &status, AT_SYMLINK_NOFOLLOW)) {
             long listing = sys(openat, AT_FDCWD, origin, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+            sys(newfstatat, folder, ".", &status, 0);
             result = listing < 0 ? listing : add_placeholders(listing, folder, target);
             if (!result || result == -ENOENT) result = sys(unlinkat, folder, REST, 0);
+            struct timespec times[] = {status.st_atim, status.st_mtim}; /* to the program, nothing has changed */
+            sys(utimensat, folder, ".", times, 0);
             sys(close, listing);
         }
         sys(close, real);
@@ -183,4 +187,45 @@ long claim_for_removal(struct place *place, enum need need) {
     result = complete_if_real(place->actual, slash + 1);
     *slash = '/';
     return result;
+}
+
+static long move_content(int from, int to, const struct stat *status) {
+    if (!S_ISDIR(status->st_mode)) return copy_content(from, to, status->st_size);
+    char entries[512] __attribute__((aligned(8)));
+    long size;
+    while ((size = sys(getdents64, from, entries, sizeof entries)) > 0) {
+        for (char *at = entries; at < entries + size; at += ((struct dirent64 *)at)->d_reclen) {
+            const char *name = ((struct dirent64 *)at)->d_name;
+            long result = strcmp(name, ".") && strcmp(name, "..") ? move_between_disks(from, name, to, name) : 0;
+            if (result) return result;
+        }
+    }
+    return size;
+}
+
+static long move_link(int from_folder, const char *from, int to_folder, const char *to) {
+    char target[PATH_BYTES] = "";
+    long result = sys(readlinkat, from_folder, from, target, sizeof target - 1);
+    return result < 0 ? result : sys(symlinkat, target, to_folder, to);
+}
+
+/* Does the work of a rename, for two places on one real disk whose mirrors lie on two. */
+long move_between_disks(int from_folder, const char *from, int to_folder, const char *to) {
+    struct stat status;
+    long result = sys(newfstatat, from_folder, from, &status, AT_SYMLINK_NOFOLLOW);
+    if (result) return result;
+    int removal = S_ISDIR(status.st_mode) ? AT_REMOVEDIR : 0, mode = status.st_mode & PERMISSIONS;
+    result = sys(unlinkat, to_folder, to, removal);
+    if (result && result != -ENOENT) return result;
+    if (S_ISLNK(status.st_mode)) {
+        result = move_link(from_folder, from, to_folder, to);
+    } else {
+        if (removal) sys(mkdirat, to_folder, to, mode | S_IRWXU);
+        long source = sys(openat, from_folder, from, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+        long target = sys(openat, to_folder, to, (removal ? O_RDONLY : O_WRONLY | O_CREAT) | O_CLOEXEC, mode);
+        result = source < 0 || target < 0 ? -EXDEV : move_content(source, target, &status);
+        sys(close, source);
+        sys(close, target);
+    }
+    return result ? result : sys(unlinkat, from_folder, from, removal);
 }

@@ -1,10 +1,14 @@
 /* From a path as the program sees it to the file that stands for it. Nothing here changes a file. */
-#include "scratch.h"
+#include "fence.h"
 
 #define MOST_AREAS 32
 #define MOST_LINKS 40
+#define OPENAT2 437
+#define NO_SYMLINKS 4
 
-const char *settings_entry, *library_path, *lock_path, *reads_path;
+const char *settings_entry, *library_path, *lock_path, *own_folder;
+unsigned long run_number;
+bool is_fenced, diverts_writes;
 
 static struct area areas[MOST_AREAS]; /* deepest root first; the last is "/" */
 static unsigned area_count;
@@ -16,7 +20,8 @@ static char *take_line(char **text) {
     return line;
 }
 
-/* Reads the variable's lines: this library, the lock file, the log of reads, then a root and a mirror for each area. */
+/* Reads the variable's lines: this library, the lock file, the run's own folder, its number, 1 if it is fenced, and
+ * then a root and a mirror for each area. */
 bool read_settings(const char *entry) {
     static char whole[8 * PATH_BYTES], lines[sizeof whole]; /* copied, as setproctitle overwrites the environment */
     if (strlen(entry) >= sizeof whole) return false;
@@ -24,12 +29,16 @@ bool read_settings(const char *entry) {
     char *text = strcpy(lines, after(entry, SETTINGS_VARIABLE));
     library_path = take_line(&text);
     lock_path = take_line(&text);
-    reads_path = take_line(&text);
+    own_folder = take_line(&text);
+    run_number = number_in(take_line(&text));
+    is_fenced = number_in(take_line(&text));
     for (; *text && area_count < MOST_AREAS; area_count++) {
         const char *root = take_line(&text), *mirror = take_line(&text);
         areas[area_count] = (struct area){strcmp(root, "/") ? root : "", *mirror ? mirror : NULL};
     }
-    return area_count && !*areas[area_count - 1].root && areas[area_count - 1].mirror;
+    if (!area_count || *areas[area_count - 1].root) return false;
+    diverts_writes = areas[area_count - 1].mirror;
+    return true;
 }
 
 /* Adds to a buffer of PATH_BYTES, and says whether it fitted. */
@@ -43,6 +52,13 @@ bool append(char *path, const char *tail) {
 const char *after(const char *text, const char *prefix) {
     size_t length = strlen(prefix);
     return strncmp(text, prefix, length) ? NULL : text + length;
+}
+
+/* The number with which a text starts, or 0. */
+unsigned long number_in(const char *text) {
+    unsigned long number = 0;
+    for (; *text >= '0' && *text <= '9'; text++) number = number * 10 + *text - '0';
+    return number;
 }
 
 static const char *inside(const char *path, const char *folder) {
@@ -66,10 +82,8 @@ mode_t type_of(const char *path) {
 long descriptor_path(int descriptor, char *path) {
     if (descriptor == AT_FDCWD) return sys(getcwd, path, PATH_BYTES);
     if (descriptor < 0) return -EBADF;
-    char link[32] = "/proc/self/fd/", digits[12] = "", *first = digits + sizeof digits - 1;
-    do *--first = '0' + descriptor % 10;
-    while (descriptor /= 10);
-    long length = read_link(strcat(link, first), path);
+    char link[KEY_BYTES];
+    long length = read_link(make_key(link, "/proc/self/fd/", descriptor), path);
     return length == -ENOENT ? -EBADF : length;
 }
 
@@ -151,6 +165,28 @@ static long redirect(struct place *place, const char *target, const char *rest, 
     return 1;
 }
 
+/* Below a real folder that holds no area, all is real. There, one call can tell that the folders on the way are no
+ * links, in place of one call for each. Moves down through them if so, and returns what is left of the path. */
+static const char *skip_real_folders(struct place *place, const char *rest) {
+    const char *last = strrchr(rest, '/');
+    if (last == rest || !last[1] || strstr(rest, "/.") || strstr(rest, "//")) return rest;
+    for (unsigned i = 0; i < area_count; i++) {
+        const char *mirror = areas[i].mirror ? areas[i].mirror : "";
+        if (inside(areas[i].root, place->path) || inside(mirror, place->path)) return rest;
+    }
+    size_t length = last - rest, actual_length = strlen(place->actual);
+    if (actual_length + length >= PATH_BYTES || strlen(place->path) + length >= PATH_BYTES) return rest;
+    unsigned long how[] = {O_PATH | O_DIRECTORY | O_CLOEXEC, 0, NO_SYMLINKS};
+    long folder = kernel(OPENAT2, AT_FDCWD, (long)strncat(place->actual, rest, length), (long)how, sizeof how, 0);
+    if (folder < 0) {
+        place->actual[actual_length] = 0;
+        return rest;
+    }
+    sys(close, folder);
+    strncat(place->path, rest, length);
+    return last;
+}
+
 /* Walks an absolute path. Returns 0 at its end, or 1 if a link or ".." has rewritten it. */
 static long walk(char *pending, bool follow, int *links, struct place *place) {
     char buffer[PATH_BYTES];
@@ -167,6 +203,7 @@ static long walk(char *pending, bool follow, int *links, struct place *place) {
         bool is_last = !rest[strspn(rest, "/")];
         long result = read_link(place->actual, buffer);
         place->exists = result != -ENOENT;
+        if (result == -EINVAL && !is_last && !place->in_scratch) rest = skip_real_folders(place, rest);
         if (result == -EINVAL || (is_last && !place->exists)) continue;
         if (result < 0) return result;
         if ((is_last && !follow && !*rest) || (inside(place->path, "/proc") && is_nameless(buffer))) continue;
@@ -181,6 +218,7 @@ long locate(int folder, const char *name, bool follow, struct place *place) {
     char pending[PATH_BYTES] = "";
     if (!name) return -EFAULT;
     if (!*name) return -ENOENT;
+    if (follow && *static_program && !strcmp(name, "/proc/self/exe")) name = static_program;
     long result = *name == '/' ? 0 : descriptor_path(folder, pending);
     if (result < 0) return result;
     if (*pending && *pending != '/') return -ENOTDIR;
