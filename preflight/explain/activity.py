@@ -22,13 +22,17 @@ SAVING = "saving a checkpoint"
 EVALUATING = "evaluating"
 BUILDING = "loading a compiled extension"
 MEETING = "connecting the ranks"
+PLACING = "putting the model on the GPU"
+STEPPING = "in the optimizer's step"
+FORWARD = "in the forward pass"
 
 _SAID = {
     SAVING: r"\bsaving\b.{0,40}(?:model|checkpoint|ckpt|state|weights)|writing model shards",
     LOADING_WEIGHTS: r"\b(?:load|restor|resum)(?:e|ing)?(?:\b|_).{0,40}"
     r"(?:weights|checkpoint|ckpt|model|state.dict|pretrained)",
     LOADING_DATA: r"\b(?:(?:pre-?)?load|cach|read|prepar|preprocess|tokeniz|build|scann)(?:e|ing)?\b.{0,40}"
-    r"(?:data|images|labels|samples|annotations|corpus|frames|shard)|generating \w+ split|^map\b.{0,20}:|^dataset\w*:",
+    r"(?:data|images|labels|samples|annotations|corpus|frames|shard)|generating \w+ split|^map\b.{0,20}:|^dataset\w*:"
+    r"|^tokenizing\b|\d examples/s",
     BUILDING: r"(?:building|loading) extension module",
     MEETING: r"init_process_group|initializing (?:ddp|distributed|torchbackend|process group)|rendezvous'ing",
     EVALUATING: r"\b(?:evaluating|validating|running (?:evaluation|validation)|validation dataloader|sanity checking)",
@@ -37,6 +41,8 @@ _SAID = {
 _ACTIVITY = [(doing, re.compile(pattern, re.IGNORECASE)) for doing, pattern in _SAID.items()]
 _STEP = re.compile(r"(?:\b|_)(?:step|iter(?:ation)?|epoch|loss)\b['\"]?[ :=\[#]{1,4}(\d[\d.]*(?:\]\[ *\d+)?)", re.I)
 _BAR = re.compile(r"\| *(\d+)/\d+ \[")
+# A progress bar ends no line, so another rank writes on after it.
+AFTER_A_BAR = re.compile(r"(?:(?<=/s\])|(?<=/it\]))(?=\[rank\d+\]:)")
 _PROGRESS = re.compile(r"(?<![\d/.])(\d{1,9}) ?/ ?(\d{1,9})(?![\d/.])")
 _SUCCESS = re.compile(
     r"training (?:is |has )?(?:complete|finished|done)|finished training|train_runtime|Trainer\.fit` stopped"
@@ -51,13 +57,17 @@ _IN_FRAME = {
     SAVING: r"serialization\.py.* in _?save|in _?save_(?:checkpoint|pretrained|model|file)",
     LOADING_WEIGHTS: r"serialization\.py.* in _?load"
     r"|in (?:load_state_dict|from_pretrained|_?load_(?:checkpoint|weights|model))",
-    LOADING_DATA: r"torch[/\\]utils[/\\]data|in (?:__getitem__|load_dataset)",
+    LOADING_DATA: r"torch[/\\]utils[/\\]data|in __getitem__|main_process_first|zero_first"
+    r"|in _?(?:load|prepare|preprocess|tokenize)\w*_data(?:sets?)?\b",
+    EVALUATING: r"in _?(?:eval(?:uate|uation)?(?:_loop|_step|_model)?|validat(?:e|ion)(?:_step)?|prediction_step)$",
+    PLACING: r"modules[/\\]module\.py.* in _apply|in _configure_distributed_model"
+    r"|(?:parallel[/\\]distributed|fully_sharded_data_parallel)\.py.* in __init__",
     MEETING: r"in init_process_group|rendezvous",
     BUILDING: r"cpp_extension\.py",
     "importing": r"in _find_and_load|in import_module",
-    "in the optimizer's step": r"[/\\]optim[/\\]",
+    STEPPING: r"[/\\]optim[/\\]|in (?:_take_model_step|_configure_zero_optimizer)",
     "in the backward pass": r"in backward\b",
-    "in the forward pass": r"in forward\b",
+    FORWARD: r"in (?:forward|training_step|compute_loss)\b",
 }
 _FRAMES = [(doing, re.compile(pattern)) for doing, pattern in _IN_FRAME.items()]
 
@@ -92,7 +102,8 @@ def read_activity(latest_first: Iterable[Line]) -> Activity:
     doing, last_output, succeeded, hang = None, None, False, None
     may_hang = True
     steps: set[tuple[str, ...]] = set()
-    for number, whole in islice(latest_first, MOST_LINES_BACK):
+    for number, written in islice(latest_first, MOST_LINES_BACK):
+        whole = AFTER_A_BAR.split(written, maxsplit=1)[0]
         text = whole[-MOST_CHARACTERS:].strip()
         if may_hang and (hang := _hang_at(Line(number, text))):
             may_hang = False
@@ -131,6 +142,8 @@ def is_partway(text: str) -> bool:
     return any(int(done) < int(total) for done, total in _PROGRESS.findall(text))
 
 
-def doing_in(frame: str) -> str | None:
-    """Say what a program is doing in this frame of a traceback."""
-    return next((doing for doing, pattern in _FRAMES if pattern.search(frame)), None)
+def doing_in(frame: str, outer: str | None) -> str | None:
+    """Say what a program is doing in this frame of a traceback, given what the frames around it showed."""
+    doing = next((doing for doing, pattern in _FRAMES if pattern.search(frame)), outer)
+    is_part_of_outer = (outer, doing) in ((EVALUATING, FORWARD), (LOADING_WEIGHTS, STEPPING))
+    return outer if is_part_of_outer else doing

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Literal, NamedTuple, TypeVar
 
+from preflight.explain.activity import AFTER_A_BAR
 from preflight.explain.signatures import HARMLESS, MENTIONS, SIGNATURES
 from preflight.explain.signatures.exits import CLOSINGS, REPORTS, TABLE_RANK, ExitReport
 from preflight.explain.signatures.signature import Signature
@@ -36,6 +37,7 @@ PATTERNS = [pattern for pattern, _ in _TABLE]
 # Where a new line began in a log whose line ends were lost: in a paste, behind a progress bar, or in JSON.
 _LOST_LINE_END = re.compile(
     r'(?<=[^:] )(?<!  )(?=File "|(?:ERROR|WARNING|INFO):[\w.]+:|[EW]\d{4} \d\d:|\[rank\d+\]:)'
+    rf"|{AFTER_A_BAR.pattern}"
     r"|(?<=[^:][^ ])(?=Traceback \(most)|(?<=[^:\]│─] )(?<!Original )(?=Traceback \(most)"
 )
 
@@ -56,6 +58,6 @@ def pieces(text: str) -> list[str]:
     if text.startswith('{"') and "\\n" in text:
         text = re.sub(r'^\{"(?:log|message|msg|textPayload)": ?"', "", text)
         return [piece.rstrip() for piece in text.replace('\\"', '"').split("\\n")]
-    return (
-        [piece.rstrip() for piece in _LOST_LINE_END.split(text)] if "ack (most" in text or len(text) > 300 else [text]
-    )
+    if "ack (most" in text or len(text) > 300:
+        return [piece.rstrip() for piece in _LOST_LINE_END.split(text)]
+    return AFTER_A_BAR.split(text, maxsplit=1)

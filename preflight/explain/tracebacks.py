@@ -101,7 +101,7 @@ class Tracebacks:
             start=1,  # until it is closed, this only says that a frame has been seen
             uncaught=so_far.uncaught or is_top,
             frame=so_far.frame if _LIBRARY.search(frame[1]) else Line(number, frame[0]),
-            doing=doing_in(frame[0]) or so_far.doing,
+            doing=doing_in(frame[0], so_far.doing),
             innermost=(*so_far.innermost, frame[0])[-INNERMOST_FRAMES:],
         )
         self._after_frame = frame.end() == len(frame.string)

@@ -4,38 +4,20 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from preflight.explain.activity import LOADING_DATA, LOADING_WEIGHTS, SAVING, TRAINING, Activity, is_partway
+from preflight.explain.activity import TRAINING, Activity, is_partway
+from preflight.explain.advice import with_fitting_cures
 from preflight.explain.clues import Clue
 from preflight.explain.reader import LogEvidence
 from preflight.explain.signatures import exits
 from preflight.explain.signatures.hangs import WHERE_IT_WAITS
 from preflight.explain.signatures.signature import Signature, Weight
 from preflight.records.explanation import CERTAINTIES, Cause, Dismissed, Explanation, LastOutput, Line
-from preflight.records.result import Fix
-from preflight.records.units import GiB
 
 MOST_CAUSES = 3
 MOST_QUOTES = 3  # of a cause's own, beside its frame and the launcher's report
 
-_SIZE = r"(\d{1,9}(?:\.\d{1,9})?) ([KMG])iB"
 _MAY_FOLLOW_A_WARNING = ("abi", "no-kernel-image", "python-error")
 _RUNTIMES = ("slurm", "kubernetes", "wsl")
-_LESS_RAM_WHILE = {
-    LOADING_WEIGHTS: Fix(
-        "map the checkpoint, so that no rank holds a second copy of the weights",
-        paste='torch.load(path, map_location="cpu", mmap=True)',
-    ),
-    LOADING_DATA: Fix("load samples when they are asked for, or from a mapped file: each rank caches its own copy"),
-    SAVING: Fix("save sharded checkpoints, so that no rank gathers the whole model"),
-}
-_OPTIX = Fix(
-    "this job uses OptiX, which crashes without the driver's libnvoptix.so.1; a container needs",
-    paste="docker run --gpus all -e NVIDIA_DRIVER_CAPABILITIES=all ...",
-)
-_DEFRAGMENT = Fix(
-    "torch held more than this unused, in fragments; let it join them",
-    paste="export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
-)
 
 
 def weigh(evidence: LogEvidence) -> Explanation:
@@ -181,17 +163,18 @@ def _cause(lead: Clue, clues: Sequence[Clue], evidence: LogEvidence, is_first: b
         quotes.append(report.quote)
         rank = report.rank if rank is None and lead.signature.weight != Weight.ECHO else rank
     times = evidence.failed_attempts[id]
-    return Cause(
+    cause = Cause(
         id=id,
         summary=surest.signature.summary,
         certainty=surest.signature.certainty if is_first else "possible",
         quotes=tuple(sorted(dict.fromkeys(filter(None, quotes)), key=lambda line: line.number)),
-        fixes=(*_fitting_fixes(lead, evidence), *surest.signature.fixes),
+        fixes=surest.signature.fixes,
         rank=rank,
         doing=lead.doing,
         last_output=lead.last_output,
         findings=(f"the launcher reported this {times:,} times: restarts or nodes",) if times > 1 else (),
     )
+    return with_fitting_cures(cause, lead, uses_optix="optix" in evidence.mentions)
 
 
 def _report_of(lead: Clue, clues: Sequence[Clue]) -> Clue | None:
@@ -201,21 +184,3 @@ def _report_of(lead: Clue, clues: Sequence[Clue]) -> Clue | None:
     return reports.get(lead.attempt) or (
         before if lead.raised and before and before.signature.id == "exit-code" else None
     )
-
-
-def _fitting_fixes(lead: Clue, evidence: LogEvidence) -> list[Fix]:
-    """What the circumstances add to the usual cures."""
-    if lead.signature.id == "host-oom" and lead.doing in _LESS_RAM_WHILE:
-        return [_LESS_RAM_WHILE[lead.doing]]
-    if lead.signature.id == "segfault" and "optix" in evidence.mentions:
-        return [_OPTIX]
-    if lead.signature.id == "gpu-oom":
-        asked = _size(f"Tried to allocate {_SIZE}", lead.message)
-        unused = _size(f"{_SIZE} is reserved by PyTorch but unallocated", lead.message)
-        return [_DEFRAGMENT] if unused > max(asked, GiB) and asked else []
-    return []
-
-
-def _size(pattern: str, message: str) -> float:
-    match = re.search(pattern, message)
-    return float(match[1]) * 2 ** (10 * " KMG".index(match[2])) if match else 0

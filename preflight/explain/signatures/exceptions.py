@@ -1,4 +1,4 @@
-"""Exceptions that have no cause of their own, and yet are no bug in the script's code."""
+"""Exceptions that have no cause of their own, and yet have a known cure."""
 
 import re
 from typing import NamedTuple
@@ -59,6 +59,30 @@ _DIAGNOSES = (
         r"|must be (?:evenly )?divisible by|loaded (?:with `device_map|in 8-bit precision on)|not used by the HfArg",
         "the framework refuses these settings",
         (Fix("change the settings that it names"), check_with("job", "see all that it would refuse")),
+    ),
+    Diagnosis(
+        r"Expected to have finished reduction in the prior|has parameters that were not used in producing",
+        "under DDP, some parameters got no gradient",
+        (
+            Fix(
+                "let DDP look for them; the Trainer takes --ddp_find_unused_parameters true",
+                paste="DistributedDataParallel(model, find_unused_parameters=True)",
+            ),
+            Fix("freeze them, which is faster; this lists them", paste="export TORCH_DISTRIBUTED_DEBUG=DETAIL"),
+        ),
+    ),
+    Diagnosis(
+        r"Expected to mark a variable ready only once|has been marked as ready twice",
+        "under DDP, a parameter got its gradient twice",
+        (Fix("checkpoint with use_reentrant=False, and leave find_unused_parameters off"),),
+    ),
+    Diagnosis(
+        r"Expected more than 1 value per channel when training",
+        "BatchNorm got a batch of one sample",
+        (
+            Fix("drop each epoch's last, short batch", paste="DataLoader(..., drop_last=True)"),
+            Fix("if every batch has one sample, use more, or SyncBatchNorm or GroupNorm; to evaluate, call eval()"),
+        ),
     ),
     Diagnosis(
         r"in your SLURM bash script|configured in SLURM",

@@ -6,10 +6,8 @@ from preflight.records.result import Fix
 REFUSED_RAM = "an allocation of RAM failed"
 LESS_RAM = (Fix("launch fewer ranks or DataLoader workers: each holds its own copy"), MEASURE)
 LESS_SHM = (Fix("use fewer DataLoader workers; num_workers=0 needs no shared memory"),)
-_LESS_GPU = (
-    Fix("halve the batch size and double gradient accumulation, or turn on activation checkpointing"),
-    check_with("memory.gpu", "find the settings that fit"),
-)
+SMALLER_BATCH = Fix("halve the batch size and double gradient accumulation, or turn on activation checkpointing")
+_LESS_GPU = (SMALLER_BATCH, check_with("memory.gpu", "find the settings that fit"))
 
 SIGNATURES = (
     Signature(
