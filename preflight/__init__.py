@@ -52,13 +52,17 @@ if TYPE_CHECKING:
     from preflight.records.software import MissingLibrary as MissingLibrary
     from preflight.records.software import ShadowedLibrary as ShadowedLibrary
     from preflight.records.spelling import nearest as nearest
+    from preflight.records.timing import Duration as Duration
+    from preflight.records.timing import Timing as Timing
     from preflight.records.units import UNLIMITED as UNLIMITED
     from preflight.records.units import GiB as GiB
     from preflight.records.units import MiB as MiB
     from preflight.records.units import count_text as count_text
+    from preflight.records.units import duration_text as duration_text
     from preflight.records.units import plural as plural
     from preflight.records.units import shortened as shortened
     from preflight.records.units import size_text as size_text
+    from preflight.records.units import time_to_ask as time_to_ask
     from preflight.records.versions import release as release
     from preflight.records.versions import satisfies as satisfies
     from preflight.runtimes import limit_lines as limit_lines
@@ -90,7 +94,8 @@ _NAMES_BY_MODULE = {
     "records.script": "ArgumentRefusal ScriptFacts",
     "records.software": "Conflict Extension Jit Lock MissingLibrary ShadowedLibrary",
     "records.spelling": "nearest",
-    "records.units": "GiB MiB UNLIMITED count_text plural shortened size_text",
+    "records.timing": "Duration Timing",
+    "records.units": "GiB MiB UNLIMITED count_text duration_text plural shortened size_text time_to_ask",
     "records.versions": "release satisfies",
     "runtimes": "limit_lines",
 }

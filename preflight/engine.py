@@ -31,6 +31,7 @@ from preflight.records.settings import Setting
 from preflight.records.sizes import Sizes
 from preflight.records.source import Source
 from preflight.records.spec import JobSpec
+from preflight.records.timing import Timing
 from preflight.sizing import size_files
 
 A_FIX = Source("option", "a fix")
@@ -154,11 +155,20 @@ def context_of(facts: Facts, is_trial: bool = False, only: tuple[MemoryKind, ...
         is_trial=is_trial,
         measure_command="" if is_trial else measure_command(facts.request),
         _retry=retry,
+        _time=_time_of,
     )
     if is_trial or ctx.estimates.gpu is None:
         return ctx
     gpu = replace(ctx.estimates.gpu, fits_up_to=fits_up_to(ctx))
     return replace(ctx, estimates=ctx.estimates._replace(gpu=gpu))
+
+
+def _time_of(ctx: Context) -> Timing | None:
+    if not (ctx.estimates.gpu and ctx.machine.visible_gpus):
+        return None
+    from preflight.estimate.time import estimate_time
+
+    return estimate_time(ctx)
 
 
 def selection_of(request: Request, ctx: Context) -> Selection:
@@ -172,6 +182,5 @@ def report_on(facts: Facts) -> Report:
     """Judge facts. Pure, but for PREFLIGHT_IGNORE."""
     ctx = context_of(facts)
     verdicts = judge(ctx, facts.checks, selection_of(facts.request, ctx))
-    return Report(
-        ctx.job, ctx.machine if ctx.job.is_described else facts.machine, ctx.estimates, verdicts, facts.measurement
-    )
+    machine = ctx.machine if ctx.job.is_described else facts.machine
+    return Report(ctx.job, machine, ctx.estimates, verdicts, facts.measurement, ctx.time)

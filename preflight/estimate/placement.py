@@ -56,7 +56,7 @@ def _gpu_of(cards: Sequence[Card]) -> Gpu:
         return Gpu()
     card = cards[-1]
     return Gpu(
-        name=card.title,
+        name=card.title if len(cards) == 1 else cards[0].name.partition("-")[0],
         memory=card.memory,
         reserved=card.memory - card.usable,
         capability=card.capability,

@@ -12,6 +12,7 @@ from preflight.records.units import DTYPE_BYTES, MiB
 MAX_DIMENSIONS = 16
 LEAST_ASKED_BYTES = 16 * MiB
 
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "": 1}
 _ASKED_SIZES = ("resources.memory", "resources.shm")
 _DTYPE_ALIASES = {"fp32": "float32", "float": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 _DTYPE_ALIASES |= {"fp64": "float64", "double": "float64", "long": "int64", "int": "int32", "byte": "uint8"}
@@ -84,6 +85,19 @@ def _fraction(written: Any) -> float:
     return float(value)
 
 
+def _duration(written: Any) -> int:
+    """Seconds, `1d12h`, `90 min` or `1-12:00:00`. `12:00` is refused, as Slurm's is minutes and a clock's is hours."""
+    text = re.sub(r"\s", "", scalars.text(written).lower()) if isinstance(written, str | int | float) else ""
+    text = re.sub(r"^(\d+)-(?=\d+:)", r"\1d", text)
+    text = re.sub(r"(?<![\d:])(\d+):(\d\d):(\d\d)$", r"\1h\2m\3s", text)
+    parts = re.findall(r"(\d{1,10}(?:\.\d{1,9})?)(d(?:ays?)?|h(?:(?:ou)?rs?)?|m(?:in(?:ute)?s?)?|s(?:ec)?|$)", text)
+    seconds = round(sum(float(amount) * _SECONDS[unit[:1]] for amount, unit in parts))
+    is_whole = "".join(map("".join, parts)) == text and (len(parts) == 1 or all(unit for _, unit in parts))
+    if not (seconds and is_whole):
+        raise ValueError("a time such as 12h, 90min or 1-12:00:00, or a number of seconds")
+    return seconds
+
+
 def _dtype(written: Any) -> str:
     name = str(written).strip().lower().removeprefix("torch.").removeprefix("np.")
     name = _DTYPE_ALIASES.get(name, name)
@@ -128,6 +142,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "boolean": scalars.boolean,
     "count": scalars.count,
     "dtype": _dtype,
+    "duration": _duration,
     "fraction": _fraction,
     "mapping": _mapping,
     "names": _names,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from preflight import engine
 from preflight.estimate.gpu.overhead import context_term, nccl_terms
-from preflight.records.cards import CardChoice, cards_meant
+from preflight.records.cards import CardChoice, find_card, parse_choice
 from preflight.records.context import Context
 from preflight.records.gpu import Gpu
 from preflight.runner import virtual_gpu
@@ -34,7 +34,8 @@ def choose_hardware(facts: engine.Facts, wants_virtual: bool) -> HardwareChoice:
         return HardwareChoice(Hardware("none"), lacking=lacking)
     assumed = None
     if not any(gpu.memory or gpu.name for gpu in ctx.machine.visible_gpus or ()):
-        assumed = CardChoice((cards_meant(ctx.job.resources.gpu or "") or cards_meant(USUAL_CARD))[-1], None)
+        asked = find_card(ctx.job.resources.gpu or "")
+        assumed = CardChoice(asked, None) if asked else parse_choice(USUAL_CARD)
         ctx = engine.context_of(with_cards(facts, assumed))
     overhead = sum(term.expected for term in (context_term(ctx.machine), *nccl_terms(ctx.job.on_gpu())))
     cpus = None if is_here or not ctx.machine.cpus else max(round(ctx.machine.cpus), 1)

@@ -15,6 +15,7 @@ from preflight.records.machine import Machine
 from preflight.records.measurement import Measurement
 from preflight.records.record import record
 from preflight.records.sizes import Sizes
+from preflight.records.timing import Timing
 
 PYTHON = "machine.python"
 
@@ -37,6 +38,12 @@ class Context:
     measure_command: str  # the line that would measure this job
     # Takes the changes, and the memories whose `expected` and `high` are all that is wanted; None is everything.
     _retry: Callable[[Mapping[str, Any], tuple[MemoryKind, ...] | None], Context] = field(repr=False, compare=False)
+    _time: Callable[[Context], Timing | None] = field(repr=False, compare=False)
+
+    @property
+    def time(self) -> Timing | None:
+        """How long a step and the whole run take, or None if that is unknown."""
+        return self._time(self)
 
     @property
     def gpus_in_use(self) -> tuple[Gpu, ...]:

@@ -400,6 +400,7 @@ class Resources:
     gpu: str | None = key(None, "text", "The card asked for, such as `a100`")
     gpu_ids: tuple[str, ...] = key((), "names", "The numbers or UUIDs of the GPUs that a container gets")
     cpus: float | None = key(None, "number", "CPUs asked for, per node")
+    time: int | None = key(None, "duration", "The time limit, in seconds or as `12h`")
 
 
 SECTIONS: dict[str, Any] = {

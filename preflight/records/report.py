@@ -9,6 +9,7 @@ from preflight.records.machine import Machine
 from preflight.records.measurement import Measurement
 from preflight.records.record import record
 from preflight.records.result import SEVERITY, Fix, Result, Status, worst
+from preflight.records.timing import Timing
 
 IGNORED, NOT_SELECTED = "ignored", "not selected"
 
@@ -66,6 +67,7 @@ class Report:
     estimates: Estimates
     checks: tuple[Verdict, ...]
     measurement: Measurement | None = None
+    time: Timing | None = None
 
     @property
     def status(self) -> Status:

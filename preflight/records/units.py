@@ -58,6 +58,31 @@ def flag_size(size: int) -> str:
     return f"{size // GiB}G" if size % GiB == 0 else f"{-(-size // MiB)}M"
 
 
+def duration_text(seconds: float) -> str:
+    """`45 ms`, `12 min`, `3.5 h`. More digits would claim more than an estimate knows."""
+    for least, unit, name in ((100 * 3600, 86400, "days"), (5400, 3600, "h"), (100, 60, "min"), (1, 1, "s")):
+        if seconds >= least:
+            return f"{_two_digits(seconds / unit)} {name}"
+    return f"{_two_digits(seconds * 1000)} ms"
+
+
+def _two_digits(number: float) -> str:
+    return f"{number:,.0f}" if number >= 9.95 else f"{number:.2g}"
+
+
+def time_to_ask(seconds: float) -> int:
+    """Round a run's time up to a limit: quarters of an hour, or whole hours for a long run."""
+    unit = 3600 if seconds > 2 * 3600 else 900
+    return int(max(-(-seconds // unit), 1) * unit)
+
+
+def flag_time(seconds: int) -> str:
+    """`04:30:00` or `2-12:00:00`, as Slurm takes a time."""
+    hours, minutes = divmod(-(-seconds // 60), 60)
+    days, hours = divmod(hours, 24)
+    return (f"{days}-" if days else "") + f"{hours:02}:{minutes:02}:00"
+
+
 def shortened(text: str, length: int) -> str:
     """Cut a text to this length, with an ellipsis."""
     return text if len(text) <= length else text[: length - 1].rstrip() + "…"

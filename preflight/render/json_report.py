@@ -11,6 +11,7 @@ from preflight.records.estimate import Estimate
 from preflight.records.measurement import Measurement
 from preflight.records.report import Report, Verdict
 from preflight.records.settings import Setting
+from preflight.records.timing import Timing
 
 SCHEMA = 1
 
@@ -37,8 +38,20 @@ def report_data(report: Report) -> dict[str, Any]:
             "shm": shm and _estimate(shm),
             "gpu": gpu and _gpu_estimate(gpu),
         },
+        "time": report.time and _time(report.time),
         "measurement": report.measurement and _measurement(report.measurement),
         "checks": [verdict_data(verdict) for verdict in report.checks],
+    }
+
+
+def _time(timing: Timing) -> dict[str, Any]:
+    return {
+        "step": timing.step._asdict(),
+        "total": timing.total and timing.total._asdict(),
+        "basis": timing.basis,
+        "bound": timing.bound,
+        "doubts": list(timing.doubts),
+        "workers": timing.workers,
     }
 
 

@@ -8,7 +8,7 @@ from tests.support import run_preflight
     [
         ("preflight mea", ["measure"]),
         ("preflight measure --cy", ["--cycle"]),
-        ("preflight --gpu H", ["H100", "H200"]),
+        ("preflight --gpu H2", ["H20", "H200"]),
         ("preflight plan --set train.seq_", ["train.seq_len="]),
     ],
 )

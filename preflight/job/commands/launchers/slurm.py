@@ -11,7 +11,7 @@ from preflight.job.scope import Scope, is_unresolved
 from preflight.records.allocation import Allocation
 from preflight.records.settings import Origin
 from preflight.records.spec import JobSpec
-from preflight.records.units import GiB, KiB, MiB, TiB, flag_size
+from preflight.records.units import GiB, KiB, MiB, TiB, flag_size, flag_time
 
 _SWITCHES = """contiguous disable_status exact exclusive get_user_env hold ignore_pbs immediate kill_on_bad_exit label
     multi_prog nice no_allocate no_kill no_requeue overcommit overlap oversubscribe parsable preserve_env propagate pty
@@ -21,7 +21,7 @@ _SWITCHES = """contiguous disable_status exact exclusive get_user_env hold ignor
 _SHORT = {"N": "nodes", "n": "ntasks", "c": "cpus_per_task", "G": "gpus", "D": "chdir", "l": "label", "H": "hold"}
 _SHORT |= {"u": "unbuffered", "v": "verbose", "Q": "quiet", "K": "kill_on_bad_exit", "k": "no_kill", "I": "immediate"}
 _SHORT |= {"O": "overcommit", "s": "oversubscribe", "E": "preserve_env", "X": "disable_status", "Z": "no_allocate"}
-_SHORT |= {"J": "job_name", "C": "constraint", "w": "nodelist", "F": "nodefile"}
+_SHORT |= {"J": "job_name", "C": "constraint", "w": "nodelist", "F": "nodefile", "t": "time"}
 _VALUED = ("nodes", "ntasks", "ntasks_per_node", "cpus_per_task", "gpus", "gpus_per_node", "job_name")
 SRUN = Grammar(_SWITCHES.split(), _SHORT, _VALUED)
 SBATCH = SRUN._replace(switches=(*SRUN.switches, "wait"), short=_SHORT | {"W": "wait"})
@@ -94,6 +94,7 @@ def read_request(program: str, options: Mapping[str, Option], scope: Scope) -> t
     builder.spell("resources.cpus", f"{lead}cpus-per-task=", lambda cpus: -(-round(cpus) // (layout.tasks or 1)))
     gpus = _read_gpus(options, layout, builder)
     _read_cpus_and_memory(options, layout, gpus, builder)
+    _read_time(options, lead, builder)
     if "nodes" in options:
         origin: Origin = "framework" if layout.are_nodes_known else "guessed"
         builder.state("launch.nnodes", layout.nodes, builder.what(options["nodes"]), origin)
@@ -174,6 +175,25 @@ def _read_cpus_and_memory(
     is_whole_node = any(re.fullmatch(r"(?i)0+[KMGT]?B?", options[name].value) for name in shares if name in options)
     if not is_whole_node:
         _per_node(builder, "resources.memory", options, shares, _size)
+
+
+def _read_time(options: Mapping[str, Option], lead: str, builder: OptionBuilder) -> None:
+    """A job that asks to be signalled before its end may save then, so no failure rests on its limit."""
+    option = options.get("time")
+    is_limit = option and not re.fullmatch(r"(?i)[-0:]+|-1|unlimited|infinite|.*\$.*", option.value)
+    if is_limit and builder.read("resources.time", option, _seconds) and "signal" in options:
+        builder.settings["resources.time"] = builder.settings["resources.time"]._replace(origin="guessed")
+    builder.spell("resources.time", option.lead if option else f"{lead}time=", flag_time)
+
+
+def _seconds(text: str) -> int:
+    """A bare number is minutes. After a number of days, the first is hours."""
+    match = re.fullmatch(r"(?:(\d{1,5})-)?(\d{1,7}(?::\d{1,5}){0,2})", text.strip())
+    if not match:
+        raise ValueError("minutes, or a time such as 12:00:00 or 2-00:00:00")
+    numbers = [int(number) for number in match[2].split(":")]
+    units = (3600, 60, 1) if match[1] or len(numbers) == 3 else (60, 1)
+    return int(match[1] or 0) * 86400 + sum(number * unit for number, unit in zip(numbers, units, strict=False))
 
 
 def _per_node(

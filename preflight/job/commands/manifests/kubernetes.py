@@ -11,6 +11,7 @@ from preflight.inputs.scalars import LARGEST
 from preflight.job.commands.launchers.builder import OptionBuilder
 from preflight.job.commands.launchers.docker import DEFAULT_SHM, container_scope, note_no_gpu
 from preflight.job.commands.launchers.gpu_types import card_among
+from preflight.job.commands.launchers.options import whole_number
 from preflight.job.commands.manifests import kubeflow
 from preflight.job.commands.manifests.container import read_container, with_a_rank_per_gpu
 from preflight.job.commands.manifests.fields import at, items, mapping, option, text
@@ -23,6 +24,7 @@ from preflight.records.units import MiB, flag_size
 from preflight.runtimes import SHM_LINES
 
 SUGGESTED_SHM_GIB = 8
+DEADLINE = "activeDeadlineSeconds"
 MAX_EXPANDED = MiB  # characters that `$(NAME)` may add to a container's variables and command
 
 _UNITS: dict[str, float] = {"m": 1e-3, "": 1}
@@ -97,6 +99,7 @@ def _read_request(pod: Pod, scope: Scope) -> JobSpec:
     if card := card_among(_gpu_labels(pod)):
         builder.state("resources.gpu", card, "the node selector")
     _read_shm(pod, builder)
+    _read_deadline(pod, builder)
     builder.spellings |= {
         "resources.memory": lambda size, job: f"resources: {{limits: {{memory: {flag_size(size)}i}}}}",
         "resources.cpus": lambda count, job: f"resources: {{limits: {{cpu: {count:g}}}}}",
@@ -116,6 +119,15 @@ def _gpu_labels(pod: Pod) -> list[str]:
             if text(demand, "operator") == "In" and len(values := items(demand, "values")) == 1:
                 labels[text(demand, "key")] = text(values[0])
     return [value for name, value in labels.items() if re.search("gpu|accelerator", name, re.IGNORECASE)]
+
+
+def _read_deadline(pod: Pod, builder: OptionBuilder) -> None:
+    """The pod may have one, and so may the Job, the CronJob's job or Kubeflow's run around it."""
+    holders = (("spec",), ("spec", "jobTemplate", "spec"), ("spec", "runPolicy"))
+    found = [option(pod.owner, *path, DEADLINE) for path in holders] + [option(pod.spec, DEADLINE)]
+    earliest = min(filter(None, found), key=lambda deadline: whole_number(deadline) or LARGEST, default=None)
+    builder.read("resources.time", earliest)
+    builder.spellings["resources.time"] = lambda seconds, job: f"{DEADLINE}: {seconds}"
 
 
 def _read_shm(pod: Pod, builder: OptionBuilder) -> None:

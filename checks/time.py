@@ -1,0 +1,127 @@
+"""Does the run end before its scheduler ends it, and does its loader keep the GPUs busy?"""
+
+from math import ceil
+
+from preflight import Context, Duration, Fix, Result, Timing, check, duration_text, plural, time_to_ask
+
+MOST_IDLE_SECONDS = 3600
+MOST_WORKERS = 32  # more than this are no cure: the samples have to be prepared beforehand
+
+_BASES = {
+    "formulas": "from the model's dimensions",
+    "recorded": "from a step on the virtual GPU",
+    "timed": "from a step that was timed",
+}
+_LENGTH_KEYS = ("resources.time", "train.steps", "launch.nproc", "launch.nnodes")
+_FORMULA_KEYS = ("model.path", "model.method", "train.batch_size", "train.grad_accum", "train.precision")
+
+
+@check("job.time")
+def ends_in_time(ctx: Context) -> Result | list[Result]:
+    """The run ends, or saves and resumes, within its time limit; and no slow loader wastes over an hour of the GPUs."""
+    timing = ctx.time
+    if timing is None:
+        return Result.skip("the work of a step, or the card's speed, is not known")
+    against_limit = _against_limit(ctx, timing)
+    if slow := _slow_loader(ctx, timing):
+        return [slow, against_limit]
+    return against_limit
+
+
+def _against_limit(ctx: Context, timing: Timing) -> Result:
+    limit, total, details = ctx.job.resources.time, timing.total, _details(ctx, timing)
+    if total is None:
+        summary = f"a step takes about {duration_text(timing.step.expected)}"
+        if not limit:
+            return Result.ok(summary, details=details)
+        reached = plural(int(limit / timing.step.expected), "step")
+        cure = "set train.steps to have the limit checked"
+        return Result.skip(f"{summary}, so {duration_text(limit)} is {reached}", details=[*details, cure])
+    summary = f"takes about {duration_text(total.expected)} ({_range_text(total)})"
+    if not limit:
+        return Result.ok(summary, details=details)
+    summary += f", and has {duration_text(limit)}"
+    if total.high <= limit:
+        return Result.ok(summary, details=details)
+    if _resumes_in_time(ctx, timing, total, limit):
+        runs = plural(ceil(total.expected / limit), "submission")
+        return Result.ok(f"{summary}; it saves and resumes, so expect {runs}", details=details)
+    if timing.doubts and timing.basis == "formulas" and total.low <= limit:
+        return Result.skip(summary, details=details)
+    return _too_long(ctx, timing, total, limit, summary)
+
+
+def _steps_to_first_save(ctx: Context) -> float | None:
+    """None where it is not known when the job saves."""
+    train, rehearsal = ctx.job.train, ctx.measurement and ctx.measurement.rehearsal
+    if train.save_every:
+        return train.save_every
+    if rehearsal and rehearsal.saves is not None and train.steps:
+        return train.steps // max(rehearsal.saves, 1)
+    if train.saves_per_epoch and train.epochs and train.steps:
+        return train.steps / (train.saves_per_epoch * train.epochs)
+    return None
+
+
+def _resumes(ctx: Context) -> bool | None:
+    return ctx.measurement.rehearsal.resumes if ctx.measurement and ctx.measurement.rehearsal else None
+
+
+def _resumes_in_time(ctx: Context, timing: Timing, total: Duration, limit: float) -> bool:
+    steps = _steps_to_first_save(ctx)
+    return bool(_resumes(ctx) and steps and total.high * steps / (ctx.job.train.steps or 1) <= limit)
+
+
+def _too_long(ctx: Context, timing: Timing, total: Duration, limit: float, summary: str) -> Result:
+    asked = time_to_ask(total.high)
+    fixes = [Fix(f"ask for {duration_text(asked)}", set={"resources.time": asked})]
+    steps, details = _steps_to_first_save(ctx), _details(ctx, timing)
+    if steps is None:
+        return Result.warn(summary, [*fixes, Fix("see that it saves in time, and resumes")], details=details)
+    if steps * timing.step.high <= limit:
+        seen = "started again, it did not resume" if _resumes(ctx) is False else "it was not seen to resume"
+        return Result.warn(f"{summary}; it saves in time, but {seen}", fixes, details=details)
+    if every := int(limit / timing.step.high / 2):
+        fixes.append(Fix(f"save every {plural(every, 'step')}, and resume from there"))
+    if total.least <= limit or steps * timing.step.least <= limit:
+        return Result.warn(f"{summary}; it may be ended before it saves", fixes, details=details)
+    details.append(f"even at the card's peak rate it takes {duration_text(total.least)}")
+    rests_on = [*_LENGTH_KEYS, *(_FORMULA_KEYS if timing.basis == "formulas" else ())]
+    if ctx.job.train.save_every:
+        rests_on.append("train.save_every")
+    return Result.fail(f"{summary}; it is ended before it saves", fixes, details=details, rests_on=rests_on)
+
+
+def _slow_loader(ctx: Context, timing: Timing) -> Result | None:
+    job = ctx.job
+    idle = timing.idle * (job.train.steps or 0)
+    if idle <= MOST_IDLE_SECONDS or not timing.workers:
+        return None
+    workers = min(timing.workers, MOST_WORKERS)
+    cpus, fixes = job.launch.nproc * (workers + 1), []
+    if workers > job.loader.num_workers:
+        fixes.append(Fix(f"give each rank {plural(workers, 'worker')}", set={"loader.num_workers": workers}))
+    if ctx.machine.cpus and ctx.machine.cpus < cpus:
+        fixes.append(Fix(f"give the job {cpus} CPUs on each node, where it has {ctx.machine.cpus:g}"))
+    if timing.workers > MOST_WORKERS:
+        fixes.append(Fix("decode, resize or tokenize the samples once, before the run"))
+    summary = f"the GPUs wait for the loader for {duration_text(idle)} or more"
+    return Result.warn(summary, fixes, subject="loader")
+
+
+def _details(ctx: Context, timing: Timing) -> list[str]:
+    step, steps = timing.step, ctx.job.train.steps
+    counted = f"{plural(steps, 'step')} of" if steps else "a step of"
+    busy = ", ".join(f"{name} {duration_text(seconds)}" for name, seconds in timing.parts)
+    details = [
+        f"{counted} {duration_text(step.expected)} ({_range_text(step)}) on {timing.card}, {_BASES[timing.basis]}",
+        f"{timing.bound} bounds a step: {busy}",
+    ]
+    if timing.workers:
+        cpus = plural(ctx.job.launch.nproc * (timing.workers + 1), "CPU")
+        details.append(f"to keep the GPUs busy: {plural(timing.workers, 'worker')} a rank, and {cpus} a node")
+    return [*details, *timing.doubts]
+
+
+def _range_text(duration: Duration) -> str:
+    return f"{duration_text(duration.low)} to {duration_text(duration.high)}"
