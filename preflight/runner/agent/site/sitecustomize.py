@@ -6,6 +6,7 @@ import sys
 HERE = os.path.dirname(os.path.abspath(__file__))
 PREFLIGHT = os.path.dirname(os.path.dirname(os.path.dirname(HERE)))
 PACKAGE = "_preflight"
+KEPT = "PREFLIGHT_KEPT_"  # see native/python_path.c
 LEAST_PYTHON = (3, 8)  # a job script may also run an old system Python
 
 
@@ -19,6 +20,11 @@ def _start() -> None:
     importlib.import_module(PACKAGE + ".runner.agent.start").start()
 
 
+def _give_back_variables() -> None:
+    for name in [name for name in os.environ if name.startswith(KEPT)]:
+        os.environ[name[len(KEPT) :]] = os.environ.pop(name)
+
+
 def _run_hidden_module() -> None:
     import importlib.machinery
     import importlib.util
@@ -30,6 +36,7 @@ def _run_hidden_module() -> None:
 
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != HERE]
+_give_back_variables()
 if sys.version_info >= LEAST_PYTHON and "PREFLIGHT_RUN" in os.environ:
     _start()
 _run_hidden_module()
