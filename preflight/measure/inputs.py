@@ -3,6 +3,7 @@
 from typing import TypeVar
 
 from preflight.measurements.fingerprint import Inputs
+from preflight.records import secrets
 from preflight.runner import events
 from preflight.runner.supervisor import RunResult
 
@@ -19,6 +20,7 @@ def inputs_of(run: RunResult) -> Inputs:
         return {read.path for read in sent(events.PathRead) if read.kind == kind}
 
     variables = sent(events.VariableRead)
+    secrets.learn_variables({read.name: read.value for read in variables})  # a job script or .env may have set them
     libraries = run.stats.last(events.LibrariesImported)
     return Inputs(
         modules=paths("module"),

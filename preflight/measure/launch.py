@@ -4,12 +4,14 @@ import os
 import shutil
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import takewhile
 
 from preflight.interpreter import local_python
 from preflight.job.commands.launchers import split_command
 from preflight.job.commands.launchers.options import assignment
 from preflight.job.commands.launchers.python import is_interpreter
+from preflight.records import secrets
 from preflight.records.context import Context
 from preflight.records.errors import InputError
 from preflight.records.job import Job
@@ -18,6 +20,7 @@ from preflight.runner.sandbox import programs
 from preflight.runner.spec import Hardware, RankLayout, RunOptions, RunSpec
 
 WATCHED_RANKS = 2
+MOST_SCRIPT_LETTERS = 100_000
 
 # They describe this shell or this machine, and would mislead the job.
 _NOT_INHERITED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "PREFLIGHT_RANK")
@@ -34,6 +37,8 @@ def run_spec(ctx: Context, request: Request, hardware: Hardware, options: RunOpt
     hidden = (*_NOT_INHERITED, *job.launch.unset, *(() if has_real_gpus else ("CUDA_VISIBLE_DEVICES",)))
     env = {name: value for name, value in os.environ.items() if name not in hidden}
     env |= _slurm_variables(job) | dict(job.launch.env)
+    secrets.learn_variables(job.launch.env)
+    secrets.learn([" ".join(request.command), *map(_start_of_job_script, request.command)])
     folders = [env.get("PATH", os.defpath), os.path.dirname(python)]
     env["PATH"] = os.pathsep.join(reversed(folders) if request.python else folders)
     if job.launch.nproc > 1 and job.launch.launcher not in ("srun", "mpirun"):
@@ -45,6 +50,14 @@ def run_spec(ctx: Context, request: Request, hardware: Hardware, options: RunOpt
     layout = RankLayout(job.launch.launcher, job.launch.nproc, job.launch.nnodes)
     watched = 1 if has_real_gpus and len(hardware.gpus) == 1 else WATCHED_RANKS
     return RunSpec(command, env, python, hardware, options, layout, watched, job.train.grad_accum)
+
+
+def _start_of_job_script(word: str) -> str:
+    if not (word.endswith((".sh", ".bash", ".sbatch", ".slurm")) and os.path.isfile(word)):
+        return ""
+    with suppress(OSError), open(word, encoding="utf-8", errors="replace") as file:
+        return file.read(MOST_SCRIPT_LETTERS)
+    return ""
 
 
 def _slurm_variables(job: Job) -> dict[str, str]:

@@ -13,7 +13,7 @@ from preflight.measurements.fingerprint import command_digest, digest, directory
 from preflight.records.errors import InputError
 from preflight.records.measurement import Measurement
 from preflight.records.request import Request
-from preflight.records.secrets import redacted
+from preflight.records.secrets import redacted_data
 from preflight.records.source import Source
 from preflight.records.spec import JobSpec
 
@@ -47,7 +47,7 @@ class CacheEntry(NamedTuple):
 
     def as_json(self) -> str:
         """Return the text that `from_json` reads."""
-        return redacted(json.dumps({**self._asdict(), "measurement": measurement_data(self.measurement)}))
+        return json.dumps(redacted_data({**self._asdict(), "measurement": measurement_data(self.measurement)}))
 
     @property
     def identity(self) -> str:

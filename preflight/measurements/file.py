@@ -11,6 +11,7 @@ from preflight.job.values import parse_value
 from preflight.records.errors import InputError
 from preflight.records.keys import KEYS
 from preflight.records.measurement import Fingerprint, GpuUse, HostUse, Measurement, RunOutcome
+from preflight.records.secrets import redacted_data
 from preflight.records.source import Source
 
 SCHEMA = 2
@@ -21,7 +22,7 @@ _PARTS = {"outcome": RunOutcome, "host": HostUse, "gpu": GpuUse, "fingerprint": 
 
 def measurement_data(measurement: Measurement) -> dict[str, Any]:
     """Return the values that `read_measurement` reads back, ready for `json.dumps`."""
-    return {"schema": SCHEMA, **plain(measurement)}
+    return {"schema": SCHEMA, **redacted_data(plain(measurement))}
 
 
 def job_file_text(measurement: Measurement, path: str) -> str:
