@@ -21,7 +21,7 @@ def smaller_batch(ctx: Context) -> int | None:
     if not batch or not tightest or not ctx.estimates.gpu or tightest.status(ctx.estimates.gpu) == "pass":
         return None
     room = tightest.free * (1 - CLOSE)
-    shapes_vary = bool(ctx.measurement and ctx.measurement.gpu.shapes_vary)
+    shapes_vary = bool(ctx.measurement and (ctx.measurement.gpu.shapes_vary or ctx.measurement.gpu.may_grow))
 
     def is_too_large(size: int) -> bool:
         estimate = ctx.sketch({KEY: size}, "gpu").estimates.gpu

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from preflight.measure.doubt import with_doubt
 from preflight.measure.timing import time_use
 from preflight.measurements.settings import given_settings
 from preflight.records.job import Job
 from preflight.records.measurement import Fingerprint, GpuUse, Measurement, RunOutcome
+from preflight.records.observations import BadIndex, Gradients
 from preflight.runner import events
 from preflight.runner.spec import Hardware
 from preflight.runner.stats import RunStats
@@ -30,6 +32,8 @@ def measurement_of(stats: RunStats, job: Job, hardware: Hardware) -> Measurement
         host=stats.host_use(),
         gpu=gpu,
         time=time_use(stats.first),
+        gradients=stats.first.last(Gradients),
+        bad_index=_bad_index(stats),
         observed_settings=observed,
         fingerprint=Fingerprint(given_settings=given_settings(job.given, observed), card=card),
     )
@@ -76,25 +80,20 @@ def _gpu_use(stats: RunStats, batch_size: int | None, hardware: Hardware) -> Gpu
     # The first step lacks the optimizer's state, and DDP builds its buckets again in the second.
     step_peaks = rank.step_peaks[2:] or [0]
     steps_differ = min(step_peaks) < (1 - VARYING_SHARE) * max(step_peaks)
-    return GpuUse(
+    gpu = GpuUse(
         allocated=peaks.highest.allocated,
         reserved=peaks.reserved,
         peaks=tuple(peak._replace(batch_size=batch_size) for peak in peaks.peaks),
         ran_out_of=hardware.usable_bytes if device.ran_out else 0,
         virtual=rank.has(events.DeviceState),
         cudnn=peaks.cudnn,
-        shapes_vary=steps_differ or device.has_guessed_sizes or bool(device.invented_shape_at),
-        doubt=_doubt(device),
+        shapes_vary=steps_differ,
     )
+    return with_doubt(gpu, device)
 
 
-def _doubt(device: events.DeviceState) -> str | None:
-    if device.ran_out and device.catches_out_of_memory:
-        return f"it seems to catch running out of memory ({device.ran_out_at}), and would then take less"
-    if lines := device.early_invented_reads:
-        return f"before its first step it read a value that the virtual GPU made up ({', '.join(lines[:3])})"
-    if device.invented_shape_at:
-        return f"some of its shapes came from values that the virtual GPU made up ({device.invented_shape_at})"
-    if device.has_guessed_sizes:
-        return "the size of cuDNN's buffers for its recurrent layers is a guess"
+def _bad_index(stats: RunStats) -> BadIndex | None:
+    for rank in (stats.first, stats.second):
+        if (device := rank.last(events.DeviceState)) and device.bad_index:
+            return device.bad_index
     return None

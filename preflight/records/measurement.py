@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple
 
 from preflight.records.fieldtypes import NOT_STORED
 from preflight.records.keys import KEYS
-from preflight.records.observations import GpuPeak, Work
+from preflight.records.observations import BadIndex, GpuPeak, Gradients, Work
 from preflight.records.record import record
 from preflight.records.settings import Setting
 from preflight.records.source import Source
@@ -85,8 +85,11 @@ class GpuUse:
     ran_out_of: int = 0  # the card's size, if torch's allocator found it too small
     virtual: bool = False
     cudnn: str | None = None  # `convolution` or `recurrent`, if it ran such layers
-    shapes_vary: bool = False  # between steps, or with values that the virtual GPU invented
+    shapes_vary: bool = False  # between steps
     doubt: str | None = None  # why the real job may take another path than this run
+    may_vanish: int | None = None  # how much of the peak that leaves in doubt; None for all of the activations
+    may_grow: int = 0  # how much may come on top
+    unbounded_at: str | None = None  # the line at which an invented number became a size, so that nothing bounds it
 
 
 @record
@@ -159,6 +162,8 @@ class Measurement:
     gpu: GpuUse = field(default_factory=GpuUse)
     time: TimeUse | None = None
     rehearsal: Rehearsal | None = None
+    gradients: Gradients | None = None
+    bad_index: BadIndex | None = None
     observed_settings: JobValues = field(default_factory=dict)  # job keys as the script really used them
     fingerprint: Fingerprint = field(default_factory=Fingerprint)
     source: Source = field(default=THE_RUN, metadata=NOT_STORED)

@@ -67,3 +67,25 @@ class Work(NamedTuple):
 
     kernels: tuple[Kernels, ...] = ()
     collectives: tuple[Collectives, ...] = ()
+
+
+class Gradients(NamedTuple):
+    """Whether the weights in the optimizers got gradients, over all the steps that ran. It counts tensors."""
+
+    optimized: int = 0
+    without: int = 0  # those that never got one, for this cause
+    names: tuple[str, ...] = ()  # of the first few
+    cause: str | None = None  # `checkpoint`, `replaced`, `detached`, `no backward` or `unused`
+    line: str | None = None  # of the checkpoint
+    is_wasted: bool = False  # not one got any
+
+
+class BadIndex(NamedTuple):
+    """A true value at which a real GPU would have stopped the job."""
+
+    kind: str = ""  # `label`, `id`, `index` or `probability`
+    value: float = 0
+    size: int = 0  # of the dimension that it points into
+    operator: str = ""
+    line: str | None = None
+    is_certain: bool = False  # no invented value can have led to it

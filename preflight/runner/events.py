@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ..records import observations
-from ..records.observations import GpuPeak, Work
+from ..records.observations import BadIndex, GpuPeak, Work
 
 
 class ProcessStarted(NamedTuple):
@@ -202,6 +202,10 @@ class DeviceState(NamedTuple):
     early_invented_reads: tuple[str, ...] = ()  # those of them that may have decided how the job trains
     invented_shape_at: str | None = None
     has_guessed_sizes: bool = False  # of buffers that only NVIDIA's libraries can size
+    may_vanish: int | None = 0  # the bytes whose shapes were invented or guessed; None if they could not be followed
+    may_grow: int = 0  # how many more they may be
+    unbounded_at: str | None = None  # the line at which an invented number became a size
+    bad_index: BadIndex | None = None
 
 
 class RamCounted(NamedTuple):

@@ -149,3 +149,29 @@ def test_zero_2_shards_the_gradients_too():
     ctx = engine.context_of(facts_with(measurement(GiB, strategy="zero2")))
     terms = {term.name: term.expected for term in ctx.what_if({"launch.nproc": 8}).estimates.gpu.terms}
     assert (terms["gradients"], terms["optimizer state"], terms["Net (weights)"]) == (2 * GiB, 4 * GiB, 4 * GiB)
+
+
+def in_doubt(gib, **fields):
+    return verdict_on(facts_with(measurement(gib * GiB, doubt="a shape was made up", **fields)))
+
+
+def test_doubt_lowers_the_least_need_only_by_what_may_vanish():
+    assert in_doubt(100, may_vanish=GiB).status == "fail"
+    assert in_doubt(100, may_vanish=50 * GiB).status == "warn"
+
+
+def test_doubt_raises_the_most_need_by_what_may_grow():
+    assert in_doubt(45, may_vanish=GiB, may_grow=GiB).status == "pass"
+    assert in_doubt(16, may_vanish=GiB, may_grow=60 * GiB).status == "warn"
+
+
+def test_what_is_in_doubt_scales_with_the_batch():
+    ctx = engine.context_of(facts_with(measurement(doubt="a shape", may_vanish=GiB, may_grow=60 * GiB)))
+    estimate = ctx.what_if({"train.batch_size": 2}).estimates.gpu
+    assert 15 * GiB < estimate.high - estimate.expected < 20 * GiB
+
+
+def test_a_size_that_was_made_up_never_passes_but_the_rest_may_fail():
+    verdict = in_doubt(1, may_vanish=0, unbounded_at="train.py:9")
+    assert verdict.is_undecided and "train.py:9" in verdict.summary
+    assert in_doubt(100, may_vanish=0, unbounded_at="train.py:9").status == "fail"

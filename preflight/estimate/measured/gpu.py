@@ -7,7 +7,7 @@ from preflight.estimate import names
 from preflight.estimate.gpu import estimate_gpu
 from preflight.estimate.gpu.overhead import SLACK, context_term, cudnn_workspace_term, nccl_terms
 from preflight.estimate.measured.baseline import MeasuredJob, measured_term
-from preflight.records.estimate import Estimate, Kind, Range, Term
+from preflight.records.estimate import Estimate, Gap, Kind, Range, Term
 from preflight.records.job import Job
 from preflight.records.observations import GpuPeak
 from preflight.records.units import MiB
@@ -67,7 +67,13 @@ def measured_gpu(measured: MeasuredJob, formula: Estimate | None) -> Estimate | 
         reserved=round(gpu.reserved * allocated / max(gpu.allocated, 1)),
         parameters=formula.parameters if formula else None,
     )
-    return _bounded(estimate, measured, formula)
+    estimate = _bounded(estimate, measured, formula)
+    if gpu.unbounded_at:
+        gap = Gap(
+            f"the tensors whose size follows from the model's output ({gpu.unbounded_at})", "measure on a real GPU"
+        )
+        return replace(estimate, high=None, gaps=(gap,))
+    return estimate
 
 
 def _expected(terms: list[Term]) -> int:
@@ -89,10 +95,15 @@ def _nearest_run(measured: MeasuredJob) -> list[GpuPeak]:
     return [peak for peak in peaks if peak.batch_size == nearest]
 
 
+def _growth(measured: MeasuredJob, peak: GpuPeak) -> float:
+    """Return the job's activations, as a multiple of those of the run that showed this peak."""
+    batch = measured.job.train.batch_size
+    return measured.ratio("train.seq_len") * (batch / peak.batch_size if batch and peak.batch_size else 1)
+
+
 def _tensors(peak: GpuPeak, measured: MeasuredJob, factor: float) -> list[Term]:
     """Return what is alive at this peak, scaled to the job's batch and ranks."""
-    batch, measured_job = measured.job.train.batch_size, measured.as_measured()
-    growth = measured.ratio("train.seq_len") * (batch / peak.batch_size if batch and peak.batch_size else 1)
+    measured_job, growth = measured.as_measured(), _growth(measured, peak)
 
     def term(name: str, kind: Kind, size: int, scale: float) -> Term:
         scaled = size * scale * factor
@@ -147,7 +158,10 @@ def _beside_tensors(measured: MeasuredJob, allocated: int) -> list[Term]:
         terms += nccl_terms(measured.job, has_group)
     if gpu.virtual and gpu.cudnn:
         workspace = cudnn_workspace_term(allocated)
-        terms.append(workspace.resized(RECURRENT_SHARE * allocated) if gpu.cudnn == "recurrent" else workspace)
+        if gpu.cudnn == "recurrent":
+            share = 1 if gpu.may_vanish is None else min(gpu.may_vanish / gpu.allocated, 1)
+            workspace = workspace.resized(RECURRENT_SHARE * allocated * share + workspace.size * (1 - share))
+        terms.append(workspace)
     if gpu.ran_out_of and not gpu.virtual and not measured.is_guess:
         missing = max(gpu.ran_out_of - allocated - sum(term.low for term in terms), 0)
         terms.append(measured_term(REFUSED, "mixed", Range.exact(missing + MiB)))
@@ -177,8 +191,13 @@ def _bounded(estimate: Estimate, measured: MeasuredJob, formula: Estimate | None
         high += round(activations * max(1 - 1 / measured.ratio("train.seq_len"), 0) * LONGER_BATCHES)
     if gpu.shapes_vary:
         high += round(LONGER_BATCHES * activations)
-    if gpu.doubt:  # the real job may take a path with far fewer of them
+    growth = _growth(measured, gpu.peaks[0]) if gpu.peaks else 1
+    high += round(gpu.may_grow * growth)
+    if gpu.doubt and gpu.may_vanish is None:  # the real job may take a path with far fewer of them
         low = min(low, max((estimate.allocated or 0) - activations, 0))
+    elif gpu.may_vanish:
+        slack = sum(term.low for term in estimate.terms if term.name == SLACK)  # it came of a card that was full
+        low = max(low - min(round(gpu.may_vanish * growth), activations) - slack, 0)
     if _has_unknown_change(measured):
         high += round(UNKNOWN_DOUBT * estimate.expected)
     if not measured.is_guess:

@@ -39,6 +39,11 @@ def is_users(path: str) -> bool:
     return _owner(path) == USER
 
 
+def is_machinery(path: str) -> bool:
+    """Say whether this file is part of Python, torch or preflight, or was generated."""
+    return _owner(path) == MACHINERY
+
+
 def is_dispatch(path: str) -> bool:
     """Say whether this file only stands between an operator's caller and its kernel."""
     return is_ours(path) or (path.startswith(_torch_folder) and path.endswith(_DISPATCH_FILES))

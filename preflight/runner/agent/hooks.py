@@ -42,6 +42,7 @@ class Hook(Generic[_Listener]):
 module_made: Hook[Callable[[Module], None]] = Hook()  # it gained a weight or a child, or is a deep copy
 mode_changes: Hook[Callable[[Module, bool], None]] = Hook()  # it is about to be put in training mode, or out of it
 early_forward: Hook[Callable[[Module, Any], None]] = Hook()  # a call with gradients, before the first backward pass
+early_forward_without_gradients: Hook[Callable[[Module], None]] = Hook()
 backward_starts: Hook[Callable[[], None]] = Hook()
 backward_ends: Hook[Callable[[], None]] = Hook()
 optimizer_starts: Hook[Callable[[Any], None]] = Hook()
@@ -115,8 +116,12 @@ def _watch_modules() -> None:
 
 def _watch_backward() -> None:
     def before_forward(module: Module, args: Any) -> None:
-        if not frames.is_compiling() and torch.is_grad_enabled():
+        if frames.is_compiling():
+            return
+        if torch.is_grad_enabled():
             early_forward.fire(module, args)
+        else:
+            early_forward_without_gradients.fire(module)
 
     # A hook on all modules slows every call, and changes how some of them run.
     forward_hook = module_hooks.register_module_forward_pre_hook(before_forward)

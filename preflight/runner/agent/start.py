@@ -48,7 +48,7 @@ def _attach(torch: Any, import_bytes: int) -> None:
         raise SystemExit(1)
     frames.learn_torch(torch)
     from . import hooks
-    from .observers import loaders, steps
+    from .observers import gradients, loaders, steps
     from .observers.gpu import peak
     from .observers.work import loading, step
     from .substitutes import batches, collectives, cpu, device
@@ -67,6 +67,7 @@ def _attach(torch: Any, import_bytes: int) -> None:
     _keep_sockets_in_our_folder()
     collectives.install()
     loaders.install()
+    gradients.install()
     steps.install(moved, device.report if is_virtual else None)
     if has_gpu:
         loading.install()

@@ -15,8 +15,8 @@ from tests.runner.virtual_gpu.steps import WIDTH, layers, train
 
 
 def unknown(*shape):
-    """The result of a product that is too large to be computed."""
-    return torch.randn(shape[0], 2**17, device="cuda") @ torch.randn(2**17, shape[1], device="cuda")
+    """Values that nobody has computed."""
+    return torch.empty(shape, device="cuda")
 
 
 def uses_values(place):
@@ -83,8 +83,7 @@ def test_invented_values_pass_assertions_and_true_ones_need_not():
 def test_a_read_before_training_is_told_from_a_later_one():
     torch.cuda.init()
     nn.Linear(4, 4)(torch.ones(4))
-    unknown(4, 4).sum().item()
-    model = layers(1)
+    model = layers(1 if unknown(4, 4).sum().item() > 0 else 2)
     train(model)
     model[0].weight.sum().item()
     report = device.report()

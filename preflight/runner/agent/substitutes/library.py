@@ -26,9 +26,9 @@ def overflows() -> ctypes.c_int:
     return ctypes.c_int.in_dll(_process, "preflight_overflows")
 
 
-def has_guessed_sizes() -> bool:
-    """Whether the size of some buffer, which only NVIDIA's library knows, was a guess."""
-    return bool(ctypes.c_int.in_dll(_process, "preflight_guessed_sizes").value)
+def launches() -> ctypes.c_uint:
+    """Return the live count of the kernels that were launched."""
+    return ctypes.c_uint.in_dll(_process, "preflight_launches")
 
 
 def untouched_host_bytes() -> int:

@@ -8,9 +8,6 @@ enum { TYPE_INT64 = 3, TYPE_INT32 = 23 };            /* cudnnBackendAttributeTyp
 enum { DATA_FLOAT = 0, DATA_DOUBLE = 1 };            /* cudnnDataType_t; the others of an RNN have two bytes */
 enum { CELL_LSTM = 2, CELL_GRU = 3, PROJECTION = 8 }; /* cudnnRNNMode_t, and the id of an LSTM's last matrix */
 
-/* Set once a size was a guess. The agent reads this. */
-int preflight_guessed_sizes;
-
 /* The graph API: each graph has one engine, without notes or knobs. */
 int cudnnBackendGetAttribute(void *descriptor, int name, int type, int64_t wanted, int64_t *count, void *values) {
     enum { ENGINE_COUNT = 802 };
@@ -124,7 +121,6 @@ int cudnnGetRNNTempSpaceSizes(void *handle, const struct rnn *rnn, int is_traini
                               size_t *workspace, size_t *reserve) {
     size_t state = sequences->tokens * rnn->directions * rnn->hidden * rnn->element;
     (void)handle;
-    preflight_guessed_sizes = 1;
     if (workspace) *workspace = state * (rnn->gates + 2);
     if (reserve) *reserve = is_training ? state * rnn->layers * (rnn->gates + 2) : 0;
     return SUCCESS;

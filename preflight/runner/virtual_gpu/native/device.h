@@ -37,6 +37,7 @@ INTERNAL int runtime_major(void);
 
 /* runtime.c */
 INTERNAL void *new_handle(void);
+INTERNAL int count_launch(void);
 
 /* faults.c */
 INTERNAL int unanswered(const char *call);

@@ -14,6 +14,14 @@ void *new_handle(void) {
     return (void *)__atomic_add_fetch(&last, 16, __ATOMIC_RELAXED);
 }
 
+/* The agent reads this, to learn of the kernels that are launched outside torch's operators. */
+unsigned preflight_launches;
+
+int count_launch(void) {
+    __atomic_add_fetch(&preflight_launches, 1, __ATOMIC_RELAXED);
+    return SUCCESS;
+}
+
 int cudaRuntimeGetVersion(int *version) {
     *version = runtime_major() * 1000 + (runtime_major() == 13 ? 0 : 80);
     return SUCCESS;

@@ -13,6 +13,8 @@ from . import history, roles
 from .counters import Counters
 from .parts import Peak, name_blocks
 
+STEADY_SWITCHES = 6  # about one step
+
 _C: Any = torch._C
 
 
@@ -28,6 +30,7 @@ class Phases:
         self._roles: dict[int, roles.Role] = {}  # as of the last phase's end
         self._lasting: set[tuple[int, int]] | None = None  # the address and size of each block; see `_find_lasting`
         self._graph_nodes = -1  # how many autograd had made when the last step ended
+        self._since_highest = 0  # switches since the last new peak
         self._lock = threading.RLock()
 
     @property
@@ -98,8 +101,12 @@ class Phases:
             self.reserved = max(self.reserved, reserved)
             if ended in ("forward", "backward"):
                 self.step_peak = max(self.step_peak, allocated)
-            earlier, self._roles = self._roles, roles.current()
-            if allocated > (self.peaks[ended].allocated if ended in self.peaks else 0):
+            is_highest = allocated > (self.peaks[ended].allocated if ended in self.peaks else 0)
+            # Finding every role takes as long as a small step's operators.
+            is_steady = self.has_stepped and not is_highest and self._since_highest >= STEADY_SWITCHES
+            self._since_highest = 0 if is_highest else self._since_highest + 1
+            earlier, self._roles = self._roles, roles.gradients() if is_steady else roles.current()
+            if is_highest:
                 blocks, peak_line = history.at_peak(device, line if ended == "backward" else None)
                 named, nameless = name_blocks(blocks, earlier, self._roles)
                 self.peaks[ended] = Peak.of(ended, allocated, peak_line or line, named, nameless, self.uses_autocast)

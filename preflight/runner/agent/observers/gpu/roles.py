@@ -12,7 +12,7 @@ _WRAPPED = ("module", "_fsdp_wrapped_module", "_orig_mod")
 
 # Where FSDP, ZeRO-3 and bitsandbytes keep more of a weight.
 _WEIGHT_PARTS = ("_local_shard", "ds_tensor", "SCB")
-_GRADIENTS = ("grad", "_saved_grad_shard", "main_grad")
+_GRADIENTS = ("_saved_grad_shard", "main_grad")
 
 _modules: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
 _optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -48,6 +48,11 @@ def _models() -> list[torch.nn.Module]:
     return [module for module in living if id(module) not in children]
 
 
+def weight_names() -> dict[int, str]:
+    """Return the name of each weight in its model, by the weight's identity."""
+    return {id(weight): name for model in _models() for name, weight in model.named_parameters()}
+
+
 def _name(model: torch.nn.Module) -> str:
     for attribute in _WRAPPED:
         inner = model._modules.get(attribute)
@@ -61,7 +66,8 @@ def _addresses(value: Any) -> Iterator[int]:
     """Where on the card the tensors in this value start. A subclass, such as DTensor, counts by what it wraps."""
     if isinstance(value, (dict, list, tuple)):
         for part in value.values() if isinstance(value, dict) else value:
-            yield from _addresses(part)
+            if part is not None:
+                yield from _addresses(part)
     elif isinstance(value, torch.Tensor):
         flatten = getattr(value, "__tensor_flatten__", None)
         if flatten:
@@ -80,7 +86,10 @@ def _weight_addresses(weight: Any) -> Iterator[int]:
 
 
 def _gradient_addresses(weight: Any) -> Iterator[int]:
-    return _addresses([getattr(weight, name, None) for name in _GRADIENTS] if weight.is_leaf else [])
+    if not weight.is_leaf:
+        return iter(())
+    gradients = (weight.grad, *map(vars(weight).get, _GRADIENTS))
+    return _addresses([gradient for gradient in gradients if gradient is not None])
 
 
 def current() -> dict[int, Role]:
@@ -105,6 +114,12 @@ def current() -> dict[int, Role]:
             role = Role("weights", identity, is_stepped and weight.requires_grad)
             roles.update(dict.fromkeys(_weight_addresses(weight), role))
     return roles
+
+
+def gradients() -> dict[int, Role]:
+    """Return the addresses of the gradients alone. In a steady step, nothing else that has a role is freed."""
+    weights = (weight for one in list(_optimizers.values()) for group in one.param_groups for weight in group["params"])
+    return dict.fromkeys((address for weight in weights for address in _gradient_addresses(weight)), Role("gradients"))
 
 
 def _never_stepped(models: list[torch.nn.Module]) -> set[int]:

@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ... import dispatch
+from ...tensors import tensors_in
+
 # Their kernels read the card to learn the size of their result, and would find zeros.
 _SHAPED_BY_VALUES = frozenset(
     (
-        *("nonzero", "masked_select", "bincount", "repeat_interleave", "nms"),
+        *("nonzero", "bincount", "repeat_interleave", "nms"),
         *("_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive"),
     )
 )
@@ -36,6 +39,14 @@ _BLIND = frozenset(
     )
 )
 
+# They set up the output of a kernel that may be launched out of our sight, such as Triton's or an extension's.
+_FILLS = frozenset(
+    (
+        *("zeros", "ones", "full", "fill_", "zero_"),
+        *("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"),
+    )
+)
+
 # Worth computing only from true values. From invented ones they take long and give numbers that grow layer by layer.
 _HEAVY_PARTS = (
     "mm",
@@ -46,6 +57,7 @@ _HEAVY_PARTS = (
     "group_norm",
     "rnn",
     "linalg",
+    "dist",
     "_fft",
     "backward",
 )
@@ -62,7 +74,32 @@ class Operator(NamedTuple):
     written: tuple[tuple[int, str], ...]  # the position and name of each argument that it changes
     is_blind: bool
     is_heavy: bool
+    is_fill: bool
+    is_random: bool
     runs_on_cpu: bool
+
+
+class Call:
+    """An operator with its arguments, and what they mean for values."""
+
+    __slots__ = ("args", "func", "kwargs", "operator")
+
+    def __init__(self, call: dispatch.Call, operator: Operator) -> None:
+        self.func, self.args, self.kwargs = call
+        self.operator = operator
+
+    def inputs(self) -> list[torch.Tensor]:
+        """Return the tensors whose values it reads, on the card or not."""
+        found = list(tensors_in(self.args[1:] if self.operator.is_blind else self.args))
+        if self.kwargs:
+            outs = [name for _, name in self.operator.written]
+            found += tensors_in([value for name, value in self.kwargs.items() if name not in outs])
+        return found
+
+    def written(self) -> list[torch.Tensor]:
+        """Return the arguments that it changes."""
+        found = [self.args[at] if at < len(self.args) else self.kwargs.get(name) for at, name in self.operator.written]
+        return list(tensors_in(found))
 
 
 @lru_cache(maxsize=None)
@@ -76,6 +113,8 @@ def describe(func: Any) -> Operator:
         written=tuple((at, one.name) for at, one in arguments if one.alias_info and one.alias_info.is_write),
         is_blind=name in _BLIND,
         is_heavy=any(part in name for part in _HEAVY_PARTS),
+        is_fill=name in _FILLS,
+        is_random=torch.Tag.nondeterministic_seeded in func.tags,
         runs_on_cpu=namespace == "aten" and not name.startswith(_BULK_PREFIXES) and "cudnn" not in name,
     )
 
@@ -91,4 +130,6 @@ def _handling(func: Any, name: str) -> str:
         return "answer"
     if name in _SHAPED_BY_VALUES and "out" not in func._overloadname:
         return "shape"
+    if name == "masked_select" and "out" not in func._overloadname:
+        return "select"
     return "index" if name in _INDEXING else "follow"

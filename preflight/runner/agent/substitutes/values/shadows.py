@@ -1,13 +1,13 @@
 """The values of tensors on the virtual GPU, whose memory holds nothing.
 
-A small storage may have a shadow: a copy on the CPU that lives as long as it does. Its values are true if they were
-computed from true ones alone. Values that nobody knows are invented when they are needed.
+A storage may have a shadow that lives as long as it does: a copy on the CPU, or the recipe for one. Its values are true
+if they follow from true ones alone. Values that nobody knows are invented when they are needed.
 """
 
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +15,10 @@ KiB, MiB = 2**10, 2**20
 
 MOST_INVENTED_ELEMENTS = 8 * MiB
 TINY_BYTES = 16 * KiB
+
+# How far values can be trusted. Assumed ones are taken for true, but fail no job: another rank, or a kernel that was
+# launched out of our sight, may have written others.
+UNKNOWN, INVENTED, ASSUMED, TRUE = range(4)
 
 _INDEX_TYPES = (torch.bool, torch.int32, torch.int64)
 _PATTERN_LENGTH = 65521  # a prime, so that the rows of a matrix differ
@@ -36,33 +40,79 @@ class Budget:
 # Apart, so that a model's many small weights cannot crowd out the masks and indices that become shapes and branches.
 INDICES = Budget(each=8 * MiB, total=256 * MiB)
 NUMBERS = Budget(each=256 * KiB, total=32 * MiB)
+LARGE = Budget(each=128 * MiB, total=384 * MiB)  # only for true values
+
+
+class Layout(NamedTuple):
+    """Where a tensor lies in its storage."""
+
+    dtype: torch.dtype
+    offset: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Layout:
+        """Return this tensor's."""
+        return cls(tensor.dtype, int(tensor.storage_offset()), tensor.shape, tensor.stride())
 
 
 class Shadow:
-    """A storage's bytes on the CPU."""
+    """A storage's bytes at one moment. An operator that changes the storage gives it a new shadow."""
 
-    def __init__(self, size: int, budget: Budget) -> None:
-        self.size, self._budget = size, budget
-        self.is_true = False
-        budget.held += size
-        self._storage = torch.zeros(size, dtype=torch.uint8, device="cpu").untyped_storage()
+    def __init__(self, size: int, trust: int) -> None:
+        self.size, self.trust = size, trust
+        self.storage: Any = None  # on the CPU; None until the recipe has been followed
+        self.recipe: Any = None
+        self.readers = 0  # how many recipes still need these bytes
+        self._budget: Budget | None = None
 
     def __del__(self) -> None:
-        self._budget.held -= self.size
+        if self._budget:
+            self._budget.held -= self.size
 
-    def view(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Return the part of these bytes that the tensor on the card stands for."""
-        view = torch.empty(0, dtype=tensor.dtype, device="cpu")
-        return view.set_(self._storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    def hold(self, storage: Any, dtype: torch.dtype) -> None:
+        """Take this CPU storage for its bytes."""
+        self.storage, self.recipe = storage, None
+        self._budget = _budget(dtype) if _budget(dtype).allows(self.size) else LARGE
+        self._budget.held += self.size
+
+    def take(self, values: torch.Tensor, layout: Layout) -> None:
+        """Hold these values, which nobody else changes, in this layout."""
+        if Layout.of(values) == layout and values.untyped_storage().nbytes() == self.size:
+            self.hold(values.untyped_storage(), layout.dtype)
+            return
+        self.hold(zeros(self.size), layout.dtype)
+        view(self.storage, layout).copy_(values)
 
 
-def _budget(tensor: torch.Tensor) -> Budget:
-    return INDICES if tensor.dtype in _INDEX_TYPES else NUMBERS
+def zeros(size: int) -> Any:
+    """Return a new storage on the CPU."""
+    return torch.zeros(size, dtype=torch.uint8, device="cpu").untyped_storage()
+
+
+def view(storage: Any, layout: Layout) -> torch.Tensor:
+    """Return a tensor that lies in this CPU storage."""
+    return torch.empty(0, dtype=layout.dtype, device="cpu").set_(storage, *layout[1:])
+
+
+def _budget(dtype: torch.dtype) -> Budget:
+    return INDICES if dtype in _INDEX_TYPES else NUMBERS
+
+
+def resident_bytes() -> int:
+    """Return the RAM that all shadows hold."""
+    return INDICES.held + NUMBERS.held + LARGE.held
+
+
+def has_room(size: int, dtype: torch.dtype) -> bool:
+    """Whether so many bytes of true values may be held."""
+    return _budget(dtype).allows(size) or LARGE.allows(size)
 
 
 def is_small(tensor: torch.Tensor) -> bool:
-    """Whether its storage may have a shadow."""
-    return _budget(tensor).allows(tensor.untyped_storage().nbytes())
+    """Whether its storage may have a shadow even if the values are invented."""
+    return _budget(tensor.dtype).allows(tensor.untyped_storage().nbytes())
 
 
 def is_whole(tensor: torch.Tensor) -> bool:
@@ -71,40 +121,71 @@ def is_whole(tensor: torch.Tensor) -> bool:
 
 
 def shadow_of(tensor: torch.Tensor) -> Shadow | None:
-    """Return its storage's shadow. One from before the storage was resized does not count."""
-    storage = tensor.untyped_storage()
-    shadow: Shadow | None = getattr(storage, _ATTRIBUTE, None)
+    """Return its storage's shadow."""
+    return shadow_in(tensor.untyped_storage())
+
+
+def shadow_in(storage: Any) -> Shadow | None:
+    """Return the shadow of a storage on the card. One from before it was resized does not count."""
+    shadow: Shadow | None = vars(storage).get(_ATTRIBUTE)
     return shadow if shadow and shadow.size == storage.nbytes() else None
 
 
-def is_true(tensor: torch.Tensor) -> bool:
-    """Whether a real GPU would hold the values that `read` gives."""
+def trust_in(tensor: torch.Tensor) -> int:
+    """Say how far its values can be trusted."""
+    if not tensor.numel():
+        return TRUE
     shadow = shadow_of(tensor)
-    return shadow.is_true if shadow else not tensor.numel()
+    return shadow.trust if shadow else UNKNOWN
+
+
+def is_true(tensor: torch.Tensor) -> bool:
+    """Whether its values follow from true ones alone."""
+    return trust_in(tensor) >= ASSUMED
+
+
+def attach(tensor: torch.Tensor, trust: int) -> Shadow:
+    """Give its storage a new shadow, which has yet to be filled."""
+    storage = tensor.untyped_storage()
+    shadow = vars(storage)[_ATTRIBUTE] = Shadow(storage.nbytes(), trust)
+    return shadow
 
 
 def read(tensor: torch.Tensor) -> torch.Tensor:
-    """Return its values on the CPU, known or invented."""
+    """Return its values on the CPU: those that have been computed, or invented ones."""
     shadow = shadow_of(tensor)
-    return shadow.view(tensor) if shadow else invent(tensor)
+    if shadow and shadow.storage is not None:
+        return view(shadow.storage, Layout.of(tensor))
+    return invent(tensor)
 
 
-def write(tensor: torch.Tensor, values: Any, are_true: bool) -> None:
-    """Give it these values, which are a CPU tensor or a number, if it is small enough to keep them."""
-    if not is_small(tensor):
-        forget(tensor)
-        return
-    shadow = shadow_of(tensor)
-    if not shadow:
-        shadow = Shadow(tensor.untyped_storage().nbytes(), _budget(tensor))
-        setattr(tensor.untyped_storage(), _ATTRIBUTE, shadow)
-    shadow.view(tensor).copy_(values)
-    shadow.is_true = are_true and (shadow.is_true or is_whole(tensor))
+def write(tensor: torch.Tensor, values: torch.Tensor, trust: int) -> None:
+    """Give a new tensor these values from the CPU, if there is room for them."""
+    is_kept = is_small(tensor) or (trust >= ASSUMED and LARGE.allows(tensor.untyped_storage().nbytes()))
+    if is_kept:
+        attach(tensor, trust).take(values, Layout.of(tensor))
 
 
 def forget(tensor: torch.Tensor) -> None:
     """Mark its storage's values as unknown."""
-    vars(tensor.untyped_storage()).pop(_ATTRIBUTE, None)
+    forget_storage(tensor.untyped_storage())
+
+
+def forget_storage(storage: Any) -> None:
+    """Mark the values of a storage on the card as unknown."""
+    vars(storage).pop(_ATTRIBUTE, None)
+
+
+def forget_if_large(storage: Any) -> None:
+    """Forget the values of a storage on the card, unless they are few."""
+    if storage.nbytes() > NUMBERS.each:
+        forget_storage(storage)
+
+
+def distrust(storage: Any) -> None:
+    """Take note that something out of our sight may have written to a storage on the card."""
+    if shadow := shadow_in(storage):
+        shadow.trust = min(shadow.trust, ASSUMED)
 
 
 def invent(tensor: torch.Tensor) -> torch.Tensor:
