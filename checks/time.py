@@ -94,7 +94,7 @@ def _too_long(ctx: Context, timing: Timing, total: Duration, limit: float, summa
 
 def _slow_loader(ctx: Context, timing: Timing) -> Result | None:
     job = ctx.job
-    idle = timing.idle * (job.train.steps or 0)
+    idle = timing.idle * (timing.steps or 0)
     if idle <= MOST_IDLE_SECONDS or not timing.workers:
         return None
     workers = min(timing.workers, MOST_WORKERS)
@@ -110,7 +110,7 @@ def _slow_loader(ctx: Context, timing: Timing) -> Result | None:
 
 
 def _details(ctx: Context, timing: Timing) -> list[str]:
-    step, steps = timing.step, ctx.job.train.steps
+    step, steps = timing.step, timing.steps
     counted = f"{plural(steps, 'step')} of" if steps else "a step of"
     busy = ", ".join(f"{name} {duration_text(seconds)}" for name, seconds in timing.parts)
     details = [

@@ -1,32 +1,42 @@
-"""What to rent: for each card, the fewest that hold the job."""
+"""What to rent: for each card, the fewest that hold the job, and how long they take."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from preflight.engine import Facts, Say, context_of, gather, selection_of
+from preflight.estimate.placement import place
+from preflight.estimate.time import count_saves
 from preflight.fixes.largest import BATCH, largest_value
 from preflight.fixes.remedies import Remedy
 from preflight.fixes.search import changes_of, ordinary_changes
-from preflight.fixes.writing import measure_command
+from preflight.fixes.writing import can_apply, measure_command, spell
 from preflight.judge import judge
+from preflight.measurements.changes import find_changes
+from preflight.needs import TRAINERS
 from preflight.records.cards import CARDS, Card, CardChoice
 from preflight.records.context import Context
+from preflight.records.estimate import Estimate
+from preflight.records.job import Job
+from preflight.records.measurement import Rehearsal
 from preflight.records.plan import Offer, RentalPlan
 from preflight.records.request import Request
-from preflight.records.units import plural
+from preflight.records.units import GiB, flag_size, flag_time, plural, time_to_ask
 
 CARDS_PER_NODE = 8
 COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+HEADROOM = 1.1  # for the page cache, and for what else runs on a node
+MOST_WORKERS = 16  # a rented card comes with about this many CPUs
+ACCUMULATION = "train.grad_accum"
 
 
-def plan(request: Request, say: Say) -> RentalPlan:
-    """Size the job on every card that is commonly rented, or on the one of `--gpu`."""
+def plan(request: Request, say: Say, prices: Mapping[Card, float]) -> RentalPlan:
+    """Size the job on every card that is commonly rented or has a price, or on the one of `--gpu`."""
     chosen = request.gpu
     # With any card named, this machine's own GPUs are not read.
     facts = gather(replace(request, gpu=chosen or CardChoice(CARDS[-1], None)), say)
     say("trying the cards")
-    cards = [chosen.card] if chosen else [card for card in CARDS if card.is_rented]
+    cards = [chosen.card] if chosen else [card for card in CARDS if card.is_rented or card in prices]
     contexts = {card: _on(card, facts) for card in cards}
     largest = contexts[cards[-1]]
     estimate = largest.what_if(_batch_if_missing(largest)).estimates.gpu
@@ -41,23 +51,36 @@ def plan(request: Request, say: Say) -> RentalPlan:
     # What is wrong on every card, such as a missing package, is for a plain check to say.
     problems = {card: _problems(ctx, facts) for card, ctx in contexts.items()}
     everywhere = set.intersection(*(set(found) for found in problems.values())) if len(cards) > 1 else set()
-    fewest = 1
+    fewest = (chosen and chosen.count_per_node) or 1
     for card in reversed(cards):  # a smaller card never needs fewer
         if own := [summary for id, summary in problems[card].items() if id not in everywhere]:
             unfit[card] = own[0]
-        elif offer := _fewest(card, contexts[card], fewest):
+        elif offer := _fewest(card, contexts[card], fewest, prices.get(card)):
             offers.append(offer)
             fewest = offer.count
         else:
             too_small.append(card)
             fewest = COUNTS[-1] + 1
-    offers.sort(key=lambda offer: (offer.count, offer.card.usable))
+    offers.sort(key=_order)
     return RentalPlan(largest.job, largest.measurement, tuple(offers), tuple(reversed(too_small)), unfit, is_sized=True)
 
 
+def _order(offer: Offer) -> tuple[float, ...]:
+    cost = offer.cost(offer.compared_seconds)
+    if cost is not None:
+        return (0, cost)
+    return (1, offer.count, offer.card.usable)
+
+
 def _on(card: Card, facts: Facts) -> Context:
+    """A measurement is exact on the card that it was taken on, and has a wider range on any other."""
     request = replace(facts.request, gpu=CardChoice(card, CARDS_PER_NODE))
-    return context_of(facts._replace(request=request), is_trial=True)
+    facts = facts._replace(request=request)
+    if run := facts.measurement:
+        machine = place(facts.machine, facts.spec, request).machine
+        surroundings = find_changes(run, request, facts.spec, machine).surroundings
+        facts = facts._replace(measurement=replace(run, changes=run.changes._replace(surroundings=surroundings)))
+    return context_of(facts, is_trial=True)
 
 
 def _batch_if_missing(ctx: Context) -> dict[str, int]:
@@ -65,8 +88,8 @@ def _batch_if_missing(ctx: Context) -> dict[str, int]:
 
 
 def _problems(ctx: Context, facts: Facts) -> dict[str, str]:
-    """Return what rules a card out: not its memory, how well the job was read, or what a variable of NCCL cures."""
-    checks = [one for one in facts.checks if not one.id.startswith(("memory.", "job.config", "dist."))]
+    """Return what rules a card out: not its memory or speed, how the job was read, or what NCCL's variables cure."""
+    checks = [one for one in facts.checks if not one.id.startswith(("memory.", "job.config", "job.time", "dist."))]
     trial = ctx.what_if({"launch.nproc": min(ctx.job.launch.nproc, CARDS_PER_NODE)})
     verdicts = judge(trial, checks, selection_of(facts.request, trial))
     found = {}
@@ -77,53 +100,109 @@ def _problems(ctx: Context, facts: Facts) -> dict[str, str]:
     return found
 
 
-def _fewest(card: Card, ctx: Context, at_least: int) -> Offer | None:
+def _fewest(card: Card, ctx: Context, at_least: int, price: float | None) -> Offer | None:
     layout = ctx.job.parallelism
     group = max(layout.tensor * layout.pipeline * layout.context, layout.expert)
-    for count in COUNTS:
+    for count in sorted({*COUNTS, min(at_least, CARDS_PER_NODE)}):
         if count < at_least or count % group:
             continue
-        remedies = list(_spread_over(count, ctx))
+        remedies = [_spread_over(count, ctx)]
         further = ordinary_changes(ctx.sketch(changes_of(remedies), "gpu"), "gpu")
         if further is not None:
-            return _offer(card, count, ctx, [*remedies, *further])
+            return _offer(card, count, ctx, [*remedies, *further], price)
     return None
 
 
-def _spread_over(count: int, ctx: Context) -> Iterator[Remedy]:
-    """Launch this many ranks, and accumulate so that an optimizer step sees as many samples as before."""
+def _spread_over(count: int, ctx: Context) -> Remedy:
+    """Launch this many ranks, and accumulate so that an optimizer step sees about as many samples as before."""
     job = ctx.job
     ranks = {"launch.nproc": min(count, CARDS_PER_NODE), "launch.nnodes": max(1, count // CARDS_PER_NODE)}
     if job.resources.gpus is not None:
         ranks["resources.gpus"] = ranks["launch.nproc"]
     batch, steps = job.train.batch_size or 1, job.train.grad_accum
-    per_rank, remainder = divmod(batch * steps * job.world_size, count)
+    per_rank = max(round(batch * steps * job.world_size / count), 1)
     chose_ranks = "launch.nproc" in job.given and job.given["launch.nproc"].value != "auto"
-    if remainder or not job.train.batch_size or not (chose_ranks or job.train.global_batch_size):
+    if not job.train.batch_size or not (chose_ranks or job.train.global_batch_size):
         per_rank = batch * steps
     new_batch = math.gcd(batch, per_rank)
-    new_steps = per_rank // new_batch
-    yield Remedy("", ranks | {BATCH: new_batch, "train.grad_accum": new_steps})
-    if new_batch != batch:
-        yield Remedy(f"batch {new_batch} × {plural(new_steps, 'step')}", {BATCH: new_batch})
-    elif new_steps != steps:
-        yield Remedy(f"accumulate {plural(new_steps, 'step')}", {"train.grad_accum": new_steps})
+    return Remedy("", ranks | {BATCH: new_batch, ACCUMULATION: per_rank // new_batch})
 
 
-def _offer(card: Card, count: int, ctx: Context, remedies: list[Remedy]) -> Offer:
+def _offer(card: Card, count: int, ctx: Context, remedies: list[Remedy], price: float | None) -> Offer:
+    remedies = [*remedies, *_what_follows(ctx, remedies)]
     changes = changes_of(remedies)
-    estimates = ctx.what_if(changes).estimates
+    row = ctx.what_if(changes)
+    job, estimates, time = row.job, row.estimates, row.time
     assert estimates.gpu and estimates.host
-    said = [remedy for remedy in remedies if remedy.text]
-    batching = [remedy for remedy in said if set(remedy.changes) <= {BATCH, "train.grad_accum"}]
-    said = [remedy for remedy in said if remedy not in batching[:-1]]  # the last one names both batch and steps
+    left_out = (*estimates.host.uncounted, *(gap.what for gap in estimates.host.gaps))
+    asked = {
+        "resources.gpus": job.launch.nproc,
+        "resources.cpus": job.launch.nproc * (job.loader.num_workers + 1),
+        "resources.memory": _to_ask(estimates.host),
+        "resources.shm": _to_ask(estimates.shm),
+    }
+    if time and time.total:
+        asked["resources.time"] = time_to_ask(time.total.high)
+    own = [key for key in changes if job.value(key) != ctx.job.value(key) and key not in (*asked, "model.load")]
+    said = [remedy for remedy in remedies if remedy.text and not set(remedy.changes) <= {BATCH, ACCUMULATION}]
     return Offer(
         card=card,
         count=count,
         batch_size=largest_value(ctx, BATCH, changes) or changes[BATCH],
         set=changes,
         changes=tuple(remedy.label or remedy.text for remedy in said),
+        job=job,
         gpu=estimates.gpu,
-        host=estimates.host,
-        shm=estimates.shm,
+        memory=asked["resources.memory"],
+        shm=asked["resources.shm"],
+        cpus=asked["resources.cpus"],
+        left_out=tuple(dict.fromkeys(left_out)),
+        disk=_disk(row),
+        time=time,
+        price=price,
+        paste="\n".join(filter(None, (_request_lines(job, asked), spell(own, ctx.job, job)))),
     )
+
+
+def _what_follows(ctx: Context, remedies: list[Remedy]) -> Iterator[Remedy]:
+    """Yield what these changes bring with them, and the workers that these cards need."""
+    changes = changes_of(remedies)
+    if changes.get("train.strategy") == "zero3" and ctx.job.train.framework in TRAINERS:
+        yield Remedy("", {"model.load": "direct"})  # transformers then builds the model already partitioned
+    time = ctx.what_if(changes).time if ctx.measurement else None
+    if time and time.idle and time.workers:
+        workers = {"loader.num_workers": min(time.workers, MOST_WORKERS)}
+        if time.workers > ctx.job.loader.num_workers < MOST_WORKERS and can_apply(workers, ctx.what_if(workers).job):
+            yield Remedy(plural(workers["loader.num_workers"], "worker"), workers)
+
+
+def _to_ask(estimate: Estimate | None) -> int:
+    return GiB * max(1, math.ceil(estimate.sized_high * HEADROOM / GiB) if estimate else 1)
+
+
+def _disk(ctx: Context) -> int | None:
+    """The oldest checkpoint goes only when the new one is whole."""
+    train, checkpoint = ctx.job.train, ctx.estimates.checkpoint
+    rehearsal = (ctx.measurement and ctx.measurement.rehearsal) or Rehearsal()
+    size = rehearsal.save_bytes or (checkpoint.expected if checkpoint else None)
+    saves = count_saves(ctx) or 1
+    if train.keep_checkpoints:
+        saves = min(count_saves(ctx) or train.keep_checkpoints + 1, train.keep_checkpoints + 1)
+    return size and size * saves
+
+
+def _request_lines(job: Job, asked: Mapping[str, int]) -> str:
+    """Ask the job's own scheduler for these resources, or Slurm where it has none."""
+    nodes = f"#SBATCH --nodes={job.launch.nnodes}"
+    if job.scheduler:
+        changed = job.with_values(asked)
+        lines = spell([key for key in asked if key in job.spellings], job, changed)
+        return f"{nodes}\n{lines}" if lines.startswith("#SBATCH") else lines
+    options = [
+        f"--gpus-per-node={asked['resources.gpus']}",
+        f"--cpus-per-task={asked['resources.cpus']}",
+        f"--mem={flag_size(asked['resources.memory'])}",
+    ]
+    if "resources.time" in asked:
+        options.append(f"--time={flag_time(asked['resources.time'])}")
+    return "\n".join([nodes, *(f"#SBATCH {option}" for option in options)])

@@ -25,5 +25,11 @@ def time_use(rank: EventLog) -> TimeUse | None:
 
 
 def _batch_seconds(rank: EventLog, dataset: str) -> float:
-    """The median, as a process's first batch also pays for imports and for filling buffers."""
-    return median([batch.seconds for batch in rank.all(events.BatchTimed) if batch.dataset == dataset] or [0.0])
+    """The median, as a process's first batch also pays for imports and for filling buffers.
+
+    Waiting counts only as far as every batch did it, since the run itself holds processes up.
+    """
+    batches = [batch for batch in rank.all(events.BatchTimed) if batch.dataset == dataset]
+    if not batches:
+        return 0.0
+    return median(batch.seconds for batch in batches) + min(batch.blocked_seconds for batch in batches)

@@ -144,16 +144,22 @@ def cards_meant(request: str) -> list[Card]:
     return [card] if card else []
 
 
-def parse_choice(text: str) -> CardChoice:
-    """Read the value of `--gpu`."""
-    name, colon, count = text.strip().partition(":")
+def card_named(name: str, option: str) -> Card:
+    """Return the card that an option names. Raises InputError with the nearest names."""
     card = find_card(name)
     if card is None:
         from difflib import get_close_matches
 
         names = {_bare(card.name): card.name for card in CARDS}
         nearest = ", ".join(names[bare] for bare in get_close_matches(_bare(name), names, cutoff=0))
-        raise InputError(f"--gpu {text}: no such card; the nearest are {nearest}. Describe any other with --machine")
+        raise InputError(f"{option}: no such card; the nearest are {nearest}. Describe any other with --machine")
+    return card
+
+
+def parse_choice(text: str) -> CardChoice:
+    """Read the value of `--gpu`."""
+    name, colon, count = text.strip().partition(":")
+    card = card_named(name, f"--gpu {text}")
     if not colon:
         return CardChoice(card, None)
     if not re.fullmatch(r"[1-9][0-9]{0,3}", count):

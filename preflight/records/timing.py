@@ -22,6 +22,7 @@ class Timing:
     _: KW_ONLY
     step: Duration
     total: Duration | None  # with evaluations and saves; None while the number of steps is unknown
+    steps: int | None
     card: str
     basis: Literal["formulas", "recorded", "timed"]  # a step is recorded on the virtual GPU, and timed on a real one
     bound: Literal["the card", "the network", "Python", "the loader"]

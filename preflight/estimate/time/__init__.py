@@ -40,10 +40,12 @@ def estimate_time(ctx: Context) -> Timing | None:
     expected = {name: (part * workload.factor).expected for name, part in parts.items()} | {"the loader": fed.expected}
     bound: Any = max(expected, key=expected.__getitem__)
     unpriced = (f"could not price {', '.join(priced.unpriced[:4])}",) if priced.unpriced else ()
-    steps = ctx.job.train.steps
+    steps = _steps(ctx)
+    least_total = least * steps if steps and steps == ctx.job.train.steps else 0
     return Timing(
         step=_duration(least, step),
-        total=_duration(least * steps, step * steps + _between_steps(ctx, step, cards)) if steps else None,
+        total=_duration(least_total, step * steps + _between_steps(ctx, step, cards)) if steps else None,
+        steps=steps,
         card=cards[0].name if cards else "its GPU",
         basis=basis,
         bound=bound,
@@ -52,6 +54,31 @@ def estimate_time(ctx: Context) -> Timing | None:
         idle=max(fed.low - busy.expected, 0),
         workers=ceil(SPARE_WORKERS * loader / busy.expected) if loader and busy.expected else None,
     )
+
+
+def count_saves(ctx: Context) -> int | None:
+    """Return how many times the whole run saves, where that is known."""
+    train, rehearsal = ctx.job.train, ctx.measurement and ctx.measurement.rehearsal
+    if train.steps and train.save_every:
+        return ceil(train.steps / train.save_every)
+    if rehearsal and rehearsal.saves is not None:
+        return rehearsal.saves
+    if train.epochs and train.saves_per_epoch:
+        return ceil(train.epochs * train.saves_per_epoch)
+    return None
+
+
+def _steps(ctx: Context) -> int | None:
+    """A run whose length was observed is taken to go through as many samples with another batch, or more ranks."""
+    job, run = ctx.job, ctx.measurement
+    if not (run and job.train.steps and job.origin("train.steps") == "measured"):
+        return job.train.steps
+    from preflight.estimate.measured.baseline import MeasuredJob
+    from preflight.estimate.time.measured import samples_ratio
+
+    then = MeasuredJob.of(run, job, ctx.sizes, ctx.machine)
+    ratio = samples_ratio(then) * job.parallelism.data / then.as_measured().parallelism.data
+    return max(round(job.train.steps / ratio), 1)
 
 
 def _duration(least: float, seconds: Range) -> Duration:
@@ -120,9 +147,6 @@ def _between_steps(ctx: Context, step: Range, cards: list[Card]) -> Range:
         busy = price(seen.evaluation, cards[0], ctx.job.launch.nproc).seconds
         batch = _with_loader(ctx, busy, _fed(ctx, seen.evaluation_loader_seconds))
     evaluating = batch * (rehearsal.evaluations or 0) * max(rehearsal.evaluation_batches, 1)
-    saves = rehearsal.saves
-    if saves is None:
-        saves = (train.steps or 0) // train.save_every if train.save_every else 0
-    checkpoint = ctx.estimates.checkpoint
+    saves, checkpoint = count_saves(ctx) or 0, ctx.estimates.checkpoint
     size = rehearsal.save_bytes or (checkpoint.expected if checkpoint else 0)
     return START_SECONDS + evaluating + SAVE_SECONDS * (saves * size / ctx.job.launch.nnodes)

@@ -1,4 +1,4 @@
-"""Times the first batches of each dataset, in CPU seconds, in whichever process makes them."""
+"""Times the first batches of each dataset, in whichever process makes them."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class _Fetch(threading.local):
 
     is_open = False
     dataset: str | None = None  # where the batch is being timed
-    began = 0.0
+    began = (0.0, 0.0)
     operators = 0
 
 
@@ -57,7 +57,7 @@ def _on_start(dataset: Any) -> None:
         return
     _timed[name] += 1
     dispatch.operator_ran.connect(_count_operator)
-    _fetch.dataset, _fetch.operators, _fetch.began = name, 0, time.thread_time()
+    _fetch.dataset, _fetch.operators, _fetch.began = name, 0, _clocks()
 
 
 def _count_operator(call: dispatch.Call, result: Any) -> None:
@@ -68,12 +68,23 @@ def _on_end() -> None:
     _fetch.is_open = False
     if not _fetch.dataset:
         return
-    seconds = time.thread_time() - _fetch.began
+    seconds, blocked = (now - then for now, then in zip(_clocks(), _fetch.began))
     dispatch.operator_ran.listeners.remove(_count_operator)
     if _fetch.operators:
         seconds = max(seconds - _fetch.operators * _seconds_to_follow(), 0)
-    send(BatchTimed(_fetch.dataset, seconds))
+    send(BatchTimed(_fetch.dataset, seconds, max(blocked, 0)))
     _fetch.dataset = None
+
+
+def _clocks() -> tuple[float, float]:
+    """Return this thread's seconds on a CPU, and asleep. Those in a busy machine's queue for a CPU are neither."""
+    try:
+        with open("/proc/thread-self/schedstat", "rb") as file:
+            queued = int(file.read().split()[1]) / 1e9
+    except OSError:
+        return time.thread_time(), 0
+    running = time.thread_time()
+    return running, time.monotonic() - running - queued
 
 
 @lru_cache(maxsize=None)
