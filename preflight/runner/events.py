@@ -133,6 +133,7 @@ class BatchTimed(NamedTuple):
 
     dataset: str
     seconds: float  # of CPU time, without the agent's
+    blocked_seconds: float  # waiting for a disk or a server
 
 
 class StepRecorded(NamedTuple):
