@@ -1,9 +1,11 @@
 """Builds the C libraries that `preflight measure` preloads. Everything else is in pyproject.toml.
 
 Each `preflight/**/NAME/native/` folder becomes `NAME/libNAME.so`. The libraries do not link to Python, so one wheel
-serves every Python version. They are optional: without a compiler the rest of the package still installs.
+serves every Python version. They are optional: without a compiler the rest of the package still installs. A release
+sets PREFLIGHT_REQUIRE_LIBRARIES, so that a library that does not compile fails the build.
 """
 
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -30,7 +32,7 @@ def library(native: Path) -> Extension:
         extra_compile_args=["-O2", "-g0", "-Wall", "-Wextra", "-pthread"],
         extra_link_args=["-pthread", f"-Wl,-soname,{soname}", *LINK_OPTIONS.get(package.name, [])],
         libraries=["dl"],
-        optional=True,
+        optional=not os.environ.get("PREFLIGHT_REQUIRE_LIBRARIES"),
     )
 
 

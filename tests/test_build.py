@@ -48,6 +48,17 @@ def test_one_wheel_holds_the_libraries_for_every_python_and_they_compile_without
     assert {file for file in files if file.endswith(".so")} == LIBRARIES != set(), messages
 
 
+def test_a_release_refuses_to_go_without_its_libraries(sdist, tmp_path):
+    with pytest.raises(AssertionError, match="/no/compiler"):
+        wheel_from(sdist, tmp_path, CC="/no/compiler", PREFLIGHT_REQUIRE_LIBRARIES="1")
+
+
+@pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")
+def test_the_workflow_is_valid():
+    done = subprocess.run(["actionlint", *ROOT.glob(".github/workflows/*.yml")], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
 def test_the_rest_installs_without_a_compiler(sdist, tmp_path):
     _, files, _ = wheel_from(sdist, tmp_path, CC="/no/compiler")
     assert "preflight/runner/virtual_gpu/__init__.py" in files
