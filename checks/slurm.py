@@ -56,6 +56,8 @@ def _too_large(ctx: Context) -> Iterator[Result]:
     node, asked = ctx.node, ctx.job.resources
     if ctx.runs_elsewhere or ctx.is_local or (ctx.machine.is_imagined and not node.is_snapshot):
         return
+    if ctx.machine.memory.total not in (None, node.memory.total):  # `--ram` speaks of another node
+        return
     is_whole = "SLURM_JOB_ID" not in (node.env or {})  # an allocation shows only its own share of GPUs and CPUs
     excess = []
     if is_whole and asked.gpus and node.gpus and asked.gpus > len(node.gpus):

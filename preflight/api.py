@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from preflight import engine
+from preflight.estimate.placement import parse_ram
 from preflight.job.native import read_settings
 from preflight.records.cards import parse_choice
 from preflight.records.report import Report
@@ -24,6 +25,7 @@ def run_checks(
     command: str | Iterable[str] = (),
     machine: Path | None = None,
     gpu: str | None = None,
+    ram: str | int | None = None,
     python: Path | None = None,
     sysroot: Path | None = None,
     select: str | Iterable[str] = (),
@@ -51,6 +53,7 @@ def run_checks(
         settings=read_settings(set or {}, source) | read_settings(flags, source),
         machine=None if machine is None else os.fspath(machine),
         gpu=None if gpu is None else parse_choice(gpu),
+        ram=None if ram is None else parse_ram(ram),
         python=None if python is None else os.fspath(python),
         sysroot=None if sysroot is None else os.fspath(sysroot),
         select=_several(select),

@@ -75,7 +75,8 @@ def gather(request: Request, say: Say = lambda step: None) -> Facts:
     """Read the job, the machine and the files."""
     if not request.is_local and (request.live or request.sysroot):
         here = "--live" if request.live else "--sysroot"
-        there = "--machine" if request.machine else "--gpu"
+        elsewhere = {"--machine": request.machine, "--gpu": request.gpu, "--ram": request.ram}
+        there = next(option for option, value in elsewhere.items() if value)
         raise InputError(f"{here} looks at this machine and {there} at another; pass only one")
     # The slowest probe needs nothing from the job. A sysroot may yet be refused, which would strand it.
     survey = Survey(os.environ) if request.is_local and not request.sysroot else None
@@ -128,7 +129,7 @@ def read_machine(
 
     if request.sysroot and not look_up(os.path.isdir, request.sysroot):
         raise InputError(f"--sysroot {request.sysroot}: no such folder")
-    target = Target(spec, dict(os.environ), request.python, request.sysroot, reads_gpus=request.gpu is None)
+    target = Target(spec, dict(os.environ), request.python, request.sysroot, reads_gpus=request.is_local)
     return probe(target, survey, say)
 
 
@@ -153,7 +154,7 @@ def context_of(facts: Facts, is_trial: bool = False, only: tuple[MemoryKind, ...
         is_local=facts.request.is_local,
         runs_elsewhere=runs_elsewhere,
         is_trial=is_trial,
-        measure_command="" if is_trial else measure_command(facts.request),
+        measure_command="" if is_trial else measure_command(facts.request, job),
         _retry=retry,
         _time=_time_of,
     )

@@ -45,7 +45,7 @@ def plan(request: Request, say: Say, prices: Mapping[Card, float]) -> RentalPlan
             largest.job,
             largest.measurement,
             unknowns=estimate.gaps if estimate else (),
-            measure_command=measure_command(request),
+            measure_command=measure_command(request, largest.job),
         )
     offers, too_small, unfit = [], [], {}
     # What is wrong on every card, such as a missing package, is for a plain check to say.

@@ -11,8 +11,11 @@ UNLIKELY = 0.9
 
 def measure_it(ctx: Context) -> Fix:
     """Return the fix that settles what files cannot tell."""
-    if ctx.measurement and ctx.measurement.is_fresh and not ctx.measurement.outcome.finished:
+    run = ctx.measurement
+    if run and run.is_fresh and not run.outcome.finished:
         return Fix("put right what stopped the script, then measure again")
+    if run and run.is_fresh:  # the same command would only show the same
+        return Fix("leave it more room, or watch the real job's first steps on the machine itself")
     return Fix("measure a few steps of the real script; it needs no GPU", paste=ctx.measure_command)
 
 
@@ -26,6 +29,8 @@ def compare(ctx: Context, estimate: Estimate, capacity: Capacity, available: str
     status, there = capacity.status(estimate), f"{size_text(capacity.free)} {available}"
     gauge = Gauge(estimate.terms, capacity.free)
     result = Result(status, f"needs {estimate.need_text}; {there}", tuple(_details(estimate)), gauge=gauge)
+    if status == "fail" and estimate.gaps:
+        return replace(result, summary=f"needs at least {size_text(estimate.low)}; {there}")
     if status == "fail":
         return result
     if status == "pass":

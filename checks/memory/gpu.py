@@ -21,7 +21,9 @@ SAME_STATE = "Adam and AdamW hold the same state, so swapping them saves nothing
 @check("memory.gpu")
 def fits_on_the_gpu(ctx: Context) -> Result:
     """Each rank's peak fits in the free memory of its GPU."""
-    return with_gpu_run(_judged(ctx), ctx)
+    result = with_gpu_run(_judged(ctx), ctx)
+    batches = [fix for fix in result.fixes if list(fix.set or ()) == ["train.batch_size"]]  # a confirmed one is first
+    return replace(result, fixes=tuple(fix for fix in result.fixes if fix not in batches[1:]))
 
 
 def _judged(ctx: Context) -> Result:

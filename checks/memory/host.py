@@ -27,7 +27,7 @@ def fits_in_ram(ctx: Context) -> Iterator[Result]:
         yield Result.skip("no job was given")
         return
     if capacity is None:
-        yield not_compared(estimate, f"needs {estimate.need_text} per node; its RAM is unknown")
+        yield not_compared(estimate, f"needs {estimate.need_text} of RAM per node; --ram SIZE judges it")
     else:
         yield without_promises(_against(ctx, estimate, capacity), ctx)
     if capacity is None or not is_tight(estimate, capacity):

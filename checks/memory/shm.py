@@ -23,7 +23,7 @@ def fits_in_shm(ctx: Context) -> Result:
             else "the job keeps nothing in /dev/shm"
         )
     if capacity is None:
-        return not_compared(estimate, f"needs {estimate.need_text}; the size of /dev/shm is unknown")
+        return not_compared(estimate, f"needs {estimate.need_text} of /dev/shm")
     result = compare(ctx, estimate, capacity, "free in /dev/shm")
     if is_tight(estimate, capacity):
         # Workers that the job is known to have are a risk in a small /dev/shm, whatever their samples weigh.

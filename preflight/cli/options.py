@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from preflight import __version__
 from preflight.cli import COMMANDS, COMPLETING
+from preflight.estimate.placement import parse_ram
 from preflight.job.merge import merge_settings
 from preflight.job.native import read_assignment, read_settings
 from preflight.records.cards import parse_choice
@@ -57,10 +58,11 @@ def add_job_options(parser: Parser) -> None:
 def add_machine_options(parser: Parser, machine_file: bool = True) -> None:
     """Add the options that say which machine and Python environment to look at."""
     add = parser.add_argument_group("the machine").add_argument
-    parser.set_defaults(gpu=None)
+    parser.set_defaults(gpu=None, ram=None)
     if machine_file:
         add("--machine", action=_Once, metavar="FILE", help="judge this machine file instead of this machine")
         add("--gpu", action=_Once, metavar="NAME[:N]", help="judge for these cards, such as H100:8 or 4090")
+        add("--ram", action=_Once, metavar="SIZE", help="judge for a node with this much RAM, such as 256G")
     add("--python", metavar="PATH", help="the Python environment to inspect")
     add("--sysroot", metavar="DIR", help="read /proc, /sys, /etc and /mnt under DIR")
 
@@ -135,6 +137,7 @@ def request_from(options: argparse.Namespace) -> Request:
         settings=settings,
         machine=options.machine,
         gpu=None if options.gpu is None else parse_choice(options.gpu),
+        ram=None if options.ram is None else parse_ram(options.ram),
         python=options.python,
         sysroot=options.sysroot,
         select=_ids(options.select),

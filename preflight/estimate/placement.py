@@ -1,17 +1,22 @@
 """The machine as the job will find it: with its variables, and with what it asks of its scheduler."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+from preflight.inputs import scalars
 from preflight.records.cards import Card, CardChoice, cards_meant
+from preflight.records.errors import InputError
 from preflight.records.gpu import MAX_GPUS, Gpu, visible
 from preflight.records.host import Memory, Network, Shm
 from preflight.records.machine import Machine
 from preflight.records.request import Request
 from preflight.records.software import Python, Torch
 from preflight.records.spec import JobSpec
-from preflight.records.units import UNLIMITED
+from preflight.records.units import UNLIMITED, MiB
+
+LEAST_RAM = 64 * MiB  # less is a number without its unit
 
 _CONTAINERS = ("kubernetes", "docker")
 REQUESTED = "resources.memory"  # the `limit_source` of a limit that the job itself asks for
@@ -24,10 +29,20 @@ class Placement(NamedTuple):
     runs_elsewhere: bool
 
 
+def parse_ram(written: str | int) -> int:
+    """Read the value of `--ram`. Raises InputError."""
+    with suppress(ValueError):
+        if (size := scalars.size(written)) >= LEAST_RAM:
+            return size
+    raise InputError(f"--ram {written}: write a node's RAM with its unit, as in --ram 256G")
+
+
 def place(machine: Machine, spec: JobSpec, request: Request) -> Placement:
     """Work out the machine that the job will get from the one that was read."""
+    if not request.is_local and not request.machine:  # of the node that is meant, only the options tell
+        machine = replace(_without_hardware(machine), runtime=None, login_node=None)
     if request.gpu:
-        machine = _with_chosen_cards(machine, request.gpu, spec, keeps_host=bool(request.machine))
+        machine = _with_chosen_cards(machine, request.gpu, spec)
     allocated = _is_its_allocation(machine, spec)
     runs_elsewhere = _runs_elsewhere(machine, spec, request, allocated)
     if runs_elsewhere:
@@ -37,15 +52,18 @@ def place(machine: Machine, spec: JobSpec, request: Request) -> Placement:
     if spec.scheduler:
         machine = replace(machine, runtime=spec.scheduler)
     machine = _with_requests(machine, spec, allocated)
+    if request.ram:
+        memory = replace(
+            machine.memory, total=request.ram, available=None, swap=machine.memory.swap or 0, processes=None
+        )
+        machine = replace(machine, memory=memory)
     return Placement(_with_variables(machine, spec), runs_elsewhere)
 
 
-def _with_chosen_cards(machine: Machine, choice: CardChoice, spec: JobSpec, keeps_host: bool) -> Machine:
-    """Put in the cards of `--gpu`. The rest of the hardware is unknown, unless a machine file gives it."""
+def _with_chosen_cards(machine: Machine, choice: CardChoice, spec: JobSpec) -> Machine:
+    """Put in the cards of `--gpu`."""
     ranks = spec.value("launch.nproc")
     count = choice.count_per_node or (ranks if isinstance(ranks, int) else spec.value("resources.gpus") or 1)
-    if not keeps_host:
-        machine = replace(_without_hardware(machine), runtime=None)
     gpus = (_gpu_of([choice.card]),) * min(count, MAX_GPUS)
     return replace(machine, gpus=gpus, accelerator=None, env=_with_all_gpus_shown(machine), login_node=None)
 

@@ -5,6 +5,7 @@ from enum import IntEnum
 from math import isqrt
 from typing import Any, NamedTuple
 
+from preflight.fixes.writing import has_setting
 from preflight.records.capacity import MemoryKind
 from preflight.records.job import Job
 from preflight.records.machine import Machine
@@ -13,6 +14,7 @@ from preflight.records.versions import release
 
 MOST_STEPS = 4096  # of one kind; the search bisects them
 SHORTEST_SEQUENCE = 256
+LONG_SEQUENCE = 8192
 
 
 class Cost(IntEnum):
@@ -30,6 +32,7 @@ class Remedy(NamedTuple):
     changes: Mapping[str, Any]
     cost: Cost = Cost.NONE
     label: str = ""  # a word or two for a table, where `text` is too long
+    note: str = ""  # what else it changes
 
 
 Steps = Sequence[Remedy]  # ever larger changes of one kind; the first that is enough is offered
@@ -93,6 +96,9 @@ def _for_gpu(job: Job, machine: Machine) -> Iterator[Steps]:
     if job.parallelism.shard > 1 and job.train.strategy in ("ddp", "fsdp") and not job.train.sync_each_batch:
         text = "have FSDP shard gradients while it accumulates (no `no_sync`)"
         yield [Remedy(text, {"train.sync_each_batch": True}, label="no no_sync")]
+    if (job.train.seq_len or 0) >= LONG_SEQUENCE:
+        yield _split_sequences(job)
+        yield _offloaded_activations(job)
     if job.optimizer.name in ("adam", "adamw"):
         yield [Remedy("use an 8-bit optimizer", {"optimizer.name": "adamw_8bit"}, Cost.RESULTS)]
     yield _offloading(job)
@@ -129,6 +135,31 @@ def _offloading(job: Job) -> Steps:
         return [Remedy("offload the optimizer to RAM, which is slower", {"train.offload": "optimizer"}, Cost.SPEED)]
     changes = {"train.strategy": "zero2", "train.offload": "optimizer"}
     return [Remedy("offload the optimizer to RAM with ZeRO-2, which is slower", changes, Cost.SPEED)]
+
+
+def _split_sequences(job: Job) -> Steps:
+    """Ranks that share a sequence read one batch between them, so more steps are accumulated."""
+    if not has_setting(job, "train.context_parallel"):
+        return []
+    steps, factor = [], 2
+    while job.parallelism.data % factor == 0:
+        ranks = job.train.context_parallel * factor
+        changes = {"train.context_parallel": ranks, "train.grad_accum": job.train.grad_accum * factor}
+        steps.append(
+            Remedy(f"split each sequence over {ranks} ranks", changes, Cost.SPEED, f"context parallel {ranks}")
+        )
+        factor *= 2
+    return steps
+
+
+def _offloaded_activations(job: Job) -> Steps:
+    """Frameworks offload the inputs that checkpointing keeps."""
+    if job.train.activation_offload or not has_setting(job, "train.activation_offload"):
+        return []
+    changes = {"train.activation_offload": True}
+    if job.train.activation_checkpointing is not True:
+        changes["train.activation_checkpointing"] = True
+    return [Remedy("offload checkpointed activations to RAM", changes, Cost.SPEED, "activation offload")]
 
 
 def _lower_precisions(job: Job, machine: Machine) -> Steps:
@@ -191,6 +222,8 @@ def _smaller_evaluation_batches(job: Job) -> Steps:
 def _smaller_batches(job: Job) -> Steps:
     """Only sizes that divide the samples of an optimizer step, so that the global batch stays as it is."""
     batch = job.train.batch_size or 1
+    if not has_setting(job, "train.grad_accum"):
+        return _batches_without_accumulation(batch)
     samples = batch * job.train.grad_accum
     sizes = set()
     for divisor in range(1, min(isqrt(samples), MOST_STEPS) + 1):
@@ -209,6 +242,18 @@ def _smaller_batches(job: Job) -> Steps:
                 )
             )
     return steps
+
+
+def _batches_without_accumulation(batch: int) -> Steps:
+    """The sizes that people use: 1, 2, 3, 4, 6, 8, 12 and so on."""
+    sizes = sorted((odd << power for odd in (1, 3) for power in range(batch.bit_length())), reverse=True)
+    return [
+        Remedy(
+            f"use batch size {size}", {"train.batch_size": size}, label=f"batch {size}", note="a smaller global batch"
+        )
+        for size in sizes
+        if size < batch
+    ]
 
 
 def _fewer_ranks(job: Job) -> Steps:

@@ -11,10 +11,16 @@ from preflight.records.capacity import MEMORY_KINDS, Capacity, MemoryKind
 from preflight.records.context import Context
 from preflight.records.estimate import Estimate
 from preflight.records.result import Fix
+from preflight.records.units import GiB, size_text
 
 MOST_FIXES = 3
 MARGIN = 0.96  # of the capacity: the formulas' median error is within the rest
 MORE_NODES = (2, 4, 8, 16, 32, 64)  # as factors
+MUCH_MORE = 1.25
+
+# The keys that move something from one memory to another.
+_MOVING_KEYS = ("train.offload", "train.activation_offload", "train.eval_keeps_logits", "generation.", "dataset.cache")
+_PLACES = {"host": "of RAM", "shm": "of /dev/shm", "gpu": "on each GPU"}
 
 
 class Fit(NamedTuple):
@@ -158,13 +164,26 @@ class _Search:
             estimate = getattr(self._ctx.what_if(changes_of(remedies)).estimates, self._kind) or estimate
         notes = []
         if estimate.sized_high:
-            notes.append(f"needs {estimate.need_text}")
+            notes.append(", and ".join([f"needs {estimate.need_text}", *self._other_needs(remedies)]))
+        notes += [remedy.note for remedy in remedies if remedy.note]
         if not fit.is_comfortable:
             notes.append("still tight")
         if _cost(remedies) == Cost.RESULTS:
             notes.append("changes the results")
         text = in_words(remedies)
         return Fix(f"{text} ({'; '.join(notes)})" if notes else text, set=changes_of(remedies))
+
+    def _other_needs(self, remedies: Sequence[Remedy]) -> list[str]:
+        """Name the other memories that the remedies take much more of."""
+        others = [kind for kind in MEMORY_KINDS if kind != self._kind]
+        if not any(key.startswith(_MOVING_KEYS) for key in changes_of(remedies)):
+            return []
+        trial, needs = self._ctx.sketch(changes_of(remedies), *others), []
+        for kind in others:
+            before, after = getattr(self._ctx.estimates, kind), getattr(trial.estimates, kind)
+            if after and after.expected > MUCH_MORE * (before.expected if before else 0) + GiB:
+                needs.append(f"{size_text(after.expected)} {_PLACES[kind]}")
+        return needs
 
     def _fit(self, remedies: Sequence[Remedy]) -> Fit | None:
         name = tuple(remedy.text for remedy in remedies)

@@ -9,14 +9,26 @@ from preflight.job.commands.kinds import SHELL_SUFFIXES
 from preflight.records.job import Job
 from preflight.records.request import Request
 from preflight.records.secrets import is_secret_flag
+from preflight.records.units import size_text
 
-LONGEST_COMMAND = 200  # a longer one is quicker to recall than to read
+LEFT_OUT = "..."  # in place of what may be a secret
+
+# The frameworks whose whole launch follows from one config.
+_TRAINING_COMMANDS = {"axolotl": "axolotl train", "llamafactory": "llamafactory-cli train"}
 
 
 def can_apply(keys: Iterable[str], changed: Job) -> bool:
     """False where the user's framework is known to have no way to say it."""
     spellings = changed.spellings
     return all(key not in spellings or spellings[key](changed.value(key), changed) is not None for key in keys)
+
+
+def has_setting(job: Job, key: str) -> bool:
+    """Say whether the user's script or framework is known to have this feature. A job in our own keys has them all."""
+    if key in job.spellings:
+        return True
+    is_described_by_us = all(source.kind in ("option", "job file") for source in job.sources)
+    return is_described_by_us or job.origin(key) in ("stated", "guessed")
 
 
 def spell(keys: Iterable[str], job: Job, changed: Job) -> str:
@@ -33,25 +45,44 @@ def own_name(job: Job, key: str) -> str:
     return names[-1] if names else key
 
 
-def measure_command(request: Request) -> str:
-    """Return the line that measures the job of this request. A command that may hold a secret is not repeated."""
+def measure_command(request: Request, job: Job) -> str:
+    """Return the line that measures the job of this request."""
     words = ["preflight", "measure"]
-    if request.gpu:
-        words += ["--gpu", str(request.gpu)]
-    for option, value in (("--machine", request.machine), ("--python", request.python)):
+    options = {
+        "--gpu": request.gpu,
+        "--ram": request.ram and size_text(request.ram).replace(" ", "").replace(",", ""),
+        "--machine": request.machine,
+        "--python": request.python,
+    }
+    for option, value in options.items():
         if value:
-            words += [option, value]
-    command = shlex.join(request.command or _script_command(request.configs))
-    if not command or len(command) > LONGEST_COMMAND or any(map(_may_be_secret, request.command)):
-        command = "YOUR LAUNCH COMMAND"
-    return f"{shlex.join(words)} -- {command}"
+            words += [option, str(value)]
+    command = shlex.join(_without_secrets(request.command) or _command_of(request.configs, job))
+    return f"{shlex.join(words)} -- {command or 'YOUR LAUNCH COMMAND'}"
 
 
-def _script_command(configs: Sequence[str]) -> tuple[str, ...]:
-    """Return the command that runs a job script, where that is all that was given."""
-    if len(configs) != 1 or not configs[0].endswith(SHELL_SUFFIXES):
-        return ()
-    return ("sbatch" if configs[0].endswith((".sbatch", ".slurm")) else "bash", configs[0])
+def _command_of(configs: Sequence[str], job: Job) -> list[str]:
+    """Return the command that runs a job script or a framework's config, where that is all that was given."""
+    if len(configs) != 1:
+        return []
+    if configs[0].endswith(SHELL_SUFFIXES):
+        return ["sbatch" if configs[0].endswith((".sbatch", ".slurm")) else "bash", configs[0]]
+    is_config = [source.kind for source in job.sources if source.kind != "option"] == ["config"]
+    program = _TRAINING_COMMANDS.get(job.train.framework or "")
+    return [*program.split(), configs[0]] if program and is_config else []
+
+
+def _without_secrets(command: Sequence[str]) -> list[str]:
+    words: list[str] = []
+    for before, word in zip(("", *command), command, strict=False):
+        is_value = before.startswith("-") and "=" not in before and is_secret_flag(before) and not word.startswith("--")
+        if is_value or (_may_be_secret(word) and not re.match(r"-[\w.-]+$|[\w.-]+=", word)):
+            words.append(LEFT_OUT)
+        elif _may_be_secret(word) and "=" in word:
+            words.append(f"{word.partition('=')[0]}={LEFT_OUT}")
+        else:
+            words.append(word)
+    return words
 
 
 def _may_be_secret(word: str) -> bool:

@@ -30,10 +30,16 @@ def smaller_batch(ctx: Context) -> int | None:
         return shapes_vary and tightest.status(estimate) != "pass"  # no further run would narrow that range
 
     if size := bisect_left(range(1, batch), True, key=is_too_large):
-        return size
+        return _rounded_down(size)
     # Some of the tensors that were not taken for activations may still shrink with the batch.
     fixed = sum(term.expected for term in ctx.estimates.gpu.terms if term.kind not in ("activations", "mixed"))
     return 1 if batch > 1 and fixed < room else None
+
+
+def _rounded_down(size: int) -> int:
+    """Keep two digits. A batch at the very edge would be just too large by its own run's figures, and need another."""
+    unit: int = 10 ** max(len(str(size)) - 2, 0)
+    return size // unit * unit
 
 
 def is_confirmed(size: int, measurement: Measurement) -> bool:

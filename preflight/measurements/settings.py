@@ -1,5 +1,6 @@
 """The job keys of a measured job: as they were given, and as the script really used them."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -83,4 +84,9 @@ def find_flag(words: Sequence[str], setting: Setting) -> range:
         value = text if equals else "".join(words[at + 1 : at + 2])
         if bare(name) == bare(setting.source.name) and value == str(setting.value):
             return range(at, at + 1 if equals else at + 2)
-    return range(0)
+    # The setting bears the flag's long name, but the user may have typed `-b`.
+    value = str(setting.value)
+    short = [
+        at for at, word in enumerate(words[:-1]) if re.fullmatch("-[A-Za-z]{1,3}", word) and words[at + 1] == value
+    ]
+    return range(short[0], short[0] + 2) if len(short) == 1 and setting.source.kind == "command" else range(0)

@@ -152,7 +152,7 @@ class Estimate:
             return f"at most {size_text(self.high)}"
         if self.is_guess:
             return f"about {size_text(self.expected)}"
-        if self.gaps and self.low:
+        if self.gaps and self.low and 2 * self.low >= self.expected:  # a far lower bound would mislead
             return f"at least {size_text(self.low)}"
         if self.gaps:
             return f"perhaps {size_text(self.expected)} or more" if self.expected else "an unknown amount"

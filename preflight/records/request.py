@@ -17,6 +17,7 @@ class Request:
     settings: Mapping[str, Setting] = field(default_factory=dict)  # `--set`, `--nproc` and `--nnodes`
     machine: str | None = None
     gpu: CardChoice | None = None
+    ram: int | None = None  # of a node that is not here
     python: str | None = None
     sysroot: str | None = None
     select: tuple[str, ...] = ()
@@ -30,4 +31,4 @@ class Request:
     @property
     def is_local(self) -> bool:
         """Whether the hardware to judge is the one that we are on."""
-        return self.machine is None and self.gpu is None
+        return self.machine is None and self.gpu is None and self.ram is None

@@ -65,6 +65,8 @@ def markdown(report: Report, verbose: bool = False, quiet: bool = False) -> str:
 
 
 def _status(verdict: Verdict) -> str:
+    if words.is_need(verdict):
+        return "NEED"
     return "WARN (undecided)" if verdict.is_undecided else verdict.status.upper()
 
 

@@ -11,6 +11,10 @@ from preflight.render.page import Page, Part, badge
 
 BAR_WIDTH = 12
 SMALL_SHARE = 0.01  # terms below this share of the total fold into one row
+LARGEST_TERMS = 3
+
+# After a measurement, these are what the user is waiting for. Other checks that pass are only counted.
+_ABOUT_THE_RUN = ("job.", "memory.", "dist.ranks", "system.disk")
 
 
 def print_table(report: Report, stream: TextIO, verbose: bool = False, quiet: bool = False) -> None:
@@ -27,7 +31,10 @@ def print_table(report: Report, stream: TextIO, verbose: bool = False, quiet: bo
         else:
             explained = [verdict for verdict in others if _is_measured(verdict) and not (quiet or verdict.problems)]
         for verdict in report.findings + explained:
-            _findings(page, verdict, verbose)
+            if verdict.status == "pass" and not verbose:
+                _largest_terms(page, verdict)
+            else:
+                _findings(page, verdict, verbose)
         if not verbose:
             _open_questions(page, report)
         if report.status in ("warn", "fail") or not quiet:
@@ -57,11 +64,15 @@ def _rows(page: Page, report: Report, verbose: bool) -> None:
     shown = selected if verbose else list(filter(None, map(_worth_a_row, selected)))
     if not shown and report.status == "skip":
         shown = selected
+    if report.measurement and not verbose:
+        shown = [one for one in shown if one.status != "pass" or one.id.startswith(_ABOUT_THE_RUN)] or shown
     if shown:
-        page.grid(
-            ((badge(one.status), (one.id, "bold" if one.problems else ""), one.summary) for one in shown), indent=2
-        )
+        page.grid(((_label(one), (one.id, "bold" if one.problems else ""), one.summary) for one in shown), indent=2)
         page.line()
+
+
+def _label(verdict: Verdict) -> Part:
+    return ("NEED", "blue") if words.is_need(verdict) else badge(verdict.status)
 
 
 def _worth_a_row(verdict: Verdict) -> Verdict | None:
@@ -86,17 +97,27 @@ def _open_questions(page: Page, report: Report) -> None:
 
 
 def _is_measured(verdict: Verdict) -> bool:
-    """A measured need is shown in full: always the GPU's, and the others where there is a capacity to compare with."""
+    """A measured need is broken down: always the GPU's, and the others where there is a capacity to compare with."""
     gauge = verdict.findings[0].gauge
     if gauge is None or (gauge.room is None and verdict.id != "memory.gpu"):
         return False
     return any(term.measured for term in gauge.terms)
 
 
+def _largest_terms(page: Page, verdict: Verdict) -> None:
+    """Say in one line what fills a memory that holds the job."""
+    gauge = verdict.findings[0].gauge
+    terms = sorted((term for term in gauge.terms if term.measured), key=lambda term: -term.expected) if gauge else []
+    largest = ", ".join(f"{term.name} {size_text(term.expected)}" for term in terms[:LARGEST_TERMS])
+    page.paragraph(f"most of {verdict.id} (measured): {largest}", indent=2)
+    page.line()
+
+
 def _findings(page: Page, verdict: Verdict, verbose: bool) -> None:
     found = [finding for finding in verdict.problems if not finding.is_undecided]
     for finding in verdict.findings if verbose else found or verdict.findings[:1]:
-        page.grid([[badge(finding.status), (verdict.id, "bold"), finding.summary]])
+        label = _label(verdict._replace(findings=(finding,)))
+        page.grid([[label, (verdict.id, "bold"), finding.summary]])
         if finding.gauge:
             _gauge(page, finding.gauge, verbose)
         for line in finding.details:

@@ -9,7 +9,7 @@ from preflight.records.job import Job
 from preflight.records.keys import KEYS
 from preflight.records.machine import Machine
 from preflight.records.measurement import Measurement
-from preflight.records.report import Report
+from preflight.records.report import Report, Verdict
 from preflight.records.result import Fix
 from preflight.records.units import count_text, plural, size_text
 
@@ -37,10 +37,17 @@ def _when_measured(measurement: Measurement | None) -> str:
     """Say when a kept measurement was taken: `; measured 2026-03-01 14:05 UTC`. Empty if the job has none."""
     if not measurement or not measurement.fingerprint.taken_at:
         return ""
+    if measurement.is_fresh and not measurement.changes.to_the_job:
+        return ""
     minute = measurement.fingerprint.taken_at[: len("2026-03-01T14:05")].replace("T", " ")
     if measurement.changes.to_the_job:
         return f"; changed since it was measured {minute} UTC"
     return f"; measured {minute} UTC"
+
+
+def is_need(verdict: Verdict) -> bool:
+    """Say whether a check knows how much the job needs, and was skipped only for want of a limit to compare with."""
+    return verdict.status == "skip" and verdict.findings[0].gauge is not None
 
 
 def value_text(job: Job, key: str) -> str:

@@ -6,6 +6,7 @@ import pytest
 
 from preflight import engine
 from preflight.job.native import read_settings
+from preflight.measure.batch import smaller_batch, with_batch
 from preflight.measurements.changes import find_changes
 from preflight.measurements.fingerprint import fingerprint_before
 from preflight.records.cards import find_card
@@ -175,3 +176,22 @@ def test_a_size_that_was_made_up_never_passes_but_the_rest_may_fail():
     verdict = in_doubt(1, may_vanish=0, unbounded_at="train.py:9")
     assert verdict.is_undecided and "train.py:9" in verdict.summary
     assert in_doubt(100, may_vanish=0, unbounded_at="train.py:9").status == "fail"
+
+
+def test_the_command_that_has_just_run_is_no_fix():
+    for gib in range(50, 100, 5):
+        assert "preflight measure" not in text_of(verdict_on(facts_with(measurement(gib * GiB))))
+
+
+def test_a_large_batch_is_tried_at_a_round_size():
+    run = measurement(200 * GiB)
+    gpu = replace(run.gpu, peaks=tuple(peak._replace(batch_size=100_000) for peak in run.gpu.peaks))
+    run = replace(run, gpu=gpu, observed_settings={"train.batch_size": 100_000})
+    assert smaller_batch(engine.context_of(facts_with(run))) == 27_000
+
+
+def test_a_batch_behind_a_short_flag_is_changed_there():
+    spec = JobSpec({"train.batch_size": Setting(32, "stated", Source("command", "--batch-size"))})
+    other = with_batch(["python", "train.py", "-j", "4", "-b", "32"], spec, 32, 12)
+    assert other == (("python", "train.py", "-j", "4", "-b", "12"), "-b 12")
+    assert with_batch(["python", "train.py", "-j", "32", "-b", "32"], spec, 32, 12) is None

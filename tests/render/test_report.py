@@ -2,12 +2,17 @@
 
 import io
 import json
+from dataclasses import replace
 
 import pytest
 
 from preflight import engine
+from preflight.records.estimate import Estimate, Gap
+from preflight.records.measurement import Fingerprint
 from preflight.records.request import Request
+from preflight.records.units import GiB
 from preflight.render import print_report
+from tests.measurements.test_gpu_estimate import measurement
 from tests.support import facts_for, run_preflight
 
 HEALTHY_JOB = {"model.path": "gpt2", "train.batch_size": 8, "train.seq_len": 512}
@@ -74,3 +79,46 @@ def test_no_secret_is_shown(tmp_path, options):
 def test_a_second_machine_is_refused(option):
     done = run_preflight(option, "H100", option, "T4")
     assert (done.returncode, f"{option} is given twice" in done.stderr) == (2, True)
+
+
+CACHING = ["--nproc=6", "--set=dataset.cache=ram", "--set=dataset.samples=1000", "--set=dataset.sample_bytes=30MB"]
+
+
+@pytest.mark.parametrize(
+    ("options", "row"),
+    [
+        (["--gpu=A100:6"], "NEED  memory.host"),
+        (["--gpu=A100:6", "--ram=64G"], "FAIL  memory.host"),
+        (["--ram=512GiB"], "PASS  memory.host"),
+    ],
+)
+def test_ram_is_shown_as_a_need_until_it_is_given(options, row):
+    assert row in run_preflight(*CACHING, "--set=model.params=1M", *options).stdout
+
+
+@pytest.mark.parametrize("size", ["64", "lots", "-1G"])
+def test_ram_needs_a_unit(size):
+    done = run_preflight(f"--ram={size}")
+    assert (done.returncode, "as in --ram 256G" in done.stderr) == (2, True)
+
+
+def test_a_known_command_is_repeated_without_its_secrets():
+    flags = [f"--flag-{number}" for number in range(40)]
+    command = ("KEY=hunter2", "python", "train.py", "--hub_token", "hunter2", "api_key=hunter2", *flags)
+    text = shown({"launch.nproc": 2}, command=command, ram=64 * GiB)
+    assert "--ram 64GiB" in text and "-- KEY=... python train.py --hub_token ... api_key=... --flag-0" in text
+
+
+def test_a_bound_far_below_the_table_is_no_headline():
+    gaps = (Gap("activations"),)
+    assert Estimate(GiB, 60 * GiB, None, "", (), gaps).need_text == "perhaps 60 GiB or more"
+    assert Estimate(50 * GiB, 60 * GiB, None, "", (), gaps).need_text == "at least 50 GiB"
+
+
+def test_a_healthy_measurement_is_short():
+    stream = io.StringIO()
+    run = replace(measurement(), fingerprint=Fingerprint(taken_at="2026-03-01T14:05:00Z"))
+    print_report(engine.report_on(facts_for({}).with_measurement(run)), stream)
+    text = stream.getvalue()
+    assert "most of memory.gpu (measured): activations 16 GiB" in text
+    assert "cuda." not in text and "2026" not in text and "= needed" not in text

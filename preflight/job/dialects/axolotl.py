@@ -104,6 +104,7 @@ def _read_step(reader: ConfigReader) -> None:
         reader.state("train.activation_offload", True, "activation_offloading")
     elif "offload" in reader.trial().word("gradient_checkpointing"):
         reader.state("train.activation_offload", True, "gradient_checkpointing")
+    reader.spell_as("train.activation_offload", "activation_offloading")
     reader.spell_choices("train.attention", {"sdpa": {"attn_implementation": "sdpa", "eager_attention": None}})
     if not reader.state_if_on("train.padded", True, "sample_packing", "pad_to_sequence_len"):
         reader.assume("train.padded", False)
@@ -156,6 +157,7 @@ def _read_sharding(reader: ConfigReader) -> None:
     degrees = {"context": "context_parallel_size sequence_parallel_degree", "expert": "expert_parallel_size"}
     reader.assume("train.sequence_parallel", False)
     parallelism.read_degrees(reader, tensor="tensor_parallel_size", **degrees)
+    parallelism.offer_context(reader, degrees["context"])
     parallelism.read_replicas(reader, "dp_replicate_size")
     uses_fsdp = trainer.read_sharding(reader, _to_fsdp2, is_axolotl=True)
     if uses_fsdp:

@@ -54,6 +54,7 @@ def read_step(reader: ConfigReader, joint: str, global_batch: int | None = None)
 
     degrees = {kind: f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert")}
     parallelism.read_degrees(reader, context="context_parallel_size", **degrees)
+    parallelism.offer_context(reader, "context_parallel_size")
     reader.read("train.sequence_parallel", "sequence_parallel", default=False)
     parallelism.read_shared_batch(reader, flag("global_batch_size"), global_batch)
     _read_recomputation(reader)

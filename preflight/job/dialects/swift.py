@@ -113,6 +113,7 @@ def _read_step(reader: ConfigReader) -> None:
     reader.spell_as("train.attention", "attn_impl", {"sdpa": "sdpa", "eager": "eager", "flash": "flash_attn"})
     trainer.read_liger(reader, "use_liger_kernel")  # without it, logits are kept only for tokens that have labels
     parallelism.read_degrees(reader, context="sequence_parallel_size", tensor="deepspeed_autotp_size")
+    parallelism.offer_context(reader, "sequence_parallel_size")
     if reader.switch("use_galore"):
         trainer.use_low_rank(reader, "use_galore", reader.count("galore_rank") or trainer.GALORE_RANK, False)
     if reader.word("optimizer").startswith("muon"):

@@ -160,6 +160,7 @@ def _read_sharding(reader: ConfigReader) -> None:
     reader.cannot_change("train.strategy")
     reader.read("train.reshard", "fsdp_reshard_after_forward")
     parallelism.read_degrees(reader, tensor="tensor_parallel_dim", context="context_parallel_dim")
+    parallelism.offer_context(reader, "context_parallel_dim")
     parallelism.read_replicas(reader, "data_parallel_replicate_dim")
 
 

@@ -141,6 +141,8 @@ def _read_objective(reader: ConfigReader, is_trl: bool) -> None:
                 reader.state("train.objective", objective, name, "guessed" if objective == "dpo" else "stated")
                 break
     objective = reader.value("train.objective")
+    if is_trl and is_supervised:
+        reader.spell_as("train.activation_offload", "activation_offloading")
     reader.read("models.teacher", "teacher_model_name_or_path")
     if objective in objectives.GENERATING:
         reader.read("models.reward", "reward_model_path", "reward_model_name_or_path")

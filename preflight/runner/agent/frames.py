@@ -13,6 +13,15 @@ _PREFLIGHT = os.path.abspath(os.path.join(__file__, "..", "..", "..")) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _GENERATED = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "/tmp/torchinductor_")
 _DISPATCH_FILES = ("/_ops.py", "/_compile.py", "/eval_frame.py", "/utils/_device.py")
+# They only pass the step on, so their lines say nothing of the job.
+_PLUMBING = (
+    "accelerate/",
+    "deepspeed/",
+    "lightning/",
+    "lightning_fabric/",
+    "pytorch_lightning/",
+    "transformers/trainer",
+)
 
 USER, LIBRARY, MACHINERY = range(3)
 
@@ -65,9 +74,11 @@ def user_line(stack: Iterable[tuple[str, int]], otherwise: str | None = None) ->
     frames = [frame for frame in stack if _owner(frame[0]) != MACHINERY]
     # A console script is the user's by its place, but only calls the library.
     own = [frame for frame in frames if _owner(frame[0]) == USER and frame[0].endswith((".py", ">"))]
-    if not own and (otherwise or not frames):
+    if not own and not otherwise:
+        own = [frame for frame in frames if frame[0].endswith(".py") and not _short(frame[0]).startswith(_PLUMBING)]
+    if not own:
         return otherwise
-    path, line = (own or frames)[0]
+    path, line = own[0]
     return f"{_short(path)}:{line}"
 
 

@@ -12,6 +12,11 @@ def read_degrees(reader: ConfigReader, **names: str) -> None:
             reader.read_table({key: (name, None)})
 
 
+def offer_context(reader: ConfigReader, names: str) -> None:
+    """Let a fix turn on context parallelism, in a framework where one key does so."""
+    reader.spell_as("train.context_parallel", reader.tree.first(*names.split()) or names.split()[0])
+
+
 def read_replicas(reader: ConfigReader, name: str) -> None:
     """Read the number of whole copies under hybrid sharding. Each is spread over its share of the ranks."""
     copies = reader.count(name)
