@@ -16,7 +16,7 @@ from preflight.inputs.files import reason
 from preflight.records.errors import InputError
 from preflight.runner.agent.fence import HELD, REGISTRY, SETTINGS, Fence
 from preflight.runner.sandbox import changes, downloads, held_back, janitor, sink, switches
-from preflight.runner.sandbox.areas import SHM, Area, make_mirror, plan_areas, real_areas
+from preflight.runner.sandbox.areas import SHM, Area, is_inside, make_mirror, plan_areas, real_areas
 from preflight.runner.sandbox.limits import SpaceGuard
 from preflight.runner.segments import Segments
 
@@ -164,7 +164,12 @@ class Sandbox:
 
     def _conclude(self) -> None:
         kept = janitor.finish(self._root)
-        self.summary = changes.summary(changes.find(self._areas, self._root), kept)
+        found = [change for change in changes.find(self._areas, self._root) if not self._is_cached(change.path)]
+        self.summary = changes.summary(found, kept)
+
+    def _is_cached(self, path: str) -> bool:
+        """What has just been kept must not count as discarded, or as deleted."""
+        return os.path.lexists(path) and any(is_inside(path, cache) for cache in self._caches)
 
 
 def _new_run_number() -> int:

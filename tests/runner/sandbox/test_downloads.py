@@ -26,6 +26,8 @@ def test_the_hubs_client_finds_its_download_again(site, hub, monkeypatch):
     done = succeeded(with_clients(FETCH))
     assert (done.stdout, files_in(hub)) == ("weights\n", KEPT)
     assert done.summary.endswith("kept 7 B of downloads")
+    assert "model.bin" not in done.summary
+    assert "deletion" not in done.summary
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert subprocess.check_output(python(FETCH), text=True) == "weights\n"
 

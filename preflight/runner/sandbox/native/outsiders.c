@@ -108,7 +108,7 @@ long adjust_priority(const struct call *call, long *arguments) {
     return 0;
 }
 
-/* Restarts the machine, or sets its name, clock, swap or modules. */
+/* Restarts the machine, or sets its name, clock, network, swap or modules. */
 long change_machine(const struct call *call __attribute__((unused)), long *arguments __attribute__((unused))) {
     hold_back("change", "this machine");
     return -EPERM;

@@ -3,8 +3,6 @@
 
 #define MOST_AREAS 32
 #define MOST_LINKS 40
-#define OPENAT2 437
-#define NO_SYMLINKS 4
 
 const char *settings_entry, *library_path, *lock_path, *own_folder;
 unsigned long run_number;
@@ -165,28 +163,6 @@ static long redirect(struct place *place, const char *target, const char *rest, 
     return 1;
 }
 
-/* Below a real folder that holds no area, all is real. There, one call can tell that the folders on the way are no
- * links, in place of one call for each. Moves down through them if so, and returns what is left of the path. */
-static const char *skip_real_folders(struct place *place, const char *rest) {
-    const char *last = strrchr(rest, '/');
-    if (last == rest || !last[1] || strstr(rest, "/.") || strstr(rest, "//")) return rest;
-    for (unsigned i = 0; i < area_count; i++) {
-        const char *mirror = areas[i].mirror ? areas[i].mirror : "";
-        if (inside(areas[i].root, place->path) || inside(mirror, place->path)) return rest;
-    }
-    size_t length = last - rest, actual_length = strlen(place->actual);
-    if (actual_length + length >= PATH_BYTES || strlen(place->path) + length >= PATH_BYTES) return rest;
-    unsigned long how[] = {O_PATH | O_DIRECTORY | O_CLOEXEC, 0, NO_SYMLINKS};
-    long folder = kernel(OPENAT2, AT_FDCWD, (long)strncat(place->actual, rest, length), (long)how, sizeof how, 0);
-    if (folder < 0) {
-        place->actual[actual_length] = 0;
-        return rest;
-    }
-    sys(close, folder);
-    strncat(place->path, rest, length);
-    return last;
-}
-
 /* Walks an absolute path. Returns 0 at its end, or 1 if a link or ".." has rewritten it. */
 static long walk(char *pending, bool follow, int *links, struct place *place) {
     char buffer[PATH_BYTES];
@@ -203,7 +179,6 @@ static long walk(char *pending, bool follow, int *links, struct place *place) {
         bool is_last = !rest[strspn(rest, "/")];
         long result = read_link(place->actual, buffer);
         place->exists = result != -ENOENT;
-        if (result == -EINVAL && !is_last && !place->in_scratch) rest = skip_real_folders(place, rest);
         if (result == -EINVAL || (is_last && !place->exists)) continue;
         if (result < 0) return result;
         if ((is_last && !follow && !*rest) || (inside(place->path, "/proc") && is_nameless(buffer))) continue;

@@ -13,9 +13,9 @@
 /* DNS and LDAP, and the daemons that look up names and users. CUDA needs NVIDIA's two on some machines. */
 static const unsigned short harmless_ports[] = {53, 389, 636};
 static const char *const harmless_sockets[] = {
-    "/run/nscd/",          "/run/nslcd/",          "/lib/sss/pipes/nss",       "/run/systemd/resolve/",
-    "/run/systemd/userdb/", "/run/samba/winbindd/", "/run/winbindd/",           "/run/avahi-daemon/",
-    "/run/nvidia-persistenced/", "/run/nvidia-fabricmanager/",
+    "/run/nscd/",     "/run/nslcd/",          "/lib/sss/pipes/nss", "/run/systemd/resolve/",     "/run/systemd/userdb/",
+    "/run/winbindd/", "/run/samba/winbindd/", "/run/avahi-daemon/", "/run/nvidia-persistenced/",
+    "/run/nvidia-fabricmanager/",
 };
 
 struct address {
@@ -256,8 +256,9 @@ static long send_fenced(long socket, struct msghdr message, int flags) {
         message.msg_namelen = address.size;
         return sys(sendmsg, socket, &message, flags);
     }
+    if (address.family == AF_NETLINK) return change_machine(NULL, NULL);
     hold_back_address("datagram", socket, &address);
-    if (!is_datagram(socket) || address.family == AF_NETLINK) return -EPERM;
+    if (!is_datagram(socket)) return -EPERM;
     long size = 0; /* a datagram may always be lost */
     for (size_t i = 0; i < message.msg_iovlen; i++) size += message.msg_iov[i].iov_len;
     return size;

@@ -93,9 +93,7 @@ static void refuse_unknown_calls(void) {
     ADD(&filter, LOAD(arch), SKIP_IF(BPF_JEQ, ARCHITECTURE, 1), REFUSE(ENOSYS));
     ADD(&filter, LOAD(nr), SKIP_IF(BPF_JGT, LAST_KNOWN_CALL, COUNT(refused) + 1));
     for (unsigned i = 0; i < COUNT(refused); i++) ADD(&filter, SKIP_IF(BPF_JEQ, refused[i], COUNT(refused) - i));
-    ADD(&filter, ALLOW);
-    allow_own_calls(&filter);
-    ADD(&filter, REFUSE(ENOSYS));
+    ADD(&filter, ALLOW, REFUSE(ENOSYS));
     install(&filter);
 }
 
