@@ -33,7 +33,7 @@ def _against_limit(ctx: Context, timing: Timing) -> Result:
     if total is None:
         summary = f"a step takes about {duration_text(timing.step.expected)}"
         if not limit:
-            return Result.ok(summary, details=details)
+            return Result.ok(f"{summary} ({_range_text(timing.step)})", details=details)
         reached = plural(int(limit / timing.step.expected), "step")
         cure = "set train.steps to have the limit checked"
         return Result.skip(f"{summary}, so {duration_text(limit)} is {reached}", details=[*details, cure])
@@ -95,7 +95,7 @@ def _too_long(ctx: Context, timing: Timing, total: Duration, limit: float, summa
 def _slow_loader(ctx: Context, timing: Timing) -> Result | None:
     job = ctx.job
     idle = timing.idle * (timing.steps or 0)
-    if idle <= MOST_IDLE_SECONDS or not timing.workers:
+    if idle <= MOST_IDLE_SECONDS or not timing.workers or not timing.total:
         return None
     workers = min(timing.workers, MOST_WORKERS)
     cpus, fixes = job.launch.nproc * (workers + 1), []
@@ -105,7 +105,7 @@ def _slow_loader(ctx: Context, timing: Timing) -> Result | None:
         fixes.append(Fix(f"give the job {cpus} CPUs on each node, where it has {ctx.machine.cpus:g}"))
     if timing.workers > MOST_WORKERS:
         fixes.append(Fix("decode, resize or tokenize the samples once, before the run"))
-    summary = f"the GPUs wait for the loader for {duration_text(idle)} or more"
+    summary = f"takes about {duration_text(timing.total.expected)}; the loader wastes {duration_text(idle)} or more"
     return Result.warn(summary, fixes, subject="loader")
 
 

@@ -26,7 +26,7 @@ from preflight.records.units import GiB, flag_size, flag_time, plural, time_to_a
 CARDS_PER_NODE = 8
 COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 HEADROOM = 1.1  # for the page cache, and for what else runs on a node
-MOST_WORKERS = 16  # a rented card comes with about this many CPUs
+WORKERS = (2, 4, 8, 16)  # a rented card seldom comes with more CPUs
 ACCUMULATION = "train.grad_accum"
 
 
@@ -137,7 +137,7 @@ def _offer(card: Card, count: int, ctx: Context, remedies: list[Remedy], price: 
     left_out = (*estimates.host.uncounted, *(gap.what for gap in estimates.host.gaps))
     asked = {
         "resources.gpus": job.launch.nproc,
-        "resources.cpus": job.launch.nproc * (job.loader.num_workers + 1),
+        "resources.cpus": job.launch.nproc * (job.loader.num_workers + 2),
         "resources.memory": _to_ask(estimates.host),
         "resources.shm": _to_ask(estimates.shm),
     }
@@ -171,9 +171,10 @@ def _what_follows(ctx: Context, remedies: list[Remedy]) -> Iterator[Remedy]:
         yield Remedy("", {"model.load": "direct"})  # transformers then builds the model already partitioned
     time = ctx.what_if(changes).time if ctx.measurement else None
     if time and time.idle and time.workers:
-        workers = {"loader.num_workers": min(time.workers, MOST_WORKERS)}
-        if time.workers > ctx.job.loader.num_workers < MOST_WORKERS and can_apply(workers, ctx.what_if(workers).job):
-            yield Remedy(plural(workers["loader.num_workers"], "worker"), workers)
+        count = next((count for count in WORKERS if count >= time.workers), WORKERS[-1])
+        workers = {"loader.num_workers": count}
+        if count > ctx.job.loader.num_workers and can_apply(workers, ctx.job.with_values(workers)):
+            yield Remedy(plural(count, "worker"), workers)
 
 
 def _to_ask(estimate: Estimate | None) -> int:

@@ -55,3 +55,41 @@ def test_a_card_is_ruled_out_only_by_what_no_setting_cures():
     text = planned(JOB | {"model.path": "gpt2", "train.seq_len": 512, "train.batch_size": 1, "launch.nproc": 2})
     assert "× 4090" in text
     assert "T4 (the card is too old for bf16)" in text
+
+
+def test_prices_give_costs_and_the_order():
+    job = JOB | {"train.batch_size": 4, "launch.nproc": 8, "train.steps": 1000}
+    first, second, third, *_ = json.loads(planned(job, "--format=json", "--price", "h100=2", "--price", "H20=$900"))[
+        "options"
+    ]
+    assert (first["gpu"], second["gpu"], third["cost"]) == ("H100", "H20", None)
+    assert first["cost"] == pytest.approx(2 * first["count"] * first["seconds"] / 3600)
+    report = preflight.run_checks(set=job | first["set"], gpu=f"H100:{first['count']}", quiet=True)
+    assert first["seconds"] == report.time.total.expected
+
+
+@pytest.mark.parametrize(
+    ("price", "cure"), [("H10O=2", "nearest are H100"), ("H100", "H100=2.50"), ("H100=-1", "2.50")]
+)
+def test_a_wrong_price_is_refused_with_its_cure(price, cure):
+    done = run_preflight("plan", "--set", "model.path=gpt2", "--price", price)
+    assert done.returncode == 2 and cure in done.stderr
+
+
+def test_zero3_brings_its_way_of_loading_and_the_lines_are_the_user_s_own():
+    flags = "--model_name_or_path meta-llama/Llama-3.1-70B --dtype bfloat16 --max_length 4096 --max_steps 100"
+    command = f"trl sft --num_processes 8 --per_device_train_batch_size 4 --dataset_name d {flags}"
+    (option,) = json.loads(planned({}, "--format=json", "--gpu", "H100", "--", *command.split()))["options"]
+    assert option["set"]["train.strategy"] == "zero3"
+    assert option["memory"] < 250 * preflight.GiB < option["disk"]
+    for line in ("#SBATCH --gpus-per-node=8", "#SBATCH --mem=", "#SBATCH --time=", "--per_device_train_batch_size 1"):
+        assert line in option["paste"]
+
+
+def test_a_job_script_gets_lines_in_its_own_spelling(tmp_path):
+    script = tmp_path / "job.sh"
+    script.write_text("#!/bin/sh\n#SBATCH --gres=gpu:1 -t 10\ntorchrun --nproc_per_node 1 train.py\n")
+    job = JOB | {"train.batch_size": 8, "train.steps": 1000}
+    table = planned(job, "--config", str(script), "--gpu", "H100:4")
+    for line in ("4 × H100", "#SBATCH --gres=gpu:4", "#SBATCH -t 0", "--nproc_per_node 4"):
+        assert line in table

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
 import time
 from collections import Counter
@@ -49,7 +50,7 @@ class _Stopwatch:
         hooks.batch_wanted.connect(self._on_batch)
 
     def _on_batch(self, iterator: Any) -> None:
-        if self._began:
+        if self._began and not _is_exhausted(iterator):
             self._batches[dataset_name(iterator._dataset)] += 1
 
     def _start(self, step: int, optimizer: Any) -> None:
@@ -159,6 +160,8 @@ class _Recorder:
         self._end_evaluated_batch()
         if self._step is None and (self._has_evaluation or not self._is_evaluating):
             return
+        if _is_exhausted(iterator):
+            return
         name = dataset_name(iterator._dataset)
         if not self._is_evaluating:
             self._batches[name] += 1
@@ -177,6 +180,12 @@ class _Recorder:
             self._report(EvaluationRecorded(work, self._evaluated_dataset))
         self._evaluated_dataset = None
         self._listener.turn(self._step is not None)
+
+
+def _is_exhausted(iterator: Any) -> bool:
+    with contextlib.suppress(Exception):  # its sampler need not have a length
+        return bool(iterator._num_yielded == len(iterator._index_sampler))
+    return False
 
 
 def _mean(batches: Counter[str], steps: int) -> dict[str, float]:
