@@ -1,0 +1,241 @@
+"""Deciding at the end of each step whether the script goes on, jumps ahead or is done."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import threading
+import time
+from types import FrameType
+from typing import Any, NoReturn
+
+import torch
+
+from ...events import Evaluated, Finished, FirstStepsEnded, Jumped, Progressed, Saved, SaveEnded, ScriptEnded
+from .. import barrier, frames, hooks, ranks
+from ..channel import ask, send, settings, slot
+from . import conditions, counters, feeds, stack
+from .agreement import Agreement
+from .counters import Counter
+from .evaluations import Evaluation
+from .feeds import Data, Feed
+from .listening import Listener
+from .memories import Memories
+from .schedule import Schedule
+from .timeline import Limit, Timeline
+
+MOST_WALKED_STEPS, MOST_WALKED_SECONDS = 400, 30.0  # without a jump. Seconds are of CPU time
+MOST_SECONDS = 240.0
+
+# A loss that is made up never improves, so these would end the run long before its last step.
+_PATIENCE = re.compile(r"patien|no_?improv|bad_epoch|since_(best|improv)|wait_count|early_?stop|trigger_times", re.I)
+
+
+def install() -> None:
+    """Direct this process from now on."""
+    director = _Director()
+    feeds.install()
+    hooks.step_ends.connect(director.on_step)
+    hooks.backward_starts.connect(director.on_backward)
+    hooks.batch_wanted.connect(director.on_batch)
+    hooks.mode_changes.connect(director.on_mode)
+    hooks.saved.connect(director.on_save)
+    ranks.at_end.insert(0, director.on_end)
+
+
+class _Director:
+    def __init__(self) -> None:
+        self._timeline = Timeline(settings().steps - 1)
+        self._memories, self._agreement = Memories("training"), Agreement()
+        self._listener: Listener | None = None
+        self._step = self._backward_passes = 0  # the step of the whole run, with those that were skipped
+        self._evaluations, self._saves = Schedule(), Schedule()
+        self._has_evaluated = self._has_saved = False  # since the last step
+        self._evaluation: Evaluation | None = None
+        self._evaluation_batches: dict[Data, int] = {}
+        self._training_feeds: dict[Data, Feed] = {}
+        self._patience: dict[str, int] = {}
+        self._has_cut_a_stream = False
+        self._began_at = self._jumped_at = 0.0
+        self._walked_steps = self._saves_ahead = 0
+        self._saves_to_see = False  # the supervisor has yet to learn whether old checkpoints are deleted
+
+    def on_backward(self) -> None:
+        self._backward_passes += 1
+
+    def on_mode(self, module: torch.nn.Module, is_training: bool) -> None:
+        if not is_training and module._modules and any(weight.requires_grad for weight in module.parameters()):
+            self._note_evaluation()
+
+    def _note_evaluation(self) -> None:
+        """Before the first step there is no optimizer state, so an evaluation or a save then is not the hard one."""
+        if self._step and not self._has_evaluated:
+            self._has_evaluated = True
+            send(Evaluated())
+
+    def on_save(self) -> None:
+        if self._step and not self._has_saved:
+            self._has_saved = True
+            send(Saved())
+
+    def on_batch(self, iterator: Any) -> None:
+        """Tell a loader that feeds the steps from one that is evaluated on."""
+        feed = getattr(iterator, "preflight_feed", None)
+        if feed is None:
+            return
+        if not feed.value:
+            feed.began = (self._step, self._backward_passes)
+        if feed.began[0] < self._step and feed.began[1] < self._backward_passes:
+            feed.data.feeds_steps = True
+            self._training_feeds[feed.data] = feed
+            if self._listener:
+                feed.scan(iterator)
+        elif feed.began[1] == self._backward_passes and self._step > 1:
+            is_main = threading.current_thread() is threading.main_thread()
+            if is_main and not (feed.data.feeds_steps and torch.is_grad_enabled()):
+                self._before_evaluated_batch(feed, iterator)
+
+    def _before_evaluated_batch(self, feed: Feed, iterator: Any) -> None:
+        if feed.value:
+            self._note_evaluation()
+        if not self._evaluation or self._evaluation.feed is not feed:
+            self._evaluation = Evaluation(feed, self._step, self._agreement, feed.data not in self._evaluation_batches)
+        if settings().rehearses and stack.is_supported() and self._step >= settings().whole_evaluations_until:
+            self._evaluation.before_batch(iterator)
+        self._evaluation_batches[feed.data] = feed.value
+
+    def on_step(self, number: int, optimizer: Any) -> None:
+        self._close_interval()
+        self._step += 1
+        if number < settings().steps:
+            return
+        if not (settings().rehearses and stack.is_supported()) or (slot() and barrier.has_left(0)):
+            self._finish(is_endless=False)
+        running = frames.own_frames()
+        if self._listener is None:
+            ask(FirstStepsEnded())
+            self._listener = _listener_beside_the_compiler()
+            self._listener.start(running)
+            self._began_at = self._jumped_at = time.process_time()
+        self._listener.stop()
+        self._tick(self._listener, running)
+        self._listener.resume()
+
+    def _close_interval(self) -> None:
+        """Take note of what the script did between two steps."""
+        self._evaluations.note(self._step, self._has_evaluated)
+        self._saves.note(self._step, self._has_saved)
+        if self._has_saved and settings().rehearses and not slot():
+            self._saves_to_see = ask(SaveEnded(self._step, self._saves_ahead))
+        self._has_evaluated = self._has_saved = False
+        self._evaluation = None
+
+    def _tick(self, listener: Listener, running: list[FrameType]) -> None:
+        timeline, heard = self._timeline, listener.take(running)
+        found = self._without_patience(counters.find(running))
+        for data, feed in self._training_feeds.items():
+            if not any(isinstance(counter, Feed) and counter.data is data for counter in found.values()):
+                found[f"feed {id(data)}"] = feed  # a thread reads it ahead
+        timeline.observe(found, heard.marks)
+        del found
+        self._memories.observe(heard.kept, timeline.depth)
+        self._stop_at_next(self._evaluations, is_wanted=len(self._evaluations.happened) < 2)
+        self._stop_at_next(self._saves, is_wanted=self._saves_to_see)
+        limits = timeline.limits()
+        if self._step < settings().walks_until or self._memories.needs_more_ticks(timeline.horizon()):
+            limits = [limit._replace(rounds=0) for limit in limits]
+        self._saves_ahead = timeline.horizon() // (self._saves.period(timeline.periods) or self._step)
+        self._move(self._agreement.limits((self._step, -1), limits), running)
+        timeline.release()
+        self._memories.report(self._step)
+        self._report()
+
+    def _without_patience(self, found: dict[str, Counter]) -> dict[str, Counter]:
+        for name in [name for name in found if _PATIENCE.search(name.partition(".")[2])]:
+            counter = found[name]
+            if counter.is_number:
+                counter.advance(self._patience.setdefault(name, counter.value) - counter.value)
+                del found[name]
+        return found
+
+    def _stop_at_next(self, schedule: Schedule, is_wanted: bool) -> None:
+        period = schedule.period(self._timeline.periods) if is_wanted else None
+        if period:
+            due = schedule.happened[-1] + period
+            self._timeline.stops.add(due + 1)
+
+    def _move(self, limits: list[Limit], running: list[FrameType]) -> None:
+        """Jump as far as can be; otherwise take another real step, while there is time for that."""
+        for level in reversed(range(len(limits))):
+            if rounds := limits[level].rounds:
+                self._memories.skip(level, rounds)
+                send(Jumped(self._step, self._timeline.jump(level, rounds)))
+                self._step, self._walked_steps, self._jumped_at = self._timeline.tick, 0, time.process_time()
+                return
+        if self._timeline.is_outermost and limits[-1].rounds is None:
+            self._find_an_end(running)
+        self._walked_steps += 1
+        now = time.process_time()
+        is_stuck = self._walked_steps > MOST_WALKED_STEPS or now > self._jumped_at + MOST_WALKED_SECONDS
+        if self._step < settings().walks_until:
+            self._walked_steps, self._began_at, self._jumped_at = 0, now, now
+        elif (is_stuck and self._walked_steps > 10) or now > self._began_at + MOST_SECONDS:
+            self._finish(is_endless=False)
+
+    def _find_an_end(self, running: list[FrameType]) -> None:
+        """Nothing that is known lies ahead. Either the loop is endless, or a stream's end is what ends it."""
+        streams = [feed for data, feed in self._training_feeds.items() if data.length is None]
+        if not any(map(_may_leave_its_loop, running)):
+            self._finish(is_endless=True)
+        for feed in streams:
+            feed.end_soon()
+            self._has_cut_a_stream = True
+
+    def _report(self, is_endless: bool = False) -> None:
+        listener, periods = self._listener or Listener(), self._timeline.periods
+        lost = {listener.lines[name] for name in self._timeline.lost if name in listener.lines}
+        progress = Progressed(
+            step=self._step,
+            evaluations=self._evaluations.count(self._step, periods),
+            evaluation_batches=sum(self._evaluation_batches.values()),
+            saves=self._saves.count(self._step, periods),
+            save_every=self._saves.period(periods),
+            unreached_lines=tuple(sorted(lost | listener.clock_lines)),
+            has_cut_a_stream=self._has_cut_a_stream,
+            is_endless=is_endless,
+        )
+        send(progress)
+
+    def _finish(self, is_endless: bool) -> NoReturn:
+        self._report(is_endless)
+        ranks.flush()
+        send(Finished())
+        barrier.leave()
+        while True:  # until we are killed: unwinding would run `finally` blocks, which may save a checkpoint
+            time.sleep(60)
+
+    def on_end(self) -> None:
+        if not self._step or not barrier.is_own_slot():
+            return
+        if self._listener:
+            self._listener.stop()
+        self._evaluations.end(self._has_evaluated)
+        self._saves.end(self._has_saved)
+        self._report()
+        send(ScriptEnded())
+        barrier.leave()
+
+
+def _listener_beside_the_compiler() -> Listener:
+    """torch.compile would otherwise try to compile the listener, which Python calls from within compiled code."""
+    from torch._dynamo import disable, eval_frame
+
+    for method in (Listener.on_call, Listener.on_return):
+        eval_frame.skip_code(method.__code__)  # type: ignore[attr-defined]
+    return Listener(disable)
+
+
+def _may_leave_its_loop(frame: FrameType) -> bool:
+    if not all(isinstance(one, (itertools.count, itertools.cycle, itertools.repeat)) for one in stack.loop_iterators(frame)):
+        return True
+    return any(first <= frame.f_lineno <= last for first, last in conditions.source_of(frame.f_code).exit_lines)

@@ -1,0 +1,65 @@
+"""Taking an evaluation to its last batch without running all the others."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...events import Jumped
+from .. import barrier, frames
+from ..channel import send
+from . import counters
+from .agreement import Agreement
+from .feeds import Feed
+from .listening import Listener
+from .memories import Memories
+from .timeline import Timeline
+
+WHOLE_BATCHES = 12  # a first evaluation of no more than these is simply run
+WATCHED_BATCHES = 6  # of a first evaluation, which show whether it grows
+GIVEN_UP_BATCHES = 40  # it goes on for real if nothing could be skipped by then
+
+
+class Evaluation:
+    """One pass over a loader in which the model does not train."""
+
+    def __init__(self, feed: Feed, step: int, agreement: Agreement, is_first: bool) -> None:
+        self.feed = feed
+        self._step, self._agreement, self._is_first = step, agreement, is_first
+        self._timeline, self._listener = Timeline(-1, ticks_to_learn=2), Listener()
+        self._memories = Memories("evaluation") if is_first else None
+        self._waits = barrier.next_number()
+        self._real_batches = 0
+
+    def before_batch(self, iterator: Any) -> None:
+        """Jump to the next batch that must run, once the loop is known."""
+        length = self.feed.data.length
+        if self._real_batches > GIVEN_UP_BATCHES or (self._is_first and (length or WHOLE_BATCHES + 1) <= WHOLE_BATCHES):
+            return
+        self._real_batches += 1
+        if self._real_batches == WATCHED_BATCHES:
+            self.feed.scan(iterator)
+        running = frames.own_frames()
+        heard = self._listener.take(running)
+        if self._memories:
+            self._memories.observe(heard.kept, 0)
+        found = counters.find(running)
+        if not any(counter is self.feed for counter in found.values()):
+            found["feed"] = self.feed
+        self._timeline.observe(found, heard.marks)
+        self._jump()
+        self._timeline.release()
+
+    def _jump(self) -> None:
+        limit = self._timeline.limits()[0]
+        if self._is_first and self._real_batches < WATCHED_BATCHES:
+            limit = limit._replace(rounds=0)
+        waits, self._waits = self._waits, barrier.next_number()
+        if waits != self._waits:  # the other rank evaluates too
+            limit = self._agreement.limits((self._step, self._timeline.tick), [limit])[0]
+        if limit.rounds is None:
+            self.feed.end_soon()
+        elif limit.rounds:
+            if self._memories:
+                self._memories.skip(0, limit.rounds)
+                self._memories.report(self._timeline.tick)
+            send(Jumped(self._step, self._timeline.jump(0, limit.rounds), is_evaluation=True))

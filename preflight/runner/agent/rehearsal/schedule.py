@@ -1,0 +1,49 @@
+"""Working out how often something happens, such as a save, from the steps that really ran. Pure."""
+
+from __future__ import annotations
+
+from typing import Iterable
+
+
+class Schedule:
+    """The steps after which one kind of thing happened."""
+
+    def __init__(self) -> None:
+        self.happened: list[int] = []
+        self._ran: list[int] = []
+        self._happened_at_end = False
+
+    def note(self, step: int, has_happened: bool) -> None:
+        """Take in what lay between this step's end and the next one's."""
+        self._ran.append(step)
+        if has_happened:
+            self.happened.append(step)
+
+    def end(self, has_happened: bool) -> None:
+        """Take in what followed the last step."""
+        self._happened_at_end = has_happened
+
+    def count(self, steps: int, periods: Iterable[int]) -> int:
+        """Return how often it happens in a run of this length."""
+        period = self.period(periods)
+        count = len(self.happened)
+        if period:
+            first = next((step for step in self.happened if step > 1), self.happened[0])
+            count = max(len(range(first, steps, period)), count)
+        return count + self._happened_at_end
+
+    def period(self, periods: Iterable[int]) -> int | None:
+        """Return the shortest of these periods, or of its own gaps, that agrees with every step that ran."""
+        happened = [step for step in self.happened if step > 1] or self.happened  # many scripts also begin with one
+        if not happened:
+            return None
+        gaps = [after - before for before, after in zip([0, *happened], happened)]
+        for period in sorted({1, *periods, *gaps} - {0}):
+            due = [step for step in self._ran if step > 1 and (step - happened[-1]) % period == 0]
+            if [step for step in due if step >= happened[0]] == happened and len(due) - len(happened) <= self._late(due):
+                return period
+        return None
+
+    def _late(self, due: list[int]) -> int:
+        """Something may begin only after a delay, but it takes two occasions to show that."""
+        return len(due) if len(self.happened) > 1 else 0
