@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from math import ceil
 from typing import NamedTuple
 
-from preflight import Context, Disk, Estimate, Fix, GiB, ModelSize, Result, check, plural, size_text
+from preflight import Context, Disk, Estimate, Fix, GiB, ModelSize, Rehearsal, Result, check, plural, size_text
 
 from .hub import downloads
 
@@ -35,8 +35,9 @@ def room_on_disk(ctx: Context) -> Iterator[Result]:
 
 def _room_for_checkpoints(ctx: Context) -> Result:
     job, checkpoint = ctx.job, ctx.estimates.checkpoint
-    folder = job.train.output_dir or "."
-    where = job.train.output_dir or "the working directory"
+    rehearsal = ctx.measurement.rehearsal if ctx.measurement and not ctx.measurement.changes.to_the_job else None
+    folder = job.train.output_dir or (rehearsal and rehearsal.save_folder) or "."
+    where = "the working directory" if folder == "." else folder
     disk = None if "://" in folder else _disk_of(folder, ctx.machine.disks or ())
     if disk and job.train.output_dir and (unusable := _unusable(disk, folder)):
         return unusable
@@ -44,7 +45,12 @@ def _room_for_checkpoints(ctx: Context) -> Result:
         size = f"; a checkpoint takes {size_text(checkpoint.expected)}" if checkpoint else ""
         return Result.skip(f"the room in {where} is unknown{size}")
     free = f"{size_text(disk.free)} free in {where}"
-    compared = _compare(ctx, _saves(ctx, checkpoint), disk, disk.free, free) if checkpoint else None
+    if rehearsal and rehearsal.kept_bytes:
+        compared: Result | None = _compare_rehearsed(ctx, rehearsal, disk, disk.free, free)
+    elif rehearsal and rehearsal.saves == 0:
+        compared = Result.ok(f"the run saves no checkpoint; {free}")
+    else:
+        compared = _compare(ctx, _saves(ctx, checkpoint), disk, disk.free, free) if checkpoint else None
     if compared and compared.status != "pass":
         return compared
     if disk.free < NEARLY_FULL:  # a small checkpoint may fit, but a job also writes logs and samples
@@ -95,6 +101,19 @@ def _compare(ctx: Context, saves: Saves, disk: Disk, room: int, free: str) -> Re
     if share > room and job.train.output_dir and not ctx.machine.is_snapshot:
         return Result.fail(summary, fixes, details=details, rests_on=["train.output_dir"])
     return Result.warn(summary, fixes, details=details)
+
+
+def _compare_rehearsed(ctx: Context, rehearsal: Rehearsal, disk: Disk, room: int, free: str) -> Result:
+    """Only a warning: the saves that were skipped are taken to be like those that were seen."""
+    summary = f"the run's checkpoints take {size_text(rehearsal.kept_bytes)}; {free}"
+    saves = plural(rehearsal.saves, "save") if rehearsal.saves else "saves"
+    details = [f"{saves} of {size_text(rehearsal.save_bytes)} (measured)"]
+    if rehearsal.kept_bytes <= room:
+        return Result.ok(summary, details=details)
+    fitting = room // max(rehearsal.save_bytes, 1)
+    fixes = [Fix(f"keep only the last {plural(fitting - 1, 'checkpoint')}, or save less often")] if fitting > 1 else []
+    fixes += [Fix(f"free {size_text(rehearsal.kept_bytes - room)} on {disk.path or 'that disk'}"), _ANOTHER_DISK]
+    return Result.warn(f"{summary}, so it is full at save {fitting + 1:,}", fixes, details=details)
 
 
 def _fewer_checkpoints(ctx: Context, fitting: int) -> list[Fix]:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from preflight import Context, Fix, Result, check, count_text, plural
 
+from .measured import unseen_parts
+
 MOST_NAMED = 3
 
 
@@ -35,6 +37,7 @@ def job_is_understood(ctx: Context) -> Iterator[Result]:
             yield Result.undecided(note.text, note.fix or None)
         elif note.fix:
             yield Result.warn(note.text, note.fix)
+    yield from unseen_parts(ctx)
     if run and run.changes.to_the_job:
         summary = f"the measurement is only a guess: {_listed(run.changes.to_the_job)} changed"
         yield Result.undecided(summary, Fix("measure it again", paste=ctx.measure_command))

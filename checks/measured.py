@@ -1,6 +1,6 @@
 """What the checks say about a run of `preflight measure`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from preflight import Context, Death, Fix, Measurement, Result, plural, size_text
@@ -18,14 +18,49 @@ def script_findings(ctx: Context) -> Iterator[Result]:
 
 
 def _what_ran(run: Measurement) -> str:
-    text = f"ran {plural(run.outcome.steps, 'step')}"
+    rehearsal, steps = run.rehearsal, run.outcome.steps
+    text = f"ran {plural(steps, 'step')}"
+    if rehearsal and run.is_whole:
+        text = (
+            f"rehearsed {plural(rehearsal.steps, 'step')}" if rehearsal.steps else "rehearsed a run with no known end"
+        )
+        text += f" in {steps:,}" if steps != rehearsal.steps else ""
     if run.gpu.virtual:
         text += " on a virtual GPU"
-    if run.outcome.evaluated:
-        text += ", evaluated"
-    if run.outcome.saved:
-        text += ", saved"
-    return "; ".join(filter(None, [text, run.outcome.discarded, run.outcome.held_back]))
+    reached = (
+        rehearsal.reached if rehearsal else ["evaluation"] * run.outcome.evaluated + ["saving"] * run.outcome.saved
+    )
+    if reached:
+        text += f", with {_listed(reached)}"
+    missed = f"did not reach {_listed(rehearsal.missed)}" if rehearsal and rehearsal.missed else None
+    return "; ".join(filter(None, [text, _scanned(run), missed, run.outcome.discarded, run.outcome.held_back]))
+
+
+def _listed(parts: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
+
+
+def _scanned(run: Measurement) -> str | None:
+    scans = run.rehearsal.scans if run.rehearsal else ()
+    if all(scan.is_whole for scan in scans):
+        return "scanned all of the data" if scans else None
+    scanned = sum(scan.scanned for scan in scans)
+    alike = "" if any(scan.sizes_vary for scan in scans) or not scanned else ", all of one size"
+    if not all(scan.samples for scan in scans):
+        return f"scanned {plural(scanned, 'sample')}{alike}"
+    return f"scanned {scanned:,} of {plural(sum(scan.samples or 0 for scan in scans), 'sample')}{alike}"
+
+
+def unseen_parts(ctx: Context) -> Iterator[Result]:
+    """Say what a run did not reach, if a death could hide there."""
+    run = ctx.measurement
+    if not (run and run.rehearsal and run.rehearsal.may_hide_death) or run.outcome.death or run.outcome.stopped_early:
+        return
+    if run.rehearsal.was_tried:
+        cure = Fix("watch the real job until it has come that far")
+    else:
+        cure = Fix("rehearse all of it: measure with --cycle")
+    yield Result.undecided(f"the measurement did not see {_listed(run.rehearsal.missed)}", cure)
 
 
 def _stand_ins(run: Measurement) -> str:
@@ -33,8 +68,9 @@ def _stand_ins(run: Measurement) -> str:
 
 
 def _death(ctx: Context, run: Measurement, death: Death) -> Result:
-    when = f"after {plural(run.outcome.steps, 'step')}" if run.outcome.steps else "before its first step"
-    summary = f"the script died {when}: {death.error}"
+    steps = death.step or run.outcome.steps
+    when = f"after {plural(steps, 'step')}" if steps else "before its first step"
+    summary = f"the script died {'on resuming from its own checkpoint' if death.on_restart else when}: {death.error}"
     details = [line for line in (death.line and f"at {death.line}", death.cause, run.outcome.discarded) if line]
     if run.outcome.held_back and "held back" not in (death.cause or ""):
         details.append(run.outcome.held_back)

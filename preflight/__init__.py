@@ -36,8 +36,11 @@ if TYPE_CHECKING:
     from preflight.records.job import Need as Need
     from preflight.records.live import Outcome as Outcome
     from preflight.records.machine import Machine as Machine
+    from preflight.records.measurement import Collective as Collective
     from preflight.records.measurement import Death as Death
     from preflight.records.measurement import Measurement as Measurement
+    from preflight.records.measurement import Mismatch as Mismatch
+    from preflight.records.measurement import Rehearsal as Rehearsal
     from preflight.records.model import ModelSize as ModelSize
     from preflight.records.report import Report as Report
     from preflight.records.result import Fix as Fix
@@ -87,7 +90,7 @@ _NAMES_BY_MODULE = {
     "records.job": "Need",
     "records.live": "Outcome",
     "records.machine": "Machine",
-    "records.measurement": "Death Measurement",
+    "records.measurement": "Collective Death Measurement Mismatch Rehearsal",
     "records.model": "ModelSize",
     "records.report": "Report",
     "records.result": "Fix Gauge Result",

@@ -1,3 +1,3 @@
 """Checks on how ranks start and reach each other."""
 
-from . import nccl, rendezvous, fork  # noqa: F401, I001
+from . import nccl, rendezvous, fork, ranks  # noqa: F401, I001

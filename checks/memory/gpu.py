@@ -7,6 +7,7 @@ from preflight import CARDS, Capacity, Context, Estimate, Fix, Result, check, si
 
 from ..measured import with_gpu_run
 from .comparison import compare, is_tight, measure_it, not_compared, others_to_end, overflows, with_fixes
+from .growth import with_growth
 from .vllm import with_vllm_share
 
 BORDERLINE = 0.7  # of the capacity: beyond it, people try another optimizer
@@ -21,7 +22,7 @@ SAME_STATE = "Adam and AdamW hold the same state, so swapping them saves nothing
 @check("memory.gpu")
 def fits_on_the_gpu(ctx: Context) -> Result:
     """Each rank's peak fits in the free memory of its GPU."""
-    result = with_gpu_run(_judged(ctx), ctx)
+    result = with_growth(with_gpu_run(_judged(ctx), ctx), ctx, "gpu")
     batches = [fix for fix in result.fixes if list(fix.set or ()) == ["train.batch_size"]]  # a confirmed one is first
     return replace(result, fixes=tuple(fix for fix in result.fixes if fix not in batches[1:]))
 

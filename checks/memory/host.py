@@ -16,6 +16,7 @@ from .comparison import (
     with_fixes,
     without_promises,
 )
+from .growth import with_growth
 from .limits import enough_gib, more_ram
 
 
@@ -29,7 +30,7 @@ def fits_in_ram(ctx: Context) -> Iterator[Result]:
     if capacity is None:
         yield not_compared(estimate, f"needs {estimate.need_text} of RAM per node; --ram SIZE judges it")
     else:
-        yield without_promises(_against(ctx, estimate, capacity), ctx)
+        yield with_growth(without_promises(_against(ctx, estimate, capacity), ctx), ctx, "host")
     if capacity is None or not is_tight(estimate, capacity):
         yield from _soft_limits(ctx, estimate)
 

@@ -1,4 +1,4 @@
-"""`preflight measure`: run the launch command for a few steps, then check with what was measured."""
+"""`preflight measure`: rehearse the launch command's whole run, then check with what was measured."""
 
 import argparse
 import os
@@ -19,11 +19,13 @@ from preflight.render.progress import Progress
 STEPS = 5
 TIME_LIMIT_SECONDS = 600.0
 SHOWN_LINES = 30
+UNSETTLED = 4  # the exit code where nothing failed, but the script died or never stepped
 
 DESCRIPTION = """\
-Runs your launch command for a few optimizer steps, and checks the job with the
-GPU memory, RAM and /dev/shm that it took. No GPU is needed: a CUDA build of
-torch gets a virtual one.
+Rehearses your launch command's whole run in a few dozen real steps: its worst
+batch, its evaluations and saves, and its last step. Then checks the job with
+the GPU memory, RAM and disk that it would take. No GPU is needed: a CUDA build
+of torch gets a virtual one.
 
 This really runs your code. What it writes to files is thrown away, what it
 sends over the network goes nowhere, and it is killed without a chance to clean
@@ -41,7 +43,9 @@ def main(arguments: Sequence[str]) -> int:
     from preflight.measurements.file import job_file_text
     from preflight.runner.spec import RunOptions
 
-    run = RunOptions(options.steps, options.timeout, options.cycle, options.keep_writes, options.allow_network)
+    # A checkpoint or an upload for a step that was never trained would otherwise be real.
+    cycle = not (options.keep_writes or options.allow_network) if options.cycle is None else options.cycle
+    run = RunOptions(options.steps, options.timeout, cycle, options.keep_writes, options.allow_network)
     signal.signal(signal.SIGTSTP, signal.SIG_IGN)  # Ctrl-Z would stop the guard and leave the script running
     with Progress() as progress, redirect_stdout(sys.stderr):
         facts = engine.gather(replace(request_from(options), fresh=True), progress.say)
@@ -56,16 +60,19 @@ def main(arguments: Sequence[str]) -> int:
     show(report, options, sys.stdout)
     if options.output:
         write_text(options.output, job_file_text(result.measurement, options.output))
-    return report.exit_code(options.strict)
+    outcome = result.measurement.outcome
+    return report.exit_code(options.strict) or (UNSETTLED if outcome.death or not outcome.steps else 0)
 
 
 def _options(arguments: Sequence[str]) -> argparse.Namespace:
     parser = Parser("measure", "[OPTIONS] [--steps N] [-o FILE] -- LAUNCH COMMAND", DESCRIPTION)
     add = parser.add_argument
-    add("--steps", type=int, default=STEPS, metavar="N", help=f"optimizer steps to run [{STEPS}]")
+    add("--steps", type=int, default=STEPS, metavar="N", help=f"steps to run before any is skipped [{STEPS}]")
     add("--timeout", type=float, default=TIME_LIMIT_SECONDS, metavar="SECONDS", help="the time limit [%(default).0f]")
     add("--virtual", action="store_true", help="use a virtual GPU although a real one is here")
-    add("--cycle", action=argparse.BooleanOptionalAction, default=False, help="go on through an evaluation and a save")
+    add(
+        "--cycle", action=argparse.BooleanOptionalAction, help="rehearse the whole run [default], or stop after --steps"
+    )
     add("--keep-writes", action="store_true", help="let the script write to the real files")
     add("--allow-network", action="store_true", help="let the script use the network and local servers freely")
     add("-o", "--output", metavar="FILE", help="keep the measurement, as a job file for --config")

@@ -9,7 +9,15 @@ from preflight.explain import explain_log
 from preflight.process import signal_name
 from preflight.records.explanation import Cause
 from preflight.records.measurement import Death, Measurement
-from preflight.runner.events import ErrorRaised, RankKilled
+from preflight.runner.events import (
+    DeviceState,
+    ErrorRaised,
+    GroupCreated,
+    Jumped,
+    Progressed,
+    RankKilled,
+    StoodIn,
+)
 from preflight.runner.spec import Hardware
 from preflight.runner.stats import RunStats
 from preflight.runner.supervisor import RunResult
@@ -30,7 +38,21 @@ _BAD_CODE_OR_FLAG = re.compile(
     """,
     re.VERBOSE,
 )
+_BAD_NAME = re.compile(  # in the installed libraries
+    r"""^AttributeError:\ module\ '[\w.]+'\ has\ no\ attribute | ^AttributeError:\ `[\w.]+`\ was\ removed
+    | ^TypeError:\ .*\(\)\ (got\ an\ unexpected\ keyword|missing\ \d+\ required|takes\ .*\ positional)
+    """,
+    re.VERBOSE,
+)
+_ALWAYS_WRONG = re.compile(r"^NameError: |^ValueError: Tried to step \d+ times")
+_MAY_BE_THE_MACHINES = re.compile(
+    r"out of memory|CUDA error|CUBLAS|CUDNN|NCCL|driver|timed? ?out|no such|not found|not exist|not find|could not"
+    r"|unable to|not available|not installed|not implemented|not support|empty|killed|shared memory|download"
+    r"|Triton|Inductor|dynamo|compil|\bfake\b",
+    re.IGNORECASE,
+)
 _OUR_ERROR = "preflight's virtual GPU"  # in its text for the error codes that a real card would not give
+_QUICK_LOOK = "measure the first steps alone: --no-cycle"
 _ON_VIRTUAL = "see what it needs, and the batch that fits: measure with --virtual"
 
 
@@ -46,23 +68,60 @@ def death_of(run: RunResult) -> Death | None:
     shown = [error for error in errors if _first_line(error.text) in ending.output]
     raised = next(iter(own_errors or [error for error in reversed(shown) if error.line]), None)
     error = _first_line(raised.text) if raised else _error_in_output(run)
-    death = Death(error=error[:MOST_ERROR_LETTERS], line=raised.line if raised else None)
+    progress = stats.first.last(Progressed)
+    step = progress.step if progress and stats.first.has(Jumped) else None
+    death = Death(error=error[:MOST_ERROR_LETTERS], line=raised.line if raised else None, step=step)
     if raised and raised.was_cut_short:
-        cause_text = "--cycle ended a loader early, and the script expected more batches"
-        return replace(death, cause=cause_text, fixes=("measure without --cycle",), is_ours=True)
+        cause_text = "the rehearsal ended a loader early, and the script expected more batches"
+        return replace(death, cause=cause_text, fixes=(_QUICK_LOOK,), is_ours=True)
     if run.faults or (raised and raised.is_ours) or _OUR_ERROR in error:
         return replace(death, cause=next(iter(run.faults), None), is_ours=True)
     if blame := run.interference.blame(error, "\n".join(_last_lines(run)), was_raised=raised is not None):
         return replace(death, cause=blame.cause, fixes=(blame.fix,), is_ours=True)
+    if may_come_of_a_jump(run):
+        cause_text = "the rehearsal had skipped ahead, which may have caused this; there was no time to confirm it"
+        return replace(death, cause=cause_text, fixes=("see whether the real job can meet that error",), is_ours=True)
     cause = _cause(_since_the_error_before(script_output(run), shown, raised))
     is_fatal = has_failed and (bool(own_errors) or error in "\n".join(_last_lines(run)))
     return replace(
         death,
         cause=cause.summary if cause and error[:REPEATED_LETTERS] not in cause.summary else None,
         fixes=tuple(fix.full_text for fix in cause.fixes) if cause else (),
-        is_import=bool(_BAD_IMPORT.search(error)),
-        is_certain=is_fatal and _is_never_ours(error, cause, run),
+        is_import=bool(_BAD_IMPORT.search(error) or _BAD_NAME.search(error)),
+        is_certain=is_fatal and (_is_never_ours(error, cause, run) or bool(raised and _is_own_fault(raised, run))),
     )
+
+
+def may_come_of_a_jump(run: RunResult) -> bool:
+    """Say whether the script died of something that skipped steps or batches could have caused."""
+    rank = run.stats.first
+    if run.reason != "ended" or not rank.has(Jumped) or not (run.ending.code or rank.has(ErrorRaised)):
+        return False
+    raised = rank.last(ErrorRaised)
+    if raised is None:
+        return True
+    is_about_the_batch = raised.is_in_model and rank.has_picked_batch
+    return not (is_about_the_batch or _is_wrong_code(raised.text) or _OUT_OF_MEMORY.search(raised.text))
+
+
+def _is_wrong_code(error: str) -> bool:
+    return any(pattern.search(error) for pattern in (_BAD_IMPORT, _BAD_CODE_OR_FLAG, _BAD_NAME, _ALWAYS_WRONG))
+
+
+def _is_own_fault(raised: ErrorRaised, run: RunResult) -> bool:
+    """Say whether the real job would meet this error too, with its own data, ranks and values."""
+    stats, error = run.stats, _first_line(raised.text)
+    if raised.is_systems or (stats.has(StoodIn) and not _BAD_NAME.search(error)):
+        return False
+    if _BAD_NAME.search(error) or _ALWAYS_WRONG.search(error):  # a name for CUDA alone is missing in a CPU build
+        return stats.has_gpu or not re.search("cuda|nccl", error, re.IGNORECASE)
+    if _MAY_BE_THE_MACHINES.search(raised.text) or not (stats.has_gpu or stats.first.steps):
+        return False
+    device, group = stats.first.last(DeviceState) or DeviceState(), stats.last(GroupCreated)
+    if raised.is_in_model:
+        return not (device.invented_shape_at or (raised.follows_invented_value and not stats.first.has_picked_batch))
+    # Before the first step, data that is not on this machine shows as any error at all.
+    return stats.first.steps > 0 and not raised.follows_invented_value and not (group and group.world_size > 1)
 
 
 def script_output(run: RunResult) -> str:

@@ -49,7 +49,7 @@ def run_spec(ctx: Context, request: Request, hardware: Hardware, options: RunOpt
         command = (sys.executable, "-m", programs.__name__, "ranks", *command)
     layout = RankLayout(job.launch.launcher, job.launch.nproc, job.launch.nnodes)
     watched = 1 if has_real_gpus and len(hardware.gpus) == 1 else WATCHED_RANKS
-    return RunSpec(command, env, python, hardware, options, layout, watched, job.train.grad_accum)
+    return RunSpec(command, env, python, hardware, options, layout, watched)
 
 
 def _start_of_job_script(word: str) -> str:

@@ -19,7 +19,7 @@ def notes_on(run: RunResult, measurement: Measurement, choice: HardwareChoice, o
         yield stop
     error = run.stats.second.last(events.ErrorRaised)
     if error and not outcome.death:
-        text = f"rank 1 died, perhaps only because the other ranks did not run: {error.text.splitlines()[0]}"
+        text = f"the last rank died, perhaps only because the other ranks did not run: {error.text.splitlines()[0]}"
         yield Note(text, "see whether that can happen in the real job", is_undecided=True)
     yield from _on_the_gpu(run, measurement, choice)
     if not (outcome.steps or outcome.death):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from preflight.measure.doubt import with_doubt
+from preflight.measure.rehearsal import scans_of
 from preflight.measure.timing import time_use
 from preflight.measurements.settings import given_settings
 from preflight.records.job import Job
@@ -77,14 +78,16 @@ def _gpu_use(stats: RunStats, batch_size: int | None, hardware: Hardware) -> Gpu
         return GpuUse()
     peaks, rank = max(reports, key=lambda report: report[0].highest.allocated)
     device = rank.last(events.DeviceState) or events.DeviceState()
-    # The first step lacks the optimizer's state, and DDP builds its buckets again in the second.
-    step_peaks = rank.step_peaks[2:] or [0]
+    step_peaks = rank.step_peaks or [0]
     steps_differ = min(step_peaks) < (1 - VARYING_SHARE) * max(step_peaks)
+    if any(scan.feeds_steps and scan.sizes_vary and scan.is_whole for scan in scans_of(stats)):
+        steps_differ = False  # the largest has been run
     gpu = GpuUse(
         allocated=peaks.highest.allocated,
         reserved=peaks.reserved,
         peaks=tuple(peak._replace(batch_size=batch_size) for peak in peaks.peaks),
         ran_out_of=hardware.usable_bytes if device.ran_out else 0,
+        first_card_bytes=_first_card_bytes(stats),
         virtual=rank.has(events.DeviceState),
         cudnn=peaks.cudnn,
         shapes_vary=steps_differ,
@@ -97,3 +100,8 @@ def _bad_index(stats: RunStats) -> BadIndex | None:
         if (device := rank.last(events.DeviceState)) and device.bad_index:
             return device.bad_index
     return None
+
+
+def _first_card_bytes(stats: RunStats) -> int:
+    first, second = (rank.last(events.FirstCardHeld) for rank in (stats.first, stats.second))
+    return second.reserved if first and second and first.reserved and first.card == second.card else 0

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from preflight import engine, measurements
 from preflight.measure import batch
-from preflight.measure.death import death_of, script_output, with_real_shortage
+from preflight.measure.death import death_of, may_come_of_a_jump, script_output, with_real_shortage
 from preflight.measure.hardware import choose_hardware, with_cards
 from preflight.measure.inputs import inputs_of
 from preflight.measure.launch import run_spec
 from preflight.measure.notes import notes_on
 from preflight.measure.record import measurement_of
+from preflight.measure.rehearsal import has_resumed, with_rehearsal
 from preflight.measurements.fingerprint import fingerprint_before, with_inputs
 from preflight.records.context import Context
 from preflight.records.errors import InputError
@@ -24,6 +25,8 @@ from preflight.runner.stats import RunStats
 from preflight.runner.supervisor import RunResult
 
 MOST_CONFIRMATIONS = 2
+MOST_WALK_SECONDS = 90.0  # that a run may take to come to a death again without a jump
+EVALUATED_BATCHES_A_STEP = 3  # in time
 JUDGED_EVERY_BYTES = 32 * MiB
 
 Say = Callable[[str, str], None]  # told the stage that the script is at, and what it holds
@@ -41,7 +44,7 @@ def measure(facts: engine.Facts, options: RunOptions, say: Say, wants_virtual: b
     """Run the job's launch command, and remember what it showed. Raises InputError if it cannot be measured at all."""
     session = _Session(facts, options, say, wants_virtual)
     before = fingerprint_before(facts.request, facts.spec)
-    run = session.run(facts.request.command)
+    run = session.with_confirmed_death(session.run(facts.request.command, may_restart=True))
     measurement = with_inputs(session.measurement_of(run), before, facts.request, inputs_of(run))
     outcome = measurement.outcome
     if outcome.finished and measurement.gpu.virtual and run.reason != "time":  # or it would take as long again
@@ -49,7 +52,8 @@ def measure(facts: engine.Facts, options: RunOptions, say: Say, wants_virtual: b
     measurements.remember(facts.request, facts.spec, measurement)
     notes = notes_on(run, measurement, session.choice, options)
     shows_output = outcome.death or (run.reason in ("ended", "time") and not outcome.finished)
-    output = script_output(run) if shows_output else ""
+    last_run = run.restart if run.restart and outcome.death and outcome.death.on_restart else run
+    output = script_output(last_run) if shows_output else ""
     return MeasureResult(session.facts_with(measurement, *notes), measurement, output)
 
 
@@ -61,22 +65,39 @@ class _Session:
         self._prefix = ""  # of each stage, in a further run
         self._judged = ("", 0)
 
-    def run(self, command: tuple[str, ...], is_alone: bool = False) -> RunResult:
-        """Watch two ranks, or one if there is no room for two."""
+    def run(self, command: tuple[str, ...], **changes: Any) -> RunResult:
+        """Watch two ranks, or one if there is no room for two. `changes` are to the run's spec."""
         request = replace(self._facts.request, command=command)
-        spec = run_spec(self._ctx, request, self.choice.hardware, self._options)
-        run = supervisor.run(spec._replace(watched_ranks=1) if is_alone else spec, self._should_stop)
+        spec = run_spec(self._ctx, request, self.choice.hardware, self._options)._replace(**changes)
+        run = supervisor.run(spec, self._should_stop, self._show_restart)
         _refuse_unwatched(run)
         can_run_again = run.reason == "memory" and run.stats.second.now and not self._options.keep_writes
         if can_run_again and not self._cannot_fit(run.stats):
             self._prefix = "again, with one rank: "
-            return self.run(command, is_alone=True)
+            return self.run(command, **changes | {"watched_ranks": 1})
+        return run
+
+    def with_confirmed_death(self, run: RunResult) -> RunResult:
+        """Where a jump may have killed the script, run it again without the jumps, if that is quick enough."""
+        for _ in range(0 if self._options.keep_writes else MOST_CONFIRMATIONS):
+            progress, jumps = run.stats.first.last(events.Progressed), run.stats.first.all(events.Jumped)
+            if not (progress and may_come_of_a_jump(run)):
+                break
+            until = progress.step + 2
+            batches = sum(jump.skipped for jump in jumps if jump.is_evaluation) / EVALUATED_BATCHES_A_STEP
+            changes = {"may_restart": True, "whole_evaluations_until": until}
+            if (progress.step + batches) * progress.step_seconds <= MOST_WALK_SECONDS:
+                changes["walks_until"] = until
+            elif not jumps[-1].is_evaluation or batches * progress.step_seconds > MOST_WALK_SECONDS:
+                break
+            self._prefix = "again, to confirm an error: "
+            run = self.run(self._facts.request.command, **changes)
         return run
 
     def measurement_of(self, run: RunResult) -> Measurement:
         measurement = measurement_of(run.stats, self._ctx.job, self.choice.hardware)
         death, steps = death_of(run), measurement.outcome.steps
-        ended_well = run.reason == "ended" and not death and steps > 0
+        ended_well = run.reason in ("ended", "finished") and not death and steps > 0
         stopped_early = run.reason == "stopped"
         outcome = replace(
             measurement.outcome,
@@ -86,7 +107,11 @@ class _Session:
             discarded=run.discarded,
             held_back=run.held_back,
         )
-        return with_real_shortage(replace(measurement, outcome=outcome), self.choice.hardware)
+        measurement = with_rehearsal(replace(measurement, outcome=outcome), run)
+        if run.restart and has_resumed(run) and (death := death_of(run.restart)):
+            death = replace(death, on_restart=True, is_certain=False)  # the job may never be started again
+            return replace(measurement, outcome=replace(outcome, death=death))
+        return with_real_shortage(measurement, self.choice.hardware)
 
     def with_confirmed_batch(self, measurement: Measurement) -> Measurement:
         """Add the peaks of a run at the largest batch that should fit, where the job's own does not."""
@@ -99,7 +124,7 @@ class _Session:
             if not other:
                 break
             self._prefix = f"again, with a batch of {size}: "
-            again = self.measurement_of(self.run(other.command, is_alone=True))
+            again = self.measurement_of(self.run(other.command, watched_ranks=1))
             took_effect = again.observed_settings.get(batch.KEY, size) == size and again.gpu.allocated < gpu.allocated
             if not (again.outcome.finished and took_effect):
                 break
@@ -124,17 +149,23 @@ class _Session:
         if rank.has(events.Finished):
             stage = "letting the workers fill their queues"
         elif rank.steps >= self._options.steps and self._options.cycle:
-            stage = "running on to an evaluation and a save"
+            stage = "scanning the data" if rank.is_scanning else "rehearsing the rest of the run"
         elif rank.is_training:
             stage = f"step {min(rank.steps + 1, self._options.steps)} of {self._options.steps}"
         else:
             stage = "starting the script"
         held = f"a rank holds {size_text(rank.now)} of RAM" if rank.now else ""
+        if progress := rank.last(events.Progressed):
+            held = f"at step {progress.step:,}"
         self._say(self._prefix + stage, held)
         # Judging takes far longer than looking, so it waits until there is more to judge.
         state = (stage, (rank.now + stats.second.now + stats.outside + stats.shm_files) // JUDGED_EVERY_BYTES)
         is_news, self._judged = state != self._judged, state
         return is_news and self._cannot_fit(stats)
+
+    def _show_restart(self, stats: RunStats) -> bool:
+        self._say(self._prefix + "starting it again, from its first checkpoint", "")
+        return False
 
     def _cannot_fit(self, stats: RunStats) -> bool:
         """Judge only what was measured: a formula's failure is what the user came to have checked."""

@@ -6,12 +6,13 @@ from typing import Annotated, Any, NamedTuple
 
 from preflight.records.fieldtypes import NOT_STORED
 from preflight.records.keys import KEYS
-from preflight.records.observations import BadIndex, GpuPeak, Gradients, Work
+from preflight.records.observations import BadIndex, DataScan, GpuPeak, Gradients, Growth, LongWait, Work
 from preflight.records.record import record
 from preflight.records.settings import Setting
 from preflight.records.source import Source
 
 THE_RUN = Source("measurement", "the run")  # of a measurement that has just been taken
+THE_REST = "the rest of the run"  # as a part that a rehearsal has missed
 
 JobValues = Annotated[Mapping[str, Any], "job keys"]
 
@@ -25,8 +26,12 @@ class Death:
     line: str | None = None  # of the user's code
     cause: str | None = None  # as `preflight explain` words it
     fixes: tuple[str, ...] = ()
+    step: int | None = None  # of the whole run, after which it died, where steps were skipped
+    on_restart: bool = False  # it had been started again, from its own checkpoint
     is_certain: bool = False  # nothing that `measure` stands in for can be to blame
-    is_import: bool = False  # so it is certain only of the environment in which the script ran
+    is_import: bool = (
+        False  # of a module, a name or a keyword, so it is certain only of the environment in which the script ran
+    )
     is_ours: bool = False  # the virtual GPU or the agent lacks something, or the sandbox was in the way
 
 
@@ -37,7 +42,7 @@ class RunOutcome:
     _: KW_ONLY
     finished: bool = False  # the script did its steps; otherwise all sizes are lower bounds
     stopped_early: bool = False  # it was still growing when the job had failed for certain
-    steps: int = 0  # of the optimizer
+    steps: int = 0  # of the optimizer, that really ran
     evaluated: bool = False
     saved: bool = False
     stood_in_for: tuple[str, ...] = ()  # weights and kernels that the job would fetch or compile
@@ -83,6 +88,7 @@ class GpuUse:
     peaks: tuple[GpuPeak, ...] = ()
     batch_flags: Mapping[str, str] = field(default_factory=dict)  # of further runs, by batch: `--batch-size 12`
     ran_out_of: int = 0  # the card's size, if torch's allocator found it too small
+    first_card_bytes: int = 0  # what each other rank of the node keeps on rank 0's card
     virtual: bool = False
     cudnn: str | None = None  # `convolution` or `recurrent`, if it ran such layers
     shapes_vary: bool = False  # between steps
@@ -115,9 +121,40 @@ class Rehearsal:
     evaluation_batches: int = 0  # in each, on one rank
     saves: int | None = None
     save_bytes: int = 0  # what one of them writes
+    kept_bytes: int = 0  # the most that the run's files take at once
+    save_folder: str | None = None
+    resumed_gpu_bytes: int = 0  # what the GPU holds beyond its peak, after a restart
+    scans: tuple[DataScan, ...] = ()
+    growths: tuple[Growth, ...] = ()
     resumes: bool | None = None  # started again, the script went on from its checkpoint
     reached: tuple[str, ...] = ()  # the parts of the run that were gone through, by name
     missed: tuple[str, ...] = ()
+    was_tried: bool = True  # otherwise the run was told to stop after its first steps
+    may_hide_death: bool = False  # something that was missed
+
+
+class Collective(NamedTuple):
+    """One rank's call of a collective."""
+
+    kind: str = ""
+    line: str | None = None
+
+
+class Mismatch(NamedTuple):
+    """The first collective in which the ranks differ. None is a rank whose script had ended."""
+
+    first: Collective | None = None
+    last: Collective | None = None
+
+
+@record
+class RankComparison:
+    """How the first and the last rank got on."""
+
+    _: KW_ONLY
+    agreed: int = 0  # collectives that both entered
+    mismatch: Mismatch | None = None
+    long_wait: LongWait | None = None
 
 
 @record
@@ -162,6 +199,7 @@ class Measurement:
     gpu: GpuUse = field(default_factory=GpuUse)
     time: TimeUse | None = None
     rehearsal: Rehearsal | None = None
+    ranks: RankComparison | None = None
     gradients: Gradients | None = None
     bad_index: BadIndex | None = None
     observed_settings: JobValues = field(default_factory=dict)  # job keys as the script really used them
@@ -178,6 +216,11 @@ class Measurement:
     def is_complete(self) -> bool:
         """Whether it shows the GPU's peaks for this very job, so that what files left open no longer matters."""
         return self.outcome.finished and bool(self.gpu.peaks) and not self.changes.to_the_job
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the run was rehearsed to its end."""
+        return bool(self.rehearsal and THE_REST not in self.rehearsal.missed)
 
     def changed_settings(self, settings: Mapping[str, Setting]) -> dict[str, Any]:
         """Return the keys of `settings` that differ from the measured job's, with the values that they had then."""

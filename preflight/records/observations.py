@@ -89,3 +89,41 @@ class BadIndex(NamedTuple):
     operator: str = ""
     line: str | None = None
     is_certain: bool = False  # no invented value can have led to it
+
+
+class DataScan(NamedTuple):
+    """What going through one loader's samples showed."""
+
+    samples: int | None = None  # in the dataset, where that is known
+    is_whole: bool = False  # the largest batch of an epoch was found
+    scanned: int = 0
+    sizes_vary: bool = False
+    is_capped: bool = False  # several samples had the very largest size, so something cuts them to it
+    kept_bytes: int = 0  # the RAM that reading one more sample keeps, as a cache does
+    feeds_steps: bool = False  # otherwise it is evaluated on
+    keepers: int = 1  # the processes of a rank that each fill such a cache; 0 if it goes with each epoch
+
+
+class Growth(NamedTuple):
+    """A memory that grows with each step, or with each batch of an evaluation."""
+
+    memory: str = "gpu"  # or `host`
+    phase: str = "training"  # or `evaluation`
+    per_tick: int = 0  # by which its peak rises with each
+    unseen: int = 0  # what those that were skipped would have added to the peak
+    line: str | None = None  # that keeps what grows
+    is_certain: bool = False  # the script went on keeping it after the jumps
+    seen_ticks: int = 0  # the step or the batch up to which none was skipped
+
+    @property
+    def name(self) -> str:
+        """That of its term in an estimate."""
+        return f"kept by {self.line}" if self.line else f"growth during {self.phase}"
+
+
+class LongWait(NamedTuple):
+    """One rank waited for the other for longer than their process group allows."""
+
+    seconds: float = 0.0
+    timeout: float = 0.0
+    line: str | None = None

@@ -40,6 +40,7 @@ def report_data(report: Report) -> dict[str, Any]:
         },
         "time": report.time and _time(report.time),
         "measurement": report.measurement and _measurement(report.measurement),
+        "rehearsed": _rehearsed(report.measurement),
         "checks": [verdict_data(verdict) for verdict in report.checks],
     }
 
@@ -53,6 +54,11 @@ def _time(timing: Timing) -> dict[str, Any]:
         "doubts": list(timing.doubts),
         "workers": timing.workers,
     }
+
+
+def _rehearsed(measurement: Measurement | None) -> dict[str, Any] | None:
+    rehearsal = measurement.rehearsal if measurement else None
+    return {"reached": rehearsal.reached, "missed": rehearsal.missed} if rehearsal else None
 
 
 def _measurement(measurement: Measurement) -> dict[str, Any]:

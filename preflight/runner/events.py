@@ -1,6 +1,7 @@
 """The events of a run: all that the agent, inside the job's processes, tells the supervisor.
 
-The agent imports this file too, so it needs only Python 3.8. Sizes are bytes, and RAM is anonymous memory.
+A record of `records/observations.py` may be an event too. The agent imports this file too, so it needs only
+Python 3.8. Sizes are bytes, and RAM is anonymous memory.
 """
 
 from __future__ import annotations
@@ -8,7 +9,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ..records import observations
-from ..records.observations import BadIndex, GpuPeak, Work
+from ..records.observations import BadIndex, DataScan, GpuPeak, Work
 
 
 class ProcessStarted(NamedTuple):
@@ -72,6 +73,8 @@ class ErrorRaised(NamedTuple):
     failed_child: str | None = None  # the command of a subprocess whose error this may only be passing on
     is_ours: bool = False  # it looks like a mistake of the agent's
     was_cut_short: bool = False  # it came of a loader that we ended early
+    is_systems: bool = False  # it began as a lack of a file, of memory, of a connection or of a variable
+    is_in_model: bool = False  # torch raised it in a forward or a backward pass
     follows_invented_value: bool = False  # one reached Python or became a shape since the last step ended
 
 
@@ -162,6 +165,7 @@ class TrainingBegan(NamedTuple):
     """The first step has begun."""
 
     ram_bytes: int
+    time: float = 0.0  # of day
 
 
 class StepEnded(NamedTuple):
@@ -249,6 +253,74 @@ class Evaluated(NamedTuple):
 
 class Saved(NamedTuple):
     """The script has saved after a step."""
+
+
+class FirstCardHeld(NamedTuple):
+    """What a rank keeps on the first card that it sees."""
+
+    reserved: int
+    card: str  # as `CUDA_VISIBLE_DEVICES` names it
+
+
+class FirstStepsEnded(NamedTuple):
+    """The rehearsal is about to begin. It is answered once the loader's workers have filled their queues."""
+
+
+class SaveEnded(NamedTuple):
+    """All of one save is on the disk. It is answered with whether the next one should really happen too."""
+
+    step: int
+    saves_ahead: int  # roughly
+
+
+class Jumped(NamedTuple):
+    """The rehearsal has skipped steps or, in an evaluation, batches."""
+
+    step: int
+    skipped: int
+    is_evaluation: bool = False
+
+
+class BatchServed(NamedTuple):
+    """The script gets a batch that a scan has picked out, or an epoch's last."""
+
+    is_last: bool
+    feeds_steps: bool
+
+
+class ScanBegan(NamedTuple):
+    """The agent is going through a dataset, which takes RAM that is not the job's."""
+
+
+class ScanEnded(NamedTuple):
+    """The scan is over."""
+
+    scan: DataScan
+
+
+class Progressed(NamedTuple):
+    """How far the run has come, with all that was skipped."""
+
+    step: int
+    evaluations: int
+    evaluation_batches: int
+    saves: int
+    save_every: int | None
+    lost_lines: tuple[str, ...]  # conditions that jumps do not move
+    clock_lines: tuple[str, ...]  # conditions on the time of day
+    has_cut_a_stream: bool
+    is_endless: bool
+    step_seconds: float  # of the quickest real step
+
+
+class PathMissed(NamedTuple):
+    """The script has looked for a path that is not there."""
+
+    path: str
+
+
+class ScriptEnded(NamedTuple):
+    """A rank that has trained is ending by itself, well or not."""
 
 
 class Finished(NamedTuple):

@@ -11,7 +11,7 @@ class RunOptions(NamedTuple):
 
     steps: int
     seconds: float
-    cycle: bool = False
+    cycle: bool = False  # rehearse the whole run
     keep_writes: bool = False
     allow_network: bool = False
     free_ram: Callable[[], int] | None = None  # reads what the guard keeps a reserve of; by default, this machine's
@@ -49,4 +49,6 @@ class RunSpec(NamedTuple):
     options: RunOptions
     layout: RankLayout = RankLayout()
     watched_ranks: int = 1  # so many ranks run; any further one ends as it starts
-    batches_per_step: int = 1
+    walks_until: int = 0  # a rehearsal skips no step before this one
+    whole_evaluations_until: int = 0  # nor any batch of an evaluation before this step
+    may_restart: bool = False  # from the first checkpoint, if the script seems to look for one

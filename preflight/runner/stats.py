@@ -13,6 +13,7 @@ NOISE_BYTES = 4 * MiB  # a step, or a difference between ranks, that takes less 
 NOISE_SHARE = 0.05  # ranks that do the same still differ by this much
 PASSING_BATCHES = 2.5  # one look at a busy queue can count both the batches that leave and those that replace them
 GROWING_STEPS = 3  # in a row, after the second, which is the first with optimizer state
+UNSTEADY_STEPS = 2  # the first lacks the optimizer's state, and DDP builds its buckets again in the second
 
 _Event = TypeVar("_Event")
 
@@ -54,11 +55,14 @@ class RankStats(EventLog):
     def __init__(self) -> None:
         super().__init__()
         self.loader: events.LoaderUsed | None = None  # the one that feeds the steps
-        self.step_peaks: list[int] = []  # on the GPU, of each step before an evaluation
+        self.step_peaks: list[int] = []  # on the GPU, of the first steps, without an epoch's last
         self.now = self.setup_now = self.training_peak = self.workers = 0
         self.batch_bytes = 0  # the largest batch that a worker made
         self.setup_marks: dict[int, int] = {}  # the most that it held on its way to each meeting of the ranks
         self._last_sample = RankSample(0)
+        self._has_last_batch = False
+        self.has_picked_batch = False  # since its last step, it was given an epoch's last or one that a scan chose
+        self.has_settled = False  # its workers have filled their queues, and the rehearsal goes on
         self._ram_by_step: list[int] = []
         self._most_segments = self._last_segments = self._moved_at_start = 0
 
@@ -72,6 +76,11 @@ class RankStats(EventLog):
         """Whether it has begun its first step."""
         return self.has(events.TrainingBegan)
 
+    @property
+    def is_scanning(self) -> bool:
+        """Whether the agent is going through its data."""
+        return len(self.all(events.ScanBegan)) > len(self.all(events.ScanEnded))
+
     def on_event(self, event: object) -> None:
         """Take in an event from one of its processes."""
         self.add(event)
@@ -83,8 +92,13 @@ class RankStats(EventLog):
             self.batch_bytes = max(self.batch_bytes, event.size)
         elif isinstance(event, events.StepEnded):
             self._ram_by_step.append(self._as_real(event.ram_bytes))
-            if (peaks := self.last(events.GpuPeaks)) and not self.has(events.Evaluated):
+            is_plain = not (self._has_last_batch or self.has_settled or self.has(events.Evaluated))
+            if is_plain and (peaks := self.last(events.GpuPeaks)) and self.steps > UNSTEADY_STEPS:
                 self.step_peaks.append(peaks.step_peak)
+            self._has_last_batch = self.has_picked_batch = False
+        elif isinstance(event, events.BatchServed):
+            self._has_last_batch |= event.is_last
+            self.has_picked_batch = True
         elif isinstance(event, events.RamCounted) and event.meeting is not None:
             self.on_sample(self._last_sample._replace(own=event.ram_bytes))
             if not self.is_training:
@@ -108,14 +122,15 @@ class RankStats(EventLog):
 
     def on_sample(self, sample: RankSample) -> None:
         """Take in one look at it."""
-        if len(self.all(events.BufferSearchBegan)) > len(self.all(events.BufferSearchEnded)):
+        if self.is_scanning or len(self.all(events.BufferSearchBegan)) > len(self.all(events.BufferSearchEnded)):
             return
         self._last_sample = sample
         own = self._as_real(sample.own)
         children = max(sample.children - self.buffer_search.unshared_bytes, 0)
         self.now = own + children + sample.segments
         self._most_segments = max(self._most_segments, sample.segments)
-        self._last_segments = sample.segments
+        if not self.has_settled:
+            self._last_segments = sample.segments
         if self.is_training:
             self.training_peak = max(self.training_peak, own)
             self.workers = max(self.workers, children)
@@ -143,9 +158,9 @@ class RankStats(EventLog):
         """What it keeps in /dev/shm."""
         loader = self.loader or events.LoaderUsed()
         is_settled = self._most_segments - self._last_segments <= PASSING_BATCHES * self.batch_bytes
-        if self.has(events.Finished) and is_settled:
+        if (self.has_settled or self.has(events.Finished)) and is_settled:
             # With pinned memory the queue is elsewhere, but each batch still comes through here.
-            return max(self._last_segments, self.batch_bytes if loader.pin_memory else 0)
+            return max(self._last_segments, self.batch_bytes)
         error = self.last(events.ErrorRaised)
         if error and ("shared memory" in error.text or "</torch_" in error.text):
             # A queue that /dev/shm refused is as long as the loader wanted it.
@@ -155,16 +170,16 @@ class RankStats(EventLog):
 
     @property
     def growth_bytes(self) -> int:
-        """How much it still grew with each of the last steps."""
+        """How much it grew with each of the last steps, unless a rehearsal has followed that further."""
         gains = [after - before for before, after in pairwise(self._ram_by_step[1:])]
-        if len(gains) < GROWING_STEPS:
+        if len(gains) < GROWING_STEPS or self.has_settled:
             return 0
         least = min(gains[len(gains) // 2 :] + gains[-GROWING_STEPS:])
         return least if least > NOISE_BYTES else 0
 
 
 class RunStats(EventLog):
-    """The node: its two watched ranks, and the processes outside all ranks. Its own events are all but the second's.
+    """The node: its first and its last rank, and the processes outside all ranks. Its own events are all but the second's.
 
     What both ranks hold at the same moment is taken for every rank's, and the rest for one rank's alone.
     """
@@ -174,6 +189,7 @@ class RunStats(EventLog):
         super().__init__()
         self.first, self.second = RankStats(), RankStats()
         self.shm_files = self.outside = 0
+        self.tried_paths: set[str] = set()  # before the first step, whether they were there or not
         self._expected_nproc, self._highest_rank = nproc, 0
         self._setup = (0, 0)  # what each rank held, and rank 0 beyond that, when the node held the most
         self._setup_alone = 0  # rank 0's peak before its first step, while no second rank ran
@@ -200,10 +216,12 @@ class RunStats(EventLog):
         """Take in an event from any process."""
         _, rank, event = message
         self._highest_rank = max(self._highest_rank, rank or 0)
-        if rank in (0, 1):
-            (self.first, self.second)[rank].on_event(event)
+        if rank is not None and not isinstance(event, events.RankSkipped):
+            (self.second if rank else self.first).on_event(event)
         if not rank:
             self.add(event)
+        if isinstance(event, events.PathMissed | events.PathRead) and not self.first.is_training:
+            self.tried_paths.add(event.path)
         if isinstance(event, events.RamCounted):
             self._on_counted(rank, event)
 

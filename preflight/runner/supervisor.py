@@ -1,4 +1,4 @@
-"""Running the launch command once, and looking at it until there is a reason to stop."""
+"""Running the launch command, and looking at it until there is a reason to stop."""
 
 import os
 import time
@@ -6,16 +6,15 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from preflight.process import Ending, RunningCommand
-from preflight.records.units import MiB
-from preflight.runner import tree, virtual_gpu
-from preflight.runner.agent.barrier import IDLE_SECONDS
+from preflight.runner import events, journals, tree, virtual_gpu
 from preflight.runner.agent.channel import FOLDER, Settings
-from preflight.runner.events import ErrorRaised, Finished
 from preflight.runner.sandbox import Sandbox, programs
 from preflight.runner.sandbox.held_back import Interference
 from preflight.runner.sandbox.limits import Guard, free_ram_reader
+from preflight.runner.saves import Save, SaveLog
 from preflight.runner.spec import RunSpec
 from preflight.runner.stats import RunStats
+from preflight.runner.waits import Answers, Exiting, Settling, wait_at_the_end
 from preflight.runner.watcher import Watcher
 
 _AGENT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "agent")
@@ -24,8 +23,7 @@ PATH_KEEPER = os.path.join(_AGENT, "libagent.so")
 
 POLL_SECONDS = 0.02
 REVIEW_SECONDS = 0.25
-QUIET_SECONDS = 0.5  # without growth or work after the last step: the workers have filled their queues
-MOST_SETTLING_SECONDS = 15.0
+RESUMED_STEPS = 2
 
 Reason = Literal["finished", "ended", "stopped", "memory", "disk", "time"]
 ShouldStop = Callable[[RunStats], bool]
@@ -41,6 +39,10 @@ class RunResult(NamedTuple):
     faults: tuple[str, ...]  # what went wrong inside the virtual GPU
     discarded: str | None  # a line on the writes that were thrown away
     interference: Interference = Interference()
+    collectives: tuple[list[journals.Entry], list[journals.Entry]] = ([], [])  # of both ranks
+    saves: tuple[Save, ...] = ()
+    looks_for_checkpoint: bool = False
+    restart: "RunResult | None" = None  # the run that was started from the first save
 
     @property
     def held_back(self) -> str | None:
@@ -48,35 +50,73 @@ class RunResult(NamedTuple):
         return self.interference.summary
 
 
-def run(spec: RunSpec, should_stop: ShouldStop = lambda stats: False) -> RunResult:
+def run(
+    spec: RunSpec, should_stop: ShouldStop = lambda stats: False, on_restart: ShouldStop = lambda stats: False
+) -> RunResult:
     """Run the command in the sandbox, and leave nothing of it behind.
 
-    `should_stop` is asked a few times a second. Raises InputError if the command cannot be started safely.
+    `should_stop` is asked a few times a second, and `on_restart` in its place once the command has been started again.
+    Raises InputError if the command cannot be started safely.
     """
-    options, stats = spec.options, RunStats(spec.layout.nproc)
-    cycle_batches = options.steps * spec.batches_per_step if options.cycle else 0
-    settings = Settings(options.steps, cycle_batches, spec.hardware.gpu, spec.watched_ranks)
+    options = spec.options
     with Sandbox(options.keep_writes, spec.env, options.allow_network) as sandbox:
-        folder = os.path.join(sandbox.folder, "run")
-        os.mkdir(folder)
         sandbox.verify([spec.python], spec.env)
-        env = sandbox.variables(_with_agent(_with_hardware(spec, folder), spec, folder))
-        with RunningCommand(sandbox.command(spec.command, env), folder, settings._asdict(), env) as command:
-            sandbox.adopt(command.pid)
-            watcher = Watcher(command, stats, sandbox.segments)
+        result, can_restart = _run_in(sandbox, "run", spec, should_stop)
+        if can_restart and result.reason in ("finished", "ended") and not result.stats.has(events.ErrorRaised):
+            sandbox.forget_what_was_held()
+            with sandbox.as_in_snapshot():
+                brief = spec._replace(options=options._replace(steps=RESUMED_STEPS, cycle=False))
+                result = result._replace(restart=_run_in(sandbox, "restart", brief, on_restart)[0])
+    return result._replace(discarded=sandbox.summary)
 
-            def look_last() -> None:
-                pids = [process.pid for process in command.processes()]
-                watcher.listen()
-                sandbox.segments.look(pids)
 
-            command.before_killing = look_last
-            with Guard(options.free_ram or free_ram_reader(), sandbox.is_full, command.freeze) as guard:
-                reason = _watch(command, watcher, guard, time.monotonic() + options.seconds, should_stop)
-            ending = command.wait(0)
-        faults = virtual_gpu.faults(folder)
-        files_read, interference = sandbox.files_read(), sandbox.interference()
-    return RunResult(reason, ending, stats, files_read, faults, sandbox.summary, interference)
+def _run_in(sandbox: Sandbox, name: str, spec: RunSpec, should_stop: ShouldStop) -> tuple[RunResult, bool]:
+    """Run the command once. Say too whether the sandbox now has a checkpoint to start it again from."""
+    options, stats = spec.options, RunStats(spec.layout.nproc)
+    folder = os.path.join(sandbox.folder, name)
+    os.mkdir(folder)
+    env = sandbox.variables(_with_agent(_with_hardware(spec, folder), spec, folder))
+    saves = SaveLog(sandbox, stats, spec.may_restart)
+    with RunningCommand(sandbox.command(spec.command, env), folder, _settings(spec)._asdict(), env) as command:
+        sandbox.adopt(command.pid)
+        watcher = Watcher(command, stats, sandbox.segments)
+
+        def look_last() -> None:
+            pids = [process.pid for process in command.processes()]
+            watcher.listen()
+            sandbox.segments.look(pids)
+
+        command.before_killing = look_last
+        with Guard(options.free_ram or free_ram_reader(), sandbox.is_full, command.freeze) as guard:
+            deadline = time.monotonic() + options.seconds
+            reason = _watch(command, watcher, Answers(watcher, saves, folder), guard, deadline, should_stop)
+        ending = command.wait(0)
+    result = RunResult(
+        reason=reason,
+        ending=ending,
+        stats=stats,
+        files_read=sandbox.files_read(),
+        faults=virtual_gpu.faults(folder),
+        discarded=None,
+        interference=sandbox.interference(),
+        collectives=journals.read(folder),
+        saves=tuple(saves.saves),
+        looks_for_checkpoint=saves.looks_for_one,
+    )
+    return result, saves.can_restart
+
+
+def _settings(spec: RunSpec) -> Settings:
+    return Settings(
+        steps=spec.options.steps,
+        gpu=spec.hardware.gpu,
+        watched_ranks=spec.watched_ranks,
+        nnodes=spec.layout.nnodes,
+        cards=len(spec.hardware.gpus),
+        rehearses=spec.options.cycle,
+        walks_until=spec.walks_until,
+        whole_evaluations_until=spec.whole_evaluations_until,
+    )
 
 
 def _with_hardware(spec: RunSpec, folder: str) -> dict[str, str]:
@@ -100,24 +140,27 @@ def _with_agent(env: dict[str, str], spec: RunSpec, folder: str) -> dict[str, st
     return env
 
 
-def _watch(command: RunningCommand, watcher: Watcher, guard: Guard, deadline: float, should_stop: ShouldStop) -> Reason:
-    stats, settling, next_review = watcher.stats, None, 0.0
+def _watch(
+    command: RunningCommand, watcher: Watcher, answers: Answers, guard: Guard, deadline: float, should_stop: ShouldStop
+) -> Reason:
+    stats, next_review = watcher.stats, 0.0
+    last_wait: Settling | Exiting | None = None
     while True:
         is_running = command.is_running or _has_living_rank(watcher)
         watcher.look()
+        answers.give()
         now = time.monotonic()
-        if stats.first.has(Finished):
-            settling = settling or _Settling(watcher)
-            if settling.is_over() or guard.lacking or now > deadline or not is_running:
-                return "finished"
-        elif guard.lacking:
+        last_wait = last_wait or wait_at_the_end(watcher)
+        if guard.lacking and not last_wait:
             return guard.lacking
-        elif not is_running:
+        if not is_running and not stats.first.has(events.Finished):
             return "ended"
-        elif now > deadline:
+        if last_wait and (last_wait.is_over() or guard.lacking or now > deadline or not is_running):
+            return "finished"
+        if now > deadline:
             return "time"
         if now > next_review:
-            if should_stop(stats) and not settling and not stats.has(ErrorRaised):
+            if should_stop(stats) and not last_wait and not stats.has(events.ErrorRaised):
                 return "stopped"
             next_review = time.monotonic() + REVIEW_SECONDS
         time.sleep(POLL_SECONDS)
@@ -126,26 +169,3 @@ def _watch(command: RunningCommand, watcher: Watcher, guard: Guard, deadline: fl
 def _has_living_rank(watcher: Watcher) -> bool:
     """A job script may start its ranks in the background, and end."""
     return any(tree.own_bytes(pid) for pid in watcher.groups.get(0, ())[:1])
-
-
-class _Settling:
-    """The wait after rank 0's last step: for the second rank's, and for the workers to fill their queues."""
-
-    def __init__(self, watcher: Watcher) -> None:
-        self._watcher = watcher
-        self._began = self._busy_at = time.monotonic()
-        self._walks = watcher.walks
-        self._most = 0
-
-    def is_over(self) -> bool:
-        stats, groups, now = self._watcher.stats, self._watcher.groups, time.monotonic()
-        pids = [*groups.get(0, ()), *groups.get(1, ())]
-        held = stats.first.now + stats.second.now
-        if held > self._most + MiB or any(map(tree.is_working, pids)):
-            self._most, self._busy_at = max(self._most, held), now
-        if 1 in groups and not stats.second.has(Finished):
-            self._began, self._walks = now, self._watcher.walks
-            return now > self._busy_at + IDLE_SECONDS
-        has_workers = any(len(groups.get(rank, ())) > 1 for rank in (0, 1))
-        is_quiet = not has_workers or now > self._busy_at + QUIET_SECONDS
-        return (is_quiet and self._watcher.walks >= self._walks + 2) or now > self._began + MOST_SETTLING_SECONDS

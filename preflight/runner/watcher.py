@@ -12,7 +12,7 @@ from preflight.runner.stats import RankSample, RunStats
 WALK_SECONDS = 0.05
 BUSY_SHARE = 0.04  # of the time, at most, goes into walking page tables
 
-Rank = int | None  # None: the processes outside all ranks
+Rank = int | None  # 0 or 1 for the two watched ranks; None for the processes outside all ranks
 
 
 class _Walk(NamedTuple):
@@ -30,8 +30,9 @@ class Watcher:
         self.stats = stats
         self.groups: dict[Rank, list[int]] = {}  # process ids, with the one that trains first
         self.walks = 0
+        self.questions: list[events.Message] = []  # whose senders hold still until they are answered
         self._command, self._segments = command, segments
-        self._message_count = 0
+        self._message_count = self._scans = 0
         self._roots: dict[int, Rank] = {}  # a process's descendants are of its rank, unless they say otherwise
         self._trainers: dict[int, int] = {}  # by rank
         self._counted: dict[int, int] = {}  # by process, the RAM that it counts and does not hold
@@ -65,17 +66,21 @@ class Watcher:
         """Hand the new messages to the statistics, and say whether a process has changed its part."""
         messages = self._command.results()[self._message_count :]
         self._message_count += len(messages)
-        before = (dict(self._roots), dict(self._trainers))
+        before = (dict(self._roots), dict(self._trainers), self._scans)
         for message in messages:
             self._on_message(events.decode(message))
-        if before == (self._roots, self._trainers):
+        if before == (self._roots, self._trainers, self._scans):
             return False
         self._next_walk, self._last, self._before_last = 0.0, {}, {}
         return True
 
     def _on_message(self, message: events.Message) -> None:
         self.stats.on_event(message)
-        pid, rank, event = message
+        pid, event, rank = message.pid, message.event, message.rank and 1
+        if isinstance(event, events.FirstStepsEnded | events.SaveEnded):
+            self.questions.append(message)
+        if isinstance(event, events.ScanEnded):
+            self._scans += 1
         if isinstance(event, events.ShmFileCreated):
             self._segments.note_created(event.path)
         if isinstance(event, events.RamCounted):

@@ -6,6 +6,7 @@ from preflight.estimate import names
 from preflight.estimate.measured.baseline import MeasuredJob
 from preflight.estimate.measured.gpu import measured_gpu
 from preflight.estimate.measured.host import measured_host, shm_terms
+from preflight.estimate.measured.later import with_later_gpu, with_later_host
 from preflight.records.estimate import Estimate, Estimates, Gap
 from preflight.records.job import Job
 from preflight.records.machine import Machine
@@ -27,6 +28,7 @@ def apply_measured(formulas: Estimates, run: Measurement, job: Job, sizes: Sizes
     host = _widened(measured_host(measured, formulas, shm_held), formulas.host, measured)
     shm = _widened(Estimate.peak({names.TRAINING: shm_held}), formulas.shm, measured)
     gpu = measured_gpu(measured, formulas.gpu)
+    host, gpu = with_later_host(host, measured), gpu and with_later_gpu(gpu, measured)
     if run.changes.surroundings:
         host = _in_other_surroundings(host)
         gpu = gpu and _in_other_surroundings(gpu)

@@ -39,9 +39,10 @@ def measured_host(measured: MeasuredJob, formulas: Estimates, shm: list[Term]) -
         phases[names.TRAINING] = [*always, *_training(measured, formulas, shift), *shm]
     gaps = []
     if host.growth_bytes:
-        cure = "see if it levels off: measure --steps 50"
+        cure = "see if it levels off: measure without --no-cycle"
         gaps.append(Gap(f"its growth of {size_text(host.growth_bytes)} a step", cure))
-    estimate = Estimate.peak(phases, gaps, () if measured.run.outcome.evaluated else ("evaluation",))
+    has_seen_all = measured.run.outcome.evaluated or measured.run.is_whole
+    estimate = Estimate.peak(phases, gaps, () if has_seen_all else ("evaluation",))
     if host.paired_bytes is None:
         return estimate
     # What rank 0 took while no other rank ran may be its own.
@@ -69,7 +70,7 @@ def _training(measured: MeasuredJob, formulas: Estimates, shift: int) -> list[Te
         measured_term(names.WORKERS, "overhead", STEP * host.worker_bytes * measured.ratio("loader.num_workers")),
         measured_term(UNFILLED, "data", Range.exact(host.unfilled_bytes).uncertain()),
     ]
-    unseen = [] if measured.run.outcome.saved else [names.GATHERED]
+    unseen = [] if measured.run.outcome.saved or measured.run.is_whole else [names.GATHERED]
     if _cpu_stood_in(measured):
         unseen += [names.PINNED, names.OFFLOAD, names.UNIFIED]
     elif any(gpu.unified for gpu in gpus_in_use(job, measured.machine)):

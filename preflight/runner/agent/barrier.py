@@ -1,7 +1,7 @@
 """Keeps the watched ranks in step: none leaves a collective before the others have reached as many.
 
-Each rank has a slot in one small file, with its process id and its count of collectives. The rank with the lowest
-count never waits, so they cannot block each other.
+Each rank has a slot in one small file, with its process id, its count of collectives and its global rank.
+The rank with the lowest count never waits, so they cannot block each other.
 """
 
 from __future__ import annotations
@@ -9,10 +9,11 @@ from __future__ import annotations
 import os
 import time
 from functools import lru_cache
+from typing import Callable
 
-from .channel import in_folder, local_rank, settings
+from .channel import in_folder, settings, slot
 
-SLOT_NUMBERS = 2
+SLOT_NUMBERS = 3
 GONE = 2**62  # as a count: this rank will not come again
 LONGEST_NAP_SECONDS = 0.05
 ARRIVAL_SECONDS = 3.0
@@ -20,8 +21,8 @@ IDLE_SECONDS = 30.0  # a rank that does nothing for so long is waiting for one t
 
 
 @lru_cache(maxsize=None)
-def _slots() -> tuple[memoryview, memoryview]:
-    """The process ids and the counts, by rank."""
+def _slots() -> tuple[memoryview, memoryview, memoryview]:
+    """The process ids, the counts and the global ranks, by slot."""
     import mmap
 
     ranks = settings().watched_ranks
@@ -29,7 +30,7 @@ def _slots() -> tuple[memoryview, memoryview]:
     with open(in_folder("barrier"), "ab+") as file:
         file.truncate(size)
         numbers = memoryview(mmap.mmap(file.fileno(), size)).cast("q")
-    return numbers[:ranks], numbers[ranks:]
+    return numbers[:ranks], numbers[ranks : 2 * ranks], numbers[2 * ranks :]
 
 
 def expect(ranks: int) -> None:
@@ -45,10 +46,26 @@ def expect_processes(pids: list[int]) -> None:
         _slots()[0][rank] = pid
 
 
-def arrive(rank: int) -> None:
+def arrive() -> None:
     """Take this rank's slot."""
-    pids, counts = _slots()
-    pids[rank], counts[rank] = os.getpid(), 0
+    pids, counts, _ = _slots()
+    pids[slot()], counts[slot()] = os.getpid(), 0
+
+
+def publish(global_rank: int) -> None:
+    """Let the other rank know this one's number in the job."""
+    _slots()[2][slot()] = global_rank
+
+
+def global_ranks() -> list[int]:
+    """Return the numbers that the ranks have published."""
+    return list(_slots()[2])
+
+
+def has_partner() -> bool:
+    """Say whether the other rank is in the same job, and still running."""
+    pids, counts, ranks = _slots()
+    return len(set(ranks)) == 2 and counts[1 - slot()] < GONE and cpu_ticks(pids[1 - slot()]) is not None
 
 
 def wait_for_arrivals() -> None:
@@ -60,12 +77,12 @@ def wait_for_arrivals() -> None:
 
 def is_own_slot() -> bool:
     """Say whether this process is the rank itself, and not something that the rank started."""
-    return bool(_slots()[0][local_rank() or 0] == os.getpid())
+    return bool(_slots()[0][slot()] == os.getpid())
 
 
 def leave() -> None:
     """Let the others go on without this rank."""
-    _slots()[1][local_rank() or 0] = GONE
+    _slots()[1][slot()] = GONE
 
 
 def has_left(rank: int) -> bool:
@@ -75,26 +92,35 @@ def has_left(rank: int) -> bool:
 
 def next_number() -> int:
     """Return the number of this rank's next wait."""
-    return int(_slots()[1][local_rank() or 0]) + 1
+    return int(_slots()[1][slot()]) + 1
 
 
 def wait() -> None:
-    """Wait until every other rank that is running has come this far."""
-    pids, counts = _slots()
-    number = counts[local_rank() or 0] = next_number()
-    for rank in range(len(pids)):
-        nap, busy_at = LONGEST_NAP_SECONDS / 500, time.monotonic()
-        ticks: int | None = None
-        while counts[rank] < number:
-            before, ticks = ticks, cpu_ticks(pids[rank])
-            if ticks is None:
-                break
-            if ticks != before:
-                busy_at = time.monotonic()
-            if time.monotonic() > busy_at + IDLE_SECONDS:
-                pids[rank] = 0
-            time.sleep(nap)
-            nap = min(2 * nap, LONGEST_NAP_SECONDS)
+    """Wait until the other rank, if it is running, has come this far."""
+    counts = _slots()[1]
+    number = counts[slot()] = next_number()
+    _wait_for(lambda: min(counts) >= number)
+
+
+def wait_unless_awaited(is_done: Callable[[], bool]) -> None:
+    """Wait for something of the other rank's, unless that one is waiting for this one in a collective."""
+    counts = _slots()[1]
+    _wait_for(lambda: is_done() or max(counts) > counts[slot()])
+
+
+def _wait_for(is_done: Callable[[], bool]) -> None:
+    pids, nap, busy_at = _slots()[0], LONGEST_NAP_SECONDS / 500, time.monotonic()
+    ticks: int | None = None
+    while not is_done():
+        before, ticks = ticks, cpu_ticks(pids[1 - slot()])
+        if ticks is None:
+            return
+        if ticks != before:
+            busy_at = time.monotonic()
+        if time.monotonic() > busy_at + IDLE_SECONDS:
+            pids[1 - slot()] = 0
+        time.sleep(nap)
+        nap = min(2 * nap, LONGEST_NAP_SECONDS)
 
 
 def cpu_ticks(pid: int) -> int | None:

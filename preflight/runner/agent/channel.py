@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..events import Message, encode
 
 FOLDER = "PREFLIGHT_RUN"  # the variable that names the folder with the settings and the results
 RANK = "PREFLIGHT_RANK"  # the local rank that a process belongs to, inherited by all that it starts
+NAP_SECONDS = 0.005
+
+_is_muted = False
 
 
 class Settings(NamedTuple):
     """The options of the run."""
 
     steps: int
-    cycle_batches: int  # under `--cycle`, the length to which loaders are cut; otherwise 0
     gpu: str  # `virtual`, `real` or `none`
     watched_ranks: int  # so many ranks run; any further one ends as it starts
+    nnodes: int = 1
+    cards: int = 0  # of this node, where that is known
+    rehearses: bool = False  # it goes on after `steps`, through the whole run
+    walks_until: int = 0  # no step before this one is skipped
+    whole_evaluations_until: int = 0  # nor any batch of an evaluation before this step
 
 
 def in_folder(name: str) -> str:
@@ -44,8 +52,37 @@ def local_rank() -> int | None:
     return int(os.environ[RANK]) if RANK in os.environ else None
 
 
+def slot() -> int:
+    """Return 0 in the first watched rank, and 1 in the second."""
+    return min(local_rank() or 0, 1)
+
+
+def mute() -> None:
+    """Send nothing more from this process, which is ours and not the job's."""
+    global _is_muted
+    _is_muted = True
+
+
+def answer_name(pid: int) -> str:
+    """Return the name of the file in which the supervisor answers this process."""
+    return f"answer-{pid}"
+
+
+def ask(event: object) -> Any:
+    """Send an event, and hold still until the supervisor has answered it."""
+    send(event)
+    path = in_folder(answer_name(os.getpid()))
+    while not os.access(path, os.F_OK):
+        time.sleep(NAP_SECONDS)
+    with open(path, encoding="utf-8") as file:
+        os.unlink(path)
+        return json.load(file)
+
+
 def send(event: object) -> None:
     """Tell the supervisor of an event. One write in append mode keeps the lines of several processes apart."""
+    if _is_muted:
+        return
     line = json.dumps(encode(Message(os.getpid(), local_rank(), event))) + "\n"
     with open(in_folder("results"), "ab", buffering=0) as results:
         results.write(line.encode())

@@ -75,14 +75,15 @@ def user_line(stack: Iterable[tuple[str, int]], otherwise: str | None = None) ->
     # A console script is the user's by its place, but only calls the library.
     own = [frame for frame in frames if _owner(frame[0]) == USER and frame[0].endswith((".py", ">"))]
     if not own and not otherwise:
-        own = [frame for frame in frames if frame[0].endswith(".py") and not _short(frame[0]).startswith(_PLUMBING)]
+        own = [frame for frame in frames if frame[0].endswith(".py") and not short(frame[0]).startswith(_PLUMBING)]
     if not own:
         return otherwise
     path, line = own[0]
-    return f"{_short(path)}:{line}"
+    return f"{short(path)}:{line}"
 
 
-def _short(path: str) -> str:
+def short(path: str) -> str:
+    """Return a file's name as a report gives it."""
     if _owner(path) == LIBRARY:
         return path.rpartition("-packages" + os.sep)[2]
     relative = os.path.relpath(path)
@@ -99,6 +100,11 @@ def running_frames() -> Iterator[FrameType]:
         while frame:
             yield frame
             frame = frame.f_back
+
+
+def own_frames() -> list[FrameType]:
+    """Return the running frames of the script and its libraries, innermost first."""
+    return [frame for frame in running_frames() if not is_machinery(frame.f_code.co_filename)]
 
 
 def running_line() -> str | None:

@@ -1,4 +1,4 @@
-"""The bytes that this process has allocated and not freed. Unlike its resident pages, they show a small leak at once."""
+"""The bytes that this process has allocated and not freed. Unlike its resident pages, they show a small leak."""
 
 from __future__ import annotations
 

@@ -6,7 +6,6 @@ No hook fires while torch.compile is tracing. `dispatch.py` does the same for si
 from __future__ import annotations
 
 import functools
-from collections import Counter
 from typing import Any, Callable, Generic, TypeVar
 
 import torch
@@ -50,12 +49,15 @@ optimizer_ends: Hook[Callable[[Any], None]] = Hook()
 step_ends: Hook[Callable[[int, Any], None]] = Hook()  # with the training step's number, and its optimizer
 gradients_cleared: Hook[Callable[[], None]] = Hook()
 loader_starts: Hook[Callable[[Any, Any], None]] = Hook()  # with an iterator that is about to be set up, and its loader
+epoch_starts: Hook[Callable[[Any], None]] = Hook()  # with an iterator that is set up, or that starts again
 batch_wanted: Hook[Callable[[Any], None]] = Hook()  # with the iterator
 fetch_starts: Hook[Callable[[Any], None]] = Hook()  # with the dataset, in the process that makes the batch
 fetch_ends: Hook[Callable[[], None]] = Hook()  # also where it gave no batch
 batch_fetched: Hook[Callable[[Any], None]] = Hook()  # in a worker, if the loader has any
 save_starts: Hook[Callable[[Any], None]] = Hook()  # with the path or the file object
 saved: Hook[Callable[[], None]] = Hook()
+
+_next_batch: list[Callable[[Any, Callable[[Any], Any]], Any]] = [lambda iterator, real_next: real_next(iterator)]
 
 
 def install() -> None:
@@ -65,6 +67,11 @@ def install() -> None:
     _watch_optimizers()
     _watch_loaders()
     _watch_saves()
+
+
+def substitute_batches(next_batch: Callable[[Any, Callable[[Any], Any]], Any]) -> None:
+    """Have this function give each loader's batches. It gets the iterator, and the function that really does."""
+    _next_batch[0] = next_batch
 
 
 def _patch(
@@ -146,17 +153,20 @@ class _StepCounter:
     """Turns the steps of optimizers into training steps."""
 
     def __init__(self) -> None:
-        self._counts: Counter[int] = Counter()  # by optimizer: a GAN steps two in each training step
+        self._steps = 0
+        self._leader: int | None = None  # the optimizer whose steps count: a GAN steps two in each training step
+        self._others: set[int] = set()  # those that have stepped since it has
         self._pending: dict[int, Any] | None = None  # the optimizers of DeepSpeed's step, while one is under way
 
     def count(self, optimizer: Any) -> None:
         if self._pending is not None:
             self._pending[id(optimizer)] = optimizer
             return
-        steps = max(self._counts.values(), default=0)
-        self._counts[id(optimizer)] += 1
-        if self._counts[id(optimizer)] > steps:
-            step_ends.fire(steps + 1, optimizer)
+        if self._leader not in (None, id(optimizer)) and id(optimizer) not in self._others:
+            self._others.add(id(optimizer))
+            return
+        self._steps, self._leader, self._others = self._steps + 1, id(optimizer), set()
+        step_ends.fire(self._steps, optimizer)
 
     def watch_deepspeed(self, module: Any) -> None:
         """ZeRO steps its optimizer once for each group or sub-group of weights, and then gathers them."""
@@ -204,7 +214,13 @@ def _bracketed(real_fetch: Any) -> Any:
 
 
 def _watch_loaders() -> None:
-    _patch(_BaseDataLoaderIter, "__init__", before=loader_starts.fire)
+    def after_start(_: object, iterator: Any, *__: object) -> None:
+        epoch_starts.fire(iterator)
+
+    real_next = _BaseDataLoaderIter.__next__
+    _BaseDataLoaderIter.__next__ = lambda iterator: _next_batch[0](iterator, real_next)  # type: ignore[method-assign, assignment]
+    _patch(_BaseDataLoaderIter, "__init__", before=loader_starts.fire, after=after_start)
+    _patch(_BaseDataLoaderIter, "_reset", after=after_start)
     _patch(_BaseDataLoaderIter, "__next__", before=batch_wanted.fire)
     for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
         fetcher.fetch = _bracketed(fetcher.fetch)  # type: ignore[method-assign]

@@ -54,13 +54,14 @@ def _follow_spawn(spawn: Any) -> None:
         fn: Any, args: Any = (), nprocs: int = 1, join: bool = True, daemon: bool = False, start_method: str = "spawn"
     ) -> Any:
         watched = ranks.become_launcher(max(nprocs, 1), start_method=start_method)
-        return real(partial(_run_rank, fn, start_method), args, watched, join, daemon, start_method)
+        return real(partial(_run_rank, fn, start_method, watched), args, len(watched), join, daemon, start_method)
 
     spawn.start_processes = start_processes
 
 
-def _run_rank(rank_main: Callable[..., Any], start_method: str, rank: int, *args: Any) -> None:
-    ranks.join(rank, anonymous_bytes() if start_method == "fork" else 0)
+def _run_rank(rank_main: Callable[..., Any], start_method: str, watched: list[int], index: int, *args: Any) -> None:
+    rank = watched[index]
+    ranks.join(rank, watched[-1] + 1, anonymous_bytes() if start_method == "fork" else 0)
     try:
         rank_main(rank, *args)
     except Exception as error:

@@ -12,6 +12,7 @@ from .channel import in_folder, send, settings
 from .imports import after_import
 from .memory import anonymous_bytes
 from .observers import errors, inputs
+from .rehearsal import files
 from .substitutes import network
 
 LEAST_TORCH = (2, 1)
@@ -25,6 +26,8 @@ def start() -> None:
     atexit.register(ranks.end)
     errors.install()
     inputs.install()
+    if settings().rehearses:
+        files.install()
     network.install()
     launchers.install()
     _attach_to_torch()
@@ -51,7 +54,8 @@ def _attach(torch: Any, import_bytes: int) -> None:
     from .observers import gradients, loaders, steps
     from .observers.gpu import peak
     from .observers.work import loading, step
-    from .substitutes import batches, collectives, cpu, device
+    from .rehearsal import director
+    from .substitutes import collectives, cpu, device
 
     hooks.install()
     hooks.save_starts.connect(inputs.note_written)
@@ -72,7 +76,7 @@ def _attach(torch: Any, import_bytes: int) -> None:
     if has_gpu:
         loading.install()
         step.install(settings().steps, is_virtual)
-    batches.install()
+    director.install()
 
 
 def _keep_sockets_in_our_folder() -> None:

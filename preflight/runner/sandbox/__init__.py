@@ -10,12 +10,12 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 
 from preflight.inputs.files import reason
 from preflight.records.errors import InputError
 from preflight.runner.agent.fence import HELD, REGISTRY, SETTINGS, Fence
-from preflight.runner.sandbox import changes, downloads, held_back, janitor, sink, switches
+from preflight.runner.sandbox import changes, downloads, held_back, janitor, sink, snapshot, switches
 from preflight.runner.sandbox.areas import SHM, Area, is_inside, make_mirror, plan_areas, real_areas
 from preflight.runner.sandbox.limits import SpaceGuard
 from preflight.runner.segments import Segments
@@ -148,10 +148,25 @@ class Sandbox:
         """Return the real files that the children have opened for reading, whatever their language."""
         return set(self._fence.records("reads"))
 
-    def files_written(self) -> dict[str, int]:
-        """Return the files that are now in scratch space, with their apparent sizes."""
-        found = changes.find(self._areas, self._root)
-        return {change.path: change.size for change in found if change.size is not None}
+    def files_written(self, since: float = 0.0) -> dict[str, int]:
+        """Return the files in scratch space that have changed since this time, with their apparent sizes."""
+        files = {}
+        for path, size in changes.find(self._areas, self._root):
+            with suppress(OSError):
+                if size is not None and os.lstat(changes.mirror_of(path, self._areas)).st_mtime >= since:
+                    files[path] = size
+        return files
+
+    def take_snapshot(self) -> bool:
+        """Keep the files as they are now, and say whether that could be done."""
+        if self._keep_writes:
+            return False
+        caches = [changes.mirror_of(cache, self._areas) for cache in self._caches]
+        return snapshot.take(changes.mirror_of("/", self._areas), caches)
+
+    def as_in_snapshot(self) -> AbstractContextManager[None]:
+        """Put the files back as they were then, for as long as the block lasts."""
+        return snapshot.restored(changes.mirror_of("/", self._areas))
 
     def interference(self) -> held_back.Interference:
         """Return what has been held back so far, and what else may have got in the script's way."""

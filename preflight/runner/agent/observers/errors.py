@@ -18,7 +18,7 @@ _FRAME = re.compile(r'^  File "(.+)", line (\d+)', re.MULTILINE)
 
 
 class CutShort(StopIteration):
-    """`--cycle` has ended a loader before its time."""
+    """The rehearsal has ended a loader before its time."""
 
 
 def install() -> None:
@@ -49,11 +49,27 @@ def report(error: BaseException) -> None:
         failed_child=_failed_child(error),
         is_ours=bool(stack) and frames.is_ours(stack[-1][0]) and isinstance(error, _SLIPS),
         was_cut_short=isinstance(error, CutShort) or isinstance(error.__cause__, CutShort),
+        is_systems=_is_systems(error, stack),
+        is_in_model=_is_in_model(stack),
         follows_invented_value=blame.follows_invented_value(),
     )
     send(raised)
     if local_rank() and barrier.is_own_slot():
         os._exit(0)
+
+
+def _is_systems(error: BaseException, stack: list[tuple[str, int]]) -> bool:
+    from subprocess import SubprocessError
+
+    chain = [error]
+    while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
+        chain.append(earlier)
+    lacks_a_variable = isinstance(error, KeyError) and bool(stack) and stack[-1][0].endswith(("/os.py", " os>"))
+    return lacks_a_variable or any(isinstance(one, (OSError, MemoryError, SubprocessError)) for one in chain)
+
+
+def _is_in_model(stack: list[tuple[str, int]]) -> bool:
+    return any(path.endswith(("torch/nn/modules/module.py", "torch/autograd/graph.py")) for path, _ in stack)
 
 
 def _last_exception(traceback: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from typing import Any, Callable
 
 import torch
@@ -29,7 +30,7 @@ def install(moved: dict[int, int] | None, device_state: Callable[[], object] | N
     hooks.backward_starts.connect(observer.begin)
     hooks.optimizer_ends.connect(observer.on_optimizer)
     hooks.step_ends.connect(observer.on_step)
-    ranks.at_end.append(observer.report_gpu)
+    ranks.on_flush.append(observer.report_gpu)
 
 
 class _Steps:
@@ -49,7 +50,7 @@ class _Steps:
             self._has_begun = True
             ranks.join_if_alone()
             self.report_gpu()
-            send(TrainingBegan(anonymous_bytes()))
+            send(TrainingBegan(anonymous_bytes(), time.time()))
 
     def on_optimizer(self, optimizer: Any) -> None:
         self.begin()
@@ -59,6 +60,8 @@ class _Steps:
     def on_step(self, step: int, optimizer: Any) -> None:
         self.report_gpu()
         send(StepEnded(step, anonymous_bytes()))
+        if step in (1, settings().steps) and (held := peak.on_first_card()):
+            send(held)
         if step == 1:
             send(StrategySeen(_strategy(optimizer)))
         if step in (1, settings().steps):

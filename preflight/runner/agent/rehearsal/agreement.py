@@ -7,9 +7,9 @@ import json
 import os
 from typing import Any
 
-from ...events import RanksParted
 from .. import barrier
-from ..channel import in_folder, send, slot
+from ..channel import in_folder, slot
+from ..observers import journal
 from .timeline import Limit
 
 MOST_FAILURES = 8  # in a row, after which each rank goes its own way
@@ -37,7 +37,7 @@ class Agreement:
             return [Limit(*limit) for limit in decided]
         self._failures += 1
         if self._failures > MOST_FAILURES:
-            send(RanksParted())
+            journal.note(journal.STOP)
         return [limit._replace(rounds=0) for limit in own]
 
 

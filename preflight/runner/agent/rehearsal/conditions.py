@@ -102,15 +102,7 @@ def _parse(code: CodeType) -> Any:
 
 def _read_condition(node: ast.AST, source: Source) -> None:
     if isinstance(node, ast.Compare):
-        if any(isinstance(part, ast.Call) and _called(part) in _CLOCKS for part in ast.walk(node)):
-            source.clock_lines.append(node.lineno)
-        for left, test, right in zip([node.left, *node.comparators], node.ops, node.comparators):
-            if isinstance(test, (ast.In, ast.NotIn)):
-                source.memberships.append((left, right))
-            elif isinstance(left, ast.BinOp) and isinstance(left.op, ast.Mod):
-                source.remainders.append((left.left, left.right, right))
-            elif not isinstance(test, (ast.Is, ast.IsNot)):
-                source.comparisons.append((left, right))
+        _read_comparison(node, source)
     elif isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Mod, ast.FloorDiv)):
         if not any(left is node.left for left, _, _ in source.remainders):
             source.remainders.append((node.left, node.right, ast.Constant(0)))
@@ -119,6 +111,18 @@ def _read_condition(node: ast.AST, source: Source) -> None:
     elif isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice):  # `queue[-100:]` bounds a queue
         for bound in filter(None, (node.slice.lower, node.slice.upper)):
             source.comparisons.append((_call("len", node.value), _call("abs", bound)))
+
+
+def _read_comparison(node: ast.Compare, source: Source) -> None:
+    if any(isinstance(part, ast.Call) and _called(part) in _CLOCKS for part in ast.walk(node)):
+        source.clock_lines.append(node.lineno)
+    for left, test, right in zip([node.left, *node.comparators], node.ops, node.comparators):
+        if isinstance(test, (ast.In, ast.NotIn)):
+            source.memberships.append((left, right))
+        elif isinstance(left, ast.BinOp) and isinstance(left.op, ast.Mod):
+            source.remainders.append((left.left, left.right, right))
+        elif not isinstance(test, (ast.Is, ast.IsNot)):
+            source.comparisons.append((left, right))
 
 
 def _read_statement(node: ast.AST, source: Source) -> None:

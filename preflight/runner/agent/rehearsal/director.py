@@ -14,7 +14,8 @@ import torch
 from ...events import Evaluated, Finished, FirstStepsEnded, Jumped, Progressed, Saved, SaveEnded, ScriptEnded
 from .. import barrier, frames, hooks, ranks
 from ..channel import ask, send, settings, slot
-from . import conditions, counters, feeds, stack
+from ..observers import journal
+from . import conditions, counters, feeds, files, stack
 from .agreement import Agreement
 from .counters import Counter
 from .evaluations import Evaluation
@@ -56,7 +57,8 @@ class _Director:
         self._training_feeds: dict[Data, Feed] = {}
         self._patience: dict[str, int] = {}
         self._has_cut_a_stream = False
-        self._began_at = self._jumped_at = 0.0
+        self._began_at = self._jumped_at = self._step_began_at = 0.0
+        self._step_seconds = time.monotonic()  # of the quickest step
         self._walked_steps = self._saves_ahead = 0
         self._saves_to_see = False  # the supervisor has yet to learn whether old checkpoints are deleted
 
@@ -105,8 +107,13 @@ class _Director:
         self._evaluation_batches[feed.data] = feed.value
 
     def on_step(self, number: int, optimizer: Any) -> None:
+        self._step_seconds = min(self._step_seconds, time.monotonic() - self._step_began_at)
         self._close_interval()
         self._step += 1
+        self._direct(number)
+        self._step_began_at = time.monotonic()
+
+    def _direct(self, number: int) -> None:
         if number < settings().steps:
             return
         if not (settings().rehearses and stack.is_supported()) or (slot() and barrier.has_left(0)):
@@ -114,6 +121,7 @@ class _Director:
         running = frames.own_frames()
         if self._listener is None:
             ask(FirstStepsEnded())
+            journal.forgive_waits()
             self._listener = _listener_beside_the_compiler()
             self._listener.start(running)
             self._began_at = self._jumped_at = time.process_time()
@@ -168,6 +176,7 @@ class _Director:
         """Jump as far as can be; otherwise take another real step, while there is time for that."""
         for level in reversed(range(len(limits))):
             if rounds := limits[level].rounds:
+                files.forgive_removals()
                 self._memories.skip(level, rounds)
                 send(Jumped(self._step, self._timeline.jump(level, rounds)))
                 self._step, self._walked_steps, self._jumped_at = self._timeline.tick, 0, time.process_time()
@@ -200,15 +209,18 @@ class _Director:
             evaluation_batches=sum(self._evaluation_batches.values()),
             saves=self._saves.count(self._step, periods),
             save_every=self._saves.period(periods),
-            unreached_lines=tuple(sorted(lost | listener.clock_lines)),
+            lost_lines=tuple(sorted(lost)),
+            clock_lines=tuple(sorted(listener.clock_lines)),
             has_cut_a_stream=self._has_cut_a_stream,
             is_endless=is_endless,
+            step_seconds=self._step_seconds,
         )
         send(progress)
 
     def _finish(self, is_endless: bool) -> NoReturn:
         self._report(is_endless)
         ranks.flush()
+        journal.note(journal.STOP)
         send(Finished())
         barrier.leave()
         while True:  # until we are killed: unwinding would run `finally` blocks, which may save a checkpoint
@@ -219,9 +231,12 @@ class _Director:
             return
         if self._listener:
             self._listener.stop()
+        if self._has_saved and settings().rehearses and not slot():
+            ask(SaveEnded(self._step, 0))
         self._evaluations.end(self._has_evaluated)
         self._saves.end(self._has_saved)
         self._report()
+        journal.note(journal.END)
         send(ScriptEnded())
         barrier.leave()
 
@@ -236,6 +251,8 @@ def _listener_beside_the_compiler() -> Listener:
 
 
 def _may_leave_its_loop(frame: FrameType) -> bool:
-    if not all(isinstance(one, (itertools.count, itertools.cycle, itertools.repeat)) for one in stack.loop_iterators(frame)):
+    if not all(
+        isinstance(one, (itertools.count, itertools.cycle, itertools.repeat)) for one in stack.loop_iterators(frame)
+    ):
         return True
     return any(first <= frame.f_lineno <= last for first, last in conditions.source_of(frame.f_code).exit_lines)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from ...events import Jumped
-from .. import barrier, frames
+from .. import frames
 from ..channel import send
+from ..observers import journal
 from . import counters
 from .agreement import Agreement
 from .feeds import Feed
@@ -27,7 +28,7 @@ class Evaluation:
         self._step, self._agreement, self._is_first = step, agreement, is_first
         self._timeline, self._listener = Timeline(-1, ticks_to_learn=2), Listener()
         self._memories = Memories("evaluation") if is_first else None
-        self._waits = barrier.next_number()
+        self._collectives = journal.count()
         self._real_batches = 0
 
     def before_batch(self, iterator: Any) -> None:
@@ -53,8 +54,8 @@ class Evaluation:
         limit = self._timeline.limits()[0]
         if self._is_first and self._real_batches < WATCHED_BATCHES:
             limit = limit._replace(rounds=0)
-        waits, self._waits = self._waits, barrier.next_number()
-        if waits != self._waits:  # the other rank evaluates too
+        collectives, self._collectives = self._collectives, journal.count()
+        if collectives != self._collectives:  # the other rank must evaluate too
             limit = self._agreement.limits((self._step, self._timeline.tick), [limit])[0]
         if limit.rounds is None:
             self.feed.end_soon()

@@ -13,7 +13,7 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from ....records.observations import DataScan
-from ...events import BatchFetched, BatchServed, ScanEnded, ScanBegan
+from ...events import BatchFetched, BatchServed, ScanBegan, ScanEnded
 from .. import hooks
 from ..channel import send
 from ..observers.errors import CutShort
@@ -95,7 +95,7 @@ class Feed(Counter):
             if data.length is None or free < data.length - 1:
                 data.pending[free] = found.batches[place]
         workers = iterator._num_workers
-        keepers = workers if getattr(iterator, "_persistent_workers", False) else 1
+        keepers = workers * getattr(iterator, "_persistent_workers", False) if workers else 1
         send(ScanEnded(found.summary._replace(feeds_steps=data.feeds_steps, keepers=keepers)))
 
 
@@ -112,7 +112,7 @@ def install() -> None:
     """Give each DataLoader's iterator a feed from now on."""
     known: dict[tuple[int, int | None, Any], Data] = {}
 
-    def on_start(iterator: Any, loader: Any) -> None:
+    def on_start(iterator: Any) -> None:
         length = None
         with contextlib.suppress(TypeError, NotImplementedError):  # a stream, or a sampler that never ends
             length = len(iterator._index_sampler)

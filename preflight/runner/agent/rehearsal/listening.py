@@ -121,7 +121,7 @@ def _kept_in(value: Any) -> Kept | None:
         return Kept(node._sequence_nr() if node else value.numel(), False, True)
     if hasattr(type(value), "__array_interface__"):
         return Kept(value.size, False, True)
-    if not isinstance(value, (list, dict, set)) and type(value).__name__ != "deque" or not value:
+    if (not isinstance(value, (list, dict, set)) and type(value).__name__ != "deque") or not value:
         return None
     if isinstance(value, (dict, set)):
         return Kept(len(value), False, isinstance(value, dict) and _is_array(next(reversed(dict.values(value)))))

@@ -8,7 +8,6 @@ from typing import Mapping
 import torch
 
 from ....records.observations import Growth
-from ...events import Grew
 from ..channel import send
 from ..heap import heap_bytes
 from ..observers.gpu import peak
@@ -50,7 +49,12 @@ class Memories:
             if gauge.is_unsure or (kind == "host" and self._collects_all and gauge.is_new):
                 return True
             is_followed = gauge.keeper is not None and gauge.keeper.is_list
-            if gauge.rate and not is_followed and gauge.ticks < LONGEST_WATCH and gauge.fastest * horizon > self._room(kind) > 0:
+            if (
+                gauge.rate
+                and not is_followed
+                and gauge.ticks < LONGEST_WATCH
+                and gauge.fastest * horizon > self._room(kind) > 0
+            ):
                 return True
         return False
 
@@ -81,4 +85,4 @@ class Memories:
             )
             if growth != earlier:
                 self._sent[kind] = growth
-                send(Grew(growth))
+                send(growth)

@@ -40,7 +40,9 @@ class Schedule:
         gaps = [after - before for before, after in zip([0, *happened], happened)]
         for period in sorted({1, *periods, *gaps} - {0}):
             due = [step for step in self._ran if step > 1 and (step - happened[-1]) % period == 0]
-            if [step for step in due if step >= happened[0]] == happened and len(due) - len(happened) <= self._late(due):
+            if [step for step in due if step >= happened[0]] == happened and len(due) - len(happened) <= self._late(
+                due
+            ):
                 return period
         return None
 

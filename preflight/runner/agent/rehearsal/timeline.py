@@ -111,7 +111,7 @@ class Timeline:
         level.changes = changes
 
     def _is_plain(self, number: int, name: str, change: float) -> bool:
-        """An epoch is dear, so one is enough for what counts epochs or steps, and for a condition, which is only read."""
+        """An epoch is dear, so one is enough for what counts epochs or steps, and for a condition."""
         if number == 0:
             return False
         return name in self._marks or change == 1 or name in self._levels[number - 1].rates
@@ -179,7 +179,11 @@ class Timeline:
             elif counter.is_iterator and level.changes.get(name, 0) > 0:  # it moves unevenly, so it cannot be followed
                 limits.append(0)
         for name, mark in self._marks.items():
-            if name in level.rates and name not in self.lost and (rounds := self._before(name, mark, level)) is not None:
+            if (
+                name in level.rates
+                and name not in self.lost
+                and (rounds := self._before(name, mark, level)) is not None
+            ):
                 limits.append(rounds)
         return max(min(limits), 0) if limits else None
 
@@ -187,7 +191,7 @@ class Timeline:
         """Return the rounds that may pass before this condition's next turn, or None if it has had its visit."""
         rate = level.rates[name]
         if mark.period:
-            if self._visits[name] or rate < 0 or rate >= mark.period > 0 and name not in self._levels[0].rates:
+            if self._visits[name] or rate < 0 or (rate >= mark.period > 0 and name not in self._levels[0].rates):
                 return None
             distance = -mark.value % mark.period
         elif self._visits[name] >= (1 if self._starts_again(name) else MOST_VISITS) or mark.value * rate > 0:

@@ -14,15 +14,21 @@ from typing import Any, Callable
 import torch
 import torch.distributed as dist
 
-MOST_SUMMED_ELEMENTS = 1024  # counts and metrics are summed; gradients need not be
+DEFAULT_TIMEOUTS = {"nccl": 600.0, "gloo": 1800.0}  # torch's, in seconds
+
+_timeouts: dict[Any, float] = {}  # by group; None is the default one
 
 
 def install(on_init: Callable[[str, int, int], None]) -> None:
     """Make each process group a fake one. `on_init` hears the backend, world size and rank that were asked for."""
     if dist.is_available():
         _fake_groups(on_init)
-        _answer_collectives()
-        _quiet_ddp()
+        _flatten_gathers()
+
+
+def timeout_of(group: Any) -> float:
+    """Return the seconds for which the real group would wait for a rank."""
+    return _timeouts.get(group) or _timeouts.get(None, DEFAULT_TIMEOUTS["gloo"])
 
 
 def replace_everywhere(original: Any, replacement: Any) -> None:
@@ -44,7 +50,9 @@ def _fake_groups(on_init: Callable[[str, int, int], None]) -> None:
         asked = inspect.signature(real_init).bind(*args, **kwargs).arguments
         size, rank = _number(asked, "world_size", 1), _number(asked, "rank", 0)
         backends[None] = str(asked.get("backend") or ("nccl" if torch.cuda.is_available() else "gloo")).lower()
-        on_init("nccl" if "nccl" in backends[None] else "gloo", size, rank)
+        backend = "nccl" if "nccl" in backends[None] else "gloo"
+        _timeouts[None] = asked["timeout"].total_seconds() if asked.get("timeout") else DEFAULT_TIMEOUTS[backend]
+        on_init(backend, size, rank)
         real_init("fake", store=FakeStore(), rank=rank, world_size=size)
 
     @functools.wraps(real_new_group)
@@ -53,6 +61,8 @@ def _fake_groups(on_init: Callable[[str, int, int], None]) -> None:
         group = real_new_group(asked.get("ranks"))  # with the default group's backend
         if asked.get("backend") not in (None, "fake"):
             backends[group] = str(asked["backend"]).lower()
+        default = max(_timeouts[None], DEFAULT_TIMEOUTS["gloo"])
+        _timeouts[group] = asked["timeout"].total_seconds() if asked.get("timeout") else default
         return group
 
     def get_backend(group: Any = None) -> str:
@@ -70,17 +80,8 @@ def _number(asked: Any, name: str, default: int) -> int:
     return int(os.environ.get(name.upper(), default) if given is None or given < 0 else given)
 
 
-def _answer_collectives() -> None:
+def _flatten_gathers() -> None:
     group_class: Any = dist.ProcessGroup
-    real_allreduce = group_class.allreduce
-
-    def allreduce(self: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        options = next(iter((*args, *kwargs.values())), dist.ReduceOp.SUM)
-        if getattr(options, "reduceOp", options) == dist.ReduceOp.SUM:
-            for tensor in tensors if isinstance(tensors, (list, tuple)) else [tensors]:
-                if tensor.numel() <= MOST_SUMMED_ELEMENTS and tensor.dtype != torch.bool:
-                    tensor.data.mul_(self.size())
-        return real_allreduce(self, tensors, *args, **kwargs)
 
     def flattening(gather: Any) -> Any:
         """NCCL minds only the sizes, but the fake group splits the output along its first dimension."""
@@ -90,19 +91,23 @@ def _answer_collectives() -> None:
 
         return gather_flat
 
-    group_class.allreduce = allreduce
     group_class.monitored_barrier = lambda self, *args, **kwargs: None
     for name in ("_allgather_base", "all_gather_single"):
         if hasattr(group_class, name):
             setattr(group_class, name, flattening(getattr(group_class, name)))
 
 
-def _quiet_ddp() -> None:
-    """DDP's reducer asserts on the fake group's empty answer, unless a hook takes the all-reduce's place."""
-    ddp: Any = torch.nn.parallel.DistributedDataParallel
-    real_init, register = ddp.__init__, ddp.register_comm_hook
+def quiet_ddp(on_collective: Callable[[Any, str], object]) -> None:
+    """Have DDP's own collectives, which pass no Python method, only tell `on_collective` their group and kind.
 
-    def keep_gradients(state: Any, bucket: Any) -> Any:
+    Its reducer asserts on the fake group's empty answer, unless a hook takes the all-reduce's place.
+    """
+    ddp: Any = torch.nn.parallel.DistributedDataParallel
+    real_init, register, sync_buffers = ddp.__init__, ddp.register_comm_hook, ddp._sync_buffers
+
+    def keep_gradients(group: Any, bucket: Any) -> Any:
+        if bucket.is_last():
+            on_collective(group, "DDP's all-reduce of gradients")
         future: Any = torch.futures.Future()
         future.set_result(bucket.buffer())
         return future
@@ -112,7 +117,11 @@ def _quiet_ddp() -> None:
     @functools.wraps(real_init)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         real_init(self, *args, **kwargs)
-        register(self, None, keep_gradients)
+        register(self, self.process_group, keep_gradients)
 
-    ddp.__init__ = init
+    def broadcast_buffers(self: Any) -> None:
+        on_collective(self.process_group, "DDP's broadcast of buffers")
+        sync_buffers(self)
+
+    ddp.__init__, ddp._sync_buffers = init, broadcast_buffers
     ddp.register_comm_hook = ddp._register_builtin_comm_hook = lambda *args, **kwargs: None  # only one is allowed

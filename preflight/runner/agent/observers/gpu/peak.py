@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from typing import Any
 
 import torch
 
-from ....events import GpuPeaks
+from ....events import FirstCardHeld, GpuPeaks
 from ... import frames, hooks
 from . import history, roles
 from .counters import Counters
@@ -24,7 +25,7 @@ class Phases:
     def __init__(self) -> None:
         self.current = "setup"
         self.peaks: dict[str, Peak] = {}
-        self.reserved = self.step_peak = 0
+        self.reserved = self.step_peak = self.recent_peak = 0
         self.uses_autocast = self.has_stepped = False
         self._counters = Counters()
         self._roles: dict[int, roles.Role] = {}  # as of the last phase's end
@@ -98,7 +99,7 @@ class Phases:
             if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
                 return
             device, allocated, reserved = self._counters.take()
-            self.reserved = max(self.reserved, reserved)
+            self.reserved, self.recent_peak = max(self.reserved, reserved), max(self.recent_peak, allocated)
             if ended in ("forward", "backward"):
                 self.step_peak = max(self.step_peak, allocated)
             is_highest = allocated > (self.peaks[ended].allocated if ended in self.peaks else 0)
@@ -157,6 +158,22 @@ def report() -> GpuPeaks | None:
     peaks = tuple(peak.parts(_phases.lasting_bytes) for peak in _phases.peaks.values())
     step_peak, _phases.step_peak = _phases.step_peak, 0
     return GpuPeaks(peaks, _phases.reserved, step_peak, _cudnn_use())
+
+
+def take_recent() -> int:
+    """Return the allocated peak since the last call."""
+    if _phases is None:
+        return 0
+    _phases.switch(_phases.current, _phases.current, frames.running_line())
+    recent, _phases.recent_peak = _phases.recent_peak, 0
+    return recent
+
+
+def on_first_card() -> FirstCardHeld | None:
+    """Return what this process keeps on the first of several cards."""
+    if _phases is None or not torch.cuda.is_initialized() or _C._cuda_getDeviceCount() < 2:  # type: ignore[no-untyped-call]
+        return None
+    return FirstCardHeld(torch.cuda.memory_reserved(0), os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0])
 
 
 def _cudnn_use() -> str | None:

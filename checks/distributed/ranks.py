@@ -1,0 +1,47 @@
+"""Do the ranks keep in step?"""
+
+from collections.abc import Iterator
+
+from preflight import Collective, Context, Fix, Mismatch, Result, check, plural
+
+_EVEN_BATCHES = Fix("give every rank the same number of batches, or train inside `with Join([model]):`")
+_ON_EVERY_RANK = Fix("call the collective on every rank, outside any `if rank == 0`")
+_UNWRAPPED = Fix("where one rank evaluates alone, have it call `model.module`")
+
+
+@check("dist.ranks")
+def ranks_agree(ctx: Context) -> Iterator[Result]:
+    """Under `measure`, the first and the last rank enter the same collectives, and neither waits too long."""
+    run = ctx.measurement
+    if not run or not run.ranks or run.changes.to_the_job:
+        yield Result.skip("two ranks were not measured")
+        return
+    if run.ranks.mismatch:
+        yield _hang(run.ranks.mismatch, may_be_ours=bool(run.gpu.doubt))
+    if wait := run.ranks.long_wait:
+        yield Result.warn(
+            f"one rank waited {wait.seconds:.0f} s for another here, and their timeout is {wait.timeout:g} s",
+            [
+                Fix("give init_process_group more time", paste="timeout=datetime.timedelta(hours=2)"),
+                Fix("or do that work before the job starts"),
+            ],
+            details=[f"at {wait.line}"] if wait.line else [],
+        )
+    yield Result.ok(f"the first and the last rank agreed on {plural(run.ranks.agreed, 'collective')}")
+
+
+def _hang(mismatch: Mismatch, may_be_ours: bool) -> Result:
+    summary = f"the ranks would hang: rank 0 {_doing(mismatch.first)} while the last rank {_doing(mismatch.last)}"
+    kinds = [collective.kind for collective in mismatch if collective]
+    fixes = [_ON_EVERY_RANK]
+    if any("gradients" in kind for kind in kinds):
+        fixes.append(_EVEN_BATCHES)
+    if any("buffers" in kind for kind in kinds):
+        fixes += [_UNWRAPPED, _EVEN_BATCHES]
+    return Result.warn(summary, fixes) if may_be_ours else Result.fail(summary, fixes)
+
+
+def _doing(collective: Collective | None) -> str:
+    if collective is None:
+        return "has ended"
+    return f"is in {collective.kind}" + (f" ({collective.line})" if collective.line else "")

@@ -1,0 +1,138 @@
+"""Reading what a run has shown of the whole run: its length, its saves, its ranks, and what was not reached."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
+
+from preflight.records.measurement import THE_REST, Measurement, RankComparison, Rehearsal
+from preflight.records.observations import DataScan, Growth, LongWait
+from preflight.runner import events, journals
+from preflight.runner.saves import Save
+from preflight.runner.stats import RunStats
+from preflight.runner.supervisor import RunResult
+
+NOISE_SHARE = 0.02  # of a peak
+
+
+def with_rehearsal(measurement: Measurement, run: RunResult) -> Measurement:
+    """Add all that the run showed beyond its first steps."""
+    if not measurement.outcome.steps:
+        return replace(measurement, ranks=_ranks(run))
+    progress = run.stats.first.last(events.Progressed)
+    is_whole = run.reason in ("finished", "ended") and not measurement.outcome.death and _came_to_its_end(run.stats)
+    missed = dict(_missed(run, is_whole))
+    rehearsal = Rehearsal(
+        scans=scans_of(run.stats),
+        growths=_growths(run.stats),
+        resumes=has_resumed(run) if run.restart else None,
+        resumed_gpu_bytes=_resumed_gpu_bytes(run, measurement.gpu.allocated),
+        reached=tuple(_reached(run, is_whole)),
+        missed=tuple(missed),
+        was_tried=run.stats.first.has(events.FirstStepsEnded) or run.reason != "finished",
+        may_hide_death=any(missed.values()),
+    )
+    observed = dict(measurement.observed_settings)
+    if progress and is_whole and not (progress.is_endless or progress.has_cut_a_stream):
+        counts = (progress.step, progress.evaluations, progress.evaluation_batches, progress.saves)
+        rehearsal = replace(
+            rehearsal, **dict(zip(("steps", "evaluations", "evaluation_batches", "saves"), counts, strict=True))
+        )
+        observed["train.steps"] = progress.step
+    if progress and progress.save_every:
+        observed["train.save_every"] = progress.save_every
+    rehearsal = _with_saves(rehearsal, run.saves, progress.saves if progress else 0)
+    return replace(measurement, rehearsal=rehearsal, ranks=_ranks(run), observed_settings=observed)
+
+
+def scans_of(stats: RunStats) -> tuple[DataScan, ...]:
+    """Return the scan of each loader."""
+    return tuple(event.scan for event in stats.first.all(events.ScanEnded))
+
+
+def has_resumed(run: RunResult) -> bool:
+    """Say whether the script, started again, read a file of its first save."""
+    reads = run.restart.stats.all(events.PathRead) if run.restart else []
+    return any(read.path in run.saves[0].written for read in reads)
+
+
+def _came_to_its_end(stats: RunStats) -> bool:
+    progress = stats.first.last(events.Progressed)
+    return stats.first.has(events.ScriptEnded) or bool(progress and progress.is_endless)
+
+
+def _reached(run: RunResult, is_whole: bool) -> Iterator[str]:
+    rank = run.stats.first
+    scans = scans_of(run.stats)
+    if any(scan.sizes_vary for scan in scans):
+        yield "the largest batch"
+    if any(batch.is_last and batch.feeds_steps for batch in rank.all(events.BatchServed)):
+        yield "an epoch's end"
+    if rank.has(events.Evaluated):
+        yield "evaluation"
+    if rank.has(events.Saved):
+        yield "saving"
+    if has_resumed(run):
+        yield "resuming"
+    if is_whole and rank.has(events.ScriptEnded):
+        yield "the last step"
+
+
+def _missed(run: RunResult, is_whole: bool) -> Iterator[tuple[str, bool]]:
+    """Yield each part that was not reached, and whether a death could hide in it."""
+    progress = run.stats.first.last(events.Progressed)
+    if not is_whole:
+        yield THE_REST, True
+    if not is_whole or not progress:
+        return
+    for line in progress.lost_lines:
+        yield f"the condition at {line}", True
+    for line in progress.clock_lines:  # mostly for the log, unless it is what saves
+        yield f"what the clock starts at {line}", not progress.saves
+    if progress.has_cut_a_stream:
+        yield "the end of the data stream", False
+    if run.looks_for_checkpoint and (not run.restart or run.restart.reason not in ("finished", "ended")):
+        yield "resuming", True
+
+
+def _growths(stats: RunStats) -> tuple[Growth, ...]:
+    """Of each memory and phase, the last word of the rank in which it grew more."""
+    largest: dict[tuple[str, str], Growth] = {}
+    for rank in (stats.first, stats.second):
+        for kind, growth in {(one.memory, one.phase): one for one in rank.all(Growth)}.items():
+            if growth.unseen > largest.get(kind, Growth()).unseen:
+                largest[kind] = growth
+    return tuple(largest.values())
+
+
+def _resumed_gpu_bytes(run: RunResult, allocated: int) -> int:
+    peaks = run.restart.stats.first.last(events.GpuPeaks) if run.restart and has_resumed(run) else None
+    extra = peaks.highest.allocated - allocated if peaks else 0
+    return extra if extra > NOISE_SHARE * allocated else 0
+
+
+def _with_saves(rehearsal: Rehearsal, saves: tuple[Save, ...], count: int) -> Rehearsal:
+    """Each save that was skipped is taken to leave as much as the latest that were seen did."""
+    sizes = {path: size for save in saves for path, size in save.written.items()}
+    if not sizes:
+        return rehearsal
+    totals = [0, *(save.kept_bytes for save in saves)]
+    gains = [after - before for before, after in pairwise(totals)]
+    save_bytes = max(sum(save.written.values()) for save in saves)
+    gain = max(min(gains[-3:]), 0)
+    kept = max(totals) + gain * max(count - len(saves), 0)
+    if gain < save_bytes / 2 and count > 1:  # the old one goes only when the new one is whole
+        kept += save_bytes
+    folder = os.path.dirname(max(sizes, key=sizes.__getitem__))
+    relative = os.path.relpath(folder)
+    return replace(
+        rehearsal, save_bytes=save_bytes, kept_bytes=kept, save_folder=folder if relative.startswith("..") else relative
+    )
+
+
+def _ranks(run: RunResult) -> RankComparison | None:
+    ranks = (run.stats.first, run.stats.second)
+    have_ended_well = not any(rank.has(events.ErrorRaised) for rank in ranks) and not run.ending.code
+    agreed, mismatch = journals.compare(*run.collectives, have_ended_well)
+    long_wait = max((wait for rank in ranks for wait in rank.all(LongWait)), default=None)
+    return RankComparison(agreed=agreed, mismatch=mismatch, long_wait=long_wait) if agreed or mismatch else None
