@@ -20,7 +20,7 @@ _ANOTHER_DISK = Fix("write checkpoints to another disk")
 class Saves(NamedTuple):
     """The checkpoints that a run writes."""
 
-    count: int | None  # over the whole run, whether they are kept or not
+    number: int | None  # over the whole run, whether they are kept or not
     size: int  # of each
     least: int  # of each, if it holds only 16-bit weights
     details: list[str]  # where these figures come from
@@ -87,8 +87,8 @@ def _saves(ctx: Context, checkpoint: Estimate) -> Saves:
 def _compare(ctx: Context, saves: Saves, disk: Disk, room: int, free: str) -> Result:
     """Only a first checkpoint that cannot fit fails: a run may stop early, or delete old ones in its own way."""
     job, kept = ctx.job, ctx.job.train.keep_checkpoints
-    count, details = saves.count or 1, saves.details
-    if kept and (saves.count is None or saves.count > kept):
+    count, details = saves.number or 1, saves.details
+    if kept and (saves.number is None or saves.number > kept):
         count = kept + 1  # the oldest goes only when the new one is whole
         details = [*details, f"{kept} kept, and one more while it is written"]
     need = count * saves.size

@@ -34,10 +34,8 @@ def with_rehearsal(measurement: Measurement, run: RunResult) -> Measurement:
     )
     observed = dict(measurement.observed_settings)
     if progress and is_whole and not (progress.is_endless or progress.has_cut_a_stream):
-        counts = (progress.step, progress.evaluations, progress.evaluation_batches, progress.saves)
-        rehearsal = replace(
-            rehearsal, **dict(zip(("steps", "evaluations", "evaluation_batches", "saves"), counts, strict=True))
-        )
+        rehearsal = replace(rehearsal, steps=progress.step, saves=progress.saves)
+        rehearsal = replace(rehearsal, evaluations=progress.evaluations, evaluation_batches=progress.evaluation_batches)
         observed["train.steps"] = progress.step
     if progress and progress.save_every:
         observed["train.save_every"] = progress.save_every

@@ -170,7 +170,7 @@ class RankStats(EventLog):
 
     @property
     def growth_bytes(self) -> int:
-        """How much it grew with each of the last steps, unless a rehearsal has followed that further."""
+        """How much it grew with each of the last steps, unless a rehearsal follows that further."""
         gains = [after - before for before, after in pairwise(self._ram_by_step[1:])]
         if len(gains) < GROWING_STEPS or self.has_settled:
             return 0

@@ -9,7 +9,7 @@ import sys
 from collections import deque
 from functools import lru_cache
 from types import FrameType, GeneratorType, SimpleNamespace
-from typing import Any, Iterable, Iterator
+from typing import Any, Iterable, Iterator, cast
 
 from .. import frames
 from . import stack
@@ -76,7 +76,7 @@ class _Sequence(Counter):
     def advance(self, amount: int) -> None:
         iterator: Any = self._iterator
         if type(iterator) is _RANGE_ITERATOR:
-            iterator.__setstate__((iterator.__reduce__()[2] or 0) + amount)  # type: ignore[operator]
+            iterator.__setstate__((iterator.__reduce__()[2] or 0) + amount)  # type: ignore[attr-defined, operator]
         else:
             next(itertools.islice(iterator, amount, amount), None)
 
@@ -132,7 +132,7 @@ class _Search:
             if type(value) is int:
                 if holder is not None:
                     self._found[f"{path}.{name}"] = _Number(holder, name, value)
-            elif _may_hold_counters(type(value)) and isinstance(name, (str, int)):
+            elif _may_hold_counters(cast(Any, type(value))) and isinstance(name, (str, int)):
                 self.pending.append((f"{path}.{name}", value, depth))
 
     def run(self) -> dict[str, Counter]:
@@ -148,7 +148,7 @@ class _Search:
         return self._found
 
     def _add_parts(self, path: str, value: Any, depth: int) -> None:
-        kind = type(value)
+        kind: Any = type(value)
         if issubclass(kind, dict):
             if dict.__len__(value) <= MOST_FOLLOWED_KEYS:
                 self._add_items(path, value, list(dict.items(value)), depth)

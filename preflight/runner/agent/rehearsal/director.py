@@ -246,7 +246,7 @@ def _listener_beside_the_compiler() -> Listener:
     from torch._dynamo import disable, eval_frame
 
     for method in (Listener.on_call, Listener.on_return):
-        eval_frame.skip_code(method.__code__)  # type: ignore[attr-defined]
+        eval_frame.skip_code(method.__code__)
     return Listener(disable)
 
 

@@ -22,7 +22,8 @@ _MAKES_A_FOLDER = re.compile(r"makedirs\(|mkdir\(")
 
 def install() -> None:
     """Watch `os.stat`, through which every test of a path goes."""
-    real_stat, sent = os.stat, set()
+    real_stat = os.stat
+    sent: set[str] = set()
 
     def stat(path: Any, **options: Any) -> os.stat_result:
         try:

@@ -250,7 +250,7 @@ class _Scanner:
             try:
                 batch = make(parts)
             except Exception:
-                batch = ExceptionWrapper(where="in DataLoader worker process 0")
+                batch = ExceptionWrapper(where="in DataLoader worker process 0")  # type: ignore[no-untyped-call]
             with contextlib.suppress(Exception):  # a batch that cannot be pickled is left to come by itself
                 pickled[place] = pickle.dumps(batch)
         return pickled
@@ -265,7 +265,7 @@ def _size_of(value: Any, field: str, labels: dict[str, int]) -> int:
     if type(value) is int:
         _note_labels(field, value, value, labels)
     elif isinstance(value, torch.Tensor) and value.dtype in _LABEL_TYPES and value.numel():
-        _note_labels(field, *map(int, torch.aminmax(value)), labels)
+        _note_labels(field, int(value.min()), int(value.max()), labels)
     if hasattr(value, "shape"):
         return int(torch.Size(value.shape).numel())
     if hasattr(value, "width") and hasattr(value, "height"):  # an image that is not decoded yet
