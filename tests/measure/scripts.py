@@ -57,10 +57,12 @@ def machine_with(folder, memory):
 
 
 class Run:
+    """The quick look, unless the options have `--cycle`."""
+
     def __init__(self, folder, *options, command=None, env=None):
         command = command or python()
-        self.done = run_preflight("measure", "--format=json", *options, "--", *command, cwd=folder, env=env)
-        assert self.done.returncode in (0, 1), self.done.stderr
+        self.done = run_preflight("measure", "--format=json", "--no-cycle", *options, "--", *command, cwd=folder, env=env)
+        assert self.done.returncode in (0, 1, 4), self.done.stderr
         self.report = json.loads(self.done.stdout)
         self.host = self.report["estimates"]["host"]
         self.gpu = self.report["estimates"]["gpu"]
