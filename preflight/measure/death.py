@@ -156,7 +156,7 @@ def _last_lines(run: RunResult) -> list[str]:
 
 
 def _first_line(text: str) -> str:
-    return text.strip().partition("\n")[0]
+    return re.sub(_COLOUR, "", text).strip().partition("\n")[0]
 
 
 def _error_in_output(run: RunResult) -> str:

@@ -179,7 +179,7 @@ class RankStats(EventLog):
 
 
 class RunStats(EventLog):
-    """The node: its first and its last rank, and the processes outside all ranks. Its events are not the last's.
+    """The node: its first and its last rank, and what lies outside all ranks. It has all events but the last rank's.
 
     What both ranks hold at the same moment is taken for every rank's, and the rest for one rank's alone.
     """
