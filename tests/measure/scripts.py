@@ -61,7 +61,9 @@ class Run:
 
     def __init__(self, folder, *options, command=None, env=None):
         command = command or python()
-        self.done = run_preflight("measure", "--format=json", "--no-cycle", *options, "--", *command, cwd=folder, env=env)
+        self.done = run_preflight(
+            "measure", "--format=json", "--no-cycle", *options, "--", *command, cwd=folder, env=env
+        )
         assert self.done.returncode in (0, 1, 4), self.done.stderr
         self.report = json.loads(self.done.stdout)
         self.host = self.report["estimates"]["host"]
