@@ -75,3 +75,21 @@ for _ in range(5000):
 print("done")
 """
     assert output([sys.executable, "-c", script], cards("H100"), tmp_path) == ["done"]
+
+
+def test_nvml_answers_what_launchers_and_trackers_ask(tmp_path):
+    script = """\
+import pynvml as nvml
+nvml.nvmlInit()
+card = nvml.nvmlDeviceGetHandleByUUID(nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetHandleByIndex(1)))
+same = nvml.nvmlDeviceGetHandleByPciBusId(nvml.nvmlDeviceGetPciInfo(card).busId)
+print(nvml.nvmlDeviceGetIndex(same), *map(hex, nvml.nvmlDeviceGetCpuAffinity(card, 2)))
+print(nvml.nvmlDeviceGetPowerUsage(card) / nvml.nvmlDeviceGetEnforcedPowerLimit(card))
+print(nvml.nvmlDeviceGetGraphicsRunningProcesses(card))
+try:
+    nvml.nvmlDeviceGetFanSpeed(card)
+except nvml.NVMLError_NotSupported:
+    print("no fan")
+"""
+    said = output([sys.executable, "-c", script], cards("H100:2"), tmp_path, cpus=68)
+    assert said == ["1 0xffffffffffffffff 0xf", "0.0", "[]", "no fan"]

@@ -13,6 +13,11 @@
 
 extern long __sysconf(int name); /* glibc's own; dlsym may allocate, and allocators call sysconf as they start */
 
+int target_cpus(void) {
+    const char *count = getenv("PREFLIGHT_CPUS");
+    return count ? atoi(count) : (int)__sysconf(_SC_NPROCESSORS_CONF);
+}
+
 /* 0 if this caller is to get the true count. */
 static int cpus_for(const void *caller) {
     const char *count = getenv("PREFLIGHT_CPUS");

@@ -35,6 +35,9 @@ INTERNAL int card_index(const struct card *card);
 INTERNAL int current_device(void);
 INTERNAL int runtime_major(void);
 
+/* cpus.c */
+INTERNAL int target_cpus(void);
+
 /* runtime.c */
 INTERNAL void *new_handle(void);
 INTERNAL int count_launch(void);
