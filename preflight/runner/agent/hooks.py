@@ -55,6 +55,8 @@ fetch_starts: Hook[Callable[[Any], None]] = Hook()  # with the dataset, in the p
 fetch_ends: Hook[Callable[[], None]] = Hook()  # also where it gave no batch
 batch_fetched: Hook[Callable[[Any], None]] = Hook()  # in a worker, if the loader has any
 save_starts: Hook[Callable[[Any], None]] = Hook()  # with the path or the file object
+token_starts: Hook[Callable[[], None]] = Hook()  # one that is decoded just before generation skips some, or just after
+token_ends: Hook[Callable[[int], None]] = Hook()  # with the number of skipped tokens that its work stands for
 saved: Hook[Callable[[], None]] = Hook()
 
 _next_batch: list[Callable[[Any, Callable[[Any], Any]], Any]] = [lambda iterator, real_next: real_next(iterator)]

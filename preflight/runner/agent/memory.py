@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import mmap
+import os
 import random
 import sys
 from collections import deque
 from itertools import islice
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, Callable
 
 SAMPLED_ITEMS = 64  # of each long container
 MOST_VISITS = 200_000
 MOST_DEPTH = 12
 PAGE_BYTES = 4096
 ALIGNMENT_BYTES = 16  # of CPython's allocator
+PAGES_AT_ONCE = 2**20
+
+counted_bytes: Callable[[], int] = int  # the RAM that a real run would hold, and this one only counts
 
 
 def anonymous_bytes() -> int:
-    """Return the RAM that no file backs."""
+    """Return the RAM that no file backs, whether it is held or counted."""
     with open("/proc/self/status", "rb") as status:
-        return sum(int(line.split()[1]) * 1024 for line in status if line.startswith(b"RssAnon:"))
+        return counted_bytes() + sum(int(line.split()[1]) * 1024 for line in status if line.startswith(b"RssAnon:"))
 
 
 def trimmed_bytes() -> int:
@@ -30,6 +35,25 @@ def trimmed_bytes() -> int:
 
         ctypes.CDLL(None).malloc_trim(0)
     return anonymous_bytes()
+
+
+def machine_bytes() -> int:
+    """Return all of this machine's RAM."""
+    return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+
+
+def absent_bytes(start: int, size: int) -> int:
+    """Return the size of the whole pages in this range that have never been read or written."""
+    import ctypes
+
+    first, end = -(-start // mmap.PAGESIZE), (start + size) // mmap.PAGESIZE
+    absent = 0
+    for page in range(first, end, PAGES_AT_ONCE):
+        states = ctypes.create_string_buffer(min(end - page, PAGES_AT_ONCE))
+        address, length = ctypes.c_void_p(page * mmap.PAGESIZE), ctypes.c_size_t(len(states) * mmap.PAGESIZE)
+        if not ctypes.CDLL(None).mincore(address, length, states):
+            absent += states.raw.count(0)
+    return absent * mmap.PAGESIZE
 
 
 def file_mappings() -> list[range]:

@@ -24,3 +24,20 @@ def test_the_sub_groups_of_zero3_make_one_step():
         engine.backward(engine(torch.ones(1, 64, device="cuda")).sum())
         engine.step()
     assert steps == [(1, 3), (2, 6)]
+
+
+@on_virtual_gpu("H100:2", needs=["deepspeed"], **ALONE)
+def test_an_offloaded_optimizer_is_counted_and_never_compiled():
+    import deepspeed
+
+    from preflight.runner.agent.substitutes import blanks, library, stand_ins
+
+    model = torch.nn.Linear(16384, 16384, bias=False)
+    zero = {"stage": 3, "offload_optimizer": {"device": "cpu"}}
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero, "optimizer": {"type": "AdamW"}}
+    engine = deepspeed.initialize(model=model, config=config)[0]
+    engine.backward(engine(torch.ones(1, 16384, device="cuda")).sum())
+    engine.step()
+    assert stand_ins.noted == ["DeepSpeed's cpu_adam"] and not engine.skipped_steps
+    assert blanks.ledger.counted() == 2**30  # the two moments of half of the weights
+    assert library.untouched_host_bytes() >= 2**30  # those weights and their gradients, pinned

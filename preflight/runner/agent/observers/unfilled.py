@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
-import mmap
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Callable
 
 from ...events import BufferSearchBegan, BufferSearchEnded
 from ..channel import send
+from ..memory import absent_bytes, machine_bytes
 from ..tensors import is_plain
 
 LARGE_BYTES = 64 * 2**20
+
+counted_elsewhere: list[Callable[[Any], object]] = []  # tests for a tensor whose RAM is counted, written or not
 
 
 def report_unfilled() -> None:
@@ -28,7 +29,7 @@ def report_unfilled() -> None:
     shared = _shared_bytes()
     buffers = dict(_large_buffers())
     inside = {start: size for start, size in buffers.items() if any(start + size // 2 in hole for hole in holes)}
-    unfilled = sum(_absent_bytes(start, size) for start, size in inside.items())
+    unfilled = sum(absent_bytes(start, size) for start, size in inside.items())
     send(BufferSearchEnded(unfilled, max(shared - _shared_bytes(), 0)))
 
 
@@ -49,8 +50,8 @@ def _mappings_with_holes() -> list[range]:
                 span = range(start, end) if is_anonymous else range(0)
             elif first == b"Rss:" and len(span) - int(rest[0]) * 1024 < LARGE_BYTES:
                 span = range(0)
-            elif first == b"VmFlags:" and span and b"nr" not in rest:  # `nr` is only address space, as a virtual GPU's
-                found.append(span)
+            elif first == b"VmFlags:" and span and (b"nr" not in rest or len(span) > machine_bytes()):
+                found.append(span)  # `nr` is only address space, unless Linux would have refused it otherwise
     return found
 
 
@@ -60,15 +61,19 @@ def _large_buffers() -> Iterator[tuple[int, int]]:
     pending: list[Any] = [_frame_values(), *gc.get_objects()]
     while pending:
         holder = pending.pop()
-        if is_plain(holder) and holder.untyped_storage().nbytes() >= LARGE_BYTES:
+        if is_plain(holder) and holder.untyped_storage().nbytes() >= LARGE_BYTES and not _is_counted(holder):
             yield holder.untyped_storage().data_ptr(), holder.untyped_storage().nbytes()
         for part in gc.get_referents(holder):
             if type(part) is array_class:
                 owner = part.base if type(part.base) is array_class else part
-                if owner.nbytes >= LARGE_BYTES:
+                if owner.nbytes >= LARGE_BYTES and not (is_plain(owner.base) and _is_counted(owner.base)):
                     yield owner.ctypes.data, owner.nbytes
             elif type(part) in (dict, tuple) and not gc.is_tracked(part):
                 pending.append(part)
+
+
+def _is_counted(tensor: Any) -> bool:
+    return any(test(tensor) for test in counted_elsewhere)
 
 
 def _frame_values() -> list[Any]:
@@ -78,12 +83,3 @@ def _frame_values() -> list[Any]:
         values += frame.f_locals.values()
         frame = frame.f_back
     return values
-
-
-def _absent_bytes(start: int, size: int) -> int:
-    first = start - start % mmap.PAGESIZE
-    pages = ctypes.create_string_buffer(size // mmap.PAGESIZE)
-    length = ctypes.c_size_t(len(pages) * mmap.PAGESIZE)
-    if ctypes.CDLL(None).mincore(ctypes.c_void_p(first), length, pages):
-        return 0
-    return pages.raw.count(0) * mmap.PAGESIZE

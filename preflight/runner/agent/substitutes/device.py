@@ -13,12 +13,13 @@ from .. import blame, dispatch, frames, hooks, source
 from ..channel import local_rank
 from ..observers.gpu import roles
 from ..tensors import tensors_in
-from . import library
+from . import generation, kernels, library
 from .values import shadows
 from .values.computing import Values
 from .values.doubt import Doubt
 from .values.indices import IndexChecker
 from .values.recipes import Recipes
+from .weights import start as weights
 
 _C: Any = torch._C
 
@@ -82,6 +83,9 @@ def install() -> None:
     library.set_built_for([int(number) for number in re.findall(r"_(\d+)", _C._cuda_getArchFlags() or "")])
     _events.overflows = library.overflows()
     dispatch.substitute(lambda runner: Values(runner, _recipes, _doubt, _indices))
+    weights.install(_doubt)
+    generation.install(_doubt)
+    kernels.install()
     dispatch.operator_ran.connect(_events.after_operator)
     dispatch.collective_starts.connect(_events.before_collective)
     dispatch.collective_ends.connect(_events.after_collective)

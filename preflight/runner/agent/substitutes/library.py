@@ -38,6 +38,16 @@ def untouched_host_bytes() -> int:
     return int(function())
 
 
+def drop_pages(start: int, size: int, is_for_good: bool) -> None:
+    """Give back the whole pages inside a block of RAM. Those that will never be written may exceed this machine's."""
+    _process.preflight_drop_pages(ctypes.c_void_p(start), ctypes.c_size_t(size), is_for_good)
+
+
+def take_pages(start: int, size: int) -> None:
+    """Give each page of a block of RAM a place, without changing what it holds."""
+    _process.preflight_take_pages(ctypes.c_void_p(start), ctypes.c_size_t(size))
+
+
 def take_upload(target: int, source: int, size: int) -> bool:
     """Copy the last upload to the host address `target`, if it is the one that went to `source`."""
     return bool(_process.preflight_take_upload(ctypes.c_void_p(target), ctypes.c_void_p(source), ctypes.c_size_t(size)))

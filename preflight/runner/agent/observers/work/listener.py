@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ... import dispatch, frames
+from ... import dispatch, frames, hooks
 from ...imports import after_import
 from ...tensors import tensor_bytes, tensors_in
 from ..gpu import roles
@@ -36,6 +36,7 @@ class Listener:
         self._unwritten: set[int] = set()  # the addresses of tensors that were allocated, and that nothing has filled
         self._open_collectives = 0
         self._before_capture: tuple[Tally, bool] = (self.tally, False)
+        self._before_skipped = Tally()
 
     def install(self) -> None:
         """Patch what launches kernels past torch's dispatcher."""
@@ -47,6 +48,8 @@ class Listener:
         _before(torch.cuda.CUDAGraph, "capture_begin", self._on_capture)
         _before(torch.cuda.CUDAGraph, "capture_end", self._on_captured)
         _before(torch.cuda.CUDAGraph, "replay", self._on_replay)
+        hooks.token_starts.connect(self._before_token)
+        hooks.token_ends.connect(self._after_token)
 
     def turn(self, on: bool) -> None:
         """Start or stop listening. Operators cost nothing more while it is off."""
@@ -134,6 +137,15 @@ class Listener:
 
     def _on_inductor(self, autotuner: Any, *args: Any, **kwargs: Any) -> None:
         self._on_triton(autotuner.fn, *args)
+
+    def _before_token(self) -> None:
+        self._before_skipped = self.take()
+
+    def _after_token(self, skipped: int) -> None:
+        """Count its work again for each token that generation has skipped."""
+        token, self.tally = self.take(), self._before_skipped
+        for _ in range(1 + skipped):
+            self.tally.merge(token)
 
     def _on_capture(self, graph: Any, *args: Any, **kwargs: Any) -> None:
         self._before_capture = (self.take(), self.is_on)

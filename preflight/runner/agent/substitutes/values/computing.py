@@ -15,7 +15,7 @@ import torch
 from ... import dispatch, frames
 from ...tensors import tensors_in
 from .. import library
-from ..weights.blanks import is_blank
+from ..blanks import is_blank
 from . import assertions, shadows
 from .doubt import Doubt
 from .indices import RANGES, IndexChecker

@@ -102,6 +102,12 @@ class Doubt:
         self.sizes[length] = size
         self._mark(results[0], size)
 
+    def note_longest(self, lengths: list[int]) -> None:
+        """Take note that generated sequences have been given their greatest length, and may really end sooner."""
+        if not _is_trial_run():
+            self.shape_at = self.shape_at or _line()
+            self.sizes.update({length: Size(length, length) for length in lengths})
+
     def note_recurrent(self, results: tuple[torch.Tensor, ...]) -> None:
         """Take note of the buffers of one of cuDNN's recurrent layers, whose sizes are guessed."""
         self.has_guessed_sizes = True

@@ -8,7 +8,7 @@ import torch
 
 from .....records.observations import BadIndex
 from ... import frames
-from ..weights.blanks import is_blank
+from ..blanks import is_blank
 from . import shadows
 from .doubt import Doubt
 from .operators import Call
