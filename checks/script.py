@@ -1,6 +1,7 @@
 """Will the script start?"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from preflight import ArgumentRefusal, Context, Fix, Result, ScriptFacts, check, nearest, plural, release
 
@@ -14,9 +15,10 @@ MOST_SHOWN = 4
 def script_starts(ctx: Context) -> Iterator[Result]:
     """The script accepts its flags, and under `measure` it runs."""
     script = ctx.job.script
-    findings = list(script_findings(ctx))
+    findings = [replace(finding, rule="fact") for finding in script_findings(ctx)]
     if script and not findings:  # a run says more than a reading
-        findings = [*_rank_flag(ctx, script), *_refused_arguments(script)]
+        read = [*_rank_flag(ctx, script), *_refused_arguments(script)]
+        findings = [replace(finding, point="start") for finding in read]
     if findings:
         yield from findings
     elif script and script.has_only_these_flags:
@@ -34,10 +36,13 @@ def _refused_arguments(script: ScriptFacts) -> Iterator[Result]:
     summary, fixes = _refusal_text(refusal, script)
     details = [f"its parser would stop it, at {refusal.place}"]
     # A command is often given to us in short, without the arguments that do not bear on its size.
-    if refusal.kind == "missing" or not script.is_launch_certain:
+    if refusal.kind == "missing" or not refusal.is_sure or not script.is_launch_certain:
         yield Result.warn(summary, fixes, details=details, subject="flags")
     else:
-        yield Result.fail(summary, fixes, details=details, subject="flags")
+        rests_on = ["shell"]  # a command may have edited the script
+        if refusal.expected.startswith("one of"):  # and unseen code may have added to a list of choices
+            rests_on.append("script:parser")
+        yield Result.fail(summary, fixes, details=details, subject="flags", rests_on=rests_on, rule="argparse")
 
 
 def _refusal_text(refusal: ArgumentRefusal, script: ScriptFacts) -> tuple[str, list[Fix]]:
@@ -82,5 +87,6 @@ def _rank_flag(ctx: Context, script: ScriptFacts) -> Iterator[Result]:
     if not script.is_launch_certain or (depends_on_torch and not torch):
         yield Result.warn(summary, fixes, details=details, subject="rank")
     else:
-        rests_on = ["machine.python"] if depends_on_torch else []
-        yield Result.fail(summary, fixes, details=details, subject="rank", rests_on=rests_on)
+        rests_on = ["shell", "machine.python"] if depends_on_torch else ["shell"]
+        rule = "torch-rank-flag" if is_torchs else "deepspeed-rank-flag"
+        yield Result.fail(summary, fixes, details=details, subject="rank", rests_on=rests_on, rule=rule)

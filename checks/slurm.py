@@ -33,10 +33,7 @@ def _line_ends(ctx: Context, allocation: Allocation) -> Iterator[Result]:
         return
     summary = f"sbatch refuses {allocation.dos_file}: it has DOS line ends"
     fix = Fix("convert it", paste=f"sed -i 's/\\r$//' {shlex.quote(allocation.dos_file)}")
-    if ctx.job.is_submitted:
-        yield Result.fail(summary, fix, subject="line-ends")
-    else:  # this may be a copy, which git converts on its way to the cluster
-        yield Result.warn(summary, fix, subject="line-ends")
+    yield Result.warn(summary, fix, subject="line-ends")
 
 
 def _no_gpu(ctx: Context, allocation: Allocation) -> Iterator[Result]:
@@ -93,6 +90,9 @@ def _launcher_nodes(ctx: Context, allocation: Allocation) -> Iterator[Result]:
     expected, granted = allocation.expected_nodes, allocation.nodes
     if expected is None:
         return
+    tasks = allocation.tasks_per_node if allocation.has_step else 1
+    if granted and tasks != 1 and expected.number > granted and (tasks is None or expected.number <= granted * tasks):
+        return  # the launcher counts each copy of itself as a node
     waits = f"{ctx.job.launch.launcher} waits for {plural(expected.number, 'node')}"
     details = [f"from {expected.source}"]
     if not allocation.has_step and expected.number > 1:
@@ -104,7 +104,8 @@ def _launcher_nodes(ctx: Context, allocation: Allocation) -> Iterator[Result]:
             )
     elif granted and granted < expected.number and not allocation.is_part:
         summary = f"{waits}, but Slurm starts it on {granted}"
-        yield Result.fail(summary, _same_nodes(granted), details=details, subject="nodes", rests_on=["launch.nnodes"])
+        fix, keys = _same_nodes(granted), ["launch.nnodes"]
+        yield Result.fail(summary, fix, details=details, subject="nodes", rests_on=keys, rule="torchrun-nodes")
     elif granted and granted > expected.number and allocation.has_step:
         summary = f"Slurm starts {ctx.job.launch.launcher} on {granted} nodes, but it expects {expected.number}"
         details.append("the others wait, or train a copy of their own")
@@ -123,7 +124,8 @@ def _same_node_rank(ctx: Context) -> Iterator[Result]:
     if rank is None:
         return
     # Where the command names no rank, a container's hook or a prolog may still give each node one by a variable.
-    report = Result.warn if rank.origin == "framework" else partial(Result.fail, rests_on=_RANK_KEYS)
+    fail = partial(Result.fail, rests_on=_RANK_KEYS, rule="torchrun-node-rank")
+    report = Result.warn if rank.origin == "framework" else fail
     yield report(
         f"every node would call itself node {rank.value}",
         Fix(

@@ -35,7 +35,7 @@ def _nccl(ctx: Context) -> Iterator[Result]:
     fixes = [Fix("use gloo", set={"launch.backend": "gloo"}), _USE_WSL]
     details = ["""starting the process group dies with "Distributed package doesn't have NCCL built in\""""]
     if job.origin("launch.backend") != "default":
-        yield Result.fail(summary, fixes, details=details, subject="nccl", rests_on=["launch.backend"])
+        yield Result.fail(summary, fixes, details=details, subject="nccl", rests_on=["launch.backend"], rule="fact")
     elif job.world_size > 1 and job.train.framework not in ("kohya", "ultralytics"):  # those two pick gloo here
         details.append("most trainers choose NCCL for several GPUs unless they are told otherwise")
         yield Result.warn(summary, fixes, details=details, subject="nccl")
@@ -46,7 +46,8 @@ def _posix_modules(ctx: Context) -> Iterator[Result]:
     for site in script.import_sites if script else ():
         if site.is_posix_only and site.path_is_known:
             fixes = [Fix("import it in a `try`, and do without it here"), _USE_WSL]
-            yield Result.fail(f"{site.place} imports {site.name}, which Windows lacks", fixes, subject=site.name)
+            summary = f"{site.place} imports {site.name}, which Windows lacks"
+            yield Result.fail(summary, fixes, subject=site.name, rule="fact")
 
 
 def _triton(ctx: Context) -> Iterator[Result]:
@@ -71,13 +72,16 @@ def _main_guard(ctx: Context) -> Iterator[Result]:
         details=[f"they start by {job.loader.start_method}, so each runs the script again, and dies at that line"],
         subject="main-guard",
         rests_on=_reasons_not_to_fork(ctx),
+        rule="main-guard",
     )
 
 
 def _reasons_not_to_fork(ctx: Context) -> list[str]:
     if ctx.machine.platform == "win32":
         return []
-    return ["machine.python"] if ctx.job.origin("loader.start_method") == "default" else ["loader.start_method"]
+    if ctx.job.origin("loader.start_method") == "default":
+        return ["machine.python", "script:workers"]
+    return ["loader.start_method"]
 
 
 def _page_file(ctx: Context) -> Iterator[Result]:

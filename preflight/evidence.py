@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from preflight.records.context import PYTHON, Context
+from preflight.records.report import Verdict
 from preflight.records.result import Result
 from preflight.records.versions import release, satisfies
 
@@ -59,6 +60,8 @@ RULES = {
     "needs-flash_attn": Rule("transformers", frameworks=(*_TRAINER, None)),
     "needs-bitsandbytes": Rule("transformers", frameworks=_TRAINER),
     "needs-deepspeed": Rule("transformers", frameworks=(*_TRAINER, None)),
+    "needs-liger_kernel": Rule("transformers", frameworks=(*_TRAINER, None)),
+    "needs-vllm": Rule("trl", frameworks=("trl",)),
     "group-size": Rule("trl", frameworks=("trl",)),
     "generations": Rule("trl", "0.15", ("trl",)),
     "generation-batch": Rule("trl", "0.19", ("trl",)),
@@ -114,6 +117,12 @@ def _doubt_about_rule(name: str | None, check_id: str, ctx: Context) -> str | No
     if is_older or is_newer:
         return f"this rule is not known to hold for {rule.program} {version}"
     return None
+
+
+def may_be_fatal(verdict: Verdict) -> bool:
+    """Say whether a check fails, or would if the rule that it copies were sure. No fix should lead to either."""
+    was_lowered = any(finding.rests_on for finding in verdict.problems)
+    return verdict.status == "fail" or (was_lowered and verdict.id in COPYING_CHECKS)
 
 
 def was_run_past(finding: Result, ctx: Context) -> bool:

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
+from preflight.evidence import may_be_fatal, on_evidence, was_run_past
 from preflight.fixes.writing import can_apply, spell
 from preflight.plugins import Check
-from preflight.records.context import PYTHON, Context
+from preflight.records.context import Context
 from preflight.records.errors import InputError
 from preflight.records.report import IGNORED, NOT_SELECTED, Verdict
 from preflight.records.result import SEVERITY, Fix, Result
@@ -59,10 +60,11 @@ class _Judge:
     def __init__(self, ctx: Context, checks: Sequence[Check], selection: Selection, survives: bool) -> None:
         self._ctx, self._checks, self._selection, self._survives = ctx, checks, selection, survives
         self._failing: set[str] = set()
+        self._cleared: set[tuple[str, str | None]] = set()  # by the measurement: each check's id, and the subject
 
     def verdicts(self) -> tuple[Verdict, ...]:
         untried = [self._verdict(one, self._ctx) for one in self._checks]
-        self._failing = {verdict.id for verdict in untried if verdict.status == "fail"}
+        self._failing = {verdict.id for verdict in untried if may_be_fatal(verdict)}
         verdicts = []
         for verdict in untried:
             findings = [one for finding in verdict.findings for one in self._with_tried_fixes(finding, verdict.id)]
@@ -87,11 +89,21 @@ class _Judge:
             for finding in cast("Iterable[object]", returned) if is_several else [returned]:
                 if not isinstance(finding, Result):
                     raise TypeError(f"a check must give a Result, not {type(finding).__name__}")
-                yield _on_evidence(replace(finding, summary=str(finding.summary)), ctx)
+                yield self._weighed(replace(finding, summary=str(finding.summary)), one.id, ctx)
         except (Exception, SystemExit) as error:
             if not self._survives:
                 raise
             yield _crash(one.id, error)
+
+    def _weighed(self, finding: Result, id: str, ctx: Context) -> Result:
+        """What ran outranks what was read. A fix was not run, so it keeps only what was cleared without it."""
+        is_trial = ctx is not self._ctx
+        if not is_trial and was_run_past(finding, ctx):
+            self._cleared.add((id, finding.subject))
+        elif not (is_trial and finding.point and (id, finding.subject) in self._cleared):
+            return on_evidence(finding, id, ctx)
+        details = [f"from its files, it seemed that {finding.summary}"]
+        return Result.ok("the measured run got past this", details=details, subject=finding.subject)
 
     def _with_tried_fixes(self, finding: Result, id: str) -> list[Result]:
         if not finding.fixes:
@@ -114,7 +126,7 @@ class _Judge:
         if not can_apply(fix.set, trial.job):
             return None
         fix = replace(fix, paste=fix.paste or spell(fix.set, self._ctx.job, trial.job))
-        still = {one.id for one in self._checks if self._verdict(one, trial).status == "fail"}
+        still = {one.id for one in self._checks if may_be_fatal(self._verdict(one, trial))}
         does_harm = bool(still - self._failing)
         if does_harm and not is_only:
             return None
@@ -123,22 +135,6 @@ class _Judge:
 
 def _worst_first(findings: Iterable[Result]) -> tuple[Result, ...]:
     return tuple(sorted(findings, key=lambda finding: (-SEVERITY[finding.status], finding.is_undecided)))
-
-
-def _on_evidence(finding: Result, ctx: Context) -> Result:
-    """Lower a failure to a warning if it rests on a guess. No check decides this for itself."""
-    guesses = [name for name in finding.rests_on if not ctx.is_certain(name)]
-    if finding.status != "fail" or not guesses:
-        return finding
-    doubts = [_doubt(name, ctx) for name in guesses]
-    reason = f"only a warning, as {' and '.join(doubts)}"
-    return replace(finding, status="warn", details=(*finding.details, reason))
-
-
-def _doubt(name: str, ctx: Context) -> str:
-    if name == PYTHON:
-        return "the job may run in another Python environment"
-    return f"{name} is {'a guess' if ctx.job.origin(name) == 'guessed' else 'assumed'}"
 
 
 def _crash(id: str, error: BaseException) -> Result:

@@ -1,6 +1,7 @@
 """What a job compiles when it starts, and whether the machine's tools can do that."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from preflight import Context, Fix, Jit, Result, release, satisfies
@@ -16,6 +17,14 @@ HEADERS = "Python.h"
 # From DeepSpeed's op_builder. Outside the first range its CPU operators are built without looking at nvcc.
 CPU_OPERATORS_CHECK_NVCC = ">=0.12.4,<0.20"
 IMPORT_RUNS_NVCC = ">=0.14.1,<0.19.5"
+# The last entry of `cuda_minor_mismatch_ok` there, by release.
+_DEEPSPEED_KNOWS = (
+    (">=0.9.3,<0.12.1", (12, 1)),
+    (">=0.12.1,<0.14.3", (12, 3)),
+    (">=0.14.3,<0.15.3", (12, 5)),
+    (">=0.15.3,<0.16.4", (12, 6)),
+    (">=0.16.4,<0.17.2", (12, 8)),
+)
 
 _FIRST_TOOLKIT = {80: "11.0", 86: "11.1", 89: "11.8", 90: "11.8", 100: "12.8", 103: "12.9", 120: "12.8", 121: "12.9"}
 _OLDEST_GPU = {12: 50, 13: 75}  # that each major version of nvcc compiles for
@@ -151,12 +160,33 @@ def unfit_nvcc(ctx: Context, nvcc: str | None, builds: list[LaunchBuild]) -> Res
         is_allowed = variable(ctx, "DS_SKIP_CUDA_CHECK") == "1"
         if build and not (is_allowed and build.title.startswith("DeepSpeed")):
             details = [f"{build.title} is built at launch, and needs the same major version"]
-            return fatal_if(build.reasons, Result.warn(mismatch, install_toolkit(ctx), details=details, subject="nvcc"))
+            finding = Result.warn(mismatch, install_toolkit(ctx), details=details, subject="nvcc")
+            return fatal_if(build.reasons, replace(finding, rule="deepspeed-nvcc"))
+    elif newer := _newer_than_deepspeed_knows(ctx, nvcc, builds):
+        return newer
     build = next((build for build in builds if build.has_kernels), None)
     if build and (unsupported := unsupported_by_nvcc(ctx, nvcc)):
         details = [f'{build.title} is built at launch, which ends in "Unsupported gpu architecture"']
         return Result.warn(unsupported, _toolkit_for_the_gpus(ctx), details=details, subject="nvcc")
     return None
+
+
+def _newer_than_deepspeed_knows(ctx: Context, nvcc: str | None, builds: list[LaunchBuild]) -> Result | None:
+    """Such a DeepSpeed takes another minor version of CUDA only if its own list has both."""
+    torch, version = ctx.machine.torch.cuda, version_of(ctx, "deepspeed")
+    newest = next((cuda for releases, cuda in _DEEPSPEED_KNOWS if satisfies(version, releases)), None)
+    build = next((one for one in builds if one.wants_torchs_nvcc and one.title.startswith("DeepSpeed")), None)
+    both = {release(nvcc)[:2], release(torch)[:2]}
+    if not newest or not build or () in both or len(both) == 1 or max(both) <= newest:
+        return None
+    if variable(ctx, "DS_SKIP_CUDA_CHECK") == "1":
+        return None
+    return Result.warn(
+        f"DeepSpeed {version} refuses nvcc {nvcc} beside torch's {torch}",
+        [Fix("let it build all the same", paste="export DS_SKIP_CUDA_CHECK=1"), Fix("or upgrade DeepSpeed")],
+        details=[f"{build.title} is built at launch, and this release knows CUDA up to {newest[0]}.{newest[1]}"],
+        subject="nvcc",
+    )
 
 
 def other_major_version(ctx: Context, nvcc: str | None) -> str | None:

@@ -45,18 +45,19 @@ def nccl_settings_are_valid(ctx: Context) -> Iterator[Result]:
 def _nccl_on_the_cpu() -> Result:
     gloo = Fix("use the gloo backend", set={"launch.backend": "gloo"})
     rests_on = ("launch.backend", "launch.device", "launch.nproc")
-    return Result.fail("NCCL needs GPUs, and the job runs on the CPU", gloo, rests_on=rests_on)
+    return Result.fail("NCCL needs GPUs, and the job runs on the CPU", gloo, rests_on=rests_on, rule="nccl-needs-gpus")
 
 
-def _fatal(ctx: Context, summary: str, fix: Fix | str | list[Fix], details: list[str], subject: str) -> Result:
+def _no_interface(ctx: Context, summary: str, fixes: list[Fix], details: list[str], subject: str) -> Result:
     """Report a setting that stops NCCL from starting, which fails a job that is sure to start it."""
     job, gpus = ctx.job, ctx.machine.visible_gpus or ()
-    if not job.is_described:
-        report = Result.fail if len(gpus) > 1 else Result.warn
-        return report(summary, fix, details=details, subject=subject)
-    rests_on = [count_key(ctx), *([] if gpus else ["launch.device"])]
-    rests_on += [key for key in ("launch.backend", "launch.env") if job.origin(key) != "default"]
-    return Result.fail(summary, fix, details=details, subject=subject, rests_on=rests_on)
+    if not job.is_described and len(gpus) < 2:
+        return Result.warn(summary, fixes, details=details, subject=subject)
+    rests_on = ["shell", "script:ranks"]
+    if job.is_described:
+        rests_on += [count_key(ctx), *([] if gpus else ["launch.device"])]
+        rests_on += [key for key in ("launch.backend", "launch.env") if job.origin(key) != "default"]
+    return Result.fail(summary, fixes, details=details, subject=subject, rests_on=rests_on, rule="nccl-interface")
 
 
 def _shared_gpu(ctx: Context) -> Iterator[Result]:
@@ -85,7 +86,7 @@ def _socket_interface(ctx: Context, env: Mapping[str, str]) -> Iterator[Result]:
     fixes.append(unset(ctx, "let NCCL choose", name))
     details = [interfaces_text(network)]
     if not picked:
-        yield _fatal(ctx, f"{shown(ctx, name)} matches no interface", fixes, details, name)
+        yield _no_interface(ctx, f"{shown(ctx, name)} matches no interface", fixes, details, name)
     elif ctx.job.launch.nnodes > 1 and is_virtual(picked[0]) and best and not is_virtual(best):
         summary = f"{shown(ctx, name)} picks {picked[0]}, which other nodes may not reach"
         yield Result.warn(summary, fixes, details=details, subject=name)
@@ -96,7 +97,7 @@ def _infiniband(ctx: Context, env: Mapping[str, str]) -> Iterator[Result]:
     disabled = _number(env.get("NCCL_IB_DISABLE")) != 0
     if env.get("NCCL_NET", "").upper() == "IB" and (network.infiniband is False or disabled):
         why = "NCCL_IB_DISABLE turns it off" if disabled else "no InfiniBand port is active"
-        yield _fatal(ctx, f"NCCL_NET=IB, but {why}", unset(ctx, "let NCCL choose", "NCCL_NET"), [], "NCCL_NET")
+        yield Result.warn(f"NCCL_NET=IB, but {why}", unset(ctx, "let NCCL choose", "NCCL_NET"), subject="NCCL_NET")
     if ctx.job.is_described and ctx.job.launch.nnodes == 1:
         return
     has_plugin = env.get("NCCL_NET", "Socket") != "Socket" or "FI_PROVIDER" in env  # such as EFA's

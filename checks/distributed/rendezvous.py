@@ -24,12 +24,44 @@ def ranks_can_meet(ctx: Context) -> Iterator[Result]:
         yield Result.skip("no job was given")
     elif job.inside_rank:
         yield Result.skip("the launcher has already opened the port")
+    elif _has_no_way_to_meet(ctx):
+        yield _lone_node(ctx)
     elif job.world_size == 1 and job.launch.master_port is None:
         yield Result.skip("one rank has nobody to meet")
     else:
         yield _port(ctx)
         yield from _address(ctx)
         yield from _gloo_interface(ctx)
+
+
+def _has_no_way_to_meet(ctx: Context) -> bool:
+    """Lightning starts the ranks of one node. Only a scheduler, a launcher or variables tell it of the others."""
+    job = ctx.job
+    if job.train.framework != "lightning" or job.launch.nnodes == 1 or job.launch.launcher != "none":
+        return False
+    names = {*job.exported, *(ctx.machine.env or {})}
+    is_told = any(name in ("MASTER_ADDR", "NODE_RANK") or name.startswith(("SLURM_", "LSB_")) for name in names)
+    return not is_told and not job.scheduler and not job.launch.master_addr
+
+
+def _lone_node(ctx: Context) -> Result:
+    return Result.warn(
+        f"Lightning waits for {ctx.job.launch.nnodes} nodes, and nothing tells them where to meet",
+        [
+            Fix("train on this node alone", set={"launch.nnodes": 1}),
+            Fix(
+                "or start it on every node, each with its own number",
+                paste=f"MASTER_ADDR=ADDRESS_OF_NODE_0 MASTER_PORT={DEFAULT_PORT} NODE_RANK=0 python ...",
+            ),
+        ],
+        details=[f"from {ctx.job.settings['launch.nnodes'].source}"],
+        subject="address",
+    )
+
+
+def _unseen(ctx: Context) -> list[str]:
+    """A launcher opens its port and takes its address before any of the script has run."""
+    return ["shell"] if ctx.job.launch.launcher in _TORCH_LAUNCHERS else ["shell", "script:ranks"]
 
 
 def _inherited(ctx: Context, name: str) -> str:
@@ -63,7 +95,8 @@ def _port(ctx: Context) -> Result:
     fixes = _port_fixes(ctx, port, busy, is_inherited=bool(inherited))
     if doubt := _why_it_may_not_matter(ctx, may_pick and (not torch or torch >= MAY_PICK_A_PORT)):
         return Result.warn(f"port {port} is in use", fixes, details=[doubt], subject="port")
-    return Result.fail(f"port {port} is in use", fixes, subject="port", rests_on=["launch.master_port"])
+    rests_on = ["launch.master_port", *_unseen(ctx)]
+    return Result.fail(f"port {port} is in use", fixes, subject="port", rests_on=rests_on, rule="fact")
 
 
 def _is_port(text: str) -> bool:
@@ -121,7 +154,8 @@ def _address(ctx: Context) -> Iterator[Result]:
     if _node_rank(ctx) == 0 or not is_whole_command or job.origin("launch.master_addr") != "stated":
         yield Result.warn(summary, fix, details=details, subject="address")
     else:
-        yield Result.fail(summary, fix, details=details, subject="address", rests_on=["launch.nnodes"])
+        rests_on = ["launch.nnodes", *_unseen(ctx)]
+        yield Result.fail(summary, fix, details=details, subject="address", rests_on=rests_on, rule="fact")
 
 
 def _gloo_interface(ctx: Context) -> Iterator[Result]:
@@ -149,5 +183,5 @@ def _missing_gloo_interface(ctx: Context, missing: str, uses_gloo: bool) -> Resu
     if not uses_gloo:
         details.append("frameworks open gloo groups beside NCCL's")
         return Result.warn(summary, fixes, details=details, subject=name)
-    rests_on = ("launch.backend", count_key(ctx), "launch.env")
-    return Result.fail(summary, fixes, details=details, subject=name, rests_on=rests_on)
+    rests_on = ("launch.backend", count_key(ctx), "launch.env", "shell", "script:ranks")
+    return Result.fail(summary, fixes, details=details, subject=name, rests_on=rests_on, rule="gloo-interface")

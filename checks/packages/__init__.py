@@ -1,6 +1,7 @@
 """Will the job's packages import?"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from preflight import Context, Result, check, plural
 
@@ -12,7 +13,8 @@ from .versions import version_conflicts
 @check("python.packages")
 def packages_import(ctx: Context) -> Iterator[Result]:
     """The packages that the job imports or implies are installed, loadable and in agreement."""
-    problems = [*missing_packages(ctx), *missing_libraries(ctx), *shadowed_libraries(ctx), *version_conflicts(ctx)]
+    problems = [*missing_packages(ctx), *missing_libraries(ctx), *shadowed_libraries(ctx)]
+    problems += [replace(finding, point="start") for finding in version_conflicts(ctx)]
     yield from problems or [_without_problems(ctx)]
 
 

@@ -3,6 +3,7 @@
 import posixpath
 import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 
 from preflight import Context, Fix, MissingLibrary, Result, ShadowedLibrary, distribution_of, satisfies
 
@@ -42,7 +43,9 @@ def missing_libraries(ctx: Context) -> Iterator[Result]:
             by_package.setdefault(missing.package, []).append(missing)
     for package, libraries in by_package.items():
         if package != "bitsandbytes":
-            yield _unloadable(ctx, package, libraries)
+            # A kept measurement may come from another node that shares this environment, but not these libraries.
+            ran_here = ctx.measurement is not None and ctx.measurement.is_fresh
+            yield replace(_unloadable(ctx, package, libraries), point="start" if ran_here else None)
         elif ctx.job.uses_cuda:
             yield _bitsandbytes(ctx, libraries[0])
 
@@ -64,8 +67,8 @@ def _unloadable(ctx: Context, package: str, libraries: list[MissingLibrary]) -> 
     need = next((need for need in ctx.job.needs if need.name == package and need.is_sure), None)
     # Any other library may be one that the package's Python code loads first, from a folder of its own.
     if need and (debian or needs_glibc or package in _LOAD_NOTHING_FIRST):
-        rests_on = [*need.rests_on, "machine.python"]
-        return Result.fail(summary, fixes, details=details, subject=package, rests_on=rests_on)
+        rests_on = [*need.rests_on, "machine.python", "shell"]
+        return Result.fail(summary, fixes, details=details, subject=package, rests_on=rests_on, rule="fact")
     return Result.warn(summary, fixes, details=details, subject=package)
 
 
@@ -98,8 +101,8 @@ def _bitsandbytes(ctx: Context, missing: MissingLibrary) -> Result:
     need = next((need for need in needs if need.name == "bitsandbytes" and need.is_implied and need.is_sure), None)
     follows_torch = satisfies(machine.package_version("bitsandbytes"), BITSANDBYTES_FOLLOWS_TORCH)
     if need and follows_torch and not extensions_of(ctx, "bitsandbytes"):
-        rests_on = [*need.rests_on, "launch.device", "machine.python"]
-        return Result.fail(summary, fixes, details=details, subject="bitsandbytes", rests_on=rests_on)
+        rests_on = [*need.rests_on, "launch.device", "machine.python", "shell"]
+        return Result.fail(summary, fixes, details=details, subject="bitsandbytes", rests_on=rests_on, rule="fact")
     return Result.warn(summary, fixes, details=details, subject="bitsandbytes")
 
 
@@ -116,7 +119,8 @@ def shadowed_libraries(ctx: Context) -> Iterator[Result]:
         fix = _unshadow(ctx, shadowed)
         if shadowed.missing_symbol:
             details.append(f"importing torch dies with: undefined symbol: {shadowed.missing_symbol}")
-            yield Result.fail(summary, fix, details=details, subject=library, rests_on=["machine.python"])
+            rests_on = ["machine.python", "shell"]
+            yield Result.fail(summary, fix, details=details, subject=library, rests_on=rests_on, rule="fact")
         elif ctx.job.uses_cuda:
             yield Result.warn(summary, fix, details=details, subject=library)
 

@@ -36,7 +36,7 @@ def missing_packages(ctx: Context) -> Iterator[Result]:
     for need in sorted(needs, key=lambda need: (not need.is_sure, len(need.rests_on))):
         if need.name not in reported and (finding := _judge(ctx, need)):
             reported.add(need.name)
-            yield finding
+            yield replace(finding, point="gpu step" if need.is_implied else "start")
 
 
 def _judge(ctx: Context, need: Need) -> Result | None:
@@ -61,8 +61,15 @@ def _missing(ctx: Context, need: Need, summary: str) -> Result:
     details = [need.reason]
     if ctx.machine.python.path:
         details.append(f"looked at {ctx.machine.python.path}")
+    # That a setting makes a framework import a package is that framework's logic, unless the user names the package.
+    is_inferred = need.is_implied and not (ctx.job.is_in_our_format and "requires.packages" in need.rests_on)
     finding = Result.fail(
-        summary, fixes, details=details, subject=need.name, rests_on=[*need.rests_on, "machine.python"]
+        summary,
+        fixes,
+        details=details,
+        subject=need.name,
+        rests_on=[*need.rests_on, "machine.python", "shell"],
+        rule=f"needs-{need.name}" if is_inferred else "fact",
     )
     if ctx.machine.python.guessed:  # all that is lacking may be the name of the right environment
         return replace(finding, status="warn", is_undecided=True)
@@ -88,7 +95,9 @@ def _is_not_among_extensions(ctx: Context, name: str) -> bool:
 
 def _has_a_stand_in(ctx: Context, name: str) -> bool:
     machine = ctx.machine
-    if name != "flash_attn" or not machine.package_version("kernels"):
+    if name == "tensorboard":
+        return bool(machine.package_version("tensorboardX"))
+    if name not in ("flash_attn", "flash_attn_interface") or not machine.package_version("kernels"):
         return False
     return satisfies(machine.package_version("transformers"), TAKES_FLASH_FROM_THE_HUB) is not False
 

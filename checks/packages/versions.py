@@ -95,8 +95,12 @@ def _declared(ctx: Context, conflict: Conflict) -> Result:
     details = [f"{package} checks this when it is imported, and refuses to go on"]
     if not is_imported and conflict.imported_as != package:
         return Result.warn(summary, fixes, details=details, subject=subject)
-    rests_on = ["machine.python"] if is_imported else ["machine.python", "train.framework"]
-    return Result.fail(summary, fixes, details=details, subject=subject, rests_on=rests_on)
+    rests_on = ["machine.python", "shell"]
+    if not is_imported:
+        rests_on.append("train.framework")
+    return Result.fail(
+        summary, fixes, details=details, subject=subject, rests_on=rests_on, rule="enforced-requirements"
+    )
 
 
 def _pin(ctx: Context, package: str, wanted: str) -> Fix:

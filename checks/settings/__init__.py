@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from preflight import Context, Result, check
 
+from .arguments import refused_arguments
 from .divisions import uneven_divisions
 from .refusals import refused_settings
 
@@ -14,5 +15,5 @@ def settings_are_accepted(ctx: Context) -> Iterator[Result]:
     if not ctx.job.is_described:
         yield Result.skip("no job was given")
         return
-    problems = [*refused_settings(ctx), *uneven_divisions(ctx)]
+    problems = [*refused_arguments(ctx), *refused_settings(ctx), *uneven_divisions(ctx)]
     yield from problems or [Result.skip("no setting is one that we know to be refused")]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from preflight import TRAINERS, Context, Fix, Result, plural, satisfies
 
@@ -16,9 +17,9 @@ _DEGREES = ("train.tensor_parallel", "train.pipeline_parallel", "train.context_p
 
 def uneven_divisions(ctx: Context) -> Iterator[Result]:
     """Yield a finding for each size that does not divide."""
-    for rule in (_ranks, _heads, _global_batch, _groups):
+    for rule in (_ranks, _heads, _global_batch, _generation_batch, _groups):
         if finding := rule(ctx):
-            yield finding
+            yield replace(finding, point="gpu step")
 
 
 def _knows_ranks(ctx: Context) -> bool:
@@ -40,6 +41,7 @@ def _ranks(ctx: Context) -> Result | None:
         details=[" × ".join(f"{key} {job.value(key)}" for key in keys)],
         subject="parallelism",
         rests_on=[*_RANKS, *keys],
+        rule="fact" if job.is_in_our_format else None,  # a framework may place its ranks in a way of its own
     )
 
 
@@ -63,10 +65,13 @@ def _global_batch(ctx: Context) -> Result | None:
     deepspeed = next((need for need in job.needs if need.name == "deepspeed"), None)
     if not train.global_batch_size or not train.batch_size or not _knows_ranks(ctx):
         return None
+    rule = None
     if train.framework in _EXACT_BATCH:
         reasons: tuple[str, ...] = ("train.framework",)
     elif deepspeed and deepspeed.is_implied:
         reasons = deepspeed.rests_on
+        if job.parallelism.data == job.world_size:  # otherwise the ranks that DeepSpeed counts depend on the script
+            rule = "global-batch"
     else:
         return None
     ranks = job.parallelism.data
@@ -83,16 +88,40 @@ def _global_batch(ctx: Context) -> Result | None:
         details=[f"batch {train.batch_size} × accumulation {train.grad_accum} × {plural(ranks, 'rank')} = {product}"],
         subject="global-batch",
         rests_on=[*reasons, *_RANKS, *factors, "train.global_batch_size"],
+        rule=rule,
+    )
+
+
+def _compares_generations(ctx: Context) -> bool:
+    train = ctx.job.train
+    is_trainer = train.framework in (*TRAINERS, None)
+    return is_trainer and train.objective != "ppo" and bool(train.batch_size) and _knows_ranks(ctx)
+
+
+def _generation_batch(ctx: Context) -> Result | None:
+    """TRL trains on what it has generated in whole steps."""
+    job = ctx.job
+    generated, batch = job.generation.batch_size or 0, job.train.batch_size or 1
+    if not _compares_generations(ctx) or job.origin("generation.batch_size") != "stated" or generated % batch == 0:
+        return None
+    smaller = max(size for size in range(1, min(batch, MAX_GROUP)) if generated % size == 0)
+    return Result.fail(
+        f"the {generated} sequences that a rank generates do not divide into batches of {batch}",
+        [
+            Fix(f"use batch size {smaller}", set={"train.batch_size": smaller}),
+            Fix(f"make generation_batch_size a multiple of {batch * job.world_size}"),
+        ],
+        subject="generation-batch",
+        rests_on=["train.batch_size", "generation.batch_size", "train.objective", *_RANKS, *job.framework_keys],
+        rule="generation-batch",
     )
 
 
 def _groups(ctx: Context) -> Result | None:
     """TRL deals each prompt's completions out over all ranks."""
-    job, train, group = ctx.job, ctx.job.train, ctx.job.generation.group_size
+    job, group = ctx.job, ctx.job.generation.group_size
     trl = ctx.machine.package_version("trl")
-    if not group or not train.batch_size or train.framework not in (*TRAINERS, None):
-        return None
-    if satisfies(trl, GRPO_DIVIDES) is False or not _knows_ranks(ctx):
+    if not group or not _compares_generations(ctx) or satisfies(trl, GRPO_DIVIDES) is False:
         return None
     keys = ["train.batch_size", "train.grad_accum"]
     if satisfies(trl, GRPO_COUNTS_ACCUMULATION) is False:
@@ -113,4 +142,5 @@ def _groups(ctx: Context) -> Result | None:
         details=[" × ".join(f"{name} {factor}" for name, factor in zip([*keys, "ranks"], factors, strict=True))],
         subject="generations",
         rests_on=[*keys, *_RANKS, "generation.group_size", *job.framework_keys],
+        rule="generations",
     )

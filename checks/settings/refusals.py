@@ -1,7 +1,7 @@
 """Combinations of settings that a library refuses, as a table."""
 
 from collections.abc import Callable, Container, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from preflight import TRAINERS, Context, Fix, Result, satisfies
@@ -18,16 +18,18 @@ _AS_GIVEN = ("transformers", "trl")  # these hand the settings on unchanged; the
 class Refusal:
     """One combination. It applies where all of its conditions hold, and a failure rests on each key in `keys`."""
 
-    name: str  # the finding's subject
+    name: str  # the finding's subject, and its rule
     summary: str  # `{gpu}`, `{map}` and `{pickled}` are filled in
     error: str  # what the library says
-    fixes: tuple[Fix, ...]
+    fixes: tuple[Fix, ...] = ()
     keys: Mapping[str, Container[Any]] = field(default_factory=dict)  # the values that each job key must have
     versions: Mapping[str, str] = field(default_factory=dict)  # by distribution; an unknown version is in no range
     below_capability: float | None = None
     also: Callable[[Context], object] = lambda ctx: True
+    fix_for: Callable[[Context], Fix] | None = None  # where the fix depends on the job
     rests_on: tuple[str, ...] = ()  # the keys that `also` reads
     is_fatal: bool = True  # False where something that we cannot see may get the job past it
+    needs_gpu: bool = True  # only a run that took a step on a GPU, real or virtual, has got past it
 
 
 def _has_ranks(ctx: Context) -> bool:
@@ -42,13 +44,18 @@ def _unsafe_globals(ctx: Context) -> tuple[str, ...]:
     script, checkpoint = ctx.job.script, ctx.sizes.checkpoint
     is_lifted = variable(ctx, "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD") is not None
     if is_lifted or not checkpoint or not script or not script.plain_load or "ultralytics" in script.imports:
-        return ()  # ultralytics replaces `torch.load` when it is imported
+        return ()  # ultralytics is known to replace `torch.load` when it is imported
     return checkpoint.unsafe_globals
 
 
 def _has_only_pickles(ctx: Context) -> bool:
     weights = ctx.sizes.model.weights if ctx.sizes.model else None
     return weights is not None and weights.format == "torch"
+
+
+def _storage_fix(ctx: Context) -> Fix:
+    dtype = ctx.job.model.dtype or "bfloat16"
+    return Fix(f"store them as {dtype}, like the other weights", set={"model.quant_storage": dtype})
 
 
 _NO_DEVICE_MAP = Fix("pass no `device_map` to `from_pretrained`", set={"model.device_map": None})
@@ -94,7 +101,6 @@ REFUSALS = (
         error="not implemented for 'BFloat16'",
         fixes=(_FP32_WEIGHTS, Fix("or train in bf16, which needs no scaler")),
         keys={"model.dtype": ("bfloat16",), "model.method": ("full",), **_SCALED},
-        versions={"torch": "<2.15"},  # the latest that was tried
         also=lambda ctx: ctx.job.uses_cuda,
     ),
     Refusal(
@@ -132,6 +138,21 @@ REFUSALS = (
         is_fatal=False,
     ),
     Refusal(
+        name="quant-storage",
+        summary="FSDP1 cannot shard 4-bit weights that are stored as integers",
+        error="Cannot flatten integer dtype tensors",
+        keys={
+            "model.method": ("qlora",),
+            "model.quant_storage": ("uint8",),
+            "train.strategy": ("fsdp",),
+            "train.fsdp_version": (1,),
+            "train.framework": TRAINERS,
+        },
+        also=lambda ctx: _has_ranks(ctx) and ctx.job.model.quant_bits == 4,
+        rests_on=("launch.nproc",),
+        fix_for=_storage_fix,
+    ),
+    Refusal(
         name="weights-only",
         summary="torch.load refuses the {pickled} in the checkpoint",
         error="Weights only load failed",
@@ -141,7 +162,8 @@ REFUSALS = (
         ),
         versions={"torch": ">=2.6"},
         also=_unsafe_globals,
-        rests_on=("model.checkpoint",),
+        rests_on=("model.checkpoint", "shell", "script:load"),
+        needs_gpu=False,
     ),
     Refusal(  # the Hub may have a converted copy, which transformers then fetches
         name="pickled-weights",
@@ -151,6 +173,7 @@ REFUSALS = (
         keys={"train.framework": TRAINERS},
         versions={"torch": "<2.6", "transformers": ">=4.52"},
         also=_has_only_pickles,
+        needs_gpu=False,
         is_fatal=False,
     ),
     Refusal(
@@ -159,6 +182,7 @@ REFUSALS = (
         error="persistent_workers option needs num_workers > 0",
         fixes=(_ONE_WORKER, Fix("do not keep workers", set={"loader.persistent_workers": False})),
         keys={"loader.persistent_workers": (True,), "loader.num_workers": (0,), "train.framework": _AS_GIVEN},
+        needs_gpu=False,
     ),
     Refusal(
         name="prefetch",
@@ -167,6 +191,7 @@ REFUSALS = (
         fixes=(_ONE_WORKER,),
         keys={"loader.num_workers": (0,), "train.framework": _AS_GIVEN},
         also=_prefetches,
+        needs_gpu=False,
     ),
     Refusal(
         name="group-size",
@@ -184,7 +209,7 @@ def refused_settings(ctx: Context) -> Iterator[Result]:
     for refusal in REFUSALS:
         if refusal.name not in reported and _applies(ctx, refusal) and (finding := _finding(ctx, refusal)):
             reported.add(refusal.name)
-            yield finding
+            yield replace(finding, point="gpu step" if refusal.needs_gpu else "start")
 
 
 def _applies(ctx: Context, refusal: Refusal) -> bool:
@@ -203,11 +228,12 @@ def _finding(ctx: Context, refusal: Refusal) -> Result | None:
     pickled = next(iter(_unsafe_globals(ctx)), "")
     summary = refusal.summary.format(gpu=gpu, map=ctx.job.model.device_map, pickled=pickled)
     details = [f'it ends in "{refusal.error}"']
+    fixes = [refusal.fix_for(ctx)] if refusal.fix_for else refusal.fixes
     if not is_fatal:
-        return Result.warn(summary, refusal.fixes, details=details, subject=refusal.name)
+        return Result.warn(summary, fixes, details=details, subject=refusal.name)
     rests_on = [*(key for key in refusal.keys if key != "train.framework"), *refusal.rests_on]
     if "train.framework" in refusal.keys:
         rests_on += ctx.job.framework_keys
     if refusal.versions:
         rests_on.append("machine.python")
-    return Result.fail(summary, refusal.fixes, details=details, subject=refusal.name, rests_on=rests_on)
+    return Result.fail(summary, fixes, details=details, subject=refusal.name, rests_on=rests_on, rule=refusal.name)

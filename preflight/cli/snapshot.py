@@ -13,6 +13,7 @@ from preflight.inputs.files import write_text
 from preflight.job import read_job
 from preflight.machine.file import machine_data
 from preflight.machine.sharing import without_secrets
+from preflight.records.arguments import USUAL_USES
 from preflight.records.spec import JobSpec
 from preflight.render.json_report import json_text
 from preflight.render.progress import Progress
@@ -43,7 +44,8 @@ def main(arguments: Sequence[str]) -> int:
     has_job = request.configs or request.command or request.settings  # the `srun` task that we are is no job
     with Progress() as progress:
         progress.say("reading the machine")
-        machine = engine.read_machine(request, read_job(request) if has_job else JobSpec())
+        spec = read_job(request) if has_job else JobSpec()
+        machine = engine.read_machine(request, replace(spec, library_uses=spec.library_uses + USUAL_USES))
     machine = replace(without_secrets(machine), taken_at=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()))
     text = json_text(machine_data(machine))
     if options.output == "-":

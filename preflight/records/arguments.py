@@ -32,6 +32,15 @@ class LibraryUse(NamedTuple):
     own_words: tuple[str, ...] = ()  # that the script's own dataclasses add to the same parser
 
 
+# What a snapshot reads, as it may be asked about any job.
+USUAL_USES = (
+    LibraryUse("key", tuple(f"trl {name}" for name in ("sft", "dpo", "grpo"))),
+    LibraryUse("key", tuple(f"trl.{name}{part}" for name in ("SFT", "DPO", "GRPO") for part in ("Config", "Trainer"))),
+    LibraryUse("key", ("trl.ModelConfig", "trl.ScriptArguments", "peft.LoraConfig")),
+    LibraryUse("key", tuple(f"transformers.{name}" for name in ("TrainingArguments", "Trainer"))),
+)
+
+
 class Arguments(NamedTuple):
     """What a class or a command takes."""
 

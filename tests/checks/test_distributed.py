@@ -108,7 +108,7 @@ def test_a_setting_from_a_file_is_mended_there():
         ({"NCCL_IB_DISABLE": "1"}, INFINIBAND, "warn"),
         ({"NCCL_IB_DISABLE": "1", "FI_PROVIDER": "efa"}, INFINIBAND, "pass"),
         ({"NCCL_IB_DISABLE": "1"}, {}, "pass"),
-        ({"NCCL_NET": "IB"}, {}, "fail"),
+        ({"NCCL_NET": "IB"}, {}, "warn"),
         ({"NCCL_SOCKET_IFNAME": "lo"}, {}, "warn"),
     ],
 )

@@ -27,7 +27,7 @@ def batch(directives, line):
         (
             TWO_NODES,
             "srun accelerate launch --num_machines 2 --machine_rank $SLURM_NODEID train.py",
-            "fail",
+            "warn",
             "machine_rank",
         ),
         ("--gres=gpu:8", f"srun {C10D} --nnodes 2 train.py", "warn", "#SBATCH --nodes=2"),
@@ -81,9 +81,9 @@ def test_a_rank_that_the_batch_script_exports(rank, status):
     assert verdicts(spec)["job.slurm"].status == status
 
 
-def test_dos_line_ends_fail_the_file_that_sbatch_is_given():
+def test_dos_line_ends_are_reported():
     Path("job.sh").write_bytes(b"#!/bin/bash\r\n#SBATCH --gres=gpu:1\r\npython train.py\r\n")
-    assert verdicts(command("sbatch job.sh"))["job.slurm"].status == "fail"
+    assert verdicts(command("sbatch job.sh"))["job.slurm"].status == "warn"
     assert "DOS line ends" in text_of(verdicts(command("bash job.sh"))["job.config"])
 
 

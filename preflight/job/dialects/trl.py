@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 from preflight.job.dialects import guessing, loading, trainer
+from preflight.job.dialects.installed import TrainerReader, follow_installed
 from preflight.job.dialects.recognise import imports
 from preflight.job.dialects.toolkit import data_paths, objectives, unmodelled, words
 from preflight.job.dialects.toolkit.reader import Changes, ConfigReader, Table
@@ -16,6 +17,7 @@ from preflight.records.versions import release
 MAX_LENGTH = 1024
 PROMPT_LENGTH = 512  # what older releases cut a prompt to; newer ones leave it to the data
 COMPLETION_LENGTH = 512
+GENERATIONS = 8  # of GRPO, in every release
 # The first release that is known to take this objective's loss in chunks, and never to hold all the logits.
 _NO_LOGITS_SINCE = {"supervised": (1, 7), "dpo": (1, 20), "kto": (1, 20), "grpo": (1, 20)}
 
@@ -51,6 +53,7 @@ def read(reader: ConfigReader) -> None:
     """Read the arguments of a Trainer, with TRL's defaults where TRL takes them."""
     reader = _with_arguments_on_top(reader)
     tree = reader.tree
+    reader = TrainerReader(**vars(reader), top=tree)
     is_command = re.fullmatch(r"trl(\.scripts\.\w+)?|(.*/)?trl/scripts/\w+\.py", tree.call.program) is not None
     is_trl = is_command or tree.call.trainer.startswith("trl.") or imports(tree, "trl")
     if is_trl or tree.has(*_TRL_KEYS):
@@ -62,6 +65,8 @@ def read(reader: ConfigReader) -> None:
     _read_checkpointing(reader, is_trl, trl_origin)
     _read_method(reader, is_command, is_trl)
     _read_objective(reader, is_trl)
+    if re.search(r"(\b|_)grpo", objectives.name_of(tree.call).lower()) and is_trl:
+        reader.assume("generation.group_size", GENERATIONS, "TRL's default", trl_origin)
     _read_length(reader, trl_origin)
     _read_precision(reader, is_trl, trl_origin)
     _read_step(reader)
@@ -80,6 +85,7 @@ def read(reader: ConfigReader) -> None:
         reader.assume_all({"train.attention": "sdpa", "dataset.cache": "none"})
     trainer.read_sharding(reader)
     trainer.upcast_when(reader)
+    follow_installed(reader, reader.value("train.framework") == "trl")
 
 
 def _with_arguments_on_top(reader: ConfigReader) -> ConfigReader:
@@ -113,6 +119,8 @@ def _read_method(reader: ConfigReader, is_command: bool, is_trl: bool) -> None:
     if reader.state_if_on("model.method", "lora", "use_peft"):
         trainer.read_bitsandbytes(reader)
         reader.read_table(_LORA)
+        if reader.value("model.method") == "qlora":
+            reader.read_table({"model.quant_storage": ("bnb_4bit_quant_storage", "uint8" if is_command else None)})
         reader.assume("model.lora_dtype", "float32", "PEFT's default", "default")
     elif reader.switch("use_peft") is False:
         reader.state("model.method", "full", "use_peft")

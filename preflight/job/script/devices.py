@@ -84,8 +84,7 @@ def shared_gpu(trace: ScriptTrace) -> str | None:
     if any(gpu.certainty < CERTAIN or not gpu.is_constant for _, gpu in choices):
         return None
     numbered = [call for call, gpu in choices if gpu.held not in ("cuda", None)]
-    imported = {call.name.removeprefix("import ") for call in trace.calls if call.name.startswith("import ")}
-    is_all_seen = not trace.has_local_modules and imported <= {*_CHOOSE_NO_GPU, *sys.stdlib_module_names}
+    is_all_seen = not trace.has_local_modules and trace.imported <= {*_CHOOSE_NO_GPU, *sys.stdlib_module_names}
     evidence = numbered or ([call for call, _ in choices] if is_all_seen else [])
     if len({str(gpu.held).removeprefix("cuda:") for call, gpu in choices if call in numbered}) > 1:
         return None

@@ -20,6 +20,7 @@ MAX_HEADER_CHARACTERS = 16 * KiB
 _CHANGES_IMPORTS = re.compile(
     r"sys\.(?:path\b|meta_path|path_hooks|modules(?:\[[^\n]*\] *=[^=]|\.(?:update|setdefault)))|from sys import"
     r"|addsitedir|rootutils|autoroot|PYTHONPATH|os\.exec|pip3?['\", ]+install|AppLauncher\(|SimulationApp\("
+    r"|(?m:^(?:os\.system|subprocess\.\w+|shutil\.\w+)\()"
 )
 _ALWAYS_THERE = sys.stdlib_module_names - {*POSIX_ONLY, *NOT_IN_EVERY_PYTHON}
 _FIRST_DEFINITION = re.compile(r"^(?:def |class |async def |@)", re.MULTILINE)
@@ -31,10 +32,13 @@ class _Statement(NamedTuple):
     line: int
 
 
-def read_imports(tree: ast.Module, text: str, path: str) -> tuple[Import, ...]:
-    """List the top-level packages that are always imported: not under a condition, in a `try` or in a function."""
+def read_imports(tree: ast.Module, text: str, path: str, unseen_line: int | None) -> tuple[Import, ...]:
+    """List the top-level packages that are always imported: not under a condition, in a `try` or in a function.
+
+    From `unseen_line` on, the script has run code that may have made a module.
+    """
     walk = _ImportWalk(path)
-    walk.follow(path, text, _statements(tree.body, is_main=True))
+    walk.follow(path, text, _statements(tree.body, is_main=True), unseen_line)
     return tuple(walk.packages.values())
 
 
@@ -49,8 +53,8 @@ class _ImportWalk:
         self._read = {script}
         self._path_is_known = True
 
-    def follow(self, file: str, text: str, statements: Iterator[_Statement]) -> None:
-        change = _line_of_first_change(text)
+    def follow(self, file: str, text: str, statements: Iterator[_Statement], unseen_line: int | None = None) -> None:
+        change = min(filter(None, (_line_of_first_change(text), unseen_line)), default=None)
         for statement in statements:
             if change and change <= statement.line:
                 self._path_is_known = False

@@ -124,6 +124,7 @@ def _count_of(ranks: Value | None) -> int | str | None:
 
 def _read_workers(builder: ScriptBuilder, chosen: LibraryCall | None) -> None:
     asked = [(call, call.keywords.get("multiprocessing_context")) for call in builder.trace.named(*LOADERS)]
+    asked += [(call, call.keywords.get("dataloader_multiprocessing_context")) for call in builder.trace.calls]
     asked += [(chosen, chosen.argument("method", 0))] if chosen else []
     for call, value in asked:
         if value and (method := _method(value, NOT_KNOWN)) != NOT_KNOWN:
@@ -131,11 +132,11 @@ def _read_workers(builder: ScriptBuilder, chosen: LibraryCall | None) -> None:
             return
 
 
-def unguarded_start(trace: ScriptTrace) -> str | None:
-    """Return the line that starts processes whenever the script is imported, as a spawned child does."""
+def unguarded_start(trace: ScriptTrace) -> LibraryCall | None:
+    """Return the call that starts processes whenever the script is imported, as a spawned child does."""
     for call in trace.calls:
         if not call.is_guarded and call.must_work and not call.started_by and _starts_processes(call, trace):
-            return str(call.place)
+            return call
     return None
 
 

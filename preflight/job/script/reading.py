@@ -12,9 +12,10 @@ from preflight.job.merge import merge
 from preflight.job.script import devices, loaders, models, placement, processes, training
 from preflight.job.script.builder import ScriptBuilder, spelling_of
 from preflight.job.script.evaluation.statements import trace_script
-from preflight.job.script.evaluation.trace import ScriptTrace
+from preflight.job.script.evaluation.trace import LibraryCall, ScriptTrace
 from preflight.job.script.evaluation.values import CERTAIN
 from preflight.job.script.imports import read_imports
+from preflight.job.script.library_uses import read_library_uses
 from preflight.job.script.source import parse
 from preflight.job.script.start import ScriptStart
 from preflight.job.script.trainers import find_trainer
@@ -36,20 +37,22 @@ class ParsedScript:
 
     def __init__(self, place: str, text: str, start: ScriptStart) -> None:
         tree = parse(text)
-        imports = within(READ_SECONDS, lambda: read_imports(tree, text, place))
         self.trace = trace = trace_script(tree, place, start)
+        imports = within(READ_SECONDS, lambda: read_imports(tree, text, place, trace.unseen_line))
         self.trainer = find_trainer(trace, text)
         self._skips_adapters = "LoraConfig(" in text and _is_trained_without("LoraConfig", trace)
         self._builder = builder = ScriptBuilder("the script", start.scope, trace=trace)
         devices.read_devices(builder, text)
         devices.read_variables(builder)
         self._read_training()
+        builder.library_uses += read_library_uses(trace)
         line = trace.command_line
+        unguarded = processes.unguarded_start(trace)
         self.facts = ScriptFacts(
             tuple(site.name for site in imports),
             import_sites=imports,
             cuda_before_fork=processes.read_processes(builder, text, start.has_launcher),
-            unguarded_start=processes.unguarded_start(trace),
+            unguarded_start=str(unguarded.place) if unguarded else None,
             plain_load=models.read_checkpoint(builder, text),
             shared_gpu=devices.shared_gpu(trace),
             joins_by_variables=devices.joins_by_variables(trace),
@@ -58,6 +61,8 @@ class ParsedScript:
             takes_prefixes=line.takes_prefixes,
             refusal=line.refusal,
             rank_flag=start.rank_flag,
+            unseen=_unseen_before_points(trace, unguarded),
+            argument_classes=self.trainer.argument_classes,
         )
 
     def _read_training(self) -> None:
@@ -148,6 +153,19 @@ class ParsedScript:
             return f"{_as_keywords(flags)}  # {call.last_name}(...) at {call.place}" if call and not is_of_model else ""
 
         return accepted
+
+
+def _unseen_before_points(trace: ScriptTrace, unguarded: LibraryCall | None) -> dict[str, str]:
+    """Return `ScriptFacts.unseen`. For a point that we did not come to, all of the script counts."""
+    loads = [call for call in trace.calls if call.name == "torch.load"]
+    groups = [call for call in trace.calls if call.last_name == "init_process_group"]
+    unseen = {
+        "parser": trace.command_line.after_unseen,
+        "load": loads[-1].after_unseen if loads else trace.unseen,
+        "workers": unguarded.after_unseen if unguarded else trace.unseen,
+        "ranks": groups[-1].after_unseen if groups else trace.unseen,
+    }
+    return {point: place for point, place in unseen.items() if place}
 
 
 def _is_trained_without(name: str, trace: ScriptTrace) -> bool:

@@ -20,6 +20,7 @@ _CHANGES_THE_STEP = (
     r"|compute_loss|create_optimizer|training_step"
 )
 _CHECKPOINTING = ("gradient_checkpointing_enable", "prepare_model_for_kbit_training")
+_STORAGE = "bnb_4bit_quant_storage"
 _OF_LOADS = ("torch_dtype", "dtype", "attn_implementation", "device_map")
 _OF_ADAPTERS = {
     "r": "lora_r",
@@ -52,6 +53,7 @@ class ScriptTrainer(NamedTuple):
     keywords: Mapping[str, Keyword] = {}  # by their names in the framework's config
     settings_call: LibraryCall | None = None  # `TrainingArguments(...)`, where the script itself writes the settings
     has_unseen_settings: bool = False  # the script may change what the framework does by default
+    argument_classes: tuple[str, ...] = ()
 
 
 def find_trainer(trace: ScriptTrace, text: str) -> ScriptTrainer:
@@ -71,7 +73,9 @@ def find_trainer(trace: ScriptTrace, text: str) -> ScriptTrainer:
     if settings:
         keywords |= {name: Keyword(settings, name, value) for name, value in settings.keywords.items()}
     name = f"{trainer.library}.{trainer.last_name}" if trainer else "transformers.TrainingArguments"
-    return ScriptTrainer(name, keywords, settings, bool(settings) and _has_unseen_settings(trace, text, trainer))
+    classes = (settings.name,) if settings else tuple(dict.fromkeys(trace.command_line.dataclasses))
+    has_unseen_settings = bool(settings) and _has_unseen_settings(trace, text, trainer)
+    return ScriptTrainer(name, keywords, settings, has_unseen_settings, classes)
 
 
 def _has_unseen_settings(trace: ScriptTrace, text: str, trainer: LibraryCall | None) -> bool:
@@ -106,6 +110,8 @@ def _model_keywords(trace: ScriptTrace, trainer: LibraryCall | None, is_parsed: 
         if quantized := quantization_of(load):
             name = f"load_in_{quantized[1]}bit"
             keywords[name] = Keyword(quantized[0], name, quantized[0].keywords[name])
+            storage = quantized[0].argument(_STORAGE) or Value("uint8")
+            keywords[_STORAGE] = Keyword(quantized[0], _STORAGE, storage)
     for call in trace.named(*_CHECKPOINTING, least=LIKELY)[:1]:
         is_on = call.argument("use_gradient_checkpointing", 1) or Value(True)
         keywords["gradient_checkpointing"] = Keyword(call, "gradient_checkpointing", is_on)

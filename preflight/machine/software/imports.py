@@ -13,6 +13,7 @@ from preflight.machine.software.packages import is_for_python
 from preflight.machine.software.requirements import read_requirements
 from preflight.machine.software.shadowing import find_shadowed
 from preflight.needs import IMPLICATIONS, needs_of, packages_used
+from preflight.records.arguments import LIBRARIES
 from preflight.records.software import BINDINGS, Imports, MissingLibrary, ShadowedLibrary, Torch
 from preflight.records.spec import JobSpec
 
@@ -46,6 +47,14 @@ def read_imports(
         libraries, shadowed = _load(used, requirements.indirect, environment, loader, torch)
     if "bitsandbytes" in used:
         libraries += _bitsandbytes(environment, environ, torch)
+    arguments: dict[str, str] = {}
+    missing_names: tuple[str, ...] = ()
+    if spec.library_uses:
+        from preflight.machine.software.arguments import read_arguments
+
+        uses = [use for launch in (spec, *spec.other_launches) for use in launch.library_uses]
+        own = [name for name in LIBRARIES if any(_hides(folder, name, environment) for folder in on_path)]
+        arguments, missing_names = read_arguments(uses, environment, own)
     return Imports(
         found=tuple(found),
         missing=tuple(name for name in asked if name not in found) if is_whole else None,
@@ -53,7 +62,17 @@ def read_imports(
         conflicts=requirements.conflicts,
         missing_libraries=tuple(libraries),
         shadowed=shadowed,
+        missing_names=missing_names or None,
+        arguments=arguments or None,
     )
+
+
+def _hides(folder: str, name: str, environment: Environment) -> bool:
+    """Say whether a folder of the job holds another module of this name than the environment does."""
+    place = os.path.join(folder, name)
+    if os.path.realpath(place) == os.path.realpath(environment.package(name) or ""):
+        return False
+    return os.path.isfile(f"{place}.py") or os.path.isfile(os.path.join(place, "__init__.py"))
 
 
 def _off_path(missing: list[str], spec: JobSpec) -> dict[str, str]:

@@ -30,6 +30,12 @@ def verdict(*arguments, machine=None, **options):
     return verdicts(read(*arguments, **options), machine)["job.script"]
 
 
+def test_pythons_differ_on_the_words_that_an_optional_argument_takes():
+    found = verdict(STRICT, "--amp True data")
+    assert (found.status, found.summary) == ("warn", "the script has no use for the argument data")
+    assert verdict(STRICT.replace(', nargs="?"', ""), "--amp True data").status == "fail"
+
+
 def really_starts(arguments):
     command = [sys.executable, "-S", "train.py", *shlex.split(arguments)]
     return subprocess.run(command, capture_output=True).returncode == 0
@@ -43,7 +49,6 @@ def really_starts(arguments):
         ("--lr=1", "does not define --lr"),
         ("--mode quick", "one of fast, slow"),
         ("-b four", "a whole number"),
-        ("--amp True data", "no use for the argument data"),
     ],
 )
 def test_what_the_parser_refuses_fails(arguments, said):

@@ -75,6 +75,8 @@ def _read_script(path: str, launch: LauncherReading, scope: Scope) -> JobSpec:
     is_module = launch.program[0] == "-m"
     is_certain = scope.surely_finds(path if is_module else launch.program[0])
     script.facts = script.facts._replace(runs_as_module=is_module, is_launch_certain=is_certain)
+    if is_module and os.path.basename(path) == "__main__.py":  # a spawned process never runs that again
+        script.facts = script.facts._replace(unguarded_start=None)
     line = script.trace.command_line
     call = _invocation(launch, line.switches, line.long_names)
     configs = call.configs or _hydra_config(path, script, call, scope) or _default_config(script, call, scope)

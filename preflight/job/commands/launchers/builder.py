@@ -108,4 +108,6 @@ def launcher_builder(name: str, scope: Scope) -> OptionBuilder:
 
 def program_of(rest: tuple[str, ...], is_module: bool) -> tuple[str, ...]:
     """Return the words after a launcher's options as arguments to Python."""
+    if rest[1:2] == ("--",):  # the launcher's argparse drops it along with the script's name
+        rest = (rest[0], *rest[2:])
     return ("-m", *rest) if is_module and rest else rest

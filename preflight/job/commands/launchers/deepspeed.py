@@ -48,7 +48,10 @@ def read(words: Sequence[str], scope: Scope) -> LauncherReading:
     builder.read("launch.master_port", options.get("master_port"))
     if "master_port" not in options and not scanned.unresolved:
         builder.assume("launch.master_port", DEFAULT_PORT)
-    flag = None if "no_local_rank" in options else "--local_rank"
+    # On several nodes, only pdsh goes through the part of DeepSpeed that adds the flag.
+    runner = options["launcher"].value.lower() if "launcher" in options else "pdsh"
+    starts_directly = runner != "pdsh" and bool(options.keys() & {"hostfile", "force_multi"})
+    flag = None if "no_local_rank" in options or starts_directly else "--local_rank"
     return LauncherReading(
         builder.spec(), program_of(scanned.rest, "module" in options), "no_python" not in options, flag
     )

@@ -22,7 +22,8 @@ def read_surroundings(command: Command, names_python: bool = False) -> JobSpec:
     settings = variable_settings(changes, scope.source("" if scope.file else "the launch command"))
     folders = tuple(folder for folder in scope.folders if folder)
     environment = _environment(command, names_python)
-    return merge(command.request, replace(environment, settings=settings, folders=folders, exported=scope.exported))
+    around = replace(environment, settings=settings, folders=folders, exported=scope.exported, unseen=scope.unseen)
+    return merge(command.request, around)
 
 
 def _environment(command: Command, names_python: bool) -> JobSpec:

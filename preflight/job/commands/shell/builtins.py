@@ -15,6 +15,13 @@ from preflight.job.scope import Scope, is_unresolved
 Shadowed = dict[str, Value | None]  # what a function's `local` variables held before it
 
 _INSTALLS = r"\b(pip3?|conda|mamba|micromamba|apt|apt-get|yum|dnf|poetry|mim)( -\S+)* install|uv (sync|add)|setup\.py"
+# These install nothing, end no process, and write no file unless their output is sent to one.
+_HARMLESS = frozenset(
+    """
+    basename cat cut date df dirname echo env exit expr free getent grep head hostname id ls mkdir nproc nvidia-smi
+    printenv printf pwd readlink realpath return scontrol seq tail tr trap ulimit umask uname wc which whoami
+    """.split()  # noqa: SIM905
+)
 _ACTIVATORS = ("conda", "mamba", "micromamba", "module", "ml", "spack", "workon", "pyenv")
 
 
@@ -64,7 +71,7 @@ def declare(command: str, words: Sequence[Word], state: State, expander: Expande
             if field.startswith("-"):
                 flags += field
             elif not name.isidentifier():
-                state.is_open = True  # export $(cat .env)
+                state.miss(f"{command} {field[:40]}")  # export $(cat .env)
             else:
                 shadowed.setdefault(name, state.get(name))
                 export = (command == "export" and "n" not in flags) or "x" in flags
@@ -97,6 +104,7 @@ def change(name: str, operands: Sequence[str], state: State) -> bool:
             state.forget(variable)
     elif name in _ACTIVATORS and plain[:1] != ["run"]:
         state.scope = state.scope._replace(python_wrapper=" ".join([name, *plain[:1]]))
+        state.note_unseen(" ".join([name, *plain[:1]]))
     else:
         return False
     return True
@@ -111,8 +119,12 @@ def read_document(operands: Sequence[str], text: str, state: State) -> bool:
     return False
 
 
-def note_installer(words: Sequence[str], state: State) -> None:
-    """Remember a command that installs packages, after which the environment is not the one that we saw."""
+def note_effects(words: Sequence[str], writes_file: bool, state: State) -> None:
+    """Remember a command after which the machine may not be as we saw it."""
+    name = os.path.basename(words[0])
+    is_harmless = name in _HARMLESS and not (name == "env" and len(words) > 1)
+    if not is_harmless or writes_file:
+        state.note_unseen(name[:40])
     if found := re.search(_INSTALLS, " ".join(map(os.path.basename, words[:6]))):
         state.scope = state.scope._replace(installer=found[0])
 
@@ -138,6 +150,8 @@ def activate(path: str, state: State) -> bool:
         programs = os.path.abspath(os.path.join(os.path.dirname(root), "bin"))
         state.set("PATH", f"{programs}{os.pathsep}{state.get('PATH') or '$PATH'}", export=True)
     state.scope = state.scope._replace(python_wrapper=None if root else f"source {name}")
+    if not root:
+        state.note_unseen(f"source {name}")
     return True
 
 

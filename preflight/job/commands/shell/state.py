@@ -58,6 +58,8 @@ class State:
         self.removed: set[str] = set()  # by `unset`, perhaps under a condition
         self.exports_all = False
         self.is_open = False  # something that we could not read may have set any variable
+        # The first command that was not followed. Forks share it, as what a subshell does to the machine outlasts it.
+        self._unseen = [scope.unseen] if scope.unseen else []
 
     def get(self, name: str) -> Value | None:
         """Return a variable's value, or None if it is unset."""
@@ -87,10 +89,26 @@ class State:
         """Give a variable a value that only the run knows."""
         self.set(name, f"${name}")
 
+    def note_unseen(self, command: str) -> None:
+        """Remember a command that may have made a module, set a variable or freed a port."""
+        if not self._unseen:
+            self._unseen.append(command)
+
+    def miss(self, command: str) -> None:
+        """Remember code that runs in this very shell and that we could not read, so it may change any variable."""
+        self.note_unseen(command)
+        self.is_open = True
+        if self.run.may_guess():
+            return
+        for name in (*self.values, "CUDA_VISIBLE_DEVICES"):
+            if name not in ("0", "BASH_SOURCE") and (name in self.values or self.scope.variable(name) is not None):
+                self.forget(name)
+
     def environment(self) -> Scope:
         """Return the scope of a command that the shell starts."""
         values = {name: self.values[name] for name in sorted(self.exported) if name in self.values}
         scope = self.scope.without(self.removed.union(name for name, value in values.items() if value is None))
+        scope = scope._replace(unseen=next(iter(self._unseen), None))
         return scope.exporting({name: value for name, value in values.items() if isinstance(value, str)})
 
     def fork(self) -> State:

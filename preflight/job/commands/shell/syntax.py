@@ -26,6 +26,7 @@ class Simple:
     place: Place
     document: HereDocument | None = None  # its standard input
     output: Word = ()  # the file after `>`
+    writes_file: bool = False  # by any redirection
 
 
 @record
@@ -264,4 +265,9 @@ class _Parser:
             return self._function(words[0])
         document = next((token.document for token in redirections if token.document), None)
         output = next((token.word for token in redirections if token.operator == ">"), ())
-        return Simple(tuple(words), place, document, output)
+        return Simple(tuple(words), place, document, output, any(map(_writes_file, redirections)))
+
+
+def _writes_file(redirection: Token) -> bool:
+    is_output = ">" in redirection.operator and not redirection.operator.endswith("&")
+    return is_output and not (literal(redirection.word) or "").startswith("/dev/")

@@ -255,9 +255,9 @@ class Walk:
             return None
         if stdin is not None and (path := self._file_written(fields, node)):
             self._state.scope = self._state.scope.holding(path, stdin)
-        builtins.note_installer(fields, self._state)
         state.run.spend(len(state.exported) + len(state.scope.inherited))
         self.calls.append(ShellCall(fields, state.environment(), node.place, self._is_certain, stdin))
+        builtins.note_effects(fields, node.writes_file, self._state)
         return None
 
     def _file_written(self, fields: tuple[str, ...], node: Simple) -> str | None:
@@ -274,7 +274,7 @@ class Walk:
             self._source(operands[0] if operands else "")
             return None
         if operands and operands[0].startswith("$"):
-            self._state.is_open = True
+            self._state.miss("eval")
             self._state.scope = self._state.scope._replace(python_wrapper="eval")
             return None
         first = len(self.calls)
@@ -299,7 +299,7 @@ class Walk:
         try:
             place, text = state.scope.read(path)
         except InputError:
-            state.is_open = True
+            state.miss(f"source {os.path.basename(path)}")
             state.scope = state.scope._replace(python_wrapper=f"source {os.path.basename(path)}")
             return
         if place in self._sourced:
@@ -311,7 +311,7 @@ class Walk:
             self.script(text)
         except ShellError:
             state.run.spend()
-            state.is_open = True
+            state.miss(f"source {os.path.basename(path)}")
         state.set("BASH_SOURCE", name)
         self._sourced.pop()
 

@@ -4,7 +4,7 @@ import ast
 import re
 from collections import Counter
 
-from preflight.job.script.evaluation import library, methods, signatures
+from preflight.job.script.evaluation import library, methods, signatures, unseen
 from preflight.job.script.evaluation.expressions import Expressions
 from preflight.job.script.evaluation.names import Frame, LocalClass, LocalFunction, Partial
 from preflight.job.script.evaluation.parsers import DeclaredParser
@@ -58,6 +58,8 @@ class Functions(Expressions):
         defaults = {name: self.value_of(default) for name, default in written.items()}
         with self.within(UNLIKELY):  # `@torch.autocast(...)` says nothing until the function is called
             decorators = tuple(map(self.value_of, node.decorator_list if isinstance(node, ast.FunctionDef) else ()))
+        if not all(isinstance(one.held, External) for one in decorators):  # we call none of the script's own
+            self.note_unseen()
         return Value(LocalFunction(node, self.frame, defaults, decorators))
 
     def visit_Lambda(self, node: ast.Lambda) -> Value:
@@ -88,7 +90,8 @@ class Functions(Expressions):
         named = {str(name): value for name, value in keywords.known().items()}
         named |= {keyword.arg: self.value_of(keyword.value) for keyword in node.keywords if keyword.arg}
         self.line = node.lineno
-        return CallArguments(tuple(positional.values), named, positional.is_open or keywords.is_open)
+        written = tuple(keyword.arg for keyword in node.keywords if keyword.arg)
+        return CallArguments(tuple(positional.values), named, positional.is_open or keywords.is_open, written)
 
     def call(self, function: Value, arguments: CallArguments) -> Value:
         self.spend()
@@ -115,6 +118,9 @@ class Functions(Expressions):
         name = function.held.name
         with self.within(function.certainty):
             call = self.record(name, arguments, receiver if function.flag is None else function)
+            call.written = arguments.written
+            if unseen.may_do_more(name):
+                self.note_unseen()
             result = library.result_of(self, call)
             if result is None:
                 self._run_entry_points(call)
@@ -124,6 +130,8 @@ class Functions(Expressions):
 
     def _call_unknown(self, name: str, arguments: CallArguments, receiver: Value) -> Value:
         call = self.record(name, arguments, receiver)
+        if unseen.may_do_more(name):
+            self.note_unseen()
         blur(*arguments.values)
         self._run_entry_points(call)
         return methods.handed_parser(arguments) or UNKNOWN
@@ -142,6 +150,7 @@ class Functions(Expressions):
         if self._depth > MAX_DEPTH or self._steps_in[function.node] > STEPS_FOR_REPEATS or self.steps > most:
             blur(*arguments.values, function.receiver or UNKNOWN)
             self._blur_globals(function)
+            self.note_unseen()
             return UNKNOWN
         before = self.steps
         result = self._follow(function, arguments, called)

@@ -101,6 +101,8 @@ def _setattr(state: ScriptState, call: LibraryCall) -> Value:
         state.set_entry(table, name, value)
     elif isinstance(holder.held, External) and holder.held.call:
         holder.held.call.has_more = True
+    else:
+        state.note_unseen()
     return NONE
 
 
@@ -147,7 +149,9 @@ def _field(state: ScriptState, call: LibraryCall) -> Value:
 
 def _argument_parser(state: ScriptState, call: LibraryCall) -> Value:
     parser = DeclaredParser(takes_prefixes=call.argument("allow_abbrev") != Value(False))
-    changes_syntax = {"prefix_chars", "argument_default", "exit_on_error"}.intersection(call.keywords)
+    changes_syntax = {"prefix_chars", "fromfile_prefix_chars", "argument_default", "exit_on_error"}.intersection(
+        call.keywords
+    )
     parser.is_open = call.has_more or bool(changes_syntax) or len(call.positional) > 3
     parents = call.keywords.get("parents", Value(Items([])))
     parser.is_open |= not isinstance(parents.held, Items) or parents.held.is_open or parents.certainty < CERTAIN
@@ -160,7 +164,7 @@ def _argument_parser(state: ScriptState, call: LibraryCall) -> Value:
 
 def _dataclass_parser(state: ScriptState, call: LibraryCall) -> Value:
     classes = call.argument("dataclass_types", 0) or UNKNOWN
-    return Value(DataclassParser(tuple(classes.held.values) if isinstance(classes.held, Items) else (classes,)))
+    return Value(DataclassParser(tuple(classes.held.values) if isinstance(classes.held, Items) else (classes,), []))
 
 
 def _command_line_of(state: ScriptState, call: LibraryCall) -> Value:

@@ -36,7 +36,12 @@ def call_method(state: ScriptState, receiver: Value, name: str, arguments: CallA
         return NONE
     if isinstance(held, DeclaredParser):
         return _of_parser(state, receiver, name, arguments)
+    if isinstance(held, DataclassParser) and name.startswith("add_"):
+        held.added.append(name)
+        return UNKNOWN
     if isinstance(held, DataclassParser) and name.startswith("parse_") and name != "parse_args":
+        if name in ("parse_args_into_dataclasses", "parse_args_and_config"):
+            signatures.note_strict_parse(state, held, name, arguments)
         parsed = [signatures.parse_into(state, one) for one in held.classes]
         if name not in ("parse_args_into_dataclasses", "parse_args_and_config"):  # the values are in a file
             blur(*parsed)

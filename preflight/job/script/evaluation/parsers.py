@@ -195,6 +195,7 @@ def parse(state: ScriptState, receiver: Value, words: Value, is_strict: bool) ->
         _describe(state, parser, is_complete=is_whole and is_sure)
         if is_whole and is_sure:
             state.trace.command_line.refusal = _refusal(state, parser, given, rest, texts)
+            state.trace.command_line.after_unseen = state.trace.unseen
     namespace = _namespace(state, parser, given)
     if not is_sure:
         namespace.blur()
@@ -273,11 +274,11 @@ def _refusal(
 ) -> ArgumentRefusal | None:
     """Return the first thing about which argparse would stop the script."""
     place = str(state.place)
-    if {"-h", "--help"}.intersection(words) or any(word.startswith("@") for word in words):
+    if {"-h", "--help"}.intersection(words):
         return None
     flags = [word.partition("=")[0] for word in rest if word.startswith("-") and word != "--"]
     if unknown := [flag for flag in flags if not is_unresolved(flag)]:
-        return ArgumentRefusal("flag", tuple(unknown), place)
+        return ArgumentRefusal("flag", tuple(unknown), place, is_sure="--" not in words)
     for argument, value in given:
         for word in value if isinstance(value, list) else [value]:
             if isinstance(word, str) and (expected := _expected_instead(argument, word)):
@@ -285,7 +286,9 @@ def _refusal(
     if any(map(_may_be_other_words, words)):
         return None
     if left_over := [word for word in rest if word != "--"]:  # what becomes of `--` differs between Pythons
-        return ArgumentRefusal("word", tuple(left_over), place)
+        # Pythons differ in which words an optional or repeated positional argument takes.
+        is_fixed = all(one.names[0].startswith("-") or not isinstance(one.nargs, str) for one in parser.arguments)
+        return ArgumentRefusal("word", tuple(left_over), place, is_sure=is_fixed)
     named = {one.argument.dest for one in given} | ({"local_rank"} if state.start.rank_flag else set())
     missing = [one.long_name for one in parser.arguments if one.is_required and one.dest not in named]
     return ArgumentRefusal("missing", tuple(missing), place) if missing else None

@@ -1,6 +1,7 @@
 """Parsers that take their flags from a dataclass or a function: HfArgumentParser, tyro, Fire, click and their kind."""
 
 import ast
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from preflight.job.script.evaluation import parsers
 from preflight.job.script.evaluation.names import LocalClass, LocalFunction
 from preflight.job.script.evaluation.parsers import Argument, DeclaredParser
 from preflight.job.script.evaluation.state import CallArguments, ScriptState
+from preflight.job.script.evaluation.trace import StrictParse
 from preflight.job.script.evaluation.values import (
     CERTAIN,
     LIKELY,
@@ -30,6 +32,7 @@ class DataclassParser(NamedTuple):
     """transformers' HfArgumentParser, or TRL's parser that is built on it."""
 
     classes: tuple[Value, ...]
+    added: list[str]  # calls such as `add_argument`, by which it takes more than their fields
 
 
 def library_bases(local: LocalClass) -> list[str]:
@@ -106,6 +109,34 @@ def parse_into(state: ScriptState, target: Value) -> Value:
         state.trace.command_line.dataclasses.append(held.name)
         return Value(Instance(Table(parse_flags(state, {}, takes_any=True), is_open=True)))
     return UNKNOWN
+
+
+def note_strict_parse(state: ScriptState, parser: DataclassParser, method: str, arguments: CallArguments) -> None:
+    """Record a parse of the command line that stops at an unknown flag, if all of the parser's classes are known."""
+    is_plain = not (
+        arguments.positional or arguments.has_more or arguments.keywords.keys() - {"fail_with_unknown_args"}
+    )
+    if not is_plain or parser.added or state.argv.is_open:
+        return
+    classes, own_fields = [], ["config"] if method == "parse_args_and_config" else []
+    for one in parser.classes:
+        if one.certainty < CERTAIN:
+            return
+        if isinstance(one.held, External):
+            classes.append(one.held.name)
+        elif isinstance(one.held, LocalClass) and not one.held.has_unseen_base and not _has_aliases(one.held):
+            classes += library_bases(one.held)
+            own_fields += _fields(one.held)
+        else:
+            return
+    words = (re.match(r"--([A-Za-z][\w-]*)(=|$)", str(word.held)) for word in state.argv.values[1:])
+    flags = tuple(word[1] for word in words if word and word[1] != "help")
+    call = state.record(f".{method}", CallArguments())
+    state.trace.command_line.strict_parse = StrictParse(call, tuple(classes), tuple(own_fields), flags)
+
+
+def _has_aliases(local: LocalClass) -> bool:
+    return any("aliases" in ast.unparse(one.node) for one in local.ancestry())
 
 
 def fill_from_file(state: ScriptState, parsed: Sequence[Value], given: Sequence[Value]) -> None:

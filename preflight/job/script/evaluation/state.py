@@ -29,6 +29,7 @@ class CallArguments(NamedTuple):
     positional: tuple[Value, ...] = ()
     keywords: Mapping[str, Value] = {}
     has_more: bool = False  # `*rest` or `**options` that we cannot see into
+    written: tuple[str, ...] = ()  # the keywords that stand in the call itself
 
     @property
     def values(self) -> list[Value]:
@@ -48,6 +49,7 @@ class ScriptState(ABC):
         self.trace = ScriptTrace()
         self.frame = Frame(file, Table({"__name__": Value("__main__"), "__file__": Value(file)}))
         self.line = 1
+        self.script_line = 1  # of the statement that we are in, of those at the top of the script
         self.steps = 0
         self.reach: Certainty | None = CERTAIN  # that this line runs; None after `return` or `raise`
         self.may_have_exited = False
@@ -122,9 +124,16 @@ class ScriptState(ABC):
             is_caught=self.is_caught,
             is_guarded=self.is_guarded,
             started_by=self.started_by,
+            after_unseen=self.trace.unseen,
         )
         self.trace.calls.append(call)
         return call
+
+    def note_unseen(self, is_import: bool = False) -> None:
+        """Remember that the current line runs code which we do not follow. An import is taken to make no module."""
+        self.trace.unseen = self.trace.unseen or str(self.place)
+        if not is_import:
+            self.trace.unseen_line = self.trace.unseen_line or self.script_line
 
     def set_entry(self, holder: Value, key: Value, value: Value | None) -> None:
         """Follow `holder[key] = value` for a dict or `os.environ`. None removes the key."""

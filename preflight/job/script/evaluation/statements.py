@@ -3,9 +3,8 @@
 import ast
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 
-from preflight.job.script.evaluation import operators
+from preflight.job.script.evaluation import operators, unseen
 from preflight.job.script.evaluation.functions import Functions
 from preflight.job.script.evaluation.names import Frame, Imported, LocalClass
 from preflight.job.script.evaluation.state import CallArguments, OutOfSteps
@@ -37,8 +36,12 @@ Branch = tuple[Certainty | None, list[ast.stmt]]  # with the chance that it is t
 def trace_script(tree: ast.Module, file: str, start: ScriptStart) -> ScriptTrace:
     """Follow a script, as far as that goes."""
     statements = Statements(file, start)
-    with suppress(OutOfSteps, RecursionError):
-        statements.run(tree.body)
+    try:
+        for node in tree.body:
+            statements.script_line = node.lineno
+            statements.run([node])
+    except (OutOfSteps, RecursionError):
+        statements.note_unseen()
     statements.trace.has_local_modules = bool(statements.imported_files())
     return statements.trace
 
@@ -97,6 +100,8 @@ class Statements(Functions):
             held.call.keywords = {**held.call.keywords, name: value.at_most(LIKELY)}
         elif held == External("sys") and name == "argv":
             self.argv.blur()
+        elif isinstance(held, External) and not value.is_constant:  # `torch.load = ...`, unlike a mere switch
+            self.note_unseen()
 
     def _set_item(self, holder: Value, key: Value, value: Value | None) -> None:
         if isinstance(holder.held, Table):
@@ -133,19 +138,28 @@ class Statements(Functions):
         for alias in node.names:
             package = alias.name.partition(".")[0]
             self.imports.add(Imported(alias.name))
-            self.record(f"import {package}", CallArguments())
+            self._import(Imported(alias.name), ())
             self._bind(alias.asname or package, Value(Imported(alias.name if alias.asname else package)))
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
         folder = os.path.join(os.path.dirname(self.frame.file), *[".."] * (node.level - 1)) if node.level else None
         module = Imported(node.module or "", folder)
-        self.record(f"import {module.name.partition('.')[0]}", CallArguments())
+        self._import(module, tuple(alias.name for alias in node.names if alias.name != "*"))
         self.imports.update((module, *(module.child(alias.name) for alias in node.names)))
         for alias in node.names:
             if alias.name == "*":
                 self.frame.module.star_imports.insert(0, module)
             else:
                 self._bind(alias.asname or alias.name, Value(module.child(alias.name)))
+
+    def _import(self, module: Imported, names: tuple[str, ...]) -> None:
+        """A local module is followed only once one of its names is used, so what its import does is unseen too."""
+        package, dot, _ = module.name.partition(".")
+        call = self.record(f"import {package}", CallArguments())
+        if module.folder is None and not dot:
+            call.written = names
+        if module.folder is not None or not unseen.is_plain_library(package):
+            self.note_unseen(is_import=True)
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> None:
         self._bind(node.name, self.function_of(node))
@@ -159,6 +173,8 @@ class Statements(Functions):
             self.run(node.body)
         attributes, frame.names = frame.names, Table()  # a method does not see the names of its class
         is_dataclass = any("dataclass" in ast.unparse(decorator) for decorator in node.decorator_list)
+        if node.keywords or len(node.decorator_list) > is_dataclass or any(map(_watches_subclasses, bases)):
+            self.note_unseen()  # a metaclass, a decorator or a hook may register the class
         self._bind(node.name, Value(LocalClass(node, attributes, bases, is_dataclass)))
 
     # Branches
@@ -285,6 +301,10 @@ class Statements(Functions):
         self.reach = min(before, LIKELY) if has_returned or leaves_turns else before
         if not has_returned:
             self.frame.jumps = jumps
+
+
+def _watches_subclasses(base: Value) -> bool:
+    return isinstance(base.held, LocalClass) and base.held.lookup("__init_subclass__") is not None
 
 
 def _has_items(iterable: Value) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from preflight.job.script.evaluation.values import CERTAIN, UNKNOWN, Certainty, Value
 from preflight.records.script import ArgumentRefusal
@@ -24,6 +24,8 @@ class LibraryCall:
     is_guarded: bool = False  # by a test of `__name__`
     started_by: "LibraryCall | None" = None  # in a process that this call starts
     target: str = ""  # the name that its result is given
+    written: tuple[str, ...] = ()  # the keywords that stand in the call itself, or the names after `from ... import`
+    after_unseen: str | None = None  # the first code before it that we did not follow
 
     def __post_init__(self) -> None:
         self.last_name = self.name.rpartition(".")[2]  # the function, class or method alone
@@ -48,6 +50,15 @@ class LibraryCall:
         return value.held if value and value.is_constant else None
 
 
+class StrictParse(NamedTuple):
+    """A parser of dataclasses that refuses any flag but their fields."""
+
+    call: LibraryCall
+    classes: tuple[str, ...]  # those of a library, whose fields are read from what is installed
+    own_fields: tuple[str, ...]
+    flags: tuple[str, ...]  # that it is given, without dashes
+
+
 @dataclass
 class CommandLine:
     """What the script's parsers, taken together, make of its command line."""
@@ -60,6 +71,8 @@ class CommandLine:
     is_complete: bool = False  # a parser that we saw whole refuses every other flag
     takes_prefixes: bool = False
     refusal: ArgumentRefusal | None = None
+    after_unseen: str | None = None  # as for a call
+    strict_parse: StrictParse | None = None
 
 
 @dataclass
@@ -69,6 +82,13 @@ class ScriptTrace:
     calls: list[LibraryCall] = field(default_factory=list)
     command_line: CommandLine = field(default_factory=CommandLine)
     has_local_modules: bool = False  # of which we may have followed only a part
+    unseen: str | None = None  # the first code that we did not follow, such as `train.py:3`
+    unseen_line: int | None = None  # the script's own statement that led to the first such code, imports aside
+
+    @property
+    def imported(self) -> set[str]:
+        """The top-level packages of all imports that were met."""
+        return {call.name.removeprefix("import ") for call in self.calls if call.name.startswith("import ")}
 
     def named(self, *last_names: str, least: Certainty = Certainty.POSSIBLE) -> list[LibraryCall]:
         """Return the calls of these functions or methods that are at least so certain, the most certain first."""
