@@ -35,10 +35,11 @@ def resolve(spec: JobSpec, machine: Machine, sizes: Sizes) -> Job:
         whole = _derived(settings, machine, sizes, uses_cuda) | settings | _from_global_batch(settings, defaults_hold)
         return _job(whole, spec, machine, uses_cuda, _guesses(whole, defaults_hold))
 
-    for rule in spec.rules:
-        found = rule(complete(), machine)
-        settings = merge_settings(settings, {key: new for key, new in found.items() if not _is_flag(settings.get(key))})
     job = complete()
+    for rule in spec.rules:
+        if found := {key: new for key, new in rule(job, machine).items() if not _is_flag(settings.get(key))}:
+            settings = merge_settings(settings, found)
+            job = complete()
     if steps := _steps_from_epochs(job, sizes):
         settings["train.steps"] = steps
         return complete()

@@ -1,5 +1,7 @@
 """What TRL and Unsloth do to a model as they load it, which no argument says."""
 
+from preflight.job.dialects.toolkit import words
+from preflight.job.dialects.toolkit.interpolation import UNKNOWN
 from preflight.job.dialects.toolkit.reader import ConfigReader
 from preflight.records.job import Job
 from preflight.records.machine import Machine
@@ -43,7 +45,14 @@ def read_trl(reader: ConfigReader, is_command: bool) -> None:
             found["model.lora_dtype"] = _default_of(version, "bfloat16")
         return found
 
+    if reader.tree.get("bf16") is UNKNOWN:  # as with `bf16=torch.cuda.is_bf16_supported()`
+        _follow_the_card(reader)
     reader.rules += [spreads, stays_16_bit]
+
+
+def _follow_the_card(reader: ConfigReader) -> None:
+    """Take fp16 for bf16 on a card that lacks it."""
+    reader.revise("train.precision", lambda job, machine: job.train.precision.replace("bf16", words.best_half(machine)))
 
 
 def _first_to_spread(job: Job, is_command: bool) -> tuple[int, ...]:
@@ -61,8 +70,13 @@ def _default_of(version: str | None, value: object) -> Setting:
 def read_unsloth(reader: ConfigReader) -> None:
     """Add what Unsloth changes under any trainer. The estimate knows its kernels by the package's name."""
     reader.assume("model.kbit_upcast", False, "Unsloth's way")
-    reader.assume("model.dtype", "bfloat16", "Unsloth's default, or float16 on an old GPU", "default")
+    reader.assume("model.dtype", "bfloat16", "Unsloth's default", "default")
     if reader.value("train.objective") not in ("dpo", "orpo", "kto", "distill"):
         reader.assume("train.loss", "fused", "Unsloth's way")
+    if not reader.trial().first_on("bf16", "fp16"):  # it computes in 16 bits even so
+        source = Source("default", "Unsloth's default")
+        reader.put("train.precision", "bf16-mixed", source, "default")
+        reader.put("train.autocast", True, source, "default")
+        _follow_the_card(reader)
     if quantized := reader.settings.get("model.quant_bits"):
         reader.settings["model.double_quant"] = Setting(True, "framework", quantized.source)

@@ -22,14 +22,20 @@ def read_placement(builder: ScriptBuilder, has_trainer: bool) -> None:
     loads = pretrained_models(builder.trace)
     for call in calls[: calls.index(sharding)] if sharding else calls:
         if call in loads[:1] and _is_one_gpu(call, "device_map"):
-            builder.show("model.whole_on_gpu", True, call, call.keywords["device_map"].certainty == CERTAIN)
+            _show(builder, call, "device_map", call.keywords["device_map"].certainty == CERTAIN)
             return
         if _moves_the_model(call):
             names_a_gpu = call.last_name == "cuda" or str(call.constant("device", 0)).startswith("cuda")
-            builder.show("model.whole_on_gpu", True, call, names_a_gpu and len(loads) == 1)
+            _show(builder, call, f".{call.last_name}(...)", names_a_gpu and len(loads) == 1)
             return
     if sharding and sharding.library == "deepspeed":  # its engine moves a model that `zero.Init` did not build
         builder.show("model.whole_on_gpu", True, sharding, is_sure=False)
+        builder.spellings["model.whole_on_gpu"] = lambda value, job: "with deepspeed.zero.Init():  # around the model"
+
+
+def _show(builder: ScriptBuilder, call: LibraryCall, what: str, is_sure: bool) -> None:
+    builder.show("model.whole_on_gpu", True, call, is_sure)
+    builder.spellings["model.whole_on_gpu"] = lambda value, job: f"# remove {what} at {call.place}"
 
 
 def _is_one_gpu(load: LibraryCall, keyword: str) -> bool:

@@ -1,9 +1,11 @@
 """What loading does to the GPU's peak: under TRL, under Unsloth, and before a model is sharded."""
 
+import re
+
 import pytest
 
 from preflight import GiB
-from tests.job.dialects.support import launched, write
+from tests.job.dialects.support import fix, launched, write
 from tests.support import context_for, text_of, verdicts
 
 FLAGS = "--model_name_or_path meta-llama/Llama-3.1-8B --dataset_name d --dtype bfloat16 --use_peft"
@@ -86,6 +88,18 @@ def test_unsloth_fills_the_cards_that_it_says(model, tokens, card):
     assert 0.85 * card * GiB < gpu.expected < card * GiB < gpu.high
 
 
+@pytest.mark.parametrize("keywords", ["", "bf16=is_bfloat16_supported(), fp16=not is_bfloat16_supported()"])
+def test_unsloth_takes_fp16_on_a_card_without_bf16(keywords):
+    trl_script(
+        "from unsloth import FastLanguageModel, is_bfloat16_supported",
+        "net, _ = FastLanguageModel.from_pretrained('meta-llama/Llama-3.1-8B')",
+        f"SFTTrainer(model=FastLanguageModel.get_peft_model(net), args=SFTConfig({keywords})).train()",
+    )
+    t4 = {"gpus": [{"name": "Tesla T4", "memory": "15GiB", "capability": "7.5"}]}
+    assert launched("python train.py", t4).job.train.precision == "fp16-mixed"
+    assert launched("python train.py").job.train.precision == "bf16-mixed"
+
+
 # Peaks in GiB that fms-acceleration published, in scripts/benchmarks/refs/a100_80gb.csv at 24bdadb.
 @pytest.mark.parametrize(
     ("ranks", "batch", "upcasts", "peak"), [(1, 4, True, 39.86), (1, 8, True, 56.39), (2, 4, False, 26.21)]
@@ -100,6 +114,7 @@ def test_quantized_experts_run_one_at_a_time(ranks, batch, upcasts, peak):
     assert gpu.allocated == pytest.approx(peak * GiB, rel=0.06)
 
 
+NOT_WHOLE = {"model.whole_on_gpu": False}
 SHARDING_SCRIPT = """
 import os, torch, deepspeed
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP, fully_shard
@@ -133,13 +148,14 @@ def test_a_model_that_is_moved_whole_before_it_is_sharded(lines, origin):
         assert job.origin("model.whole_on_gpu") == origin
         verdict = verdicts(job)["memory.gpu"]
         assert verdict.status != "pass" and "peak during loading" in text_of(verdict)
+        assert re.fullmatch(r"# remove \.(to|cuda)\(\.\.\.\) at train.py:9", fix(context_for(job), NOT_WHOLE))
 
 
 def test_moving_it_whole_is_cured_and_is_nothing_under_zero_init():
     job = {"model.path": "llama-3.1-70b", "model.method": "lora", "model.whole_on_gpu": True, "launch.nproc": 8}
     job |= {"train.precision": "bf16-true", "train.batch_size": 1, "train.seq_len": 512, "train.strategy": "zero3"}
     verdict = verdicts(job)["memory.gpu"]
-    assert verdict.status == "fail" and verdict.fixes[0].set == {"model.whole_on_gpu": False}
+    assert verdict.status == "fail" and verdict.fixes[0].set == NOT_WHOLE
     assert verdicts(job | {"model.load": "direct"})["memory.gpu"].status == "pass"
 
 
