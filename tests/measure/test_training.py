@@ -116,26 +116,6 @@ def test_a_buffer_that_fills_slowly_counts_whole(tmp_path):
     assert run.status("memory.host") == "warn"  # nobody has seen it fill
 
 
-def test_a_cycle_reaches_the_evaluation_and_the_save(tmp_path):
-    body = """
-        model = torch.nn.Linear(8, 1)
-        endless = DataLoader(range(10**9))
-        for epoch in range(10**9):
-            train(endless, model.train())
-            with torch.no_grad():
-                kept = [torch.ones(100, 2**18) for batch in endless]
-            time.sleep(0.3)
-            del kept
-            torch.save(model.state_dict(), "last.pt")
-    """
-    write_script(tmp_path, body)
-    run = Run(tmp_path, "--cycle")
-
-    assert "evaluated, saved" in run.checks["job.script"]["summary"]
-    assert run.host["expected"] - run.measured("host.import_bytes") > 300 * MiB
-    assert "without evaluation" not in run.text("memory.host") and not (tmp_path / "last.pt").exists()
-
-
 def test_the_batch_is_that_of_the_loader_that_feeds_the_step(tmp_path):
     body = """
         batches = iter(DataLoader(range(100), batch_size=4))

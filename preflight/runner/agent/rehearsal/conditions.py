@@ -9,6 +9,7 @@ import ast
 import builtins
 import dis
 import linecache
+import math
 import operator
 import textwrap
 from collections import deque
@@ -25,6 +26,7 @@ _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
+    ast.Pow: math.pow,
 }
 _HARMLESS_CALLS = ("len", "int", "float", "abs", "min", "max", "round")
 _KEEPING_METHODS = ("append", "appendleft", "extend", "add", "insert")
@@ -54,7 +56,7 @@ class Source(NamedTuple):
     remainders: list[tuple[ast.expr, ast.expr, ast.expr]]  # `a % b == c`
     stores: list[Store]
     clock_lines: list[int]  # conditions on the time of day
-    exit_lines: list[tuple[int, int]]  # the first and last line of each loop that something can end
+    endless_lines: list[tuple[int, int]]  # the first and last line of each loop that nothing ends
 
 
 @lru_cache(maxsize=None)
@@ -136,10 +138,17 @@ def _read_statement(node: ast.AST, source: Source) -> None:
             source.stores.append(Store(node.lineno, target.value))
         elif _last_name(target) in map(_last_name, ast.walk(node.value)):
             source.stores.append(Store(node.lineno, target))
-    elif isinstance(node, (ast.While, ast.For)):
-        has_test = isinstance(node, ast.While) and not isinstance(node.test, ast.Constant)
-        if has_test or any(map(_leaves, ast.walk(node))):
-            source.exit_lines.append((node.lineno, node.end_lineno or node.lineno))
+    elif isinstance(node, (ast.While, ast.For)) and _is_endless(node):
+        source.endless_lines.append((node.lineno, node.end_lineno or node.lineno))
+
+
+def _is_endless(loop: ast.While | ast.For) -> bool:
+    if any(map(_leaves, ast.walk(loop))):
+        return False
+    if isinstance(loop, ast.While):
+        return isinstance(loop.test, ast.Constant)
+    calls = {_called(node) for node in ast.walk(loop.iter) if isinstance(node, ast.Call)}
+    return bool(calls & {"count", "cycle"}) and not calls & {"islice", "zip", "range"}
 
 
 def _leaves(node: ast.AST) -> bool:

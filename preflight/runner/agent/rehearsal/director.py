@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 import threading
 import time
@@ -194,7 +193,7 @@ class _Director:
     def _find_an_end(self, running: list[FrameType]) -> None:
         """Nothing that is known lies ahead. Either the loop is endless, or a stream's end is what ends it."""
         streams = [feed for data, feed in self._training_feeds.items() if data.length is None]
-        if not any(map(_may_leave_its_loop, running)):
+        if any(map(_is_in_endless_loop, running)):
             self._finish(is_endless=True)
         for feed in streams:
             feed.end_soon()
@@ -202,7 +201,7 @@ class _Director:
 
     def _report(self, is_endless: bool = False) -> None:
         listener, periods = self._listener or Listener(), self._timeline.periods
-        lost = {listener.lines[name] for name in self._timeline.lost if name in listener.lines}
+        lost = {listener.lines[name] for name in self._timeline.unreached if name in listener.lines}
         progress = Progressed(
             step=self._step,
             evaluations=self._evaluations.count(self._step, periods),
@@ -250,9 +249,5 @@ def _listener_beside_the_compiler() -> Listener:
     return Listener(disable)
 
 
-def _may_leave_its_loop(frame: FrameType) -> bool:
-    if not all(
-        isinstance(one, (itertools.count, itertools.cycle, itertools.repeat)) for one in stack.loop_iterators(frame)
-    ):
-        return True
-    return any(first <= frame.f_lineno <= last for first, last in conditions.source_of(frame.f_code).exit_lines)
+def _is_in_endless_loop(frame: FrameType) -> bool:
+    return any(first <= frame.f_lineno <= last for first, last in conditions.source_of(frame.f_code).endless_lines)

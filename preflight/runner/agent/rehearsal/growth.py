@@ -42,6 +42,7 @@ class Gauge:
         self._peak_factor = 1.0
         self._floor = 0  # what was held before the growth
         self._skipped = 0  # bytes, by the last jump
+        self._bound: int | None = None  # what it had grown by when the script let go, as it will again
         self._by_round: dict[int, list[int]] = {}  # at the start of each round, by level
 
     @property
@@ -74,7 +75,8 @@ class Gauge:
         if self._skipped and gain > 2 * self.rate:  # it follows a counter, so the jump has made it real
             self.hidden = max(self.hidden - gain, 0)
         self._skipped = 0
-        if self.hidden and gain < 0 and level.held - self._floor < (before.held - self._floor) / 2:
+        if self.fastest and gain < 0 and level.held - self._floor < (before.held - self._floor) / 2:
+            self._bound = max(self._bound or 0, self.hidden)
             self._most_hidden, self.hidden, self._floor = self.most_hidden, 0, level.held
         elif not depth:
             self._find_rate()
@@ -129,6 +131,8 @@ class Gauge:
         if gain <= self._noise:
             return
         self._skipped = gain * rounds
+        if self._bound is not None:
+            self._skipped = min(self._skipped, max(self._bound - self.hidden, 0))
         self.hidden += self._skipped
         for inner in range(1, number + 1):
             self._by_round[inner] = [start + self._skipped for start in self._by_round[inner][-2:]]

@@ -28,17 +28,19 @@ class Schedule:
         period = self.period(periods)
         count = len(self.happened)
         if period:
-            first = next((step for step in self.happened if step > 1), self.happened[0])
+            first = next(step for step in self.happened if step > 1 or (self.happened[-1] - step) % period == 0)
             count = max(len(range(first, steps, period)), count)
         return count + self._happened_at_end
 
     def period(self, periods: Iterable[int]) -> int | None:
-        """Return the shortest of these periods, or of its own gaps, that agrees with every step that ran."""
+        """Return the shortest period, of these and its own gaps, that began at the start and fits each real step."""
         happened = [step for step in self.happened if step > 1] or self.happened  # many scripts also begin with one
         if not happened:
             return None
         gaps = [after - before for before, after in zip([0, *happened], happened)]
-        for period in sorted({1, *periods, *gaps} - {0}):
+        if len(gaps) > 1 and abs(gaps[0] - gaps[1]) <= 1 < gaps[1]:
+            return gaps[1]
+        for period in sorted({1, *periods, *gaps} - {0}, key=lambda one: ((happened[0] + 1) % one > 2, one)):
             due = [step for step in self._ran if step > 1 and (step - happened[-1]) % period == 0]
             if [step for step in due if step >= happened[0]] == happened and len(due) - len(happened) <= self._late(
                 due

@@ -25,6 +25,14 @@ class Limit(NamedTuple):
     rounds: int | None  # None: nothing lies ahead
 
 
+class _Stair(NamedTuple):
+    """Something that rises only now and then, as `step // 400` does."""
+
+    tick: int  # of its first rise
+    period: int
+    rise: float
+
+
 class _Level:
     def __init__(self) -> None:
         self.values: dict[str, float] = {}  # at the start of its present round
@@ -42,7 +50,6 @@ class Timeline:
         self.tick = tick  # with those that were skipped
         self.depth = 0  # the outermost level that the last tick ended a round of
         self.stops: set[int] = set()  # further ticks that must really run
-        self.lost: set[str] = set()  # conditions that jumps do not move, and that were given up
         self.periods: set[int] = set()  # in ticks, of all that repeats
         self._ticks_to_learn = ticks_to_learn
         self._levels = [_Level()]
@@ -52,6 +59,9 @@ class Timeline:
         self._held: set[str] = set()  # counters that go round by themselves, and are never moved
         self._previous: dict[str, float] = {}  # each condition's latest value
         self._expected: dict[str, float] = {}  # how far the last jump should have moved each condition
+        self._lost: set[str] = set()  # conditions that jumps do not move, and that were given up
+        self._stairs: dict[str, _Stair] = {}
+        self._has_moved: set[str] = set()
         self._visits: Tally[str] = Tally()
         self._misses: Tally[str] = Tally()
 
@@ -64,6 +74,7 @@ class Timeline:
         values.update((name, mark.value) for name, mark in marks.items())
         if self.depth == len(self._levels):
             self._levels.append(_Level())
+        self._find_stairs(values)
         self._end_round(self.depth, values)
         for level in self._levels[: self.depth + 1]:
             level.values, level.started_at = values.copy(), self.tick
@@ -90,6 +101,22 @@ class Timeline:
             self._held.update(fallen)
             return 0
         return 1 + max((self._level_of[name] for name in iterators), default=0)
+
+    def _find_stairs(self, values: Mapping[str, float]) -> None:
+        """What first moves just as a period ends is taken to do so in each. Epochs have their levels for that."""
+        before, ticks = self._levels[0].values, self.tick - 1
+        moved = {name for name, value in values.items() if before.get(name, value) != value} - self._has_moved
+        self._has_moved |= moved
+        period = next((one for one in (ticks, ticks - 1, ticks + 1) if one in self.periods and one > 2), None)
+        if not period or self.depth or len(self._levels) > 1:
+            return
+        for name in moved:
+            rise, mark = values[name] - before[name], self._marks.get(name)
+            if mark and not mark.period and mark.value * rise < 0:
+                turn = self.tick + math.ceil(-mark.value / rise) * period
+                self.stops.update((turn - 1, turn, turn + 1))
+            elif name in self._counters and self._counters[name].is_number and rise > 0:
+                self._stairs[name] = _Stair(self.tick, period, rise)
 
     def _end_round(self, number: int, values: Mapping[str, float]) -> None:
         level = self._levels[number]
@@ -125,7 +152,7 @@ class Timeline:
         elif expected and (before - mark.value) / expected > 0.5:
             self._misses[name] += 1
             if self._misses[name] >= MOST_MISSES:
-                self.lost.add(name)
+                self._lost.add(name)
         elif _has_turned(before, mark):
             is_forwards = any(level.rates.get(name, 0) * (mark.value - before) > 0 for level in self._levels)
             self._visits[name] += is_forwards
@@ -159,6 +186,11 @@ class Timeline:
         return [Limit(level.ticks, self._rounds(number)) for number, level in enumerate(self._levels[: self.depth + 1])]
 
     @property
+    def unreached(self) -> set[str]:
+        """The conditions that were given up before they had ever turned."""
+        return {name for name in self._lost if not self._visits[name]}
+
+    @property
     def is_outermost(self) -> bool:
         """Whether the last tick ended a round of the outermost loop that has been seen."""
         return self.depth == len(self._levels) - 1
@@ -181,7 +213,7 @@ class Timeline:
         for name, mark in self._marks.items():
             if (
                 name in level.rates
-                and name not in self.lost
+                and name not in self._lost
                 and (rounds := self._before(name, mark, level)) is not None
             ):
                 limits.append(rounds)
@@ -215,6 +247,10 @@ class Timeline:
                 self._previous[name] += amount
                 self._expected[name] = amount
         skipped = rounds * level.ticks
+        for name, stair in self._stairs.items():
+            rises = (self.tick + skipped - stair.tick) // stair.period - (self.tick - stair.tick) // stair.period
+            if name in self._counters and name not in moved:
+                self._counters[name].advance(int(rises * stair.rise))
         self.tick += skipped
         for inner in self._levels[: number + 1]:
             inner.started_at = self.tick

@@ -1,0 +1,115 @@
+"""The batches that a rehearsal picks out, the evaluations that it shortens, and the growth that it follows."""
+
+import pytest
+
+from preflight.records.observations import Growth
+from preflight.runner.events import ScanEnded
+from tests.runner.rehearsal.harness import Rehearsed, on_linux
+
+pytestmark = on_linux
+
+MiB = 2**20
+DOCUMENTS = """
+    lengths = [10 + index % 7 for index in range(4001)]
+    lengths[2345] = 900
+    documents = [torch.zeros(length) for length in lengths]
+    pad = lambda samples: torch.nn.utils.rnn.pad_sequence(samples, batch_first=True)
+    class Stream(IterableDataset):
+        def __iter__(self): return iter(documents)
+"""
+
+
+@pytest.mark.parametrize(
+    "arguments", ["documents", "documents, num_workers=1, multiprocessing_context='fork'", "Stream()"]
+)
+def test_the_longest_sample_and_the_short_last_batch_are_trained_on(tmp_path, arguments):
+    body = f"""
+    for batch in DataLoader({arguments}, batch_size=8, collate_fn=pad):
+        train_step()
+        seen(*batch.shape)
+    """
+    run = Rehearsed(tmp_path, DOCUMENTS + body)
+
+    assert "8 900" in run.seen and run.seen[-1].startswith("1 ") and run.real_steps < 30
+    scan = run.last(ScanEnded).scan
+    assert (scan.is_whole, scan.scanned, scan.sizes_vary, scan.is_capped) == (True, 4001, True, False)
+
+
+def test_an_evaluation_meets_its_longest_sample_and_ends_at_its_last_batch(tmp_path):
+    body = """
+    for step in range(10): train_step()
+    model.eval()
+    count = 0
+    with torch.no_grad():
+        for index, batch in enumerate(DataLoader(documents, batch_size=8, collate_fn=pad)):
+            count += len(batch)
+            seen(batch.shape[1])
+    seen(index, count)
+    """
+    run = Rehearsed(tmp_path, DOCUMENTS + body)
+
+    assert "900" in run.seen and run.seen[-1] == "500 4001" and len(run.seen) < 25
+    assert run.progress.evaluation_batches == 501
+
+
+def test_a_sample_that_cannot_be_read_kills_the_script_itself(tmp_path):
+    body = """
+        class Files(Dataset):
+            def __len__(self): return 3000
+            def __getitem__(self, index): return 1 / (index - 2500)
+        for batch in DataLoader(Files(), batch_size=4): train_step()
+    """
+    Rehearsed(tmp_path, body, dies=True)
+
+    assert "ZeroDivisionError" in (tmp_path / "output").read_text()
+
+
+def test_a_dataset_that_keeps_its_samples_is_sized_and_left_as_it_was(tmp_path):
+    body = """
+        class Cached(Dataset):
+            kept = {}
+            def __len__(self): return 2000
+            def __getitem__(self, index): return self.kept.setdefault(index, torch.ones(2**14))
+        for batch in DataLoader(Cached(), batch_size=10): train_step()
+        seen(len(Cached.kept) < 2000)
+    """
+    run = Rehearsed(tmp_path, body)
+
+    assert run.last(ScanEnded).scan.kept_bytes == pytest.approx(2**16, rel=0.1) and run.seen == ["True"]
+
+
+def unseen_bytes(tmp_path, keeping):
+    body = f"""
+        import collections
+        kept, queue = [], collections.deque(maxlen=300)
+        for step in range(20_000):
+            train_step()
+            rollout = torch.ones(2**18)
+            {keeping}
+    """
+    growth = Rehearsed(tmp_path, body).last(Growth)
+    return growth or Growth()
+
+
+def test_a_leak_is_followed_through_the_skipped_steps_to_its_line(tmp_path):
+    growth = unseen_bytes(tmp_path, "kept.append(rollout)")
+
+    assert growth.unseen == pytest.approx(20_000 * MiB, rel=0.01) and growth.is_certain
+    assert "kept.append" in (tmp_path / "train.py").read_text().splitlines()[int(growth.line.split(":")[1]) - 1]
+
+
+@pytest.mark.parametrize(
+    "keeping",
+    [
+        "queue.append(rollout)",
+        "kept.append(rollout); kept = kept[-300:]",
+        "kept.append(rollout); len(kept) > 300 and kept.pop(0)",
+        "kept.append(rollout); step % 300 == 0 and kept.clear()",
+    ],
+)
+def test_a_bounded_queue_is_no_leak(tmp_path, keeping):
+    assert 250 * MiB < unseen_bytes(tmp_path, keeping).unseen < 330 * MiB
+
+
+def test_a_list_of_numbers_is_no_growth(tmp_path):
+    assert unseen_bytes(tmp_path, "kept.append(rollout[0].item())").unseen == 0
