@@ -13,7 +13,10 @@ _BASES = {
     "timed": "from a step that was timed",
 }
 _LENGTH_KEYS = ("resources.time", "train.steps", "launch.nproc", "launch.nnodes")
-_FORMULA_KEYS = ("model.path", "model.method", "train.batch_size", "train.grad_accum", "train.precision")
+_FORMULA_KEYS = (
+    *("model.path", "model.method", "train.objective", "train.precision"),
+    *("train.batch_size", "train.grad_accum", "train.activation_checkpointing"),
+)
 
 
 @check("job.time")

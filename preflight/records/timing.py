@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 from preflight.records.record import record
 
+Basis = Literal["formulas", "recorded", "timed"]  # a step is recorded on the virtual GPU, and timed on a real one
+
 
 class Duration(NamedTuple):
     """Seconds, as a range."""
@@ -24,8 +26,8 @@ class Timing:
     total: Duration | None  # with evaluations and saves; None while the number of steps is unknown
     steps: int | None
     card: str
-    basis: Literal["formulas", "recorded", "timed"]  # a step is recorded on the virtual GPU, and timed on a real one
-    bound: Literal["the card", "the network", "Python", "the loader"]
+    basis: Basis
+    bound: str  # `the card`, `the network`, `Python` or `the loader`
     parts: tuple[tuple[str, float], ...]  # the seconds of a step in which each of those is busy; they overlap
     doubts: tuple[str, ...] = ()  # why the range is wider than usual, such as work that could not be priced
     idle: float = 0  # seconds of each step in which the GPUs surely wait for the loader

@@ -67,11 +67,11 @@ def _tables(plan: RentalPlan) -> tuple[Table, Table]:
     for offer in plan.offers:
         letter = letters.setdefault(_setup(offer), ascii_uppercase[len(letters) % 26] * (1 + len(letters) // 26))
         rows.setdefault((offer.count, *_figures(offer), letter), []).append(offer)
-    cards = [("GPUs", "needs", "batch", "time", "GPU-hours", "cost", "setup")]
+    cards: Table = [("GPUs", "needs", "batch", "time", "GPU-hours", "cost", "setup")]
     for (count, *figures), offers in rows.items():
         names = ", ".join(offer.card.name for offer in offers)
         cards.append((f"{count} × {names}", size_text(max(offer.gpu.expected for offer in offers)), *figures))
-    setups = [("setup", "RAM", "shm", "disk", "what else to change")]
+    setups: Table = [("setup", "RAM", "shm", "disk", "what else to change")]
     setups += [(letter, *setup) for setup, letter in letters.items()]
     if len(letters) == 1:
         cards, setups = [row[:-1] for row in cards], [row[1:] for row in setups]

@@ -108,7 +108,7 @@ def test_a_run_of_ten_hours_against_its_limit(hours, saves, resumes, status):
     run = measured(rehearsal=Rehearsal(saves=saves, resumes=resumes))
     found = verdict({"train.steps": 10 * HOUR, "resources.time": f"{hours}h"}, run)
     assert found.status == status
-    assert status == "pass" or found.fixes[0].set == {"resources.time": 15 * HOUR}
+    assert status == "pass" or found.fixes[0].set == {"resources.time": 14 * HOUR}
 
 
 def test_no_failure_rests_on_batches_that_vary_or_on_a_length_that_is_only_a_cap():

@@ -4,17 +4,22 @@ A step's work comes from a measurement or from a transformer's dimensions, and `
 """
 
 from math import ceil
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from preflight.estimate.gpu.plan import Plan
 from preflight.estimate.time.formulas import transformer_workload
+from preflight.estimate.time.kernels import least_seconds
 from preflight.estimate.time.step import Price, Workload, price, side_by_side
 from preflight.records.cards import Card, cards_meant, find_card, is_pcie
 from preflight.records.context import Context
 from preflight.records.estimate import Range
-from preflight.records.measurement import Rehearsal, TimeUse
-from preflight.records.timing import Duration, Timing
+from preflight.records.measurement import Measurement, Rehearsal, TimeUse
+from preflight.records.timing import Basis, Duration, Timing
 
+if TYPE_CHECKING:
+    from preflight.estimate.measured.baseline import MeasuredJob
+
+MOST_NAMES = 4  # of what could not be priced
 PCIE_LINK = 32  # GB/s
 OTHER_CPU = Range(0.6, 1, 2)  # the loader was timed on this machine's
 SPARE_WORKERS = 1.25  # batches do not all take equally long
@@ -23,37 +28,76 @@ START_SECONDS = Range(0, 0, 60)  # imports and loading, which were not timed
 FORWARD_SHARE = Range(0.1, 1 / 3, 1)  # an evaluation's batch that was not recorded, against a training batch
 
 
+class _Step(NamedTuple):
+    """A step on one card, without its loader."""
+
+    basis: Basis
+    workload: Workload
+    price: Price
+
+    @property
+    def seconds(self) -> Range:
+        return self.price.seconds * self.workload.factor
+
+    @property
+    def least(self) -> float:
+        """No bound follows from work that is in doubt."""
+        return 0 if self.workload.doubts else self.price.least * self.workload.factor.low
+
+
 def estimate_time(ctx: Context) -> Timing | None:
     """Return the job's time on its card. None where its work or the card's speed is unknown."""
-    cards = _cards(ctx)
-    if not ctx.job.uses_cuda or not (found := _priced(ctx, cards[0] if cards else None)):
+    job, run, cards = ctx.job, ctx.measurement, _cards(ctx)
+    then = _measured_job(ctx, run) if run else None
+    found = [one for card in cards or [None] if (one := _step_on(card, ctx, then))]
+    if not found or not job.uses_cuda:
         return None
-    basis, workload, priced, loader = found
-    busy = priced.seconds * workload.factor
-    least = priced.least * workload.factor.low * (not workload.doubts)
-    for other in filter(None, (_priced(ctx, card) for card in cards[1:])):
-        seconds, least = other[2].seconds * workload.factor, min(least, other[2].least)
-        busy = Range(min(busy.low, seconds.low), busy.expected, max(busy.high, seconds.high))
+    usual, least = found[0], min(step.least for step in found)
+    lows, highs = [step.seconds.low for step in found], [step.seconds.high for step in found]
+    busy = Range(min(lows), usual.seconds.expected, max(highs))
+    loader = run.time.loader_seconds * _samples_ratio(then) if run and run.time and then else 0
     fed = _fed(ctx, loader)
-    step = _with_loader(ctx, busy, fed)
-    parts = {"the card": priced.card, "the network": priced.network, "Python": priced.host}
-    expected = {name: (part * workload.factor).expected for name, part in parts.items()} | {"the loader": fed.expected}
-    bound: Any = max(expected, key=expected.__getitem__)
-    unpriced = (f"could not price {', '.join(priced.unpriced[:4])}",) if priced.unpriced else ()
-    steps = _steps(ctx)
-    least_total = least * steps if steps and steps == ctx.job.train.steps else 0
+    step, steps, total = _with_loader(ctx, busy, fed), _steps(ctx, then), None
+    if steps:
+        least_total = least * steps if steps == job.train.steps else 0
+        total = _duration(least_total, step * steps + _between_steps(ctx, step, cards))
+    parts = _parts(usual, fed)
+    doubts = usual.workload.doubts
+    if usual.price.unpriced:
+        doubts += (f"could not price {', '.join(usual.price.unpriced[:MOST_NAMES])}",)
     return Timing(
         step=_duration(least, step),
-        total=_duration(least_total, step * steps + _between_steps(ctx, step, cards)) if steps else None,
+        total=total,
         steps=steps,
         card=cards[0].name if cards else "its GPU",
-        basis=basis,
-        bound=bound,
-        parts=tuple((name, seconds) for name, seconds in expected.items() if seconds),
-        doubts=workload.doubts + unpriced,
+        basis=usual.basis,
+        bound=max(parts, key=parts.__getitem__),
+        parts=tuple((name, seconds) for name, seconds in parts.items() if seconds),
+        doubts=doubts,
         idle=max(fed.low - busy.expected, 0),
         workers=ceil(SPARE_WORKERS * loader / busy.expected) if loader and busy.expected else None,
     )
+
+
+def _measured_job(ctx: Context, run: Measurement) -> "MeasuredJob":
+    from preflight.estimate.measured.baseline import MeasuredJob
+
+    return MeasuredJob.of(run, ctx.job, ctx.sizes, ctx.machine)
+
+
+def _samples_ratio(then: "MeasuredJob") -> float:
+    """Return a rank's samples in a step, over those of the measured step."""
+    return then.ratio("train.batch_size") * then.ratio("train.grad_accum")
+
+
+def _parts(step: _Step, fed: Range) -> dict[str, float]:
+    factor = step.workload.factor.expected
+    return {
+        "the card": step.price.card.expected * factor,
+        "the network": step.price.network.expected * factor,
+        "Python": step.price.host.expected * factor,
+        "the loader": fed.expected,
+    }
 
 
 def count_saves(ctx: Context) -> int | None:
@@ -68,16 +112,12 @@ def count_saves(ctx: Context) -> int | None:
     return None
 
 
-def _steps(ctx: Context) -> int | None:
+def _steps(ctx: Context, then: "MeasuredJob | None") -> int | None:
     """A run whose length was observed is taken to go through as many samples with another batch, or more ranks."""
-    job, run = ctx.job, ctx.measurement
-    if not (run and job.train.steps and job.origin("train.steps") == "measured"):
+    job = ctx.job
+    if not (then and job.train.steps and job.origin("train.steps") == "measured"):
         return job.train.steps
-    from preflight.estimate.measured.baseline import MeasuredJob
-    from preflight.estimate.time.measured import samples_ratio
-
-    then = MeasuredJob.of(run, job, ctx.sizes, ctx.machine)
-    ratio = samples_ratio(then) * job.parallelism.data / then.as_measured().parallelism.data
+    ratio = _samples_ratio(then) * job.parallelism.data / then.as_measured().parallelism.data
     return max(round(job.train.steps / ratio), 1)
 
 
@@ -98,29 +138,34 @@ def _cards(ctx: Context) -> list[Card]:
     return [card] if card else []
 
 
-def _priced(ctx: Context, card: Card | None) -> tuple[Any, Workload, Price, float] | None:
-    """Return the basis of the step's time, its work, its price, and the CPU seconds of its loader."""
-    job, run = ctx.job, ctx.measurement
-    plan = Plan.of(job, ctx.sizes, ctx.machine)
-    by_formulas = transformer_workload(plan) if plan and card else None
-    loader = 0.0
-    if run and run.time:
-        from preflight.estimate.measured.baseline import MeasuredJob
-        from preflight.estimate.time import measured
+def _step_on(card: Card | None, ctx: Context, then: "MeasuredJob | None") -> _Step | None:
+    """A measured step comes before the formulas, unless the job has changed in a way that only they can follow."""
+    by_formulas = _by_formulas(card, ctx) if card else None
+    if not (then and then.run.time):
+        return by_formulas
+    from preflight.estimate.time import measured
 
-        seen, then = run.time, MeasuredJob.of(run, job, ctx.sizes, ctx.machine)
-        loader = seen.loader_seconds * measured.samples_ratio(then)
-        is_usable = measured.follows_changes(then) or not by_formulas
-        if seen.seconds and is_usable:
-            in_line = 0 if then.as_measured().loader.num_workers else seen.loader_seconds
-            priced = measured.timed_price(then, max(seen.seconds - in_line, seen.seconds / 100), card)
-            return "timed", measured.with_doubts(then, seen, Workload()), priced, loader
-        if seen.step and is_usable and card:
-            workload = measured.recorded_workload(then, seen, seen.step)
-            return "recorded", workload, price(workload.work, card, job.launch.nproc), loader
-    if not (by_formulas and card):
+    seen = then.run.time
+    if by_formulas and not measured.follows_changes(then):
+        return by_formulas
+    if seen.seconds:
+        in_line = 0 if then.as_measured().loader.num_workers else seen.loader_seconds
+        timed = measured.timed_price(then, max(seen.seconds - in_line, seen.seconds / 100), card)
+        return _Step("timed", measured.with_doubts(then, seen, Workload()), timed)
+    if not (seen.step and card):
+        return by_formulas
+    workload = measured.recorded_workload(then, seen, seen.step)
+    return _Step("recorded", workload, price(workload.work, card, ctx.job.launch.nproc))
+
+
+def _by_formulas(card: Card, ctx: Context) -> _Step | None:
+    """Windows and packing may leave attention far less to do, so it is no part of the least."""
+    plan = Plan.of(ctx.job, ctx.sizes, ctx.machine)
+    workload = transformer_workload(plan) if plan else None
+    if workload is None:
         return None
-    return "formulas", by_formulas, price(by_formulas.work, card, job.launch.nproc), loader
+    least = sum(least_seconds(group, card) for group in workload.work.kernels if "attention" not in group.kind)
+    return _Step("formulas", workload, price(workload.work, card, ctx.job.launch.nproc)._replace(least=least))
 
 
 def _fed(ctx: Context, loader_seconds: float) -> Range:

@@ -16,10 +16,15 @@ ASSUMED_MODEL = Range(0.5, 1, 2)
 PERHAPS_TF32 = Range(0.12, 1, 1)
 
 # The backward pass against the forward pass, apart from products
-BACKWARD = {"flash attention": 2.5, "call": 1.5}
-OTHER_BACKWARD = 2.1
+BACKWARD = 2.1
+ATTENTION_BACKWARD = 2.5
+FROZEN_CALLS = 1.4
 
-LAYER_CALLS, ADAPTER_CALLS = 75, 24  # operators in the forward pass; about half of them launch a kernel
+# Operators in the forward pass, of which about half launch a kernel
+LAYER_CALLS, RMS_CALLS, ADAPTER_CALLS, CAST_CALLS = 45, 35, 14, 5
+
+# Over an adapter's input and its output, averaged so that `BACKWARD` holds for them too
+ADAPTER_INPUT_PASSES, ADAPTER_OUTPUT_PASSES = 2, 3.6
 RMS_NORM_BYTES = 36  # for each value: it is six operators, most of them in fp32
 SCORE_BYTES = 24  # for each score of eager attention: scaling, masking, softmax and its casts
 ROTARY_PASSES = 10
@@ -43,7 +48,7 @@ def transformer_workload(plan: Plan) -> Workload | None:
     if train.activation_checkpointing is True:
         one_pass += [kernels._replace(phase="backward") for kernels in layers]
     step = [scaled(kernels, train.grad_accum) for kernels in one_pass] + _optimizer(plan)
-    return _with_doubts(plan, Work(tuple(step), _collectives(plan, model, forward.tokens(model.stacks[-1]))))
+    return _with_doubts(plan, model, Work(tuple(step), _collectives(plan, model, forward.tokens(model.stacks[-1]))))
 
 
 class _Forward:
@@ -62,7 +67,12 @@ class _Forward:
 
     def layers(self, layers: Layers) -> list[Kernels]:
         tokens, ranks = self.tokens(layers), self._plan.ranks
-        calls = LAYER_CALLS + ADAPTER_CALLS * sum(linear in self._adapted for linear in layers.linears)
+        adapters = sum(linear in self._adapted for linear in layers.linears)
+        casts = len(layers.linears) * (self._plan.base_bytes > self._bytes or bool(self._plan.quant_bits))
+        casts += adapters * (self._plan.adapter_bytes > self._bytes)
+        calls = LAYER_CALLS + ADAPTER_CALLS * adapters + CAST_CALLS * casts
+        if self._model.norm != "layer":  # these norms, and the rotary embeddings that go with them, are written out
+            calls += RMS_CALLS
         kernels = [Kernels("forward", "call", "", calls), Kernels("forward", "stream", "", calls // 2)]
         for linear in layers.linears:
             kernels += self._linear(linear, tokens)
@@ -85,7 +95,9 @@ class _Forward:
     def _product(self, tokens: float, inputs: int, outputs: int, copies: int = 1) -> Kernels:
         traffic = (tokens * (inputs + outputs) + inputs * outputs * copies) * self._bytes
         operations = 2 * tokens * inputs * outputs
-        return Kernels("forward", "product", self._arithmetic, 0, round(operations), round(traffic))
+        is_unaligned = self._bytes == HALF and outputs % 8 and not self._train.compile  # as GPT-2's vocabulary is
+        kind = "unaligned product" if is_unaligned else "product"
+        return Kernels("forward", kind, self._arithmetic, 0, round(operations), round(traffic))
 
     def _elementwise(self, traffic: float, can_fuse: bool | None = None) -> Kernels:
         if can_fuse is None:
@@ -105,9 +117,9 @@ class _Forward:
         if linear in self._adapted:
             own = plan.adapter_bytes
             computed = size if self._train.autocast else own
-            each_input = computed + (own + size) * (own > size) * (1 + self._train.autocast)
+            each_input = ADAPTER_INPUT_PASSES * computed + (own + size) * (own > size) * (1 + self._train.autocast)
             each_input += (2 * own + 1) * bool(plan.job.model.lora_dropout)
-            each_output = 6 * computed + size * (computed > size)
+            each_output = ADAPTER_OUTPUT_PASSES * computed + size * (computed > size)
             traffic += tokens * linear.uses * (linear.inputs * each_input + linear.outputs * each_output)
         return [*kernels, self._elementwise(traffic, can_fuse=self._train.compile)]
 
@@ -145,8 +157,11 @@ class _Forward:
 def _backward(plan: Plan, forward: list[Kernels]) -> list[Kernels]:
     """A product takes one more for its input's gradient, and another if its weight trains."""
     trained_share = 0 if plan.has_adapters else plan.trained / plan.total
-    factors = {"product": 1 + trained_share, **BACKWARD}
-    return [scaled(one, factors.get(one.kind, OTHER_BACKWARD))._replace(phase="backward") for one in forward]
+    factors = dict.fromkeys(("product", "unaligned product"), 1 + trained_share)
+    factors["flash attention"] = ATTENTION_BACKWARD
+    if plan.has_adapters:
+        factors["call"] = FROZEN_CALLS
+    return [scaled(one, factors.get(one.kind, BACKWARD))._replace(phase="backward") for one in forward]
 
 
 def _other_models(plan: Plan, forward: list[Kernels]) -> list[Kernels]:
@@ -196,7 +211,7 @@ def _collectives(plan: Plan, model: Architecture, tokens: float) -> tuple[Collec
     )
 
 
-def _with_doubts(plan: Plan, work: Work) -> Workload:
+def _with_doubts(plan: Plan, model: Architecture, work: Work) -> Workload:
     job, train = plan.job, plan.job.train
     bubble = 1 + (plan.ranks.pipeline - 1) / (train.grad_accum if train.grad_accum > 1 else train.batch_size or 1)
     workload = Workload(work, SPREAD * Range(1, bubble, bubble))
@@ -206,6 +221,7 @@ def _with_doubts(plan: Plan, work: Work) -> Workload:
         workload = workload.doubted(ASSUMED_MODEL, "the model's dimensions are assumed")
     if plan.compute_bytes == FP32 and not train.tf32:
         workload = workload.doubted(PERHAPS_TF32, "the script may turn TF32 on")
-    if job.unmodelled:
-        workload = workload.doubted(ASSUMED_MODEL, "the formulas do not know all of its settings")
+    has_decoder = any(layers.cross_attention for layers in model.stacks)
+    if job.unmodelled or job.model.trained_layers is not None or job.model.frozen or has_decoder:
+        workload = workload.doubted(ASSUMED_MODEL, "the formulas do not know all of its step")
     return workload

@@ -3,7 +3,7 @@
 from preflight.estimate.measured.baseline import MeasuredJob
 from preflight.estimate.time import kernels
 from preflight.estimate.time.collectives import implied_collectives
-from preflight.estimate.time.step import Price, Workload, price, scaled
+from preflight.estimate.time.step import Price, Workload, network_seconds, scaled
 from preflight.records.cards import Card, find_card
 from preflight.records.estimate import Range
 from preflight.records.job import Job
@@ -15,18 +15,17 @@ VARYING = 1.01  # steps that differ by more had batches of other sizes
 UNSEEN_BATCHES = Range(0.7, 1, 1.1)  # a few steps are a small sample, and sorted data starts with its longest
 TIMED_SPREAD = Range(0.85, 1, 1.15)  # our observers slow a step, and a warm card slows itself
 
-_SCALED = ("launch.", "loader.", "train.batch_size", "train.grad_accum", "train.global_batch_size", "train.strategy")
-_SCALED += ("train.activation_checkpointing", "train.eval_", "dataset.")  # type: ignore[assignment]
+# The keys that a measured step is scaled to, or that hardly move it, by how they begin
+_FOLLOWED = (
+    *("launch.", "loader.", "dataset.", "model.load", "model.whole_on_gpu", "optimizer.impl", "train.eval_"),
+    *("train.batch_size", "train.grad_accum", "train.global_batch_size", "train.sync_each_batch"),
+    *("train.strategy", "train.activation_checkpointing"),
+)
 
 
 def follows_changes(measured: MeasuredJob) -> bool:
     """Say whether the step can be scaled to all that has changed since it was measured."""
-    return not measured.run.changes.edits and all(key.startswith(_SCALED) for key in measured.changes)
-
-
-def samples_ratio(measured: MeasuredJob) -> float:
-    """Return a rank's samples in a step, over those of the measured step."""
-    return measured.ratio("train.batch_size") * measured.ratio("train.grad_accum")
+    return not measured.run.changes.edits and all(key.startswith(_FOLLOWED) for key in measured.changes)
 
 
 def recorded_workload(measured: MeasuredJob, seen: TimeUse, step: Work) -> Workload:
@@ -58,10 +57,8 @@ def timed_price(measured: MeasuredJob, seconds: float, card: Card | None) -> Pri
         computing = kernels.product_rate(timed_on, arithmetic) / kernels.product_rate(card, arithmetic)
         ratios = sorted((computing, timed_on.peaks.memory / card.peaks.memory))
         busy *= Range(min(ratios[0], 1), sum(ratios) / 2, max(ratios[1], 1))
-    # What can hide a collective is the backward pass, which is about two thirds of a step.
-    hiding = Kernels("backward", "transfer", traffic=round(2 / 3 * busy.expected * kernels.TRANSFER_BYTES))
-    network = price(Work((hiding,), _implied(measured)), card, measured.job.launch.nproc).network
-    return Price(0, busy, network, Range())
+    by_phase = {"forward": busy.expected / 3, "backward": 2 * busy.expected / 3}
+    return Price(0, busy, network_seconds(_implied(measured), by_phase, card, measured.job.launch.nproc), Range())
 
 
 def _kernels(measured: MeasuredJob, step: Work) -> tuple[Kernels, ...]:

@@ -1,6 +1,7 @@
 """The price of a step: one pure function of its work, the card, and how the ranks lie on nodes."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from preflight.estimate.time import kernels
@@ -81,13 +82,13 @@ def price(work: Work, card: Card, ranks_per_node: int = 8) -> Price:
     return Price(
         least=least,
         card=CARD_SPREAD * sum(by_phase.values()) + unknown,
-        network=_network(work.collectives, by_phase, card, ranks_per_node),
+        network=network_seconds(work.collectives, by_phase, card, ranks_per_node),
         host=CALL_SECONDS * calls,
         unpriced=tuple(dict.fromkeys(group.name for group in work.kernels if group.kind == "unknown")),
     )
 
 
-def _network(collectives: tuple[Collectives, ...], by_phase: dict[str, float], card: Card, per_node: int) -> Range:
+def network_seconds(collectives: Iterable[Collectives], by_phase: dict[str, float], card: Card, per_node: int) -> Range:
     """Return what the collectives add to the kernels of their phases."""
     waited = Range()
     beside: defaultdict[str, Range] = defaultdict(Range)

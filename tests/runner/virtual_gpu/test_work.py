@@ -111,10 +111,10 @@ def test_what_cannot_be_priced_is_named():
 
     def loss_of(_):
         filled_by_an_extension = torch.empty(4096, 64, device="cuda")
-        return model(filled_by_an_extension).sort().values.sum()
+        return torch.cdist(model(filled_by_an_extension), model.weight.detach(), p=1).sum()
 
     unknown = {one.name for one in recorded(model, loss_of).work.kernels if one.kind == "unknown"}
-    assert unknown == {"sort", "an extension's kernels"}
+    assert unknown == {"_cdist_forward", "_cdist_backward", "an extension's kernels"}
 
 
 @on_virtual_gpu()

@@ -199,6 +199,11 @@ def _stream(call: Call, outputs: list[torch.Tensor]) -> Sequence[Launch]:
     return [Launch("stream", [*inputs_of(call), *outputs])]
 
 
+def _sort(call: Call, outputs: list[torch.Tensor]) -> Sequence[Launch]:
+    """A radix sort reads and writes its keys and their positions once for each byte of a key."""
+    return [Launch("stream", outputs * 2)] * outputs[0].element_size()
+
+
 def _rows(call: Call, outputs: list[torch.Tensor]) -> Sequence[Launch]:
     """Norms and softmax. A norm's backward pass reads its inputs again for the weight's gradient."""
     inputs = inputs_of(call)
@@ -256,7 +261,8 @@ _RULES: tuple[tuple[str, Rule | None], ...] = (
     (r"aten::(_?index_(put|put_impl|add|copy)_|scatter(_add|_reduce)?_)", _scatter),
     (r"aten::(.*_like|new_.*|(fill|zero|normal|uniform|bernoulli|_foreach_zero)_|nll_loss(2d)?_backward)", _fill),
     (r"aten::(_foreach_|_fused_|_amp_|cat).*|bitsandbytes::.*", _stream),
-    (r"aten::(_?linalg_(?!vector_norm).*|_fft_.*|.*ctc_loss.*|_cdist.*|sort|.*conv(?!ert).*|.*sparse.*)", _unknown),
+    (r"aten::sort", _sort),
+    (r"aten::(_?linalg_(?!vector_norm).*|_fft_.*|.*ctc_loss.*|_cdist.*|.*conv(?!ert).*|.*sparse.*)", _unknown),
     (r"aten::.*", _elementwise),
 )
 

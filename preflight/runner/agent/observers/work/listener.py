@@ -40,6 +40,8 @@ class Listener:
 
     def install(self) -> None:
         """Patch what launches kernels past torch's dispatcher."""
+        dispatch.collective_starts.connect(self._on_collective)
+        dispatch.collective_ends.connect(self._after_collective)
         after_import("triton.runtime.jit", lambda module: _before(module.JITFunction, "run", self._on_triton))
         after_import(
             "torch._inductor.runtime.triton_heuristics",
@@ -57,14 +59,11 @@ class Listener:
             return
         self.is_on = on
         self._unwritten.clear()
-        for hook, listener in (
-            (dispatch.operator_ran, self._on_operator),
-            (dispatch.collective_starts, self._on_collective),
-            (dispatch.collective_ends, self._after_collective),
-        ):
-            (hook.listeners.append if on else hook.listeners.remove)(listener)
         if on:
             self._weight_shapes = _weight_shapes()
+            dispatch.operator_ran.connect(self._on_operator)
+        else:
+            dispatch.operator_ran.listeners.remove(self._on_operator)
 
     def take(self) -> Tally:
         """Return what has been heard, and start afresh."""
@@ -91,7 +90,7 @@ class Listener:
             for launch in launches:
                 if not is_loading or any(tensor.is_cuda for tensor in launch.tensors):
                     self.add(launch)
-        except (LookupError, RuntimeError, ValueError, TypeError):  # its schema or its tensors are of another form
+        except Exception:  # its schema or its tensors are of a form that we do not know, which must not end the job
             self.add(Launch("unknown", (), name=name))
 
     def _notice_extensions(self, call: dispatch.Call, result: Any) -> None:
@@ -111,7 +110,7 @@ class Listener:
     def _on_collective(self, call: dispatch.Call) -> None:
         self._open_collectives += 1
         namespace, _, name = call.func._schema.name.partition("::")
-        if namespace != "c10d":  # a functional collective, which calls one of these
+        if not self.is_on or namespace != "c10d":  # a functional collective calls one of these
             return
         self._unwritten.difference_update(map(_address, tensors_in(call.args)))
         kind = next((kind for word, kind in _COLLECTIVES.items() if word in name), None)
@@ -121,7 +120,7 @@ class Listener:
             self.tally.add_collective(kind, ranks, max(map(tensor_bytes, call.args)))
 
     def _after_collective(self) -> None:
-        self._open_collectives = max(self._open_collectives - 1, 0)
+        self._open_collectives -= 1
 
     def _on_triton(self, kernel: Any, *args: Any, **kwargs: Any) -> None:
         """What a kernel multiplies cannot be told from outside. Any other kernel is as slow as its traffic."""
@@ -131,7 +130,7 @@ class Listener:
         self._unwritten.difference_update(map(_address, tensors))
         self.tally.add_call()
         if "tl.dot" in getattr(kernel, "src", ""):
-            self.add(Launch("unknown", tensors, name=kernel.__name__))
+            self.add(Launch("unknown", tensors, name=getattr(kernel, "__name__", "a Triton kernel")))
         else:
             self.add(Launch("fused", tensors))
 
@@ -181,7 +180,7 @@ def _address(tensor: torch.Tensor) -> int:
 
 
 def _weight_shapes() -> set[Any]:
-    shapes = set()
+    shapes: set[Any] = set()
     for module in roles.modules():
         for weight in module._parameters.values():
             if weight is not None and not isinstance(weight, torch.nn.UninitializedParameter):
