@@ -46,13 +46,12 @@ def read_trl(reader: ConfigReader, is_command: bool) -> None:
         return found
 
     if reader.tree.get("bf16") is UNKNOWN:  # as with `bf16=torch.cuda.is_bf16_supported()`
-        _follow_the_card(reader)
+        reader.revise("train.precision", _for_the_card)
     reader.rules += [spreads, stays_16_bit]
 
 
-def _follow_the_card(reader: ConfigReader) -> None:
-    """Take fp16 for bf16 on a card that lacks it."""
-    reader.revise("train.precision", lambda job, machine: job.train.precision.replace("bf16", words.best_half(machine)))
+def _for_the_card(job: Job, machine: Machine) -> str:
+    return job.train.precision.replace("bf16", words.best_half(machine))
 
 
 def _first_to_spread(job: Job, is_command: bool) -> tuple[int, ...]:
@@ -73,10 +72,13 @@ def read_unsloth(reader: ConfigReader) -> None:
     reader.assume("model.dtype", "bfloat16", "Unsloth's default", "default")
     if reader.value("train.objective") not in ("dpo", "orpo", "kto", "distill"):
         reader.assume("train.loss", "fused", "Unsloth's way")
-    if not reader.trial().first_on("bf16", "fp16"):  # it computes in 16 bits even so
-        source = Source("default", "Unsloth's default")
-        reader.put("train.precision", "bf16-mixed", source, "default")
-        reader.put("train.autocast", True, source, "default")
-        _follow_the_card(reader)
+    reader.rules.append(_in_16_bits)
     if quantized := reader.settings.get("model.quant_bits"):
         reader.settings["model.double_quant"] = Setting(True, "framework", quantized.source)
+
+
+def _in_16_bits(job: Job, machine: Machine) -> dict[str, Setting]:
+    """Where the script chooses no precision, Unsloth takes the card's best 16-bit type."""
+    source = Source("default", "Unsloth's default")
+    values = {"train.precision": words.mixed(words.best_half(machine)), "train.autocast": True}
+    return {key: Setting(value, "default", source) for key, value in values.items()}
