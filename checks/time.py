@@ -59,7 +59,7 @@ def _steps_to_first_save(ctx: Context) -> float | None:
     train, rehearsal = ctx.job.train, ctx.measurement and ctx.measurement.rehearsal
     if train.save_every:
         return train.save_every
-    if rehearsal and rehearsal.saves is not None and train.steps:
+    if rehearsal and rehearsal.saves is not None and not rehearsal.missed and train.steps:
         return train.steps // max(rehearsal.saves, 1)
     if train.saves_per_epoch and train.epochs and train.steps:
         return train.steps / (train.saves_per_epoch * train.epochs)
@@ -86,6 +86,9 @@ def _too_long(ctx: Context, timing: Timing, total: Duration, limit: float, summa
         return Result.warn(f"{summary}; it saves in time, but {seen}", fixes, details=details)
     if every := int(limit / timing.step.high / 2):
         fixes.append(Fix(f"save every {plural(every, 'step')}, and resume from there"))
+    seen_running = ctx.measurement and ctx.measurement.time
+    if seen_running and seen_running.handles_signals:  # it may save when it is told of its end
+        return Result.warn(f"{summary}; it must save when it is signalled", fixes, details=details)
     if total.least <= limit or steps * timing.step.least <= limit:
         return Result.warn(f"{summary}; it may be ended before it saves", fixes, details=details)
     details.append(f"even at the card's peak rate it takes {duration_text(total.least)}")
@@ -101,11 +104,10 @@ def _slow_loader(ctx: Context, timing: Timing) -> Result | None:
     if idle <= MOST_IDLE_SECONDS or not timing.workers or not timing.total:
         return None
     workers = min(timing.workers, MOST_WORKERS)
-    cpus, fixes = job.launch.nproc * (workers + 1), []
-    if workers > job.loader.num_workers:
-        fixes.append(Fix(f"give each rank {plural(workers, 'worker')}", set={"loader.num_workers": workers}))
-    if ctx.machine.cpus and ctx.machine.cpus < cpus:
-        fixes.append(Fix(f"give the job {cpus} CPUs on each node, where it has {ctx.machine.cpus:g}"))
+    text = f"give each rank {plural(workers, 'worker')}, and each node {job.launch.nproc * (workers + 1)} CPUs"
+    if ctx.machine.cpus:
+        text += f" (it has {ctx.machine.cpus:g})"
+    fixes = [Fix(text, set={"loader.num_workers": workers} if workers > job.loader.num_workers else None)]
     if timing.workers > MOST_WORKERS:
         fixes.append(Fix("decode, resize or tokenize the samples once, before the run"))
     summary = f"takes about {duration_text(timing.total.expected)}; the loader wastes {duration_text(idle)} or more"

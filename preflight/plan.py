@@ -185,11 +185,10 @@ def _disk(ctx: Context) -> int | None:
     """The oldest checkpoint goes only when the new one is whole."""
     train, checkpoint = ctx.job.train, ctx.estimates.checkpoint
     rehearsal = (ctx.measurement and ctx.measurement.rehearsal) or Rehearsal()
-    size = rehearsal.save_bytes or (checkpoint.expected if checkpoint else None)
-    saves = count_saves(ctx) or 1
-    if train.keep_checkpoints:
-        saves = min(count_saves(ctx) or train.keep_checkpoints + 1, train.keep_checkpoints + 1)
-    return size and size * saves
+    if rehearsal.kept_bytes or not checkpoint:
+        return rehearsal.kept_bytes or None
+    counts = (count_saves(ctx), train.keep_checkpoints and train.keep_checkpoints + 1)
+    return checkpoint.expected * min(filter(None, counts), default=1)
 
 
 def _request_lines(job: Job, asked: Mapping[str, int]) -> str:

@@ -19,6 +19,7 @@ def time_use(rank: EventLog) -> TimeUse | None:
         seconds=step.seconds,
         spread=round(step.spread, 3),
         loader_seconds=round(loader_seconds, 6),
+        handles_signals=step.handles_signals,
         evaluation=evaluation.work if evaluation else None,
         evaluation_loader_seconds=round(_batch_seconds(rank, evaluation.dataset), 6) if evaluation else 0.0,
     )

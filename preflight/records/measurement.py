@@ -107,6 +107,7 @@ class TimeUse:
     seconds: float | None = None  # taken on a real one, with the loader and without the other ranks
     spread: float = 1.0  # the largest of the steps that were averaged, over the smallest
     loader_seconds: float = 0.0  # of one CPU, for a step's batches
+    handles_signals: bool = False  # so it may save when its scheduler announces the end
     evaluation: Work | None = None  # of one batch
     evaluation_loader_seconds: float = 0.0
 

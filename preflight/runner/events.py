@@ -146,6 +146,7 @@ class StepRecorded(NamedTuple):
     seconds: float | None  # on a real one
     spread: float  # the largest of them over the smallest
     batches: dict[str, float]  # how many a step takes of each dataset
+    handles_signals: bool  # those with which a scheduler announces the end
 
 
 class EvaluationRecorded(NamedTuple):

@@ -111,9 +111,11 @@ def test_a_run_of_ten_hours_against_its_limit(hours, saves, resumes, status):
     assert status == "pass" or found.fixes[0].set == {"resources.time": 14 * HOUR}
 
 
-def test_no_failure_rests_on_batches_that_vary_or_on_a_length_that_is_only_a_cap():
+def test_no_failure_rests_on_work_that_is_in_doubt_or_on_saves_that_may_be_unseen():
     job = {"train.steps": 10 * HOUR, "resources.time": "1h"}
     assert verdict(job, measured(rehearsal=Rehearsal(saves=0), spread=2)).status == "warn"
+    assert verdict(job, measured(rehearsal=Rehearsal(saves=0), handles_signals=True)).status == "warn"
+    assert verdict(job, measured(rehearsal=Rehearsal(saves=0, missed=("what the clock starts",)))).status == "warn"
     job |= LLAMA | {"train.save_every": 10 * HOUR}
     assert verdict(job).status == "fail"
     assert verdict(job | {"train.padded": False}).status == "skip"

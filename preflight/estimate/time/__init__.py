@@ -3,6 +3,7 @@
 A step's work comes from a measurement or from a transformer's dimensions, and `step.price` prices either for any card.
 """
 
+from collections.abc import Sequence
 from math import ceil
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -49,7 +50,8 @@ def estimate_time(ctx: Context) -> Timing | None:
     """Return the job's time on its card. None where its work or the card's speed is unknown."""
     job, run, cards = ctx.job, ctx.measurement, _cards(ctx)
     then = _measured_job(ctx, run) if run else None
-    found = [one for card in cards or [None] if (one := _step_on(card, ctx, then))]
+    candidates: Sequence[Card | None] = cards if cards else (None,)  # a timed step needs no table
+    found = [one for card in candidates if (one := _step_on(card, ctx, then))]
     if not found or not job.uses_cuda:
         return None
     usual, least = found[0], min(step.least for step in found)

@@ -36,7 +36,8 @@ def recorded_workload(measured: MeasuredJob, seen: TimeUse, step: Work) -> Workl
 
 def with_doubts(measured: MeasuredJob, seen: TimeUse, workload: Workload) -> Workload:
     """Widen a workload by all that may set the real run's steps apart from the measured ones."""
-    if seen.step and seen.spread > VARYING:
+    scans = measured.run.rehearsal.scans if measured.run.rehearsal else ()
+    if (seen.step and seen.spread > VARYING) or any(scan.feeds_steps and scan.sizes_vary for scan in scans):
         root = seen.spread**0.5
         workload = workload.doubted(UNSEEN_BATCHES * Range(1 / root, 1, root), "its batches differ in size")
     if measured.run.gpu.doubt or measured.job.train.objective in ("grpo", "ppo"):

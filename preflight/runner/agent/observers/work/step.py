@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import signal
 import statistics
 import time
 from collections import Counter
@@ -64,7 +65,7 @@ class _Stopwatch:
         self._seconds.append(time.perf_counter() - self._began)
         self._began = 0.0
         seconds, batches = statistics.median(self._seconds), _mean(self._batches, len(self._seconds))
-        self._report(StepRecorded(None, seconds, max(self._seconds) / min(self._seconds), batches))
+        self._report(StepRecorded(None, seconds, max(self._seconds) / min(self._seconds), batches, _handles_signals()))
 
 
 class _Recorder:
@@ -109,7 +110,7 @@ class _Recorder:
         self._all.merge(recorded)
         self._sizes.append(max(recorded.size, 1))
         count, spread = len(self._sizes), max(self._sizes) / min(self._sizes)
-        self._report(StepRecorded(self._all.work(count), None, spread, _mean(self._batches, count)))
+        self._report(StepRecorded(self._all.work(count), None, spread, _mean(self._batches, count), _handles_signals()))
 
     def _keep(self, phase: str) -> None:
         """Count all that was heard since the last call as this phase of the step. So it was no evaluation."""
@@ -186,6 +187,10 @@ def _is_exhausted(iterator: Any) -> bool:
     with contextlib.suppress(Exception):  # its sampler need not have a length
         return bool(iterator._num_yielded == len(iterator._index_sampler))
     return False
+
+
+def _handles_signals() -> bool:
+    return any(callable(signal.getsignal(number)) for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2))
 
 
 def _mean(batches: Counter[str], steps: int) -> dict[str, float]:
