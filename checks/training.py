@@ -46,7 +46,7 @@ def can_learn(ctx: Context) -> Iterator[Result]:
     """What is optimized gets gradients, and labels and indices are in range."""
     run = ctx.measurement
     if not run or run.changes.to_the_job or not (run.gradients or run.bad_index):
-        yield Result.skip("only `preflight measure` can tell")
+        yield Result.skip("no step of this job has been measured")
         return
     for finding in (*_on_indices(run), *_on_gradients(run)):
         # Data that a kept measurement did not see change may have been put right since.

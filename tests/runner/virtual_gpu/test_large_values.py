@@ -132,6 +132,19 @@ def test_an_invented_selection_may_shrink_to_nothing_or_grow_to_the_whole(throug
     assert 1 <= report.may_grow / ((rows - counts[0]) * row_bytes) < 2
 
 
+@pytest.mark.parametrize("selects", [False, True])
+@on_virtual_gpu()
+def test_a_loop_over_an_invented_length_is_followed_only_if_it_selects(selects):
+    def loss_of(model):
+        tokens, chosen, loss = unknown(512, WIDTH), unknown(512, 16).argmax(1), 0
+        for expert in chosen.unique():
+            loss = loss + model(tokens[chosen == expert] if selects else tokens).sum()
+        return loss
+
+    train(layers(1), loss_of)
+    assert (device.report().may_vanish is not None) == selects
+
+
 def longest_of(durations):
     return max(int(durations.sum(1).max()), 1)
 

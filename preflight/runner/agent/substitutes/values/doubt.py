@@ -17,6 +17,7 @@ MOST_LINES = 20
 GROWTH = 1.5  # a margin for a size that was invented or guessed, where nothing else bounds it
 GRADIENTS = 2  # for each such tensor that is followed, the backward pass may hold another that is not
 FEW_ELEMENTS = 4096
+LOOP_HEAD = 16  # operators
 RECURRENT_WORKSPACE = 6  # times the output, as the library guesses it
 
 _METRICS = ("torchmetrics.", "torcheval.", "ignite.metrics.")
@@ -43,6 +44,7 @@ class Doubt:
         self.most_less = self.most_more = 0  # the bytes that may not be there, and those that may come on top
         self.is_all_in_doubt = False
         self._less = self._more = 0
+        self._since_loop: int | None = None  # operators since Python began to loop over an invented length
         self._selecting: set[str] = set()  # the lines that have made a shape in this batch
         self._has_given_integer = False
 
@@ -55,6 +57,7 @@ class Doubt:
         """Forget the lengths so far."""
         self.sizes.clear()
         self._selecting.clear()
+        self._since_loop = None
         self._has_given_integer = False
 
     def note_read(self, tensor: torch.Tensor, answer: Any) -> None:
@@ -99,6 +102,7 @@ class Doubt:
             # A line that selects again and again, as a router does for each expert, shares one whole out among them.
             size = Size(length, min(size.most, whole) if line in self._selecting else whole)
         self._selecting.add(line)
+        self._since_loop = None
         self.sizes[length] = size
         self._mark(results[0], size)
 
@@ -117,17 +121,25 @@ class Doubt:
 
     def follow(self, call: Call, result: Any) -> None:
         """Mark the results that have an invented length, whether from an input or by way of Python's `len`."""
+        self._follow_loop()
         inputs = [tensor for tensor in tensors_in(call.args) if _has_storage(tensor)]
         sizes = [size for size in map(_size_of, inputs) if size]
         outputs = [tensor for tensor in tensors_in(result) if _has_storage(tensor)]
         if sizes and call.operator.name == "unbind":
             is_loop = not any(call.args[1:]) and sizes[0].length == len(outputs)
-            self.is_all_in_doubt |= is_loop and torch.is_grad_enabled()  # it may run anything, for each of them
+            if is_loop and torch.is_grad_enabled():
+                self._since_loop = 0
         elif sizes and call.operator.name == "cat" and outputs:
             self._follow_joined(outputs[0], sizes)
         else:
             for tensor in outputs:
                 self._follow_one(tensor, inputs, sizes, is_view=call.func.is_view)
+
+    def _follow_loop(self) -> None:
+        """A loop over an invented length may run anything, unless it starts by selecting, as one over experts does."""
+        if self._since_loop is not None:
+            self._since_loop += 1
+            self.is_all_in_doubt |= self._since_loop > LOOP_HEAD
 
     def _follow_joined(self, tensor: torch.Tensor, sizes: list[Size]) -> None:
         size = next((size for size in sizes if size.length in tensor.shape), None)
