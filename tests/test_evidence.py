@@ -158,6 +158,11 @@ def test_a_run_clears_what_it_got_past(run, machine, start, step):
     assert found["dist.nccl"] != "pass"
 
 
+def test_the_module_main_is_always_there():
+    write("run.py", "import __main__\n")
+    assert command("python run.py").script.imports == ()
+
+
 def test_lightning_s_nodes_need_a_place_to_meet():
     write("run.py", "import lightning\nlightning.Trainer(devices=2, num_nodes=2).fit(None)\n")
     assert "waits for 2 nodes" in verdicts(command("python run.py"))["dist.rendezvous"].summary
@@ -170,6 +175,7 @@ OLD_TRL = {
     "trl-0.15.0.dist-info/METADATA": "Name: trl\n",
     "trl/__init__.py": "if TYPE_CHECKING:\n    from .parts import ModelConfig, SFTConfig, SFTTrainer\n",
     "trl/scripts/sft.py": "from trl import ModelConfig, SFTConfig\ndataclass_types = (SFTConfig, ModelConfig)\n",
+    "trl/scripts/grpo.py": "from trl.parts import Grouped, ModelConfig\ndataclass_types = (Grouped, ModelConfig)\n",
     "trl/parts.py": """
         raise SystemExit("it was imported")
         @dataclass
@@ -185,6 +191,12 @@ OLD_TRL = {
         class ModelConfig:
             model_name_or_path: str = None
             torch_dtype: str = None
+        @dataclass
+        class Grouped(Base):
+            num_generations: int = 4
+            max_completion_length: int = 100
+            max_prompt_length: int = 512
+            beta: float = 0.04
         class SFTTrainer:
             def __init__(self, model, args=None): ...
     """,
@@ -226,6 +238,14 @@ def test_a_default_that_has_changed_follows_the_version_or_is_a_guess(version, v
     assert (job.value(key), job.is_certain(key)) == (value, is_certain)
 
 
+def test_so_do_those_of_a_trainer_that_generates(installed):
+    grpo = SFT.replace("sft", "grpo") + " --max_prompt_length 50"
+    job = installed(grpo)[0].job
+    assert (job.generation.group_size, job.train.seq_len, job.models.reference) == (4, 150, "same")
+    job = installed(f"{grpo} --beta 0 --max_completion_length 10")[0].job
+    assert (job.train.seq_len, job.models.reference) == (60, "none")
+
+
 def test_fixes_use_the_installed_names_or_are_not_offered(installed):
     ctx = installed(SFT)[0]
 
@@ -241,7 +261,7 @@ def test_fixes_use_the_installed_names_or_are_not_offered(installed):
     ("script", "status", "said"),
     [
         ("from trl import SFTConfig\nSFTConfig(max_length=8)", "fail", "max_seq_length"),
-        ("import trl\ntrl.SFTTrainer('gpt2', bf16=True)", "fail", "give it to SFTConfig instead"),
+        ("import trl\ntrl.SFTTrainer('gpt2', bf16=True)", "fail", "give bf16 to SFTConfig instead"),
         ("from trl import GRPOConfig", "fail", "trl 0.15.0 has no GRPOConfig"),
         ("import patches, trl\ntrl.SFTConfig(max_length=8)", "warn", "takes no max_length"),
         ("import unsloth, trl\ntrl.SFTConfig(max_length=8)", "skip", ""),

@@ -53,22 +53,23 @@ def _refused_words(ctx: Context, use: LibraryUse, refused: list[str], known: Arg
     summary = f"{taker} takes no {', '.join(lead + shortened(word, 40) for word in shown)}"
     if len(refused) > len(shown):
         summary += f" and {len(refused) - len(shown)} more"
-    fixes = [_instead_of(ctx, use, word, known, lead) for word in shown]
-    fixes.append(Fix(f"or install the {library} that the job was written for"))
+    changes = "; ".join(_instead_of(ctx, use, word, known, lead) for word in shown)
+    fixes = [Fix(changes), Fix(f"install the {library} that the job was written for")]
     return _finding(ctx, use, summary, fixes, [f"in {use.place}"], refused[0])
 
 
-def _instead_of(ctx: Context, use: LibraryUse, word: str, known: Arguments, lead: str) -> Fix:
+def _instead_of(ctx: Context, use: LibraryUse, word: str, known: Arguments, lead: str) -> str:
     name = word.replace("-", "_")
     if other := known.other_name(name):
-        return Fix(f"replace {lead}{word}", paste=lead + other)
+        return f"replace {lead}{word} with {lead}{other}"
     config = use.owners[0].removesuffix("Trainer") + "Config"
     if use.owners[0].endswith("Trainer") and (settings := arguments_of([config], ctx.job.installed_arguments)):
         moved = name if name in settings.defaults else settings.other_name(name)
         if moved:
-            return Fix(f"give it to {config.rpartition('.')[2]} instead, as {moved}")
-    near = nearest(name, known.defaults, cutoff=0.85)
-    return Fix(f"leave out {lead}{word}" + (f", unless you mean {lead}{near}" if near else ""))
+            return f"give {word} to {config.rpartition('.')[2]} instead, as {moved}"
+    if near := nearest(name, known.defaults, cutoff=0.85):
+        return f"leave out {lead}{word}, unless you mean {lead}{near}"
+    return f"leave out {lead}{word}"
 
 
 def _finding(ctx: Context, use: LibraryUse, summary: str, fixes: list[Fix], details: list[str], subject: str) -> Result:

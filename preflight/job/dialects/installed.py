@@ -17,6 +17,8 @@ from preflight.records.settings import Setting
 from preflight.records.source import Source
 from preflight.records.versions import release
 
+COMPLETION_LENGTH = 512
+
 # Job keys that take an argument's default as it is. Of several names, the first that has a default counts.
 _ARGUMENTS = {
     "train.batch_size": "per_device_train_batch_size",
@@ -89,16 +91,15 @@ def follow_installed(reader: ConfigReader, is_trl: bool) -> None:
     """Record what the job gives to the libraries, and let their installed defaults replace those that were assumed."""
     owners = _record_uses(reader, is_trl)
     generates = reader.value("train.objective") in objectives.GENERATING
-    assumed = {key: setting for key, setting in reader.settings.items() if setting.source.kind == "default"}
+    assumed = {key: one for key, one in reader.settings.items() if _is_assumed(one, reader.tree)}
+    length = reader.value("train.seq_len")
 
     def installed_defaults(job: Job, machine: Machine) -> dict[str, Setting]:
         arguments = None if machine.python.guessed else arguments_of(owners, job.installed_arguments)
         version = None if machine.python.guessed else machine.package_version("trl")
         values = _plain_defaults(arguments) if arguments else {}
-        if generates:  # its length is the sum of two arguments
-            values.pop("train.seq_len", None)
-        if job.generation.engine == "transformers":  # it does not use vLLM at all
-            values.pop("generation.engine", None)
+        if generates and arguments:
+            values = _for_generating(values, arguments, job, length)
         if is_trl:
             values |= _switches(arguments, version)
         source = Source("default", "the default of the installed release")
@@ -114,6 +115,14 @@ def follow_installed(reader: ConfigReader, is_trl: bool) -> None:
         return found
 
     reader.rules.insert(0, installed_defaults)
+
+
+def _is_assumed(setting: Setting, tree: Tree) -> bool:
+    """Say whether a value stands for an argument that neither the user nor the script has given."""
+    source = setting.source
+    return source.kind == "default" or (
+        source.name in ("beta", "max_completion_length") and not tree.first(source.name)
+    )
 
 
 def _record_uses(reader: ConfigReader, is_trl: bool) -> tuple[str, ...]:
@@ -143,8 +152,19 @@ def _plain_defaults(arguments: Arguments) -> dict[str, Any]:
             values.setdefault(key, None)
             with suppress(ValueError):
                 values[key] = values[key] or parse_value(key, arguments.defaults[name])
-    if engine := _ENGINES.get(arguments.defaults.get("vllm_mode", "")):
-        values["generation.engine"] = engine
+    return values
+
+
+def _for_generating(values: dict[str, Any], arguments: Arguments, job: Job, length: int | None) -> dict[str, Any]:
+    """Add the defaults of a trainer that generates. `length` holds a prompt, and the completion that we assumed."""
+    values, defaults = dict(values), arguments.defaults
+    values.pop("train.seq_len", None)
+    if length and defaults.get("max_completion_length", "").isdigit():
+        values["train.seq_len"] = length - COMPLETION_LENGTH + int(defaults["max_completion_length"])
+    if job.generation.engine != "transformers" and defaults.get("vllm_mode") in _ENGINES:
+        values["generation.engine"] = _ENGINES[defaults["vllm_mode"]]
+    if defaults.get("beta", "").strip("0.") and job.model.method == "full":  # a KL term needs the model as it was
+        values["models.reference"] = "same"
     return values
 
 

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from preflight.job.dialects import guessing, loading, trainer
-from preflight.job.dialects.installed import TrainerReader, follow_installed
+from preflight.job.dialects.installed import COMPLETION_LENGTH, TrainerReader, follow_installed
 from preflight.job.dialects.recognise import imports
 from preflight.job.dialects.toolkit import data_paths, objectives, unmodelled, words
 from preflight.job.dialects.toolkit.reader import Changes, ConfigReader, Table
@@ -16,7 +16,6 @@ from preflight.records.versions import release
 
 MAX_LENGTH = 1024
 PROMPT_LENGTH = 512  # what older releases cut a prompt to; newer ones leave it to the data
-COMPLETION_LENGTH = 512
 GENERATIONS = 8  # of GRPO, in every release
 # The first release that is known to take this objective's loss in chunks, and never to hold all the logits.
 _NO_LOGITS_SINCE = {"supervised": (1, 7), "dpo": (1, 20), "kto": (1, 20), "grpo": (1, 20)}

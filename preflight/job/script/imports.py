@@ -22,7 +22,7 @@ _CHANGES_IMPORTS = re.compile(
     r"|addsitedir|rootutils|autoroot|PYTHONPATH|os\.exec|pip3?['\", ]+install|AppLauncher\(|SimulationApp\("
     r"|(?m:^(?:os\.system|subprocess\.\w+|shutil\.\w+)\()"
 )
-_ALWAYS_THERE = sys.stdlib_module_names - {*POSIX_ONLY, *NOT_IN_EVERY_PYTHON}
+_ALWAYS_THERE = {*sys.stdlib_module_names, "__main__", "__mp_main__"} - {*POSIX_ONLY, *NOT_IN_EVERY_PYTHON}
 _FIRST_DEFINITION = re.compile(r"^(?:def |class |async def |@)", re.MULTILINE)
 
 

@@ -43,7 +43,8 @@ def _get(route: str, model_id: str) -> dict[str, Any] | None:
     url = f"{(env.get('HF_ENDPOINT') or 'https://huggingface.co').rstrip('/')}/{route}"
     if not url.startswith(("https://", "http://")):
         raise Unsized("HF_ENDPOINT is no http or https address", "correct it, or drop --online")
-    token = env.get("HF_TOKEN", "").strip() or first_line(env.get("HF_TOKEN_PATH") or os.path.join(home(env), "token"))
+    token = (env.get("HF_TOKEN") or env.get("HUGGING_FACE_HUB_TOKEN", "")).strip()
+    token = token or first_line(env.get("HF_TOKEN_PATH") or os.path.join(home(env), "token"))
     headers = {"Authorization": f"Bearer {token}"} if token.isprintable() and token.isascii() and token else {}
     try:
         request = urllib.request.Request(url, headers=headers)
