@@ -71,7 +71,7 @@ def estimate_time(ctx: Context) -> Timing | None:
         step=_duration(least, step),
         total=total,
         steps=steps,
-        card=cards[0].name if cards else "its GPU",
+        card=" or ".join(dict.fromkeys(card.name for card in cards)) or "its GPU",
         basis=usual.basis,
         bound=max(parts, key=parts.__getitem__),
         parts=tuple((name, seconds) for name, seconds in parts.items() if seconds),
