@@ -93,3 +93,21 @@ def test_a_job_script_gets_lines_in_its_own_spelling(tmp_path):
     table = planned(job, "--config", str(script), "--gpu", "H100:4")
     for line in ("4 × H100", "#SBATCH --gres=gpu:4", "#SBATCH -t 0", "--nproc_per_node 4"):
         assert line in table
+
+
+def test_a_measurement_is_exact_on_its_own_card_and_wider_on_others(tmp_path):
+    peak = {"phase": "backward", "batch_size": 8, "models": [{"size": "4GiB"}], "activations": "66GiB"}
+    kernels = {"phase": "forward", "kind": "product", "arithmetic": "16-bit", "operations": 10**15, "traffic": 10**9}
+    measured = {
+        "schema": 2,
+        "outcome": {"finished": True, "steps": 5},
+        "gpu": {"allocated": "70GiB", "reserved": "70GiB", "virtual": True, "peaks": [peak]},
+        "time": {"step": {"kernels": [kernels]}},
+        "observed_settings": {"train.batch_size": 8, "launch.nproc": 1, "train.steps": 100},
+        "fingerprint": {"card": "NVIDIA H100 80GB HBM3"},
+    }
+    (tmp_path / "job.json").write_text(json.dumps({"measured": measured}))
+    options = json.loads(planned({}, "--format=json", "--config", str(tmp_path / "job.json")))["options"]
+    own, other = (next(one for one in options if one["gpu"] == name) for name in ("H100", "A100-80GB"))
+    assert (own["set"]["train.batch_size"], other["set"]["train.batch_size"]) == (8, 4)
+    assert 2 * own["seconds"] < other["seconds"] < 4 * own["seconds"]

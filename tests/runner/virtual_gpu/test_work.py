@@ -1,11 +1,16 @@
 """The work that the agent records of a step."""
 
+import os
+import statistics
+import time
+from types import SimpleNamespace
+
 import torch
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader
 
-from preflight.runner.agent.observers.work import step
+from preflight.runner.agent.observers.work import loading, step
 from preflight.runner.events import EvaluationRecorded, StepRecorded
 from tests.runner.virtual_gpu.harness import on_virtual_gpu
 
@@ -162,3 +167,38 @@ def test_a_triton_kernel_counts_by_its_tensors():
     work = recorded(model, loss_of).work
     assert total(work, "traffic", kind="fused") == 2 * 4 * 1000 * 64
     assert total(work, "launches", kind="unknown") == 0
+
+
+@on_virtual_gpu()
+def test_a_loader_s_work_and_its_waiting_are_timed_apart():
+    class Slow:
+        def __len__(self):
+            return 100
+
+        def __getitem__(self, index):
+            began = time.thread_time()
+            while time.thread_time() < began + 0.01:
+                pass
+            time.sleep(0.02)
+            return torch.zeros(1)
+
+    events = []
+    loading.send = events.append
+    loading.install()
+    for _ in zip(range(8), DataLoader(Slow(), 2), strict=False):
+        pass
+    assert [event.dataset for event in events] == ["Slow of 100"] * loading.TIMED_BATCHES
+    assert 0.015 < statistics.median(event.seconds for event in events) < 0.05
+    assert max(event.blocked_seconds for event in events) > 0.03 or not os.path.exists("/proc/thread-self/schedstat")
+
+
+@on_virtual_gpu()
+def test_on_a_real_card_the_steady_steps_are_timed():
+    events, model = [], nn.Linear(8, 8).cuda()
+    clock = iter((10, 13, 20, 24, 30, 39))  # the start and the end of steps 3, 4 and 5
+    step.time = SimpleNamespace(perf_counter=clock.__next__)
+    step.install(5, is_virtual=False, report=events.append)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(7):
+        optimizer.step()
+    assert (len(events), events[-1].work, events[-1].seconds) == (3, None, 4)
