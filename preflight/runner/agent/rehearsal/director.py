@@ -6,7 +6,7 @@ import re
 import threading
 import time
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, Callable, NoReturn
 
 import torch
 
@@ -21,6 +21,7 @@ from .evaluations import Evaluation
 from .feeds import Data, Feed
 from .listening import Listener
 from .memories import Memories
+from .repeats import Repeats
 from .schedule import Schedule
 from .timeline import Limit, Timeline
 
@@ -53,6 +54,7 @@ class _Director:
         self._has_evaluated = self._has_saved = False  # since the last step
         self._evaluation: Evaluation | None = None
         self._evaluation_batches: dict[Data, int] = {}
+        self._repeats = Repeats(self._begin_without_loader)
         self._training_feeds: dict[Data, Feed] = {}
         self._patience: dict[str, int] = {}
         self._has_cut_a_stream = False
@@ -63,6 +65,7 @@ class _Director:
 
     def on_backward(self) -> None:
         self._backward_passes += 1
+        self._repeats.forget()
 
     def on_mode(self, module: torch.nn.Module, is_training: bool) -> None:
         if not is_training and module._modules and any(weight.requires_grad for weight in module.parameters()):
@@ -96,7 +99,14 @@ class _Director:
             if is_main and not (feed.data.feeds_steps and torch.is_grad_enabled()):
                 self._before_evaluated_batch(feed, iterator)
 
+    def _begin_without_loader(self, is_first: bool) -> Evaluation | None:
+        self._note_evaluation()
+        if self._step < settings().whole_evaluations_until:
+            return None
+        return Evaluation(None, self._step, self._agreement, is_first)
+
     def _before_evaluated_batch(self, feed: Feed, iterator: Any) -> None:
+        self._repeats.forget()
         if feed.value:
             self._note_evaluation()
         if not self._evaluation or self._evaluation.feed is not feed:
@@ -121,10 +131,11 @@ class _Director:
         if self._listener is None:
             ask(FirstStepsEnded())
             journal.forgive_waits()
-            self._listener = _listener_beside_the_compiler()
+            self._listener = _listener_beside_the_compiler(self._repeats.on_call)
             self._listener.start(running)
             self._began_at = self._jumped_at = time.process_time()
         self._listener.stop()
+        self._repeats.on_step(running)
         self._tick(self._listener, running)
         self._listener.resume()
 
@@ -205,7 +216,7 @@ class _Director:
         progress = Progressed(
             step=self._step,
             evaluations=self._evaluations.count(self._step, periods),
-            evaluation_batches=sum(self._evaluation_batches.values()),
+            evaluation_batches=sum(self._evaluation_batches.values()) + sum(self._repeats.batches.values()),
             saves=self._saves.count(self._step, periods),
             save_every=self._saves.period(periods),
             lost_lines=tuple(sorted(lost)),
@@ -240,13 +251,15 @@ class _Director:
         barrier.leave()
 
 
-def _listener_beside_the_compiler() -> Listener:
+def _listener_beside_the_compiler(on_module_call: Callable[[FrameType], None]) -> Listener:
     """torch.compile would otherwise try to compile the listener, which Python calls from within compiled code."""
     from torch._dynamo import disable, eval_frame
 
     for method in (Listener.on_call, Listener.on_return):
         eval_frame.skip_code(method.__code__)
-    return Listener(disable)
+    listener = Listener(disable)
+    listener.watchers[torch.nn.Module.__call__.__code__] = disable(on_module_call)  # type: ignore[no-untyped-call]
+    return listener
 
 
 def _is_in_endless_loop(frame: FrameType) -> bool:

@@ -21,9 +21,9 @@ GIVEN_UP_BATCHES = 40  # it goes on for real if nothing could be skipped by then
 
 
 class Evaluation:
-    """One pass over a loader in which the model does not train."""
+    """One loop, over a loader or not, in which the model does not train."""
 
-    def __init__(self, feed: Feed, step: int, agreement: Agreement, is_first: bool) -> None:
+    def __init__(self, feed: Feed | None, step: int, agreement: Agreement, is_first: bool) -> None:
         self.feed = feed
         self._step, self._agreement, self._is_first = step, agreement, is_first
         self._timeline, self._listener = Timeline(-1, ticks_to_learn=2), Listener()
@@ -32,19 +32,30 @@ class Evaluation:
         self._real_batches = 0
 
     def before_batch(self, iterator: Any) -> None:
+        """Take in a batch that its loader is about to give."""
+        assert self.feed
+        if self._is_first and (self.feed.data.length or WHOLE_BATCHES + 1) <= WHOLE_BATCHES:
+            return
+        if self._real_batches + 1 == WATCHED_BATCHES:
+            self.feed.scan(iterator)
+        self.go_on()
+
+    @property
+    def batches(self) -> int:
+        """How many it has come through, with those that were skipped."""
+        return self._timeline.tick + 1
+
+    def go_on(self) -> None:
         """Jump to the next batch that must run, once the loop is known."""
-        length = self.feed.data.length
-        if self._real_batches > GIVEN_UP_BATCHES or (self._is_first and (length or WHOLE_BATCHES + 1) <= WHOLE_BATCHES):
+        if self._real_batches > GIVEN_UP_BATCHES:
             return
         self._real_batches += 1
-        if self._real_batches == WATCHED_BATCHES:
-            self.feed.scan(iterator)
         running = frames.own_frames()
         heard = self._listener.take(running)
         if self._memories:
             self._memories.observe(heard.kept, 0)
         found = counters.find(running)
-        if not any(counter is self.feed for counter in found.values()):
+        if self.feed and not any(counter is self.feed for counter in found.values()):
             found["feed"] = self.feed
         self._timeline.observe(found, heard.marks)
         self._jump()
@@ -57,7 +68,7 @@ class Evaluation:
         collectives, self._collectives = self._collectives, journal.count()
         if collectives != self._collectives:  # the other rank must evaluate too
             limit = self._agreement.limits((self._step, self._timeline.tick), [limit])[0]
-        if limit.rounds is None:
+        if limit.rounds is None and self.feed:
             self.feed.end_soon()
         elif limit.rounds:
             if self._memories:

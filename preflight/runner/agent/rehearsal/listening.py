@@ -37,6 +37,7 @@ class Listener:
         """`outside_compiler` wraps a function so that torch.compile leaves it alone."""
         self.clock_lines: set[str] = set()
         self.lines: dict[str, str] = {}  # of each of the user's conditions
+        self.watchers: dict[CodeType, Callable[[FrameType], None]] = {}  # told of each call of their code
         self._heard = Heard({}, {})
         self._packages: set[str] = set()
         self._wanted: dict[CodeType, bool] = {}
@@ -65,6 +66,9 @@ class Listener:
             wanted = self._decide(frame)
         if not wanted or self._calls[frame.f_code] >= MOST_CALLS:
             return None
+        if frame.f_code in self.watchers:
+            self.watchers[frame.f_code](frame)
+            return None
         frame.f_trace_lines = False
         return self.on_return
 
@@ -81,6 +85,7 @@ class Listener:
         is_heard = frames.is_users(path) or is_framework or path.endswith("optim/lr_scheduler.py")
         is_heard = is_heard and frame.f_code.co_name != "<module>"  # an import
         self._wanted[frame.f_code] = is_heard and any(conditions.source_of(frame.f_code))
+        self._wanted[frame.f_code] |= frame.f_code in self.watchers
         return self._wanted[frame.f_code]
 
     def read(self, frame: FrameType, call: int = 0) -> None:

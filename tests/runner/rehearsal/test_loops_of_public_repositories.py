@@ -1,0 +1,56 @@
+"""Ways of writing a loop that public repositories use, each cut down to what made it hard."""
+
+from preflight.runner import events
+from tests.runner.rehearsal.harness import Rehearsed, on_linux
+
+pytestmark = on_linux
+
+
+def test_an_evaluation_that_draws_its_own_batches_is_skipped_through(tmp_path):
+    script = """
+        @torch.no_grad()
+        def estimate():
+            model.eval()
+            for split in ("train", "test"):
+                for number in range(200):
+                    model(torch.ones(2, 8))
+                    seen(split, number)
+        for step in range(1, 5001):
+            train_step()
+            if step % 250 == 0: estimate()
+        """
+    run = Rehearsed(tmp_path, script)
+    assert run.counts == (5000, 20, 0)
+    assert run.progress.evaluation_batches == 400
+    assert {"train 199", "test 199"} <= set(run.seen)
+    assert len(run.seen) < 60
+
+
+def test_sampling_from_a_frozen_copy_is_an_evaluation(tmp_path):
+    script = """
+        average = torch.nn.Linear(8, 8).requires_grad_(False).eval()
+        @torch.inference_mode()
+        def sample():
+            images = [torch.ones(8)]
+            for _ in reversed(range(1000)): images.append(average(images[-1]))
+            seen(len(torch.stack(images)))
+        for step in range(1, 7001):
+            train_step()
+            if step % 1000 == 0: sample()
+        """
+    run = Rehearsed(tmp_path, script)
+    assert run.counts == (7000, 7, 0)
+    assert set(run.seen) == {"1001"}
+    assert any(jump.is_evaluation for jump in run.all(events.Jumped))
+
+
+def test_an_agent_that_acts_between_its_steps_does_not_evaluate(tmp_path):
+    script = """
+        actor = torch.nn.Linear(8, 1).eval()
+        def learn(frame):
+            if frame % 20 == 0: train_step()
+        for frame in range(20_000):
+            with torch.no_grad(): actor(torch.ones(8))
+            learn(frame)
+        """
+    assert Rehearsed(tmp_path, script).counts == (1000, 0, 0)
