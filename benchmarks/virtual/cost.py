@@ -15,7 +15,7 @@ import psutil
 from benchmarks.virtual.runs import WORKLOADS, environment, finetune_command, measure_command, peak_in
 from preflight.records.units import GiB
 
-POLL_SECONDS = 0.25
+POLL_SECONDS = 0.5
 
 # transformers imports next to nothing until one of its classes is named.
 IMPORTS = "import torch; from transformers import AutoModelForCausalLM, Trainer"

@@ -28,8 +28,8 @@ def finetune_command(models, name, job):
     return [*launcher, "finetune.py", str(folder), json.dumps(job)]
 
 
-def measure_command(gpu, command):
-    return [sys.executable, "-m", "preflight", "measure", "--format=json", f"--gpu={gpu}", "--", *command]
+def measure_command(gpu, command, *options):
+    return [sys.executable, "-m", "preflight", "measure", "--format=json", f"--gpu={gpu}", *options, "--", *command]
 
 
 def environment(cache):
