@@ -63,6 +63,7 @@ def test_weights_that_a_module_draws_itself_are_counted():
 @on_virtual_gpu()
 def test_a_small_model_and_all_data_keep_their_values():
     assert nn.Linear(1024, 1024)(torch.ones(1024)).std() > 0.1
+    assert nn.LazyLinear(1024)(torch.ones(1024)).std() > 0.1
     big_layer()
     table = torch.empty(1024, 1024)
     table.numpy()[:] = 3

@@ -24,7 +24,7 @@ def install(doubt: Doubt) -> None:
         counting = Counting(runner, doubt)
 
         def on_parameter(module: object, name: str, weight: Any) -> None:
-            if not frames.is_compiling() and weight is not None:
+            if not frames.is_compiling() and weight is not None and not torch.nn.parameter.is_lazy(weight):
                 counting.adopt(weight)
 
         register_module_parameter_registration_hook(on_parameter)
