@@ -184,7 +184,10 @@ class _Session:
 
 def _refuse_unwatched(run: RunResult) -> None:
     if too_old := run.stats.last(events.TorchTooOld):
-        raise InputError(f"measure needs torch 2.1 or later, and the script imports {too_old.version}")
+        need = f"needs torch {too_old.least} or later, and the script imports {too_old.version}"
+        if too_old.is_for_virtual_gpu:
+            raise InputError(f"the virtual GPU {need}; upgrade it, or measure RAM alone under a CPU-only torch")
+        raise InputError(f"measure {need}")
     if not run.stats.has(events.ProcessStarted) and run.reason == "ended":
         why = run.ending.failure or "give the line that starts it, such as torchrun train.py"
         if run.held_back:

@@ -62,6 +62,8 @@ class TorchTooOld(NamedTuple):
     """The agent cannot watch this torch, and has ended the process."""
 
     version: str
+    least: str
+    is_for_virtual_gpu: bool
 
 
 class ErrorRaised(NamedTuple):

@@ -16,6 +16,7 @@ from .rehearsal import files
 from .substitutes import network
 
 LEAST_TORCH = (2, 1)
+LEAST_VIRTUAL_TORCH = (2, 4)  # earlier ones call cuDNN 8, and cannot save a tensor as a hole
 
 
 def start() -> None:
@@ -45,10 +46,16 @@ def _attach_to_torch() -> None:
     after_import("torch", lambda torch: _attach(torch, interpreter + anonymous_bytes() - before[0]))
 
 
-def _attach(torch: Any, import_bytes: int) -> None:
-    if tuple(int(part) for part in torch.__version__.split(".")[:2]) < LEAST_TORCH:
-        send(TorchTooOld(torch.__version__))
+def _refuse_old(torch: Any) -> None:
+    is_virtual = settings().gpu == "virtual" and int((torch.version.cuda or "0").split(".")[0]) >= 12
+    least = LEAST_VIRTUAL_TORCH if is_virtual else LEAST_TORCH
+    if tuple(int(part) for part in torch.__version__.split(".")[:2]) < least:
+        send(TorchTooOld(torch.__version__, "{}.{}".format(*least), is_virtual))
         raise SystemExit(1)
+
+
+def _attach(torch: Any, import_bytes: int) -> None:
+    _refuse_old(torch)
     frames.learn_torch(torch)
     from . import hooks
     from .observers import gradients, loaders, steps

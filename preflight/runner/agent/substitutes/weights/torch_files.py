@@ -24,8 +24,6 @@ def install() -> None:
     """Patch torch's serialization, and Lightning's way around it."""
     serialization: Any = torch.serialization
     serialization._load = _loading(serialization._load)
-    if not hasattr(torch._C.PyTorchFileWriter, "write_record_metadata"):  # before torch 2.4
-        return
     serialization._save = _saving(serialization._save)
     writer = serialization._open_zipfile_writer_buffer
     real_init = writer.__init__
