@@ -32,6 +32,8 @@ _SIGNS_OF_SERVICE = {
 }
 
 _NEVER_OURS = r"out of memory|^(SyntaxError|IndentationError|TabError)\b"
+# These leave no record: a port that is forwarded although nothing listens, and a tracker that a variable set offline.
+_SIGNS_OF_THE_FENCE = r"Connection ?[Rr]efused|-packages/(wandb|neptune|clearml|swanlab)/"
 _NEEDS_NATIVE_CLIENT = "hf_xet|hf_transfer"
 _LIMITS_OF_THE_FILTER = (
     "SIGSYS|Bad system call|exit (code|status) 159|Function not implemented|no new privileges|^preflight: th(is|e) "
@@ -80,6 +82,8 @@ class Interference(NamedTuple):
         earlier = [held for held in self.held if not (was_raised and held.is_late)]
         if causes := [held for held in earlier if _may_cause(held, text)]:
             return Blame(f"the sandbox held back {_listed(causes)}, which the script may have needed", ALLOW_NETWORK)
+        if self.is_fenced and re.search(_SIGNS_OF_THE_FENCE, text):
+            return Blame("the sandbox keeps the script from servers other than its own", ALLOW_NETWORK)
         if re.search(_LIMITS_OF_THE_FILTER, text, re.MULTILINE) or re.search(_NEEDS_NATIVE_CLIENT, error):
             return Blame("the script may have needed something that cannot work in the sandbox", ALLOW_BOTH)
         if self.diverts_writes and re.search(_LIMITS_OF_SCRATCH_SPACE, text):

@@ -150,6 +150,7 @@ import wave
         (Held("request", "POST to api"), "KeyError: 'id'", True),
         (Held("request", "POST to api", is_late=True), "KeyError: 'id'", False),
         (Held("request", "POST to api"), "torch.OutOfMemoryError: CUDA out of memory", False),
+        (Held("logging", "MLflow"), "ConnectionRefusedError: [Errno 111] Connection refused", True),
         (Held("logging", "W&B"), "RuntimeError: mat1 and mat2 shapes cannot be multiplied", False),
         (Held("logging", "W&B"), "AttributeError: 'NoneType' object has no attribute 'download'", True),
     ],
