@@ -139,3 +139,14 @@ def test_gradients_that_a_closure_makes_count():
     optimizer = torch.optim.SGD(model.parameters())
     optimizer.step(lambda: model(unknown(4, 4)).sum().backward())
     assert observer.report()[:2] == (2, 0)
+
+
+@on_virtual_gpu()
+def test_watched_weights_can_still_be_swapped():
+    observer, model = GradientObserver(), nn.Linear(4, 4).cuda()
+    optimizer = torch.optim.SGD([*model.parameters(), *nn.LazyLinear(4).parameters()])
+    model(unknown(4, 4)).sum().backward()
+    optimizer.step()
+    assert observer.report().without == 0
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    assert model.half().weight.dtype == torch.float16

@@ -7,6 +7,7 @@ import weakref
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from ....records.observations import Gradients
 from .. import frames, hooks
@@ -16,8 +17,6 @@ from .gpu import roles
 MOST_NAMES = 3
 
 _CHECKPOINT_FILE = os.path.join("torch", "utils", "checkpoint.py")
-
-Weights = weakref.WeakValueDictionary  # by their identity, as tensors compare by their values
 
 
 def install() -> None:
@@ -39,11 +38,12 @@ class GradientObserver:
 
     def __init__(self) -> None:
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._fed: Weights[int, Any] = Weights()  # they have had a gradient
-        self._in_graph: Weights[int, Any] = Weights()  # their module was called with gradients on
-        self._cut_off: Weights[int, Any] = Weights()  # their module was called in a checkpoint that has no backward
+        # Weights are known by their identity, since torch refuses to swap a tensor that has a weak reference.
+        self._fed: set[int] = set()  # they have had a gradient
+        self._in_graph: set[int] = set()  # their module was called with gradients on
+        self._cut_off: set[int] = set()  # their module was called in a checkpoint that has no backward pass
         self._checkpoint_line: str | None = None
-        self._has_gradient = self._ran_backward = False
+        self._ran_backward = False
         self._known: tuple[object, Gradients] | None = None
         hooks.module_made.connect(roles.remember_module)
         hooks.early_forward.connect(self._on_forward)
@@ -67,33 +67,32 @@ class GradientObserver:
     def _on_optimizer(self, optimizer: Any) -> None:
         self._optimizers.add(optimizer)
         for weight in _weights_of(optimizer):
-            if id(weight) not in self._fed and weight.is_leaf and weight.grad is not None:
-                self._fed[id(weight)] = weight
-                self._has_gradient = True
+            if id(weight) not in self._fed and _has_gradient(weight):
+                self._fed.add(id(weight))
 
     def report(self) -> Gradients:
         """Return the account of all steps so far."""
         held = [_weights_of(optimizer) for optimizer in self._optimizers]
         starved = [[weight for weight in weights if self._is_starved(weight)] for weights in held]
-        state = (list(map(len, starved)), self._has_gradient, self._ran_backward)
+        state = (list(map(len, starved)), bool(self._fed), self._ran_backward)
         if not self._known or self._known[0] != state:
             self._known = (state, self._account(held, starved))
         return self._known[1]
 
     def _is_starved(self, weight: Any) -> bool:
         """A weight without elements is on another rank."""
-        return bool(id(weight) not in self._fed and weight.requires_grad and weight.numel())
+        return id(weight) not in self._fed and _elements([weight]) > 0
 
     def _account(self, held: list[list[Any]], starved: list[list[Any]]) -> Gradients:
         count = len({id(weight) for weights in held for weight in weights if weight.requires_grad})
-        if not any(held) or (self._has_gradient and not any(starved)):
+        if not any(held) or (self._fed and not any(starved)):
             return Gradients(count)
         names = roles.weight_names()
         cause, weights = self._cause(held, starved, names)
         shown = [names[id(weight)] for weight in weights if id(weight) in names][:MOST_NAMES]
         line = self._checkpoint_line if cause == "checkpoint" else None
         needs_gradients = self._ran_backward or all(map(_is_torchs, self._optimizers))  # one for evolution needs none
-        is_wasted = needs_gradients and not self._has_gradient
+        is_wasted = needs_gradients and not self._fed
         return Gradients(count, len(weights), tuple(shown), cause if needs_gradients else "unused", line, is_wasted)
 
     def _cause(self, held: list[list[Any]], starved: list[list[Any]], names: dict[int, str]) -> tuple[str, list[Any]]:
@@ -101,12 +100,13 @@ class GradientObserver:
         every = [weight for weights in starved for weight in weights]
         if cut_off := [weight for weight in every if id(weight) in self._cut_off]:
             return "checkpoint", cut_off
-        if not self._ran_backward and not self._has_gradient:
+        if not self._ran_backward and not self._fed:
             return "no backward", every
         optimized = {id(weight) for weights in held for weight in weights}
-        left_out = [weight for key, weight in self._in_graph.items() if key not in optimized and _has_gradient(weight)]
+        others = (weight for model in roles.models() for weight in model.parameters() if id(weight) not in optimized)
+        left_out = any(map(_has_gradient, others))
         orphans = [weight for weight in every if id(weight) not in names and id(weight) not in self._in_graph]
-        if left_out and (not self._has_gradient or any(weight.dim() > 1 for weight in orphans)):
+        if left_out and (not self._fed or any(weight.dim() > 1 for weight in orphans)):
             return "replaced", orphans or every
         for weights, without in zip(held, starved):
             detached = [weight for weight in without if id(weight) in self._in_graph]
@@ -119,8 +119,8 @@ def _weights_of(optimizer: Any) -> list[Any]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
-def _own_weights(module: torch.nn.Module) -> dict[int, Any]:
-    return {id(weight): weight for weight in module._parameters.values() if weight is not None and weight.requires_grad}
+def _own_weights(module: torch.nn.Module) -> list[int]:
+    return [id(weight) for weight in module._parameters.values() if weight is not None and weight.requires_grad]
 
 
 def _has_gradient(weight: Any) -> bool:
@@ -128,7 +128,7 @@ def _has_gradient(weight: Any) -> bool:
 
 
 def _elements(weights: list[Any]) -> int:
-    return sum(weight.numel() for weight in weights if weight.requires_grad)
+    return sum(weight.numel() for weight in weights if weight.requires_grad and not is_lazy(weight))
 
 
 def _is_torchs(optimizer: Any) -> bool:

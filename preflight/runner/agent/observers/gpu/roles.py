@@ -42,7 +42,8 @@ def modules() -> list[torch.nn.Module]:
     return list(_modules.values())
 
 
-def _models() -> list[torch.nn.Module]:
+def models() -> list[torch.nn.Module]:
+    """Return the modules that are part of no other."""
     living = modules()
     children = {id(child) for module in living for child in module._modules.values()}
     return [module for module in living if id(module) not in children]
@@ -50,7 +51,7 @@ def _models() -> list[torch.nn.Module]:
 
 def weight_names() -> dict[int, str]:
     """Return the name of each weight in its model, by the weight's identity."""
-    return {id(weight): name for model in _models() for name, weight in model.named_parameters()}
+    return {id(weight): name for model in models() for name, weight in model.named_parameters()}
 
 
 def _name(model: torch.nn.Module) -> str:
@@ -101,9 +102,9 @@ def current() -> dict[int, Role]:
         roles.update(dict.fromkeys(_addresses([weights, list(optimizer.state.values())]), Role("optimizer")))
         for weight in weights:
             roles.update(dict.fromkeys(_gradient_addresses(weight), Role("gradients")))
-    models = _models()
-    idle = _never_stepped(models)
-    for model in reversed(models):  # of two that share a weight, the older one has it
+    living = models()
+    idle = _never_stepped(living)
+    for model in reversed(living):  # of two that share a weight, the older one has it
         identity = (id(model), _name(model))
         weights = list(model.parameters())
         is_stepped = id(model) not in idle
@@ -134,5 +135,5 @@ def _never_stepped(models: list[torch.nn.Module]) -> set[int]:
 
 def half_copy_sizes() -> list[int]:
     """Return the size of the copy that autocast makes of each matrix of weights."""
-    weights = {id(weight): weight for model in _models() for weight in model.parameters()}
+    weights = {id(weight): weight for model in models() for weight in model.parameters()}
     return [2 * one.numel() for one in weights.values() if one.dtype == torch.float32 and one.dim() > 1]

@@ -17,6 +17,7 @@ MOST_LINES = 20
 GROWTH = 1.5  # a margin for a size that was invented or guessed, where nothing else bounds it
 GRADIENTS = 2  # for each such tensor that is followed, the backward pass may hold another that is not
 FEW_ELEMENTS = 4096
+SHORT = 16  # an invented length of which the real one can hardly be a fraction
 LOOP_HEAD = 16  # operators
 RECURRENT_WORKSPACE = 6  # times the output, as the library guesses it
 
@@ -79,6 +80,7 @@ class Doubt:
         if is_size and not _is_trial_run():
             self._note_unbounded()
             length = int(answer or 0)
+            self.is_all_in_doubt |= answer is None or length > SHORT  # arithmetic may hide where it went
             self.sizes[length] = Size(length, length * GROWTH)
 
     def note_shape(self, call: Call, results: list[torch.Tensor]) -> None:
