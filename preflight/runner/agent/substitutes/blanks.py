@@ -121,6 +121,8 @@ def _is_in_mapped_weights(tensor: torch.Tensor) -> bool:
 
 def is_in_ram(tensor: torch.Tensor) -> bool:
     """Whether it is a dense tensor with a storage on the CPU."""
+    if torch.nn.parameter.is_lazy(tensor):  # it has no shape yet
+        return False
     is_dense = tensor.is_cpu and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
     return is_dense and type(tensor).__torch_dispatch__ is torch._C._disabled_torch_dispatch_impl
 
