@@ -5,12 +5,14 @@ import sys
 import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import BinaryIO
 
 from preflight import engine
 from preflight.cli.options import Parser, add_format_option, add_job_options, add_machine_options, parse, request_from
 from preflight.explain import explain_log
 from preflight.explain.corroborate import corroborate, happened_on
+from preflight.fixes.writing import UNKNOWN_COMMAND, launch_command
 from preflight.inputs.deadline import within
 from preflight.inputs.files import READ_SECONDS, read_errors
 from preflight.records.errors import InputError
@@ -75,7 +77,16 @@ def _with_evidence(explanation: Explanation, request: Request, progress: Progres
         return explanation
     machine = report.machine if report else _machine(request)
     is_the_one = request.machine or request.sysroot or happened_on(explanation, machine)
-    return corroborate(explanation, machine if is_the_one else None, report)
+    explanation = corroborate(explanation, machine if is_the_one else None, report)
+    return _with_command(explanation, launch_command(request, report.job)) if report else explanation
+
+
+def _with_command(explanation: Explanation, command: str) -> Explanation:
+    causes = []
+    for cause in explanation.causes:
+        fixes = (replace(fix, paste=fix.paste.replace(UNKNOWN_COMMAND, command)) for fix in cause.fixes)
+        causes.append(cause._replace(fixes=tuple(fixes)))
+    return explanation._replace(causes=tuple(causes))
 
 
 def _machine(request: Request) -> Machine:

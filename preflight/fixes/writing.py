@@ -11,6 +11,7 @@ from preflight.records.request import Request
 from preflight.records.secrets import is_secret_flag
 from preflight.records.units import size_text
 
+UNKNOWN_COMMAND = "YOUR LAUNCH COMMAND"
 LEFT_OUT = "..."  # in place of what may be a secret
 
 # The frameworks whose whole launch follows from one config.
@@ -57,8 +58,12 @@ def measure_command(request: Request, job: Job) -> str:
     for option, value in options.items():
         if value:
             words += [option, str(value)]
-    command = shlex.join(_without_secrets(request.command) or _command_of(request.configs, job))
-    return f"{shlex.join(words)} -- {command or 'YOUR LAUNCH COMMAND'}"
+    return f"{shlex.join(words)} -- {launch_command(request, job)}"
+
+
+def launch_command(request: Request, job: Job) -> str:
+    """Return the line that launches the job of this request, without its secrets, or a placeholder for it."""
+    return shlex.join(_without_secrets(request.command) or _command_of(request.configs, job)) or UNKNOWN_COMMAND
 
 
 def _command_of(configs: Sequence[str], job: Job) -> list[str]:

@@ -122,3 +122,14 @@ def test_a_healthy_measurement_is_short():
     text = stream.getvalue()
     assert "most of memory.gpu (measured): activations 16 GiB" in text
     assert "cuda." not in text and "2026" not in text and "= needed" not in text
+
+
+def test_explain_repeats_the_command_that_it_was_given(tmp_path):
+    (tmp_path / "job.log").write_text("slurmstepd: error: Detected 1 oom_kill event in StepId=7.batch.\n")
+    said = run_preflight("explain", "job.log", "--", "python", "train.py", cwd=tmp_path).stdout
+    assert "-- python train.py" in said and "YOUR LAUNCH" not in said
+
+
+def test_a_frameworks_config_gives_its_command(tmp_path):
+    (tmp_path / "job.yaml").write_text("base_model: me/unknown\ndatasets: [{path: a/b}]\nmicro_batch_size: 1\n")
+    assert "-- axolotl train job.yaml" in run_preflight("--gpu=H100", "--config=job.yaml", cwd=tmp_path).stdout

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from preflight.records.units import GiB
+from preflight.runner.agent import frames
 from preflight.runner.agent.observers.gpu import peak
 from tests.runner.virtual_gpu.harness import on_virtual_gpu
 from tests.runner.virtual_gpu.steps import LAYER_BYTES, WIDTH, layers, phase, train
@@ -114,3 +115,9 @@ def test_a_model_that_no_optimizer_steps_is_frozen():
     teacher, student = layers(2), layers(1)
     weights = {part.is_trained: part.size for part in train(student).highest.models}
     assert weights == {False: len(teacher) * LAYER_BYTES, True: LAYER_BYTES}
+
+
+def test_a_job_without_code_of_its_own_names_no_line_that_only_passes_the_step_on():
+    stack = [("/env/site-packages/accelerate/accelerator.py", 9), ("/env/site-packages/trl/sft.py", 5)]
+    assert frames.user_line(stack) == "trl/sft.py:5"
+    assert frames.user_line([*stack, ("train.py", 3)]) == "train.py:3"
