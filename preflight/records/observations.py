@@ -113,7 +113,7 @@ class Growth(NamedTuple):
     unseen: int = 0  # what those that were skipped would have added to the peak
     line: str | None = None  # that keeps what grows
     is_certain: bool = False  # the script went on keeping it after the jumps
-    seen_ticks: int = 0  # the step or the batch up to which none was skipped
+    seen_ticks: int = 0  # as many steps or batches as would give the measured peak
 
     @property
     def name(self) -> str:

@@ -9,7 +9,8 @@ import pytest
 
 from preflight.runner.agent.rehearsal import stack
 
-PYTHONS = sorted({sys.executable, *glob.glob(os.path.expanduser("~/.pyenv/versions/3.*/bin/python"))})
+PYENV = os.path.expanduser("~/.pyenv/versions/3.{}.*/bin/python")
+PYTHONS = [sys.executable, *(path for minor in range(8, 15) for path in glob.glob(PYENV.format(minor)))]
 TRIAL = """
 import contextlib, runpy, sys, types
 stack = types.SimpleNamespace(**runpy.run_path(sys.argv[1]))

@@ -63,7 +63,7 @@ class Evaluation:
 
     def _jump(self) -> None:
         limit = self._timeline.limits()[0]
-        if self._is_first and self._real_batches < WATCHED_BATCHES:
+        if self._memories and (self._real_batches < WATCHED_BATCHES or self._memories.is_unsure):
             limit = limit._replace(rounds=0)
         collectives, self._collectives = self._collectives, journal.count()
         if collectives != self._collectives:  # the other rank must evaluate too
@@ -73,5 +73,5 @@ class Evaluation:
         elif limit.rounds:
             if self._memories:
                 self._memories.skip(0, limit.rounds)
-                self._memories.report(self._timeline.tick)
+                self._memories.report(self._timeline.tick + limit.rounds)
             send(Jumped(self._step, self._timeline.jump(0, limit.rounds), is_evaluation=True))

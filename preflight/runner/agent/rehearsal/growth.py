@@ -36,6 +36,8 @@ class Gauge:
         self.fastest = 0  # the rate of the peak, which rises twice as fast where a tensor is joined to a copy of itself
         self.keeper: Keeper | None = None
         self.ticks = 0  # real ones for which it has grown
+        self.is_plain = False  # it grows evenly or in number, which unlike batches do not do by chance
+        self._rises = 0  # in a row
         self._noise = noise
         self._levels: deque[Level] = deque(maxlen=WINDOW + 1)
         self._kept: deque[Mapping[str, Kept]] = deque(maxlen=3)
@@ -48,9 +50,7 @@ class Gauge:
     @property
     def is_unsure(self) -> bool:
         """Whether it has begun to rise, and more ticks must show if that goes on."""
-        gains = self._gains()
-        is_all_rising = len(gains) == WINDOW and min(gains) > self._noise
-        return not self.rate and not is_all_rising and min(gains[-1:], default=0) > self._noise
+        return not self.rate and 0 < self._rises < 2 * WINDOW
 
     @property
     def is_new(self) -> bool:
@@ -72,6 +72,7 @@ class Gauge:
         self._levels.append(level)
         self._kept.append(kept)
         gain = level.held - before.held
+        self._rises = self._rises + 1 if gain > self._noise else 0
         if self._skipped and gain > 2 * self.rate:  # it follows a counter, so the jump has made it real
             self.hidden = max(self.hidden - gain, 0)
         self._skipped = 0
@@ -93,10 +94,10 @@ class Gauge:
             return
         if len(gains) < WINDOW or min(gains) <= self._noise or (self.keeper and self._keeper_has_stopped()):
             return
-        # Batches of unlike sizes can rise a few times in a row by chance, but not evenly, and not in number.
         counts = [level.blocks for level in levels if level.blocks is not None]
         has_more_blocks = not counts or all(after > before for before, after in zip(counts, counts[1:]))
-        if not (has_more_blocks or _are_even(gains)):
+        self.is_plain = has_more_blocks or _are_even(gains)
+        if not self.is_plain and self._rises < 2 * WINDOW:
             return
         self.rate, self._floor = sorted(gains)[len(gains) // 2 - 1], levels[0].held
         peak_gains = [after.peak - before.peak for before, after in zip(levels[1:], levels[2:])]

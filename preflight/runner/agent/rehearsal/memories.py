@@ -58,6 +58,11 @@ class Memories:
                 return True
         return False
 
+    @property
+    def is_unsure(self) -> bool:
+        """Whether a memory has begun to rise, and more ticks must show if that goes on."""
+        return any(gauge.is_unsure for gauge in self._gauges.values())
+
     def _room(self, kind: str) -> int:
         if kind == "host":
             return NOTABLE_RAM_BYTES
@@ -72,7 +77,7 @@ class Memories:
         """Send each growth that has changed."""
         for kind, gauge in self._gauges.items():
             earlier = self._sent.get(kind)
-            if not (earlier or gauge.fastest):
+            if not (gauge.most_hidden or (earlier and earlier.unseen)):
                 continue
             growth = Growth(
                 memory=kind,
@@ -80,8 +85,8 @@ class Memories:
                 per_tick=gauge.fastest,
                 unseen=gauge.most_hidden,
                 line=gauge.keeper.line if gauge.keeper else None,
-                is_certain=self._phase == "evaluation" or bool(gauge.keeper and gauge.keeper.is_list),
-                seen_ticks=earlier.seen_ticks if earlier and earlier.unseen else tick,
+                is_certain=(self._phase == "evaluation" and gauge.is_plain) or bool(gauge.keeper and gauge.keeper.is_list),
+                seen_ticks=max(tick - gauge.most_hidden // max(gauge.fastest, 1), 0),
             )
             if growth != earlier:
                 self._sent[kind] = growth
