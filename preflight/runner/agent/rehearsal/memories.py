@@ -85,7 +85,8 @@ class Memories:
                 per_tick=gauge.fastest,
                 unseen=gauge.most_hidden,
                 line=gauge.keeper.line if gauge.keeper else None,
-                is_certain=(self._phase == "evaluation" and gauge.is_plain) or bool(gauge.keeper and gauge.keeper.is_list),
+                is_certain=(self._phase == "evaluation" and gauge.is_plain)
+                or bool(gauge.keeper and gauge.keeper.is_list),
                 seen_ticks=max(tick - gauge.most_hidden // max(gauge.fastest, 1), 0),
             )
             if growth != earlier:
