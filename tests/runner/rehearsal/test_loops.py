@@ -227,6 +227,18 @@ LOOPS = {
         """,
         (20_000, 0, 25),
     ),
+    "a helper that tests several limits": (
+        """
+        def has_reached(count, limit): return limit != -1 and count >= limit
+        batches, epoch = loader(500), 0
+        while not has_reached(epoch, 300):
+            for batch in batches:
+                for _ in range(6): has_reached(0, -1)
+                train_step()
+            epoch += 1
+        """,
+        (150_000, 0, 0),
+    ),
     "two stages": (
         """
         for step in range(5000): train_step()
@@ -302,11 +314,15 @@ def test_a_schedule_that_is_one_step_short_dies_at_the_end(tmp_path):
     assert Rehearsed(tmp_path, body, dies=True).progress.step == 9991
 
 
-def test_an_endless_loop_ends_once_all_of_it_was_seen(tmp_path):
-    body = """
-        for step in itertools.count():
-            train_step()
-            if step % 5000 == 4999: save()
+@pytest.mark.parametrize("loops", [("for _ in itertools.count()", "if True"), ("while True", "for _ in batches")])
+def test_an_endless_loop_ends_once_all_of_it_was_seen(tmp_path, loops):
+    body = f"""
+        batches, step = loader(300), 0
+        {loops[0]}:
+            {loops[1]}:
+                train_step()
+                step += 1
+                if step % 5000 == 0: save()
     """
     run = Rehearsed(tmp_path, body)
 

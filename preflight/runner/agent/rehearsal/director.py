@@ -53,7 +53,7 @@ class _Director:
         self._evaluations, self._saves = Schedule(), Schedule()
         self._has_evaluated = self._has_saved = False  # since the last step
         self._evaluation: Evaluation | None = None
-        self._evaluation_batches: dict[Data, int] = {}
+        self._evaluated_feeds: dict[Data, Feed] = {}
         self._repeats = Repeats(self._begin_without_loader)
         self._training_feeds: dict[Data, Feed] = {}
         self._patience: dict[str, int] = {}
@@ -110,10 +110,10 @@ class _Director:
         if feed.value:
             self._note_evaluation()
         if not self._evaluation or self._evaluation.feed is not feed:
-            self._evaluation = Evaluation(feed, self._step, self._agreement, feed.data not in self._evaluation_batches)
+            self._evaluation = Evaluation(feed, self._step, self._agreement, feed.data not in self._evaluated_feeds)
         if settings().rehearses and stack.is_supported() and self._step >= settings().whole_evaluations_until:
             self._evaluation.before_batch(iterator)
-        self._evaluation_batches[feed.data] = feed.value
+        self._evaluated_feeds[feed.data] = feed
 
     def on_step(self, number: int, optimizer: Any) -> None:
         self._step_seconds = min(self._step_seconds, time.monotonic() - self._step_began_at)
@@ -184,6 +184,9 @@ class _Director:
 
     def _move(self, limits: list[Limit], running: list[FrameType]) -> None:
         """Jump as far as can be; otherwise take another real step, while there is time for that."""
+        has_nothing_ahead = self._timeline.is_outermost and limits[-1].rounds is None
+        if has_nothing_ahead and any(map(_is_in_endless_loop, running)):
+            self._finish(is_endless=True)
         for level in reversed(range(len(limits))):
             if rounds := limits[level].rounds:
                 files.forgive_removals()
@@ -191,8 +194,8 @@ class _Director:
                 send(Jumped(self._step, self._timeline.jump(level, rounds)))
                 self._step, self._walked_steps, self._jumped_at = self._timeline.tick, 0, time.process_time()
                 return
-        if self._timeline.is_outermost and limits[-1].rounds is None:
-            self._find_an_end(running)
+        if has_nothing_ahead:
+            self._end_the_streams()
         self._walked_steps += 1
         now = time.process_time()
         is_stuck = self._walked_steps > MOST_WALKED_STEPS or now > self._jumped_at + MOST_WALKED_SECONDS
@@ -201,14 +204,11 @@ class _Director:
         elif (is_stuck and self._walked_steps > 10) or now > self._began_at + MOST_SECONDS:
             self._finish(is_endless=False)
 
-    def _find_an_end(self, running: list[FrameType]) -> None:
-        """Nothing that is known lies ahead. Either the loop is endless, or a stream's end is what ends it."""
-        streams = [feed for data, feed in self._training_feeds.items() if data.length is None]
-        if any(map(_is_in_endless_loop, running)):
-            self._finish(is_endless=True)
-        for feed in streams:
-            feed.end_soon()
-            self._has_cut_a_stream = True
+    def _end_the_streams(self) -> None:
+        for data, feed in self._training_feeds.items():
+            if data.length is None:
+                feed.end_soon()
+                self._has_cut_a_stream = True
 
     def _report(self, is_endless: bool = False) -> None:
         listener, periods = self._listener or Listener(), self._timeline.periods
@@ -216,7 +216,8 @@ class _Director:
         progress = Progressed(
             step=self._step,
             evaluations=self._evaluations.count(self._step, periods),
-            evaluation_batches=sum(self._evaluation_batches.values()) + sum(self._repeats.batches.values()),
+            evaluation_batches=sum(feed.value for feed in self._evaluated_feeds.values())
+            + sum(self._repeats.batches.values()),
             saves=self._saves.count(self._step, periods),
             save_every=self._saves.period(periods),
             lost_lines=tuple(sorted(lost)),

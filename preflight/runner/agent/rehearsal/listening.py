@@ -6,13 +6,17 @@ import os
 import sys
 from collections import ChainMap, Counter
 from types import CodeType, FrameType
-from typing import Any, Callable, Iterable, NamedTuple
+from typing import Any, Callable, Iterable, NamedTuple, Optional, Tuple
 
 from .. import frames
 from . import conditions, stack
 from .conditions import Mark
 
-MOST_CALLS = 4  # of one function in a step: callbacks of one class differ, and a dataset's samples do not
+MOST_CALLS = (
+    4  # of one function, from one place, in a step: callbacks of one class differ, and a dataset's samples do not
+)
+
+_Site = Tuple[CodeType, Optional[CodeType], int]  # a function, its caller, and the line that calls it
 
 
 class Kept(NamedTuple):
@@ -41,7 +45,7 @@ class Listener:
         self._heard = Heard({}, {})
         self._packages: set[str] = set()
         self._wanted: dict[CodeType, bool] = {}
-        self._calls: Counter[CodeType] = Counter()
+        self._calls: Counter[_Site] = Counter()
         self._decide = outside_compiler(self._decide_on)
         self._read = outside_compiler(self.read)
 
@@ -64,7 +68,7 @@ class Listener:
         wanted = self._wanted.get(frame.f_code)
         if wanted is None:
             wanted = self._decide(frame)
-        if not wanted or self._calls[frame.f_code] >= MOST_CALLS:
+        if not wanted or self._calls[_site(frame)] >= MOST_CALLS:
             return None
         if frame.f_code in self.watchers:
             self.watchers[frame.f_code](frame)
@@ -74,9 +78,10 @@ class Listener:
 
     def on_return(self, frame: FrameType, event: str, argument: Any) -> Any:
         """Read the frame's conditions."""
-        if event == "return" and self._calls[frame.f_code] < MOST_CALLS:
-            self._calls[frame.f_code] += 1
-            self._read(frame, self._calls[frame.f_code])
+        site = _site(frame)
+        if event == "return" and self._calls[site] < MOST_CALLS:
+            self._calls[site] += 1
+            self._read(frame, self._calls[site])
         return self.on_return
 
     def _decide_on(self, frame: FrameType) -> bool:
@@ -97,7 +102,7 @@ class Listener:
         names = ChainMap(stack.variables(frame), frame.f_globals)
         is_users, path = frames.is_users(code.co_filename), frames.short(code.co_filename)
         for name, mark in conditions.marks(source, names):
-            full_name = f"{path}:{code.co_firstlineno}:{call} {name}"
+            full_name = f"{path}:{code.co_firstlineno}:{_site(frame)[2] if call else 0}:{call} {name}"
             self._heard.marks[full_name] = mark
             if is_users:
                 self.lines[full_name] = f"{path}:{mark.line}"
@@ -114,6 +119,11 @@ class Listener:
         heard, self._heard = self._heard, Heard({}, {})
         self._calls.clear()
         return heard
+
+
+def _site(frame: FrameType) -> _Site:
+    caller = frame.f_back
+    return (frame.f_code, caller.f_code, caller.f_lineno) if caller else (frame.f_code, None, 0)
 
 
 def _package(frame: FrameType) -> str:

@@ -131,7 +131,7 @@ class Timeline:
             if is_counter and change > 0:
                 self._level_of.setdefault(name, number)
             is_repeated = math.isclose(change, level.changes.get(name, math.nan), rel_tol=1e-6)
-            if is_repeated and not change:
+            if not change and (is_repeated or number):
                 level.rates.pop(name, None)
             elif change and (change > 0 or not is_counter) and (is_repeated or self._is_plain(number, name, change)):
                 level.rates[name] = change
