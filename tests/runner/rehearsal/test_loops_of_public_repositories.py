@@ -1,5 +1,7 @@
 """Ways of writing a loop that public repositories use, each cut down to what made it hard."""
 
+import pytest
+
 from preflight.runner import events
 from tests.runner.rehearsal.harness import Rehearsed, on_linux
 
@@ -54,3 +56,56 @@ def test_an_agent_that_acts_between_its_steps_does_not_evaluate(tmp_path):
             learn(frame)
         """
     assert Rehearsed(tmp_path, script).counts == (1000, 0, 0)
+
+
+@pytest.mark.parametrize("limit", [None, 30_000])
+def test_a_loop_whose_limit_is_none_is_endless(tmp_path, limit):
+    script = f"""
+        data, step, limit = loader(2000), 0, {limit}
+        batches = iter(data)
+        while True:
+            try:
+                next(batches)
+            except StopIteration:
+                batches = iter(data)
+                next(batches)
+            train_step()
+            if step % 10 == 0: print(step)
+            if step % 500 == 0: save()
+            step += 1
+            if limit is not None and step >= limit: break
+        """
+    run = Rehearsed(tmp_path, script)
+    assert run.progress.is_endless == (limit is None)
+    assert run.progress.save_every == 500
+    assert run.real_steps < 40
+
+
+def test_saves_that_begin_with_the_first_epoch_do_not_take_the_period_of_a_log(tmp_path):
+    script = """
+        batches = loader(400)
+        for epoch in range(200):
+            for index, batch in enumerate(batches):
+                train_step()
+                done = epoch * len(batches) + index
+                if done % 500 == 0: print(done)
+            if epoch % 50 == 0: save()
+        """
+    assert Rehearsed(tmp_path, script).counts == (80_000, 0, 4)
+
+
+def test_each_loader_starts_all_its_workers_once(tmp_path):
+    script = """
+        options = dict(num_workers=2, multiprocessing_context="fork")
+        loaders = {"training": loader(100, **options), "test": loader(50, **options)}
+        def batches(name):
+            iterator = iter(loaders[name])
+            seen(name, len(iterator._workers))
+            return iterator
+        for epoch in range(30):
+            for batch in batches("training"): train_step()
+            evaluate(batches("test"))
+        """
+    run = Rehearsed(tmp_path, script)
+    assert run.counts == (3000, 30, 0)
+    assert run.seen[:4] == ["training 2", "test 2", "training 1", "test 1"]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import contextlib
 import dis
 import linecache
 import math
@@ -56,7 +57,7 @@ class Source(NamedTuple):
     remainders: list[tuple[ast.expr, ast.expr, ast.expr]]  # `a % b == c`
     stores: list[Store]
     clock_lines: list[int]  # conditions on the time of day
-    endless_lines: list[tuple[int, int]]  # the first and last line of each loop that nothing ends
+    open_loops: list[ast.While | ast.For]  # those that only a `break` or the like can end
 
 
 @lru_cache(maxsize=None)
@@ -138,13 +139,35 @@ def _read_statement(node: ast.AST, source: Source) -> None:
             source.stores.append(Store(node.lineno, target.value))
         elif _last_name(target) in map(_last_name, ast.walk(node.value)):
             source.stores.append(Store(node.lineno, target))
-    elif isinstance(node, (ast.While, ast.For)) and _is_endless(node):
-        source.endless_lines.append((node.lineno, node.end_lineno or node.lineno))
+    elif isinstance(node, (ast.While, ast.For)) and _is_open(node):
+        source.open_loops.append(node)
 
 
-def _is_endless(loop: ast.While | ast.For) -> bool:
-    if any(map(_leaves, ast.walk(loop))):
+def is_in_endless_loop(source: Source, line: int, names: Mapping[str, Any]) -> bool:
+    """Say whether nothing can end a loop around this line, with these variables."""
+    loops = [loop for loop in source.open_loops if loop.lineno <= line <= (loop.end_lineno or loop.lineno)]
+    return any(not _may_leave(loop, names) for loop in loops)
+
+
+def _may_leave(node: ast.AST, names: Mapping[str, Any]) -> bool:
+    if isinstance(node, ast.If) and _has_no_limit(node.test, names):
+        return any(_may_leave(part, names) for part in node.orelse)
+    return _leaves(node) or any(_may_leave(part, names) for part in ast.iter_child_nodes(node))
+
+
+def _has_no_limit(test: ast.expr, names: Mapping[str, Any]) -> bool:
+    """Say whether a test such as `limit is not None and step >= limit` compares with None, and so never holds."""
+    if not (isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And)):
         return False
+    for part in test.values:
+        if isinstance(part, ast.Compare) and isinstance(part.ops[0], (ast.Gt, ast.GtE)):
+            limit = part.comparators[0]
+            with contextlib.suppress(Exception):
+                return isinstance(limit, (ast.Name, ast.Attribute)) and _evaluate(limit, names) is None
+    return False
+
+
+def _is_open(loop: ast.While | ast.For) -> bool:
     if isinstance(loop, ast.While):
         return isinstance(loop.test, ast.Constant)
     calls = {_called(node) for node in ast.walk(loop.iter) if isinstance(node, ast.Call)}

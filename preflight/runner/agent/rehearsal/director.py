@@ -35,7 +35,7 @@ _PATIENCE = re.compile(r"patien|no_?improv|bad_epoch|since_(best|improv)|wait_co
 def install() -> None:
     """Direct this process from now on."""
     director = _Director()
-    feeds.install()
+    feeds.install(director.is_rehearsing)
     hooks.step_ends.connect(director.on_step)
     hooks.backward_starts.connect(director.on_backward)
     hooks.batch_wanted.connect(director.on_batch)
@@ -62,6 +62,9 @@ class _Director:
         self._step_seconds = time.monotonic()  # of the quickest step
         self._walked_steps = self._saves_ahead = 0
         self._saves_to_see = False  # the supervisor has yet to learn whether old checkpoints are deleted
+
+    def is_rehearsing(self) -> bool:
+        return self._listener is not None
 
     def on_backward(self) -> None:
         self._backward_passes += 1
@@ -264,4 +267,5 @@ def _listener_beside_the_compiler(on_module_call: Callable[[FrameType], None]) -
 
 
 def _is_in_endless_loop(frame: FrameType) -> bool:
-    return any(first <= frame.f_lineno <= last for first, last in conditions.source_of(frame.f_code).endless_lines)
+    names = {**frame.f_globals, **stack.variables(frame)}
+    return conditions.is_in_endless_loop(conditions.source_of(frame.f_code), frame.f_lineno, names)

@@ -10,7 +10,9 @@ from typing import Any, Callable
 import torch
 import torch.distributed as dist
 from torch._utils import ExceptionWrapper
+from torch.utils.data import IterableDataset
 from torch.utils.data._utils.pin_memory import pin_memory
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from ....records.observations import DataScan
 from ...events import BatchFetched, BatchServed, ScanBegan, ScanEnded
@@ -29,6 +31,7 @@ class Data:
         self.length = length  # of an epoch, in batches
         self.is_scanned = False
         self.feeds_steps = False
+        self.has_shown_its_workers = False  # they have all run beside a model that trains
         self.pending: dict[int, bytes] = {}  # batches that must not be skipped, by their place in the epoch
         self.last: bytes | None = None  # the epoch's last batch, which may be short
 
@@ -108,7 +111,17 @@ def _unpickled(pickled: bytes, iterator: Any) -> Any:
     return pin_memory(batch) if iterator._pin_memory and torch.cuda.is_available() else batch  # type: ignore[no-untyped-call]
 
 
-def install() -> None:
+def _spare_the_workers(iterator: Any, data: Data) -> None:
+    """Have one worker serve a later epoch. The others would only make batches that are then skipped."""
+    is_being_set_up = type(iterator) is _MultiProcessingDataLoaderIter and not hasattr(iterator, "_workers")
+    if not is_being_set_up or isinstance(iterator._dataset, IterableDataset) or iterator._persistent_workers:
+        return
+    if data.has_shown_its_workers or data.is_scanned:
+        iterator._num_workers = 1
+    data.has_shown_its_workers = True
+
+
+def install(is_rehearsing: Callable[[], bool]) -> None:
     """Give each DataLoader's iterator a feed from now on."""
     known: dict[tuple[int, int | None, Any], Data] = {}
 
@@ -118,6 +131,8 @@ def install() -> None:
             length = len(iterator._index_sampler)
         key = (id(iterator._dataset), length, getattr(iterator._index_sampler, "batch_size", None))
         iterator.preflight_feed = Feed(known.setdefault(key, Data(length)))
+        if is_rehearsing():
+            _spare_the_workers(iterator, iterator.preflight_feed.data)
 
     def next_batch(iterator: Any, real_next: Callable[[Any], Any]) -> Any:
         feed = getattr(iterator, "preflight_feed", None)

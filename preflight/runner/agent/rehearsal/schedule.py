@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Iterable
 
 
@@ -40,14 +41,20 @@ class Schedule:
         gaps = [after - before for before, after in zip([0, *happened], happened)]
         if len(gaps) > 1 and abs(gaps[0] - gaps[1]) <= 1 < gaps[1]:
             return gaps[1]
-        for period in sorted({1, *periods, *gaps} - {0}, key=lambda one: ((happened[0] + 1) % one > 2, one)):
-            due = [step for step in self._ran if step > 1 and (step - happened[-1]) % period == 0]
-            if [step for step in due if step >= happened[0]] == happened and len(due) - len(happened) <= self._late(
-                due
-            ):
+        first = happened[0]
+        candidates = sorted({1, *periods, *gaps} - {0}, key=lambda one: (_oddness(one, first), one))
+        starts = [2, first] if len(happened) > 1 else [2]  # it takes two occasions to show that it begins late
+        for start, period in itertools.product(starts, candidates):
+            ran = [step for step in self._ran if step >= start]
+            if [step for step in ran if (step - happened[-1]) % period == 0] == happened:
                 return period
         return None
 
-    def _late(self, due: list[int]) -> int:
-        """Something may begin only after a delay, but it takes two occasions to show that."""
-        return len(due) if len(self.happened) > 1 else 0
+
+def _oddness(period: int, first: int) -> int:
+    """Rank a period by how well it explains the step at which something first happened."""
+    if (first + 1) % period <= 2:
+        return 0
+    if period % first == 0:  # `epoch % 50 == 0` holds at the first epoch's end
+        return 1
+    return 2
