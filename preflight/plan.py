@@ -14,7 +14,7 @@ from preflight.fixes.writing import can_apply, measure_command, spell
 from preflight.judge import judge
 from preflight.measurements.changes import find_changes
 from preflight.needs import TRAINERS
-from preflight.records.cards import CARDS, Card, CardChoice
+from preflight.records.cards import CARDS, Card, CardChoice, find_card
 from preflight.records.context import Context
 from preflight.records.estimate import Estimate
 from preflight.records.job import Job
@@ -51,13 +51,16 @@ def plan(request: Request, say: Say, prices: Mapping[Card, float]) -> RentalPlan
     # What is wrong on every card, such as a missing package, is for a plain check to say.
     problems = {card: _problems(ctx, facts) for card, ctx in contexts.items()}
     everywhere = set.intersection(*(set(found) for found in problems.values())) if len(cards) > 1 else set()
-    fewest = (chosen and chosen.count_per_node) or 1
-    for card in reversed(cards):  # a smaller card never needs fewer
+    fewest = asked = (chosen and chosen.count_per_node) or 1
+    measured_on = facts.measurement and find_card(facts.measurement.fingerprint.card or "")
+    for card in reversed(cards):
+        # A smaller card never needs fewer, unless it was measured on, and so has the narrower range.
+        at_least = asked if card == measured_on else fewest
         if own := [summary for id, summary in problems[card].items() if id not in everywhere]:
             unfit[card] = own[0]
-        elif offer := _fewest(card, contexts[card], fewest, prices.get(card)):
+        elif offer := _fewest(card, contexts[card], at_least, prices.get(card)):
             offers.append(offer)
-            fewest = offer.count
+            fewest = max(fewest, offer.count)
         else:
             too_small.append(card)
             fewest = COUNTS[-1] + 1
@@ -119,6 +122,8 @@ def _spread_over(count: int, ctx: Context) -> Remedy:
     ranks = {"launch.nproc": min(count, CARDS_PER_NODE), "launch.nnodes": max(1, count // CARDS_PER_NODE)}
     if job.resources.gpus is not None:
         ranks["resources.gpus"] = ranks["launch.nproc"]
+    if ctx.measurement and not job.train.batch_size:  # the script keeps whatever batch it ran with
+        return Remedy("", ranks)
     batch, steps = job.train.batch_size or 1, job.train.grad_accum
     per_rank = max(round(batch * steps * job.world_size / count), 1)
     chose_ranks = "launch.nproc" in job.given and job.given["launch.nproc"].value != "auto"
@@ -148,7 +153,7 @@ def _offer(card: Card, count: int, ctx: Context, remedies: list[Remedy], price: 
     return Offer(
         card=card,
         count=count,
-        batch_size=largest_value(ctx, BATCH, changes) or changes[BATCH],
+        batch_size=largest_value(ctx, BATCH, changes) or changes.get(BATCH, 1),
         set=changes,
         changes=tuple(remedy.label or remedy.text for remedy in said),
         job=job,

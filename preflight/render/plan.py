@@ -54,7 +54,7 @@ def _data(plan: RentalPlan) -> dict[str, Any]:
 
 
 def _batching(job: Job, offer: Offer) -> list[str]:
-    batch, steps = offer.job.train.batch_size, offer.job.train.grad_accum
+    batch, steps = offer.job.train.batch_size or 1, offer.job.train.grad_accum
     if (batch, steps) == (job.train.batch_size or 1, job.train.grad_accum):
         return []
     return [f"batch {batch} × {plural(steps, 'step')}"]
@@ -79,7 +79,8 @@ def _tables(plan: RentalPlan) -> tuple[Table, Table]:
 
 
 def _figures(offer: Offer) -> tuple[str, ...]:
-    batch, seconds = f"{offer.job.train.batch_size} × {offer.job.train.grad_accum}", offer.compared_seconds
+    train, seconds = offer.job.train, offer.compared_seconds
+    batch = f"{train.batch_size} × {train.grad_accum}" if train.batch_size else ""
     if seconds is None:
         return batch, "", "", ""
     cost = offer.cost(seconds)
@@ -134,7 +135,8 @@ def _notes_on_time(plan: RentalPlan) -> list[str]:
         return ["the time of a step is not known: measure the job, and plan again"] if plan.offers else []
     notes = [f"the times are rough: {doubt}" for doubt in times[0].doubts]
     if times[0].total is None:
-        notes.append(f"the times are for {SAMPLES:,} samples; for the whole run's, --set train.steps=N")
+        unit = "samples" if plan.offers[0].job.train.batch_size else "batches"
+        notes.append(f"the times are for {SAMPLES:,} {unit}; for the whole run's, --set train.steps=N")
     elif len({offer.samples_per_step for offer in plan.offers}) > 1 and len({time.steps for time in times}) == 1:
         notes.append("all rows take as many steps, so those with more GPUs go through more samples")
     return notes

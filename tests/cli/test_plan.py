@@ -110,4 +110,11 @@ def test_a_measurement_is_exact_on_its_own_card_and_wider_on_others(tmp_path):
     options = json.loads(planned({}, "--format=json", "--config", str(tmp_path / "job.json")))["options"]
     own, other = (next(one for one in options if one["gpu"] == name) for name in ("H100", "A100-80GB"))
     assert (own["set"]["train.batch_size"], other["set"]["train.batch_size"]) == (8, 4)
+    measured["observed_settings"]["train.batch_size"] = peak["batch_size"] = 1
+    measured["fingerprint"]["card"] = "NVIDIA A100-SXM4-80GB"
+    (tmp_path / "job.json").write_text(json.dumps({"measured": measured}))
+    assert "1 × A100-80GB" in planned({}, "--config", str(tmp_path / "job.json"))
+    del measured["observed_settings"]["train.batch_size"], peak["batch_size"]
+    (tmp_path / "job.json").write_text(json.dumps({"measured": measured}))
+    assert "1 × A100-80GB" in planned({}, "--config", str(tmp_path / "job.json"))
     assert 2 * own["seconds"] < other["seconds"] < 4 * own["seconds"]

@@ -37,9 +37,10 @@ def recorded_workload(measured: MeasuredJob, seen: TimeUse, step: Work) -> Workl
 def with_doubts(measured: MeasuredJob, seen: TimeUse, workload: Workload) -> Workload:
     """Widen a workload by all that may set the real run's steps apart from the measured ones."""
     scans = measured.run.rehearsal.scans if measured.run.rehearsal else ()
-    if (seen.step and seen.spread > VARYING) or any(scan.feeds_steps and scan.sizes_vary for scan in scans):
+    sizes_vary = measured.run.gpu.shapes_vary or any(scan.feeds_steps and scan.sizes_vary for scan in scans)
+    if sizes_vary or (seen.step and seen.spread > VARYING):
         root = seen.spread**0.5
-        workload = workload.doubted(UNSEEN_BATCHES * Range(1 / root, 1, root), "its batches differ in size")
+        workload = workload.doubted(UNSEEN_BATCHES * Range(1 / root, 1, root), "its steps may differ in size")
     if measured.run.gpu.doubt or measured.job.train.objective in ("grpo", "ppo"):
         workload = workload.doubted(OTHER_JOB, "its work may depend on values that the virtual GPU made up")
     if not follows_changes(measured):

@@ -78,6 +78,16 @@ def test_steps_of_different_sizes_are_averaged():
 
 
 @on_virtual_gpu()
+def test_of_steps_that_are_alike_only_one_is_recorded():
+    events, model = listen(6), nn.Linear(64, 64).cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(6):
+        model(on_card(1000, 64)).sum().backward()
+        optimizer.step()
+    assert len(events) == 1
+
+
+@on_virtual_gpu()
 def test_an_evaluation_inside_the_step_is_recorded_apart():
     events, model = listen(), nn.Sequential(nn.Linear(64, 64)).cuda()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

@@ -23,7 +23,7 @@ from .tally import Tally
 
 FIRST_STEADY_STEP = 3  # the first makes the optimizer's state, and DDP builds its buckets again in the second
 MOST_STEPS = 8  # that are averaged, where batches differ
-ALIKE = 1.01  # steps whose traffic is within this factor did the same work
+ALIKE = 1.01  # steps whose allocations are within this factor did the same work
 ADAM_PASSES = 7  # it reads weights, gradients and two moments, and writes three of them
 
 
@@ -69,7 +69,10 @@ class _Stopwatch:
 
 
 class _Recorder:
-    """Steps are averaged until two in a row are alike. The first batch of an evaluation is recorded apart."""
+    """One step is enough if those before it were alike; otherwise several are averaged.
+
+    The first batch of an evaluation is recorded apart.
+    """
 
     def __init__(self, steps: range, report: Callable[[object], None]) -> None:
         self._steps, self._report = steps, report
@@ -77,6 +80,7 @@ class _Recorder:
         self._step: Tally | None = None  # while a step is being recorded
         self._all = Tally()
         self._sizes: list[float] = []
+        self._allocated: list[int] = []  # all that was ever allocated, at each step's end: it costs nothing to follow
         self._batches: Counter[str] = Counter()
         self._has_stepped = self._is_evaluating = self._has_evaluation = False
         self._evaluated_dataset: str | None = None  # while a batch that may be an evaluation's is being recorded
@@ -94,8 +98,11 @@ class _Recorder:
         hooks.batch_wanted.connect(self._on_batch)
 
     def _before_step(self, step: int, optimizer: Any) -> None:
-        sizes = self._sizes
-        is_settled = len(sizes) > 1 and max(sizes) <= ALIKE * min(sizes)
+        if step + 1 >= self._steps.stop or not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            return
+        self._allocated.append(torch.cuda.memory_stats().get("requested_bytes.all.allocated", 0))
+        by_step = [after - before for before, after in zip(self._allocated, self._allocated[1:])]
+        is_settled = self._sizes and by_step and max(by_step) <= ALIKE * min(by_step)
         if step + 1 in self._steps and not is_settled:
             self._step = Tally()
             self._listener.turn(True)
