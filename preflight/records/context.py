@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, field
+from functools import cached_property
 from typing import Any
 
 from preflight.records.capacity import Capacity, MemoryKind, capacity_of, gpus_in_use
@@ -40,7 +41,7 @@ class Context:
     _retry: Callable[[Mapping[str, Any], tuple[MemoryKind, ...] | None], Context] = field(repr=False, compare=False)
     _time: Callable[[Context], Timing | None] = field(repr=False, compare=False)
 
-    @property
+    @cached_property
     def time(self) -> Timing | None:
         """How long a step and the whole run take, or None if that is unknown."""
         return self._time(self)

@@ -24,6 +24,7 @@ def run(order):
         hooks.install()
         device.install()
         groups.install(lambda *_: None)
+        groups.quiet_ddp(lambda *_: None)
         peak.install()
         getattr(importlib.import_module(order["module"]), order["name"]).body(**order["arguments"])
     except BaseException:
