@@ -26,7 +26,7 @@ class LibraryUse(NamedTuple):
 
     kind: Literal["name", "keyword", "flag", "key"]  # a key stands in a config
     owners: tuple[str, ...]  # `trl.SFTConfig`, the module `trl.scripts.sft` or the command `trl sft`
-    words: tuple[str, ...] = ()  # without dashes
+    words: tuple[str, ...] = ()  # without dashes; with none, the owners are read only for their defaults
     place: str = ""
     is_sure: bool = False  # the job gets there, and dies if the library refuses
     own_words: tuple[str, ...] = ()  # that the script's own dataclasses add to the same parser
