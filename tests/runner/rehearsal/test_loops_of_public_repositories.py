@@ -109,3 +109,20 @@ def test_each_loader_starts_all_its_workers_once(tmp_path):
     run = Rehearsed(tmp_path, script)
     assert run.counts == (3000, 30, 0)
     assert run.seen[:4] == ["training 2", "test 2", "training 1", "test 1"]
+
+
+def test_what_an_epochs_end_leaves_in_ram_does_not_cost_another_epoch(tmp_path):
+    script = """
+        batches, logs = loader(500), []
+        def adjust(epoch):
+            if epoch == 60: seen("adjusted")
+        for epoch in range(90):
+            for batch in batches: train_step()
+            logs.append(bytearray(100_000))
+            adjust(epoch)
+            save()
+        """
+    run = Rehearsed(tmp_path, script)
+    assert run.counts == (45_000, 0, 90)
+    assert run.seen == ["adjusted"]
+    assert len(run.all(events.Saved)) < 8

@@ -55,6 +55,9 @@ class Timeline:
         self._levels = [_Level()]
         self._counters: Mapping[str, Counter] = {}
         self._marks: Mapping[str, Mark] = {}
+        # Whole epochs can be skipped from any step that follows an epoch's end without a jump.
+        self._open_depth = 0
+        self._marks_at_round_end: dict[str, Mark] = {}
         self._level_of: dict[str, int] = {}  # of each counter: the innermost at which it rises
         self._held: set[str] = set()  # counters that go round by themselves, and are never moved
         self._previous: dict[str, float] = {}  # each condition's latest value
@@ -74,6 +77,9 @@ class Timeline:
         values.update((name, mark.value) for name, mark in marks.items())
         if self.depth == len(self._levels):
             self._levels.append(_Level())
+        if self.depth:
+            self._open_depth = max(self._open_depth, self.depth)
+            self._marks_at_round_end.update(marks)
         self._find_stairs(values)
         self._end_round(self.depth, values)
         for level in self._levels[: self.depth + 1]:
@@ -182,8 +188,14 @@ class Timeline:
                 return
 
     def limits(self) -> list[Limit]:
-        """Return how far each level can jump from here, up to the one whose round has just ended."""
-        return [Limit(level.ticks, self._rounds(number)) for number, level in enumerate(self._levels[: self.depth + 1])]
+        """Return how far each level can jump from here, up to the outermost whose round ended since the last jump."""
+        levels = self._levels[: self._open_depth + 1]
+        return [Limit(level.ticks, self._rounds(number)) for number, level in enumerate(levels)]
+
+    def _marks_of(self, number: int) -> Mapping[str, Mark]:
+        if not number:
+            return self._marks
+        return {**self._marks_at_round_end, **self._marks}
 
     @property
     def unreached(self) -> set[str]:
@@ -192,8 +204,8 @@ class Timeline:
 
     @property
     def is_outermost(self) -> bool:
-        """Whether the last tick ended a round of the outermost loop that has been seen."""
-        return self.depth == len(self._levels) - 1
+        """Whether `limits` reaches to the outermost loop that has been seen."""
+        return self._open_depth == len(self._levels) - 1
 
     def _rounds(self, number: int) -> int | None:
         level = self._levels[number]
@@ -210,7 +222,7 @@ class Timeline:
                 limits.append(int(counter.room // level.rates[name]))
             elif counter.is_iterator and level.changes.get(name, 0) > 0:  # it moves unevenly, so it cannot be followed
                 limits.append(0)
-        for name, mark in self._marks.items():
+        for name, mark in self._marks_of(number).items():
             if (
                 name in level.rates
                 and name not in self._lost
@@ -238,12 +250,13 @@ class Timeline:
 
     def jump(self, number: int, rounds: int) -> int:
         """Move every counter on by so many rounds of a level, and return the ticks that this skips."""
-        level = self._levels[number]
+        level, marks = self._levels[number], self._marks_of(number)
+        self._open_depth, self._marks_at_round_end = 0, {}
         moved = {name: rate * rounds for name, rate in level.rates.items() if name not in self._held}
         for name, amount in moved.items():
             if name in self._counters:
                 self._counters[name].advance(int(amount))
-            elif name in self._marks:
+            elif name in marks:
                 self._previous[name] += amount
                 self._expected[name] = amount
         skipped = rounds * level.ticks
@@ -253,7 +266,7 @@ class Timeline:
                 self._counters[name].advance(int(rises * stair.rise))
         self.tick += skipped
         for inner in self._levels[: number + 1]:
-            inner.started_at = self.tick
+            inner.started_at = (inner.started_at or 0) + skipped
             for name in moved.keys() & inner.values.keys():
                 inner.values[name] += moved[name]
         return skipped
