@@ -182,3 +182,12 @@ def test_safetensors_saves_weights_as_holes_and_still_checks_them():
     assert torch.equal(loaded["data"], data) and loaded["tail"].sum() == 3
     with pytest.raises(RuntimeError, match="share memory"):
         save_file({"a": weight, "b": weight}, "tied.safetensors")
+
+
+@on_virtual_gpu()
+def test_downloaded_weights_show_numpy_nothing_of_what_lay_in_their_place():
+    weight = torch.randn(512, 1024, device="cuda", requires_grad=True) * 2
+    for _ in range(8):
+        torch.full((512, 1024), float("nan"))
+        copy = weight.detach().cpu()
+        assert blanks.is_blank(copy) and not copy.numpy().any()

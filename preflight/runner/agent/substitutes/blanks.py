@@ -7,6 +7,7 @@ has its true values, as pages that nobody has written read as zeros.
 from __future__ import annotations
 
 import bisect
+import ctypes
 import mmap
 import os
 import sys
@@ -216,6 +217,8 @@ def _count_write(tensor: torch.Tensor, block: Block) -> None:
         return
     if is_own(storage) and is_large(tensor) and (is_whole(tensor) or tensor.is_contiguous()):
         library.drop_pages(tensor.data_ptr(), size, is_for_good=is_whole(tensor))
+        for edge in (0, size - mmap.PAGESIZE):  # or numpy would find old bytes there, and NaNs among them
+            ctypes.memset(tensor.data_ptr() + edge, 0, mmap.PAGESIZE)
     block.note_write(offset, size, is_real=False)
 
 
