@@ -126,3 +126,20 @@ def test_what_an_epochs_end_leaves_in_ram_does_not_cost_another_epoch(tmp_path):
     assert run.counts == (45_000, 0, 90)
     assert run.seen == ["adjusted"]
     assert len(run.all(events.Saved)) < 8
+
+
+def test_a_counter_that_sets_itself_back_has_been_seen_to_turn(tmp_path):
+    script = """
+        class Window:
+            count = 0
+            def add(self):
+                self.count += 1
+                if self.count > 200: self.count = 0
+        window = Window()
+        for step in range(50_000):
+            window.add()
+            train_step()
+        """
+    run = Rehearsed(tmp_path, script)
+    assert run.counts == (50_000, 0, 0)
+    assert not run.progress.lost_lines

@@ -159,6 +159,8 @@ class Timeline:
             self._misses[name] += 1
             if self._misses[name] >= MOST_MISSES:
                 self._lost.add(name)
+        elif not mark.period and _was_set_back(before, mark.value, self._levels[0].rates.get(name, 0)):
+            self._visits[name] += 1
         elif _has_turned(before, mark):
             is_forwards = any(level.rates.get(name, 0) * (mark.value - before) > 0 for level in self._levels)
             self._visits[name] += is_forwards
@@ -291,3 +293,8 @@ def _has_turned(before: float, mark: Mark) -> bool:
     if mark.period:
         return math.ceil(before / mark.period) * mark.period < mark.value
     return before <= 0 < mark.value or mark.value < 0 <= before
+
+
+def _was_set_back(before: float, value: float, rate: float) -> bool:
+    """After `if count >= 200: count = 0`, the condition is never seen to hold. It was due, and has fallen back."""
+    return bool(rate) and -1 <= before / rate <= 0 and (value - before) / rate < -1
