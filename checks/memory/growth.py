@@ -24,7 +24,7 @@ def with_growth(result: Result, ctx: Context, memory: Literal["gpu", "host"]) ->
             continue
         tick = "step" if growth.phase == "training" else "evaluated batch"
         full_at = growth.seen_ticks + room // (growth.per_tick * (ctx.job.launch.nproc if memory == "host" else 1))
-        what = f"{growth.line} keeps" if growth.line else "it grows by"
+        what = f"{growth.line} keeps" if growth.line else "it holds"
         summary = f"{what} {size_text(growth.per_tick)} more with each {tick}, so it is full by {tick} {full_at:,}"
         fix = Fix(_KEEP_LESS[memory].format(growth.line or f"each {tick}"))
         return replace(result, summary=f"{result.summary}: {summary}", fixes=(fix, *result.fixes))

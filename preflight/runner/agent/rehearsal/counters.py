@@ -20,6 +20,7 @@ MOST_FOLLOWED_ITEMS = 32  # a longer list is data, and not a list of callbacks o
 MOST_FOLLOWED_KEYS = 500
 MOST_PADDED_NUMBERS, MOST_PADDED_OBJECTS = 2_000_000, 20_000
 
+_DISPLAYS = ("rich", "tensorboard", "tensorboardX", "wandb", "mlflow", "matplotlib")
 _RANGE_ITERATOR = type(iter(range(0)))
 _WRAPPERS = (zip, map, filter, itertools.chain, itertools.cycle, itertools.zip_longest, itertools.takewhile)
 
@@ -162,7 +163,17 @@ class _Search:
             self._add_items(path, None, enumerate(_wrapped_iterators(value)), depth)
         elif _has_own_state(kind):
             attributes = _attributes(value)
-            self._add_items(path, attributes, list(attributes.items()), depth)
+            items = [item for item in attributes.items() if not _is_a_handle(kind, item[0])]
+            self._add_items(path, attributes, items, depth)
+
+
+def _is_a_handle(kind: Any, name: object) -> bool:
+    """A library's `task_id` may rise evenly too, but it names something that a jump would not make."""
+    return isinstance(name, str) and name.endswith("_id") and not frames.is_users(_file_of(kind))
+
+
+def _file_of(kind: Any) -> str:
+    return getattr(sys.modules.get(kind.__module__), "__file__", None) or "<built-in>"
 
 
 def _attributes(value: Any) -> dict[str, Any]:
@@ -214,5 +225,6 @@ def _has_own_state(kind: Any) -> bool:
         return False
     if kind.__module__.startswith("torch."):
         return bool(names & {"DistributedDataParallel", "OptimizedModule", "DistributedSampler", "DataLoader"})
-    path = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return kind.__module__ == "__main__" or bool(path and not frames.is_machinery(path))
+    if kind.__module__.partition(".")[0] in _DISPLAYS:
+        return False
+    return kind.__module__ == "__main__" or not frames.is_machinery(_file_of(kind))

@@ -153,13 +153,14 @@ class Timeline:
         """Note whether a condition has turned, and whether it follows the jumps."""
         before, expected = self._previous.get(name), self._expected.pop(name, 0)
         self._previous[name] = mark.value
+        rate = self._levels[0].rates.get(name, 0)
         if before is None:
             self._stop_at_first_turn(mark)
-        elif expected and (before - mark.value) / expected > 0.5:
+        elif abs(expected) > 2 * abs(rate) and abs(mark.value - (before - expected)) <= 1.01 * abs(rate):
             self._misses[name] += 1
             if self._misses[name] >= MOST_MISSES:
                 self._lost.add(name)
-        elif not mark.period and _was_set_back(before, mark.value, self._levels[0].rates.get(name, 0)):
+        elif not mark.period and _was_set_back(before, mark.value, rate):
             self._visits[name] += 1
         elif _has_turned(before, mark):
             is_forwards = any(level.rates.get(name, 0) * (mark.value - before) > 0 for level in self._levels)
@@ -266,6 +267,8 @@ class Timeline:
             rises = (self.tick + skipped - stair.tick) // stair.period - (self.tick - stair.tick) // stair.period
             if name in self._counters and name not in moved:
                 self._counters[name].advance(int(rises * stair.rise))
+        # What changed at both ends of a jump, such as the step of the next save, need not have changed in between.
+        level.changes = {name: change for name, change in level.changes.items() if not change or name in level.rates}
         self.tick += skipped
         for inner in self._levels[: number + 1]:
             inner.started_at = (inner.started_at or 0) + skipped
