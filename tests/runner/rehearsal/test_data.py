@@ -113,3 +113,7 @@ def test_a_bounded_queue_is_no_leak(tmp_path, keeping):
 
 def test_a_list_of_numbers_is_no_growth(tmp_path):
     assert unseen_bytes(tmp_path, "kept.append(rollout[0].item())").unseen == 0
+
+
+def test_garbage_that_waits_for_the_collector_is_no_growth(tmp_path):
+    assert unseen_bytes(tmp_path, "cycle = [rollout]; cycle.append(cycle)").unseen < 50 * MiB

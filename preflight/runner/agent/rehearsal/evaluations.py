@@ -63,7 +63,8 @@ class Evaluation:
 
     def _jump(self) -> None:
         limit = self._timeline.limits()[0]
-        if self._memories and (self._real_batches < WATCHED_BATCHES or self._memories.is_unsure):
+        is_new = self._real_batches < WATCHED_BATCHES
+        if self._memories and (is_new or self._memories.needs_more_ticks(self._timeline.horizon())):
             limit = limit._replace(rounds=0)
         collectives, self._collectives = self._collectives, journal.count()
         if collectives != self._collectives:  # the other rank must evaluate too

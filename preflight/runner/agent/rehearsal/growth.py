@@ -53,9 +53,9 @@ class Gauge:
         return not self.rate and 0 < self._rises < 2 * WINDOW
 
     @property
-    def is_new(self) -> bool:
-        """Whether it has seen too few ticks to tell."""
-        return len(self._levels) <= WINDOW
+    def last_gain(self) -> int:
+        """What the last tick added."""
+        return sum(self._gains()[-1:])
 
     @property
     def most_hidden(self) -> int:
