@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from math import ceil, log2
 
-from preflight import Context, Death, Fix, Measurement, Result, plural, size_text
+from preflight import Context, Death, Estimate, Fix, Measurement, Result, plural, size_text
+
+ROOM_SHARE = 0.9  # of a card, that a fix aims to fill
 
 
 def script_findings(ctx: Context) -> Iterator[Result]:
@@ -106,8 +109,21 @@ def with_gpu_run(result: Result, ctx: Context) -> Result:
     details.append(f"added from runs on an H100 and other real cards: {', '.join(unseen)}")
     if run.gpu.doubt:
         details.append(f"the real job may differ: {run.gpu.doubt}")
-    confirmed = [] if result.status == "pass" or ctx.is_trial else _confirmed_batch(ctx, run)
+    confirmed = []
+    if result.status != "pass" and not ctx.is_trial:
+        confirmed = _confirmed_batch(ctx, run) or _smaller_evaluation(ctx, run, estimate)
     return replace(result, details=(*result.details, *details), fixes=(*confirmed, *result.fixes))
+
+
+def _smaller_evaluation(ctx: Context, run: Measurement, estimate: Estimate) -> list[Fix]:
+    """The training batch may have nothing to do with a peak in evaluation."""
+    peak, capacity = max(run.gpu.peaks, key=lambda one: one.allocated, default=None), ctx.capacity("gpu")
+    if not (peak and capacity and peak.phase == "evaluation"):
+        return []
+    room = ROOM_SHARE * capacity.free - (estimate.expected - peak.activations)
+    if not 0 < room < peak.activations:
+        return []
+    return [Fix(f"make the evaluation's batches {2 ** ceil(log2(peak.activations / room))} times smaller")]
 
 
 def _confirmed_batch(ctx: Context, run: Measurement) -> list[Fix]:

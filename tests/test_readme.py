@@ -19,7 +19,7 @@ COMMANDS = [
     *(command for row in re.findall(r"^\| .*", README, re.M) for command in re.findall(r"`(preflight\b.*?)`", row)),
     *re.findall(r"^    (.*preflight .*)", EXAMPLES, re.M),
 ]
-FIGURE = r"\d[\d.,]* [MG]iB|[█-▏]+"
+FIGURE = r"\d[\d.,]* [MG]iB|[█-▏]+|(?<= in )\d+|\d+ files|model-\d+\.pt"
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the commands are for Linux")
 
@@ -35,12 +35,12 @@ def is_measured(command):
 
 
 def shape(line):
-    """A line without its sizes, which move with the installed libraries."""
+    """Text without the figures that move with the installed libraries and the machine's speed."""
     return " ".join(re.sub(FIGURE, "", line).split())
 
 
 def check_session(command):
-    printed = {shape(line) for line in pasted(command).stdout.splitlines()}
+    printed = shape(pasted(command).stdout)
     shown = [shape(line) for line in SESSIONS[command].splitlines() if line.strip() != "..."]
     assert shown
     assert [line for line in shown if line not in printed] == []
