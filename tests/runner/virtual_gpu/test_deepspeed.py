@@ -1,5 +1,7 @@
 """DeepSpeed's steps and broadcasts."""
 
+from pathlib import Path
+
 import torch
 
 from tests.runner.virtual_gpu.harness import on_virtual_gpu
@@ -27,9 +29,10 @@ def test_the_sub_groups_of_zero3_make_one_step():
 
 
 @on_virtual_gpu("H100:2", needs=["deepspeed"], **ALONE)
-def test_an_offloaded_optimizer_is_counted_and_never_compiled():
+def test_an_offloaded_optimizer_is_counted_and_saved_and_never_compiled():
     import deepspeed
 
+    from preflight.runner.agent import memory
     from preflight.runner.agent.substitutes import blanks, library, stand_ins
 
     model = torch.nn.Linear(16384, 16384, bias=False)
@@ -41,3 +44,10 @@ def test_an_offloaded_optimizer_is_counted_and_never_compiled():
     assert stand_ins.noted == ["DeepSpeed's cpu_adam"] and not engine.skipped_steps
     assert blanks.ledger.counted() == 2**30  # the two moments of half of the weights
     assert library.untouched_host_bytes() >= 2**30  # those weights and their gradients, pinned
+
+    before = memory.anonymous_bytes() - blanks.ledger.counted()
+    engine.save_checkpoint("out")
+    path = next(Path("out").rglob("*optim_states.pt"))
+    assert path.stat().st_size > 3 * 2**29 > 64 * 512 * path.stat().st_blocks
+    assert blanks.is_blank(torch.load(path, weights_only=False)["optimizer_state_dict"]["fp32_flat_groups"][0])
+    assert memory.anonymous_bytes() - blanks.ledger.counted() - before < 2**27
