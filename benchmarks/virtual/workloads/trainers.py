@@ -25,7 +25,7 @@ KINDS = {
 
 folder, kind, *flags = sys.argv[1:]
 if "--hold" in flags:
-    counting = sys.modules["preflight.runner.agent.substitutes.weights.counting"]
+    counting = next(module for name, module in sys.modules.items() if name.endswith(".weights.counting"))
     counting._handling = lambda func: "run"
     counting.Counting.adopt = lambda self, weight: None
 

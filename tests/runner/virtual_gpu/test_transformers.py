@@ -50,6 +50,9 @@ def test_a_config_is_enough_to_load_and_train_offline():
     assert model.model.layers[0].self_attn.k_proj.weight.grad is not None
     assert stand_ins.noted[:2] == ["the weights of llama", "flash-attn, which is not installed"]
 
+    model = AutoModelForCausalLM.from_pretrained("llama", dtype=torch.float32)
+    assert blanks.ledger.counted() >= 2 * model.lm_head.weight.nbytes  # they were cast from the config's type
+
     experts = LLAMA | {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"], "num_key_value_heads": 2}
     model, loading = AutoModelForCausalLM.from_pretrained(folder_with("moe", experts), output_loading_info=True)
     assert not loading["missing_keys"] and all(map(blanks.is_blank, model.parameters()))

@@ -10,7 +10,7 @@ import glob
 import hashlib
 import os
 import sys
-from typing import Any, Callable
+from typing import Any
 
 import torch
 
@@ -50,12 +50,21 @@ def _patch_transformers(module: Any) -> None:
         except OSError:
             if not (can_build and _lacks_weights(str(model), options)):
                 raise
-        return [_blank_file(model, options, lambda: _transformers_weights(caller["cls"], caller["config"]))], None
+        tensors = _transformers_weights(caller["cls"], caller["config"], _saved_dtype(caller["config"], model, options))
+        return [_blank_file(model, options, tensors)], None
 
     module._get_resolved_checkpoint_files = resolve
 
 
-def _transformers_weights(wanted_class: Any, config: Any) -> dict[str, torch.Tensor]:
+def _saved_dtype(config: Any, model: Any, options: Any) -> Any:
+    """Read it from the file, as the script's own has replaced it in `config`. A cast takes RAM, and a mapping none."""
+    names = ("subfolder", "cache_dir", "revision", "token", "local_files_only")
+    saved = config.get_config_dict(model, **{name: options[name] for name in names if options.get(name)})[0]
+    saved = {**saved.get("text_config", {}), **saved}
+    return getattr(torch, str(saved.get("dtype") or saved.get("torch_dtype")), None)
+
+
+def _transformers_weights(wanted_class: Any, config: Any, dtype: Any) -> dict[str, torch.Tensor]:
     """Return the tensors that the model's own class would have saved."""
     import copy
 
@@ -67,7 +76,6 @@ def _transformers_weights(wanted_class: Any, config: Any) -> dict[str, torch.Ten
     config._attn_implementation = "eager"
     with torch.device("meta"):
         model = saved_class(config)  # type: ignore[misc]
-    dtype = getattr(config, "dtype", None) or getattr(config, "torch_dtype", None)
     tensors = _saved_tensors(model, dtype)
     revert = getattr(sys.modules["transformers.modeling_utils"], "revert_weight_conversion", None)
     return dict(revert(model, tensors)) if revert else tensors
@@ -97,7 +105,7 @@ def _patch_diffusers(module: Any) -> None:
         except OSError:
             if not (can_build and _lacks_weights(str(model), kwargs)):
                 raise
-        return _blank_file(model, kwargs, lambda: _diffusers_weights(caller["cls"], caller["config"]))
+        return _blank_file(model, kwargs, _diffusers_weights(caller["cls"], caller["config"]))
 
     def fetch_index_file(**kwargs: Any) -> Any:
         """An index whose shards are not here is of no use."""
@@ -128,11 +136,11 @@ def _lacks_weights(model: str, options: Any) -> bool:
     return not has_weights and os.path.isfile(os.path.join(folder, "config.json"))
 
 
-def _blank_file(model: Any, options: Any, tensors: Callable[[], dict[str, torch.Tensor]]) -> str:
+def _blank_file(model: Any, options: Any, tensors: dict[str, torch.Tensor]) -> str:
     name = os.path.join(str(model), options.get("subfolder") or "").rstrip(os.sep)
     stand_ins.note(f"the weights of {hub.short_name(name)}")
     path = in_folder(f"blank-{hashlib.sha256(name.encode()).hexdigest()[:16]}-{os.getpid()}.safetensors")
     if os.path.exists(path):
         os.unlink(path)  # a model that was loaded earlier may still map it
-    write_blank_file(path, tensors())
+    write_blank_file(path, tensors)
     return path
