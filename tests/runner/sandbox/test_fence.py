@@ -11,7 +11,11 @@ from preflight.runner.sandbox import Sandbox, programs
 from preflight.runner.spec import RankLayout
 from tests.runner.sandbox.support import compiled, needs_compiler, output_of, python, run, shell, succeeded
 
-ADDRESSES = [(socket.AF_INET, ("127.0.0.1", 0)), (socket.AF_UNIX, "db.sock"), (socket.AF_UNIX, f"\0db-{os.getpid()}")]
+ADDRESSES = [
+    (socket.AF_INET, ("127.0.0.1", 0)),
+    (socket.AF_UNIX, "db.sock"),
+    pytest.param(socket.AF_UNIX, f"\0db-{os.getpid()}", id="abstract"),
+]
 
 
 @pytest.fixture
