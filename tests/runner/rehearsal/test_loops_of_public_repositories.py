@@ -143,3 +143,19 @@ def test_a_counter_that_sets_itself_back_has_been_seen_to_turn(tmp_path):
     run = Rehearsed(tmp_path, script)
     assert run.counts == (50_000, 0, 0)
     assert not run.progress.lost_lines
+
+
+def test_the_windows_of_a_log_need_not_be_seen_to_fill(tmp_path):
+    script = """
+        from collections import deque
+        batches = loader(500)
+        for epoch in range(300):
+            windows = [deque(maxlen=length) for length in (20, 50, 100)]
+            for batch in batches:
+                train_step()
+                for window in windows: window.append(0.5)
+            save()
+        """
+    run = Rehearsed(tmp_path, script)
+    assert run.counts == (150_000, 0, 300)
+    assert run.real_steps < 30

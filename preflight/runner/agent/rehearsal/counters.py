@@ -57,7 +57,8 @@ class _Length(Counter):
     def __init__(self, items: Any) -> None:
         self._items, self.value = items, len(items)
         longest = getattr(items, "maxlen", None)
-        self.room = None if longest is None else max(longest - len(items) - 1, 0)
+        is_window_of_numbers = longest and items and isinstance(items[-1], (int, float))  # which takes no memory
+        self.room = None if longest is None or is_window_of_numbers else max(longest - len(items) - 1, 0)
 
     def advance(self, amount: int) -> None:
         last = self._items[-1]
