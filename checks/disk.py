@@ -105,15 +105,18 @@ def _compare(ctx: Context, saves: Saves, disk: Disk, room: int, free: str) -> Re
 
 def _compare_rehearsed(ctx: Context, rehearsal: Rehearsal, disk: Disk, room: int, free: str) -> Result:
     """Only a warning: the saves that were skipped are taken to be like those that were seen."""
-    summary = f"the run's checkpoints take {size_text(rehearsal.kept_bytes)}; {free}"
+    summary = f"the run's files take {size_text(rehearsal.kept_bytes)}; {free}"
     saves = plural(rehearsal.saves, "save") if rehearsal.saves else "saves"
-    details = [f"{saves} of {size_text(rehearsal.save_bytes)} (measured)"]
+    details = [f"{saves} of {size_text(rehearsal.save_bytes)} (measured)"] if rehearsal.save_bytes else []
     if rehearsal.kept_bytes <= room:
         return Result.ok(summary, details=details)
-    fitting = room // max(rehearsal.save_bytes, 1)
-    fixes = [Fix(f"keep only the last {plural(fitting - 1, 'checkpoint')}, or save less often")] if fitting > 1 else []
+    if rehearsal.steps:
+        summary += f", so it is full by step {rehearsal.steps * room // rehearsal.kept_bytes:,}"
+    fixes = [Fix("delete old files as new ones are written, or write them less often")]
+    if rehearsal.save_bytes and 1 < (fitting := room // rehearsal.save_bytes) < (rehearsal.saves or 0):
+        fixes = [Fix(f"keep only the last {plural(fitting - 1, 'checkpoint')}, or save less often")]
     fixes += [Fix(f"free {size_text(rehearsal.kept_bytes - room)} on {disk.path or 'that disk'}"), _ANOTHER_DISK]
-    return Result.warn(f"{summary}, so it is full at save {fitting + 1:,}", fixes, details=details)
+    return Result.warn(summary, fixes, details=details)
 
 
 def _fewer_checkpoints(ctx: Context, fitting: int) -> list[Fix]:

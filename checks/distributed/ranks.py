@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from preflight import Collective, Context, Fix, Mismatch, Result, check, plural
+from preflight import Collective, Context, Fix, Mismatch, Result, check, duration_text, plural
 
 _EVEN_BATCHES = Fix("give every rank the same number of batches, or train inside `with Join([model]):`")
 _ON_EVERY_RANK = Fix("call the collective on every rank, outside any `if rank == 0`")
+_MORE_TIME = Fix("give init_process_group more time", paste="timeout=datetime.timedelta(hours=2)")
 _UNWRAPPED = Fix("where one rank evaluates alone, have it call `model.module`")
 
 
@@ -21,11 +22,15 @@ def ranks_agree(ctx: Context) -> Iterator[Result]:
     if wait := run.ranks.long_wait:
         yield Result.warn(
             f"one rank waited {wait.seconds:.0f} s for another here, and their timeout is {wait.timeout:g} s",
-            [
-                Fix("give init_process_group more time", paste="timeout=datetime.timedelta(hours=2)"),
-                Fix("or do that work before the job starts"),
-            ],
+            [_MORE_TIME, Fix("do that work before the job starts")],
             details=[f"at {wait.line}"] if wait.line else [],
+        )
+    timeout, evaluation = run.ranks.evaluation_timeout, ctx.time.evaluation if ctx.time else None
+    if timeout and evaluation and evaluation > timeout:
+        yield Result.warn(
+            f"rank 0 evaluates alone for about {duration_text(evaluation)}, "
+            f"and the others wait only {duration_text(timeout)} before they time out",
+            [_MORE_TIME, Fix("evaluate on all ranks")],
         )
     yield Result.ok(f"the first and the last rank agreed on {plural(run.ranks.agreed, 'collective')}")
 

@@ -1,21 +1,19 @@
 """Reading what a run has shown of the whole run: its length, its saves, its ranks, and what was not reached."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
 
+from preflight.measure.disk import with_saves
 from preflight.records.measurement import THE_REST, Measurement, RankComparison, Rehearsal
 from preflight.records.observations import DataScan, Growth, LongWait
 from preflight.runner import events, journals
-from preflight.runner.saves import Save
 from preflight.runner.stats import RunStats
 from preflight.runner.supervisor import RunResult
 
 NOISE_SHARE = 0.02  # of a peak
 
 
-def with_rehearsal(measurement: Measurement, run: RunResult) -> Measurement:
+def with_rehearsal(measurement: Measurement, run: RunResult, was_tried: bool) -> Measurement:
     """Add all that the run showed beyond its first steps."""
     if not measurement.outcome.steps:
         return replace(measurement, ranks=_ranks(run))
@@ -29,7 +27,7 @@ def with_rehearsal(measurement: Measurement, run: RunResult) -> Measurement:
         resumed_gpu_bytes=_resumed_gpu_bytes(run, measurement.gpu.allocated),
         reached=tuple(_reached(run, is_whole)),
         missed=tuple(missed),
-        was_tried=run.stats.first.has(events.FirstStepsEnded) or run.reason != "finished",
+        was_tried=was_tried,
         may_hide_death=any(missed.values()),
     )
     observed = dict(measurement.observed_settings)
@@ -39,7 +37,7 @@ def with_rehearsal(measurement: Measurement, run: RunResult) -> Measurement:
         observed["train.steps"] = progress.step
     if progress and progress.save_every:
         observed["train.save_every"] = progress.save_every
-    rehearsal = _with_saves(rehearsal, run.saves, progress.saves if progress else 0)
+    rehearsal = with_saves(rehearsal, run.saves, progress.step if progress else 0)
     return replace(measurement, rehearsal=rehearsal, ranks=_ranks(run), observed_settings=observed)
 
 
@@ -51,7 +49,8 @@ def scans_of(stats: RunStats) -> tuple[DataScan, ...]:
 def has_resumed(run: RunResult) -> bool:
     """Say whether the script, started again, read a file of its first save."""
     reads = run.restart.stats.all(events.PathRead) if run.restart else []
-    return any(read.path in run.saves[0].written for read in reads)
+    first = next((save.written for save in run.saves if save.is_checkpoint), {})
+    return any(read.path in first for read in reads)
 
 
 def _came_to_its_end(stats: RunStats) -> bool:
@@ -109,28 +108,16 @@ def _resumed_gpu_bytes(run: RunResult, allocated: int) -> int:
     return extra if extra > NOISE_SHARE * allocated else 0
 
 
-def _with_saves(rehearsal: Rehearsal, saves: tuple[Save, ...], count: int) -> Rehearsal:
-    """Each save that was skipped is taken to leave as much as the latest that were seen did."""
-    sizes = {path: size for save in saves for path, size in save.written.items()}
-    if not sizes:
-        return rehearsal
-    totals = [0, *(save.kept_bytes for save in saves)]
-    gains = [after - before for before, after in pairwise(totals)]
-    save_bytes = max(sum(save.written.values()) for save in saves)
-    gain = max(min(gains[-3:]), 0)
-    kept = max(totals) + gain * max(count - len(saves), 0)
-    if gain < save_bytes / 2 and count > 1:  # the old one goes only when the new one is whole
-        kept += save_bytes
-    folder = os.path.dirname(max(sizes, key=sizes.__getitem__))
-    relative = os.path.relpath(folder)
-    return replace(
-        rehearsal, save_bytes=save_bytes, kept_bytes=kept, save_folder=folder if relative.startswith("..") else relative
-    )
-
-
 def _ranks(run: RunResult) -> RankComparison | None:
     ranks = (run.stats.first, run.stats.second)
     have_ended_well = not any(rank.has(events.ErrorRaised) for rank in ranks) and not run.ending.code
     agreed, mismatch = journals.compare(*run.collectives, have_ended_well)
     long_wait = max((wait for rank in ranks for wait in rank.all(LongWait)), default=None)
-    return RankComparison(agreed=agreed, mismatch=mismatch, long_wait=long_wait) if agreed or mismatch else None
+    if not (agreed or mismatch):
+        return None
+    group = run.stats.last(events.GroupCreated)
+    evaluates_alone = (
+        ranks[0].has(events.Evaluated) and ranks[1].has(events.ScriptEnded) and not ranks[1].has(events.Evaluated)
+    )
+    timeout = group.timeout if group and evaluates_alone else None
+    return RankComparison(agreed=agreed, mismatch=mismatch, long_wait=long_wait, evaluation_timeout=timeout)

@@ -107,7 +107,7 @@ class _Session:
             discarded=run.discarded,
             held_back=run.held_back,
         )
-        measurement = with_rehearsal(replace(measurement, outcome=outcome), run)
+        measurement = with_rehearsal(replace(measurement, outcome=outcome), run, self._options.cycle)
         if run.restart and has_resumed(run) and (death := death_of(run.restart)):
             death = replace(death, on_restart=True, is_certain=False)  # the job may never be started again
             return replace(measurement, outcome=replace(outcome, death=death))

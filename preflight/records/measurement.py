@@ -156,6 +156,7 @@ class RankComparison:
     agreed: int = 0  # collectives that both entered
     mismatch: Mismatch | None = None
     long_wait: LongWait | None = None
+    evaluation_timeout: float | None = None  # where rank 0 evaluates alone: the seconds that the others will wait
 
 
 @record

@@ -30,5 +30,6 @@ class Timing:
     bound: str  # `the card`, `the network`, `Python` or `the loader`
     parts: tuple[tuple[str, float], ...]  # the seconds of a step in which each of those is busy; they overlap
     doubts: tuple[str, ...] = ()  # why the range is wider than usual, such as work that could not be priced
+    evaluation: float | None = None  # the seconds of each, where one was measured
     idle: float = 0  # seconds of each step in which the GPUs surely wait for the loader
     workers: int | None = None  # of each rank's loader, that keep its GPU busy; None where it was not timed

@@ -48,6 +48,7 @@ class GroupCreated(NamedTuple):
 
     backend: str  # the one that it asked for
     world_size: int
+    timeout: float | None = None  # in seconds
 
 
 class TorchImported(NamedTuple):
@@ -274,6 +275,7 @@ class SaveEnded(NamedTuple):
 
     step: int
     saves_ahead: int  # roughly
+    is_checkpoint: bool = True  # otherwise other numbered files were written, such as samples
 
 
 class Jumped(NamedTuple):

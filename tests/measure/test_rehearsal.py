@@ -52,7 +52,7 @@ def test_a_run_is_rehearsed_to_its_end_and_its_checkpoints_are_counted(tmp_path)
         "missed": [],
     }
     assert run.measured("rehearsal.kept_bytes") == pytest.approx(1600 * MiB, rel=0.01)
-    assert run.status("system.disk") == "warn" and "full at save 308" in run.text("system.disk")
+    assert run.status("system.disk") == "warn" and "full by step 307," in run.text("system.disk")
     assert run.host["expected"] - run.measured("host.import_bytes") > 300 * MiB
     assert not list(tmp_path.glob("*.pt"))
 

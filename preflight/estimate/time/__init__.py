@@ -60,9 +60,10 @@ def estimate_time(ctx: Context) -> Timing | None:
     loader = run.time.loader_seconds * _samples_ratio(then) if run and run.time and then else 0
     fed = _fed(ctx, loader)
     step, steps, total = _with_loader(ctx, busy, fed), _steps(ctx, then), None
+    evaluation = _evaluation(ctx, step, cards)
     if steps:
         least_total = least * steps if steps == job.train.steps else 0
-        total = _duration(least_total, step * steps + _between_steps(ctx, step, cards))
+        total = _duration(least_total, step * steps + _between_steps(ctx, evaluation))
     parts = _parts(usual, fed)
     doubts = usual.workload.doubts
     if usual.price.unpriced:
@@ -76,6 +77,7 @@ def estimate_time(ctx: Context) -> Timing | None:
         bound=max(parts, key=parts.__getitem__),
         parts=tuple((name, seconds) for name, seconds in parts.items() if seconds),
         doubts=doubts,
+        evaluation=evaluation.expected if run and run.outcome.evaluated else None,
         idle=max(fed.low - busy.expected, 0),
         workers=ceil(SPARE_WORKERS * loader / busy.expected) if loader and busy.expected else None,
     )
@@ -185,15 +187,21 @@ def _with_loader(ctx: Context, busy: Range, fed: Range) -> Range:
     return Range(max(busy.low, fed.low), busy.expected + fed.expected, busy.high + fed.high)
 
 
-def _between_steps(ctx: Context, step: Range, cards: list[Card]) -> Range:
-    """Return the seconds of starting, evaluating and saving."""
+def _evaluation(ctx: Context, step: Range, cards: list[Card]) -> Range:
+    """Return the seconds of one evaluation."""
     train, run = ctx.job.train, ctx.measurement
     rehearsal, seen = (run and run.rehearsal) or Rehearsal(), (run and run.time) or TimeUse()
     batch = step * FORWARD_SHARE / train.grad_accum
     if seen.evaluation and cards:
         busy = price(seen.evaluation, cards[0], ctx.job.launch.nproc).seconds
         batch = _with_loader(ctx, busy, _fed(ctx, seen.evaluation_loader_seconds))
-    evaluating = batch * (rehearsal.evaluations or 0) * max(rehearsal.evaluation_batches, 1)
+    return batch * max(rehearsal.evaluation_batches, 1)
+
+
+def _between_steps(ctx: Context, evaluation: Range) -> Range:
+    """Return the seconds of starting, evaluating and saving."""
+    rehearsal = (ctx.measurement and ctx.measurement.rehearsal) or Rehearsal()
+    evaluating = evaluation * (rehearsal.evaluations or 0)
     saves, checkpoint = count_saves(ctx) or 0, ctx.estimates.checkpoint
     size = rehearsal.save_bytes or (checkpoint.expected if checkpoint else 0)
     return START_SECONDS + evaluating + SAVE_SECONDS * (saves * size / ctx.job.launch.nnodes)

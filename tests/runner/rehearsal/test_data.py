@@ -3,7 +3,7 @@
 import pytest
 
 from preflight.records.observations import Growth
-from preflight.runner.events import ScanEnded
+from preflight.runner.events import SaveEnded, ScanEnded
 from tests.runner.rehearsal.harness import Rehearsed, on_linux
 
 pytestmark = on_linux
@@ -117,3 +117,14 @@ def test_a_list_of_numbers_is_no_growth(tmp_path):
 
 def test_garbage_that_waits_for_the_collector_is_no_growth(tmp_path):
     assert unseen_bytes(tmp_path, "cycle = [rollout]; cycle.append(cycle)").unseen < 50 * MiB
+
+
+def test_numbered_files_that_are_no_checkpoints_are_shown_to_the_supervisor(tmp_path):
+    body = """
+        for step in range(1, 10_001):
+            train_step()
+            if step % 250 == 0: open(f"sample-{step}.png", "w").close()
+    """
+    first = Rehearsed(tmp_path, body).all(SaveEnded)[0]
+
+    assert (first.step, first.is_checkpoint) == (250, False) and 35 < first.saves_ahead < 41

@@ -41,6 +41,7 @@ def install() -> None:
     hooks.batch_wanted.connect(director.on_batch)
     hooks.mode_changes.connect(director.on_mode)
     hooks.saved.connect(director.on_save)
+    files.on_numbered_write(director.on_write)
     ranks.at_end.insert(0, director.on_end)
 
 
@@ -50,8 +51,8 @@ class _Director:
         self._memories, self._agreement = Memories("training"), Agreement()
         self._listener: Listener | None = None
         self._step = self._backward_passes = 0  # the step of the whole run, with those that were skipped
-        self._evaluations, self._saves = Schedule(), Schedule()
-        self._has_evaluated = self._has_saved = False  # since the last step
+        self._evaluations, self._saves, self._writes = Schedule(), Schedule(), Schedule()
+        self._has_evaluated = self._has_saved = self._has_written = False  # since the last step
         self._evaluation: Evaluation | None = None
         self._evaluated_feeds: dict[Data, Feed] = {}
         self._repeats = Repeats(self._begin_without_loader)
@@ -60,8 +61,9 @@ class _Director:
         self._has_cut_a_stream = False
         self._began_at = self._jumped_at = self._step_began_at = 0.0
         self._step_seconds = time.monotonic()  # of the quickest step
-        self._walked_steps = self._saves_ahead = 0
-        self._saves_to_see = False  # the supervisor has yet to learn whether old checkpoints are deleted
+        self._walked_steps = 0
+        self._to_see: dict[Schedule, bool] = {}  # whether the supervisor has yet to learn if old files are deleted
+        self._steps_ahead = 0
 
     def is_rehearsing(self) -> bool:
         return self._listener is not None
@@ -84,6 +86,9 @@ class _Director:
         if self._step and not self._has_saved:
             self._has_saved = True
             send(Saved())
+
+    def on_write(self) -> None:
+        self._has_written = self._step > 0
 
     def on_batch(self, iterator: Any) -> None:
         """Tell a loader that feeds the steps from one that is evaluated on."""
@@ -146,10 +151,16 @@ class _Director:
         """Take note of what the script did between two steps."""
         self._evaluations.note(self._step, self._has_evaluated)
         self._saves.note(self._step, self._has_saved)
-        if self._has_saved and settings().rehearses and not slot():
-            self._saves_to_see = ask(SaveEnded(self._step, self._saves_ahead))
-        self._has_evaluated = self._has_saved = False
+        self._writes.note(self._step, self._has_written and not self._has_saved)
+        self._show_the_disk()
+        self._has_evaluated = self._has_saved = self._has_written = False
         self._evaluation = None
+
+    def _show_the_disk(self) -> None:
+        if (self._has_saved or self._has_written) and settings().rehearses and not slot():
+            schedule = self._saves if self._has_saved else self._writes
+            ahead = self._steps_ahead // (schedule.period(self._timeline.periods) or self._step)
+            self._to_see[schedule] = ask(SaveEnded(self._step, ahead, is_checkpoint=self._has_saved))
 
     def _tick(self, listener: Listener, running: list[FrameType]) -> None:
         timeline, heard = self._timeline, listener.take(running)
@@ -161,11 +172,12 @@ class _Director:
         del found
         self._memories.observe(heard.kept, timeline.depth)
         self._stop_at_next(self._evaluations, is_wanted=len(self._evaluations.happened) < 2)
-        self._stop_at_next(self._saves, is_wanted=self._saves_to_see)
+        for schedule, is_wanted in self._to_see.items():
+            self._stop_at_next(schedule, is_wanted)
+        self._steps_ahead = timeline.horizon()
         limits = timeline.limits()
-        if self._step < settings().walks_until or self._memories.needs_more_ticks(timeline.horizon()):
+        if self._step < settings().walks_until or self._memories.needs_more_ticks(self._steps_ahead):
             limits = [limit._replace(rounds=0) for limit in limits]
-        self._saves_ahead = timeline.horizon() // (self._saves.period(timeline.periods) or self._step)
         self._move(self._agreement.limits((self._step, -1), limits), running)
         timeline.release()
         self._memories.report(self._step)
@@ -245,8 +257,7 @@ class _Director:
             return
         if self._listener:
             self._listener.stop()
-        if self._has_saved and settings().rehearses and not slot():
-            ask(SaveEnded(self._step, 0))
+        self._show_the_disk()
         self._evaluations.end(self._has_evaluated)
         self._saves.end(self._has_saved)
         self._report()

@@ -1,4 +1,4 @@
-"""The files that a script looks for in vain: the checkpoint that it would resume from, and those that were skipped."""
+"""The files that bear on a rehearsal: a checkpoint that is looked for, one that was skipped, and numbered outputs."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from typing import Any, Callable
 
 from ...events import PathMissed
 from .. import frames
-from ..channel import send
+from ..channel import in_folder, send
 
 MOST_PATHS = 200
 
+_NUMBERED = re.compile(r"\d[^/]*(/[^/]*)?$")  # in its own name, or its folder's
 _MAKES_A_FOLDER = re.compile(r"makedirs\(|mkdir\(")
 
 
@@ -48,6 +49,18 @@ def _is_about_to_be_made() -> bool:
         frame = frame.f_back
     lines = linecache.getlines(frame.f_code.co_filename)[frame.f_lineno - 1 : frame.f_lineno + 1]
     return any(map(_MAKES_A_FOLDER.search, lines))
+
+
+def on_numbered_write(listener: Callable[[], None]) -> None:
+    """Have this called whenever the script makes a file such as `sample-200.png`, of which more may follow."""
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and isinstance(arguments[0], (str, os.PathLike)) and arguments[2] & os.O_TRUNC:
+            path = os.fsdecode(arguments[0])
+            if _NUMBERED.search(path) and frames.is_users(path) and not path.startswith(in_folder("")):
+                listener()
+
+    sys.addaudithook(audit)
 
 
 @functools.lru_cache(maxsize=None)

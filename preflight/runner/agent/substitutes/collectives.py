@@ -47,7 +47,7 @@ def install() -> None:
     def on_init(backend: str, world_size: int, rank: int) -> None:
         if local_rank() is None:  # the script started its ranks by hand
             ranks.join(rank, world_size // settings().nnodes, forked_with[-1])
-        send(GroupCreated(backend, world_size))
+        send(GroupCreated(backend, world_size, groups.timeout_of(None)))
         barrier.publish(rank)
         if world_size > 1 and os.environ.get("LOCAL_WORLD_SIZE") != "1":
             barrier.wait_for_arrivals()
