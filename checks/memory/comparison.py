@@ -16,7 +16,7 @@ def measure_it(ctx: Context) -> Fix:
         return Fix("put right what stopped the script, then measure again")
     if run and run.is_fresh:  # the same command would only show the same
         return Fix("leave it more room, or watch the real job's first steps on the machine itself")
-    return Fix("measure a few steps of the real script; it needs no GPU", paste=ctx.measure_command)
+    return Fix("rehearse the real script; it needs no GPU", paste=ctx.measure_command)
 
 
 def not_compared(estimate: Estimate, summary: str) -> Result:

@@ -12,7 +12,7 @@ COMPLETING = "_ARGCOMPLETE"  # a shell sets it when it asks for completions
 
 COMMANDS = {
     "run": "check, then become the launch command",
-    "measure": "run the script for a few steps, on a virtual GPU if need be",
+    "measure": "rehearse the whole run, on a virtual GPU if need be",
     "plan": "say which GPUs to rent, and how many",
     "explain": "say why a launch died, from its log",
     "snapshot": "write this machine as a machine file",

@@ -66,9 +66,9 @@ class HostUse:
     shm_file_bytes: int = 0  # what a node holds once in /dev/shm
     first_rank_setup_bytes: int = 0  # what rank 0 takes beyond the others before the first step
     first_rank_bytes: int = 0  # and while it trains
-    other_rank_setup_bytes: int = 0  # what rank 1 took beyond the others before the first step
+    other_rank_setup_bytes: int = 0  # what the last rank took beyond the others before the first step
     other_rank_bytes: int = 0  # and while it trained
-    paired_bytes: int | None = None  # where rank 1 was lost: the most that it was seen to hold along with rank 0
+    paired_bytes: int | None = None  # where the last rank was lost: the most that it held along with rank 0
     launcher_bytes: int = 0  # the processes outside all ranks, once for a node
     unfilled_bytes: int = 0  # large buffers that are allocated and not yet written
     first_rank_unfilled_bytes: int = 0  # those that rank 0 has beyond the others

@@ -94,7 +94,7 @@ def _each_rank(term: Term, job: Job) -> Term:
 
 
 def _unlike_ranks(first: int, other: int, job: Job) -> list[Term]:
-    """What rank 1 took without rank 0 may be all the others' at once, or each one's in its turn."""
+    """What the last rank took without rank 0 may be all the others' at once, or each one's in its turn."""
     others = Range(0, max(other - first, 0), other * (job.launch.nproc - 1) * RANK.high)
     return [measured_term(FIRST_RANK, "mixed", RANK * first), measured_term(OTHER_RANKS, "mixed", others)]
 
