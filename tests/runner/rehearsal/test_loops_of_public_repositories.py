@@ -159,3 +159,21 @@ def test_the_windows_of_a_log_need_not_be_seen_to_fill(tmp_path):
     run = Rehearsed(tmp_path, script)
     assert run.counts == (150_000, 0, 300)
     assert run.real_steps < 30
+
+
+def test_an_iterator_that_serves_every_evaluation_does_not_feed_the_steps(tmp_path):
+    script = """
+        class Repeated(IterableDataset):
+            def __iter__(self): return itertools.repeat(0)
+        training, test = loader(100), iter(DataLoader(Repeated()))
+        def test_batches():
+            for _ in range(500):
+                seen("batch")
+                yield next(test)
+        for epoch in range(30):
+            for batch in training: train_step()
+            evaluate(test_batches())
+        """
+    run = Rehearsed(tmp_path, script)
+    assert run.counts == (3000, 30, 0)
+    assert len(run.seen) < 60

@@ -95,8 +95,10 @@ class _Director:
         feed = getattr(iterator, "preflight_feed", None)
         if feed is None:
             return
-        if not feed.value:
-            feed.began = (self._step, self._backward_passes)
+        # One iterator may serve every evaluation, to keep its workers.
+        was_evaluated_on = self._evaluated_feeds.get(feed.data) is feed and feed.value > 1 and not feed.data.feeds_steps
+        if not feed.value or (was_evaluated_on and feed.began[0] < self._step and not torch.is_grad_enabled()):
+            feed.began, feed.first_place = (self._step, self._backward_passes), feed.value
         if feed.began[0] < self._step and feed.began[1] < self._backward_passes:
             feed.data.feeds_steps = True
             self._training_feeds[feed.data] = feed
@@ -231,7 +233,7 @@ class _Director:
         progress = Progressed(
             step=self._step,
             evaluations=self._evaluations.count(self._step, periods),
-            evaluation_batches=sum(feed.value for feed in self._evaluated_feeds.values())
+            evaluation_batches=sum(feed.value - feed.first_place for feed in self._evaluated_feeds.values())
             + sum(self._repeats.batches.values()),
             saves=self._saves.count(self._step, periods),
             save_every=self._saves.period(periods),

@@ -44,6 +44,7 @@ class Feed(Counter):
     def __init__(self, data: Data) -> None:
         self.data, self.value = data, 0
         self.began = (0, 0)  # the step, and the count of backward passes, at its first batch
+        self.first_place = 0  # of the latest evaluation that it served
         self._has_skipped = False
 
     @property
