@@ -157,6 +157,22 @@ def test_ranks_that_agree_on_when_to_stop_do_not_hang(tmp_path):
 
 
 @cuda_torch
+def test_objects_of_unlike_sizes_are_gathered(tmp_path):
+    body = """
+    dist.init_process_group("nccl")
+    torch.cuda.set_device(dist.get_rank())
+    own, everyone = "word " * 50 * dist.get_rank(), [None, None]
+    dist.all_gather_object(everyone, own)
+    dist.gather_object(own, None if dist.get_rank() else everyone)
+    train(range(9))
+    """
+    write_script(tmp_path, body)
+    run = Run(tmp_path, "--gpu=T4:2", "--nproc=2")
+
+    assert run.status("job.script") == "pass" and "died" not in run.text("job.config")
+
+
+@cuda_torch
 def test_the_last_rank_is_watched_and_what_it_leaves_on_gpu_0_is_charged(tmp_path):
     body = """
     rank = int(os.environ["LOCAL_RANK"])

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import os
 from functools import lru_cache
+from itertools import islice
 from typing import Any, Callable
 
 import torch
@@ -23,6 +24,7 @@ from .values import shadows
 
 MOST_SENT_BYTES = 64 * 2**20  # of integers, which is what objects, sizes and token ids travel as
 MOST_SENT_FLOATS = 1024
+MOST_CALLERS = 5  # from a group's method, through torch's wrappers, to what asked for it
 MOST_REDUCED_ELEMENTS = 1024  # counts and metrics are reduced; gradients need not be
 
 # The methods of a group, by the name that a report gives them.
@@ -34,6 +36,7 @@ _PASSED = {  # the large ones of sharded training, at which a wait would only co
     "alltoall_base": "all_to_all",
     "alltoall": "all_to_all",
 }
+_PICKLING = {"pickle", "_object_to_tensor", "uint8", "ByteTensor"}
 _GATHERS = ("allgather", "_allgather_base", "all_gather_single")
 
 
@@ -138,7 +141,7 @@ def _gathering(collective: Callable[..., Any]) -> Callable[..., Any]:
         outputs, (own, *_) = list(tensors_in(args[0])), tensors_in(args[1])
         if own.numel() > MOST_SENT_FLOATS and len(outputs) == 1:  # the weights of sharded training
             return work
-        theirs, places = _exchange(group, "all_gather", own, own), _places(group)
+        theirs, places = _exchange(group, "all_gather", None if _is_for_pickles() else own, own), _places(group)
         if theirs is not None and places:
             parts = outputs if len(outputs) > 1 else outputs[0].data.view(group.size(), -1)
             for place, part in enumerate(parts):
@@ -147,6 +150,12 @@ def _gathering(collective: Callable[..., Any]) -> Callable[..., Any]:
         return work
 
     return gather
+
+
+def _is_for_pickles() -> bool:
+    """Told another rank's size, a caller would cut or pad this rank's pickle to it, and could not load that."""
+    callers = (frame.f_code for frame in frames.running_frames() if not frames.is_ours(frame.f_code.co_filename))
+    return any(_PICKLING.intersection(code.co_names) for code in islice(callers, MOST_CALLERS))
 
 
 def _broadcasting(collective: Callable[..., Any]) -> Callable[..., Any]:
