@@ -18,7 +18,7 @@ def ranks_agree(ctx: Context) -> Iterator[Result]:
         yield Result.skip("two ranks were not measured")
         return
     if run.ranks.mismatch:
-        yield _hang(run.ranks.mismatch, may_be_ours=bool(run.gpu.doubt))
+        yield _hang(run.ranks.mismatch, run.ranks.doubt or run.gpu.doubt)
     if wait := run.ranks.long_wait:
         yield Result.warn(
             f"one rank waited {wait.seconds:.0f} s for another here, and their timeout is {wait.timeout:g} s",
@@ -35,7 +35,7 @@ def ranks_agree(ctx: Context) -> Iterator[Result]:
     yield Result.ok(f"the first and the last rank agreed on {plural(run.ranks.agreed, 'collective')}")
 
 
-def _hang(mismatch: Mismatch, may_be_ours: bool) -> Result:
+def _hang(mismatch: Mismatch, doubt: str | None) -> Result:
     summary = f"the ranks would hang: rank 0 {_doing(mismatch.first)} while the last rank {_doing(mismatch.last)}"
     kinds = [collective.kind for collective in mismatch if collective]
     fixes = [_ON_EVERY_RANK]
@@ -43,7 +43,9 @@ def _hang(mismatch: Mismatch, may_be_ours: bool) -> Result:
         fixes.append(_EVEN_BATCHES)
     if any("buffers" in kind for kind in kinds):
         fixes += [_UNWRAPPED, _EVEN_BATCHES]
-    return Result.warn(summary, fixes) if may_be_ours else Result.fail(summary, fixes)
+    if doubt:
+        return Result.warn(summary, fixes, details=[f"the real ranks may agree: {doubt}"])
+    return Result.fail(summary, fixes)
 
 
 def _doing(collective: Collective | None) -> str:

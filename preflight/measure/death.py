@@ -10,6 +10,7 @@ from preflight.process import signal_name
 from preflight.records.explanation import Cause
 from preflight.records.measurement import Death, Measurement
 from preflight.runner.events import (
+    BatchServed,
     DeviceState,
     ErrorRaised,
     GroupCreated,
@@ -44,7 +45,7 @@ _BAD_NAME = re.compile(  # in the installed libraries
     """,
     re.VERBOSE,
 )
-_ALWAYS_WRONG = re.compile(r"^NameError: |^ValueError: Tried to step \d+ times")
+_SHORT_SCHEDULE = re.compile(r"^ValueError: Tried to step \d+ times")
 _MAY_BE_THE_MACHINES = re.compile(
     r"out of memory|CUDA error|CUBLAS|CUDNN|NCCL|driver|timed? ?out|no such|not found|not exist|not find|could not"
     r"|unable to|not available|not installed|not implemented|not support|empty|killed|shared memory|download"
@@ -100,12 +101,20 @@ def may_come_of_a_jump(run: RunResult) -> bool:
     raised = rank.last(ErrorRaised)
     if raised is None:
         return True
+    if _SHORT_SCHEDULE.search(raised.text):  # a jump may have passed the end of data whose length is unknown
+        has_seen_its_end = any(batch.is_last and batch.feeds_steps for batch in rank.all(BatchServed))
+        return not has_seen_its_end or any(progress.has_cut_a_stream for progress in rank.all(Progressed))
     is_about_the_batch = raised.is_in_model and rank.has_picked_batch
-    return not (is_about_the_batch or _is_wrong_code(raised.text) or _OUT_OF_MEMORY.search(raised.text))
+    return not (is_about_the_batch or _is_wrong_code(raised) or _OUT_OF_MEMORY.search(raised.text))
 
 
-def _is_wrong_code(error: str) -> bool:
-    return any(pattern.search(error) for pattern in (_BAD_IMPORT, _BAD_CODE_OR_FLAG, _BAD_NAME, _ALWAYS_WRONG))
+def _is_wrong_code(raised: ErrorRaised) -> bool:
+    patterns = (_BAD_IMPORT, _BAD_CODE_OR_FLAG, _BAD_NAME)
+    return _is_unknown_name(raised) or any(pattern.search(raised.text) for pattern in patterns)
+
+
+def _is_unknown_name(raised: ErrorRaised) -> bool:
+    return raised.text.startswith("NameError: ") and not raised.is_name_set_elsewhere
 
 
 def _is_own_fault(raised: ErrorRaised, run: RunResult) -> bool:
@@ -113,8 +122,8 @@ def _is_own_fault(raised: ErrorRaised, run: RunResult) -> bool:
     stats, error = run.stats, _first_line(raised.text)
     if raised.is_systems or (stats.has(StoodIn) and not _BAD_NAME.search(error)):
         return False
-    if _BAD_NAME.search(error) or _ALWAYS_WRONG.search(error):  # a name for CUDA alone is missing in a CPU build
-        return stats.has_gpu or not re.search("cuda|nccl", error, re.IGNORECASE)
+    if _BAD_NAME.search(error) or _is_unknown_name(raised) or _SHORT_SCHEDULE.search(error):
+        return stats.has_gpu or not re.search("cuda|nccl", error, re.IGNORECASE)  # a CPU build lacks CUDA's names
     if _MAY_BE_THE_MACHINES.search(raised.text) or not (stats.has_gpu or stats.first.steps):
         return False
     device, group = stats.first.last(DeviceState) or DeviceState(), stats.last(GroupCreated)

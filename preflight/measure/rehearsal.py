@@ -120,4 +120,20 @@ def _ranks(run: RunResult) -> RankComparison | None:
         ranks[0].has(events.Evaluated) and ranks[1].has(events.ScriptEnded) and not ranks[1].has(events.Evaluated)
     )
     timeout = group.timeout if group and evaluates_alone else None
-    return RankComparison(agreed=agreed, mismatch=mismatch, long_wait=long_wait, evaluation_timeout=timeout)
+    doubt = why_ranks_may_differ(run.stats) if mismatch else None
+    return RankComparison(
+        agreed=agreed, mismatch=mismatch, doubt=doubt, long_wait=long_wait, evaluation_timeout=timeout
+    )
+
+
+def why_ranks_may_differ(stats: RunStats) -> str | None:
+    """Name what may have led the two ranks apart here, and would not in the real job."""
+    ranks = (stats.first, stats.second)
+    if any(rank.has(events.ErrorRaised) for rank in ranks):  # a `finally` may hold a barrier
+        return "one of them died"
+    first, second = ([event.scan.is_whole for event in rank.all(events.ScanEnded)] for rank in ranks)
+    if any(one != other for one, other in zip(first, second, strict=False)):
+        return "only one of them found the end of its data in time"
+    if all(rank.has(events.Evaluated) for rank in ranks) and not stats.first.has(events.DeviceState):
+        return "their gradients were not averaged, so their evaluations differed"
+    return None

@@ -155,6 +155,7 @@ class RankComparison:
     _: KW_ONLY
     agreed: int = 0  # collectives that both entered
     mismatch: Mismatch | None = None
+    doubt: str | None = None  # why the real ranks may agree where these did not
     long_wait: LongWait | None = None
     evaluation_timeout: float | None = None  # where rank 0 evaluates alone: the seconds that the others will wait
 

@@ -79,6 +79,7 @@ class ErrorRaised(NamedTuple):
     is_systems: bool = False  # it began as a lack of a file, of memory, of a connection or of a variable
     is_in_model: bool = False  # torch raised it in a forward or a backward pass
     follows_invented_value: bool = False  # one reached Python or became a shape since the last step ended
+    is_name_set_elsewhere: bool = False  # a NameError, of a name that a branch which did not run would have set
 
 
 class PathRead(NamedTuple):

@@ -19,6 +19,8 @@ LONGEST_NAP_SECONDS = 0.05
 ARRIVAL_SECONDS = 3.0
 IDLE_SECONDS = 30.0  # a rank that does nothing for so long is waiting for one that is not running
 
+_has_given_up = False
+
 
 @lru_cache(maxsize=None)
 def _slots() -> tuple[memoryview, memoryview, memoryview]:
@@ -64,8 +66,17 @@ def global_ranks() -> list[int]:
 
 def has_partner() -> bool:
     """Say whether the other rank is in the same job, and still running."""
-    pids, counts, ranks = _slots()
-    return len(set(ranks)) == 2 and counts[1 - slot()] < GONE and cpu_ticks(pids[1 - slot()]) is not None
+    _, counts, ranks = _slots()
+    return len(set(ranks)) == 2 and counts[1 - slot()] < GONE and _partners_ticks() is not None
+
+
+def has_given_up() -> bool:
+    """Say whether this rank has stopped waiting for the other, which was idle for too long."""
+    return _has_given_up
+
+
+def _partners_ticks() -> int | None:
+    return None if _has_given_up else cpu_ticks(_slots()[0][1 - slot()])
 
 
 def wait_for_arrivals() -> None:
@@ -109,16 +120,17 @@ def wait_unless_awaited(is_done: Callable[[], bool]) -> None:
 
 
 def _wait_for(is_done: Callable[[], bool]) -> None:
-    pids, nap, busy_at = _slots()[0], LONGEST_NAP_SECONDS / 500, time.monotonic()
+    global _has_given_up
+    nap, busy_at = LONGEST_NAP_SECONDS / 500, time.monotonic()
     ticks: int | None = None
     while not is_done():
-        before, ticks = ticks, cpu_ticks(pids[1 - slot()])
+        before, ticks = ticks, _partners_ticks()
         if ticks is None:
             return
         if ticks != before:
             busy_at = time.monotonic()
         if time.monotonic() > busy_at + IDLE_SECONDS:
-            pids[1 - slot()] = 0
+            _has_given_up = True
         time.sleep(nap)
         nap = min(2 * nap, LONGEST_NAP_SECONDS)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 import re
 import sys
@@ -52,6 +53,7 @@ def report(error: BaseException) -> None:
         is_systems=_is_systems(error, stack),
         is_in_model=_is_in_model(stack),
         follows_invented_value=blame.follows_invented_value(),
+        is_name_set_elsewhere=bool(stack) and _is_name_set_in(stack[-1][0], text),
     )
     send(raised)
     if local_rank() and barrier.is_own_slot():
@@ -66,6 +68,20 @@ def _is_systems(error: BaseException, stack: list[tuple[str, int]]) -> bool:
         chain.append(earlier)
     lacks_a_variable = isinstance(error, KeyError) and bool(stack) and stack[-1][0].endswith(("/os.py", " os>"))
     return lacks_a_variable or any(isinstance(one, (OSError, MemoryError, SubprocessError)) for one in chain)
+
+
+def _is_name_set_in(path: str, error: str) -> bool:
+    """As `best_state` is, under `if score > best_score:` at the top level of a script."""
+    import symtable
+
+    missing = re.match(r"NameError: name '(\w+)'", error)
+    if not missing:
+        return False
+    try:
+        table = symtable.symtable("".join(linecache.getlines(path)), path, "exec")
+        return table.lookup(missing[1]).is_assigned()
+    except (KeyError, SyntaxError, ValueError):
+        return False
 
 
 def _is_in_model(stack: list[tuple[str, int]]) -> bool:

@@ -9,7 +9,7 @@ import time
 from typing import Any, Iterator
 
 from ....records.observations import LongWait
-from .. import frames
+from .. import barrier, frames
 from ..channel import in_folder, send, slot
 
 END, STOP = "end", "stop"  # the script has ended; or what follows cannot be compared
@@ -28,6 +28,8 @@ def note(kind: str, group: str = "") -> None:
     """Write down that this rank enters a collective."""
     global _count
     _count += 1
+    if barrier.has_given_up():  # it no longer hears the other's values, nor jumps with it
+        kind = STOP
     with open(in_folder(file_name(slot())), "a", encoding="utf-8") as file:
         file.write(json.dumps([kind, group, frames.running_line()]) + "\n")
 

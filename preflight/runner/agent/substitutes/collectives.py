@@ -55,6 +55,8 @@ def install() -> None:
         if world_size > 1 and os.environ.get("LOCAL_WORLD_SIZE") != "1":
             barrier.wait_for_arrivals()
             barrier.wait()
+            if not barrier.has_partner():  # one that comes late would seem to be alone in its collectives
+                journal.note(journal.STOP)
 
     groups.install(on_init)
     groups.quiet_ddp(_enter)
@@ -113,6 +115,7 @@ def _reducing(collective: Callable[..., Any]) -> Callable[..., Any]:
     def allreduce(group: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
         options = next(iter((*args, *kwargs.values())), operation.SUM)
         wanted, (own, *_) = getattr(options, "reduceOp", options), tensors_in(tensors)
+        wanted = getattr(wanted, "op", wanted)  # a ReduceOp equals its kind only from the left, which `in` is not
         is_small = own.numel() <= MOST_REDUCED_ELEMENTS
         theirs = None
         if _enter(group, "all_reduce" if own.numel() > 1 else "all_reduce of one number"):
@@ -123,9 +126,10 @@ def _reducing(collective: Callable[..., Any]) -> Callable[..., Any]:
             )
         elif theirs is not None and wanted == operation.PRODUCT:
             own.data.mul_(theirs)
-        elif wanted == operation.SUM and theirs is not None:
+        elif theirs is not None and wanted in (operation.SUM, operation.AVG):
             first, second = (theirs, own.data) if slot() else (own.data, theirs)
-            own.data.copy_(first + second * (group.size() - 1))
+            total = first + second * (group.size() - 1)
+            own.data.copy_(total if wanted == operation.SUM else total / group.size())
         elif wanted == operation.SUM and is_small and own.dtype != torch.bool:
             own.data.mul_(group.size())
         return collective(group, tensors, *args, **kwargs)
