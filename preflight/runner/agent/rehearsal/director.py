@@ -96,7 +96,7 @@ class _Director:
         if feed is None:
             return
         # One iterator may serve every evaluation, to keep its workers.
-        was_evaluated_on = self._evaluated_feeds.get(feed.data) is feed and feed.value > 1 and not feed.data.feeds_steps
+        was_evaluated_on = feed in self._evaluated_feeds.values() and feed.value > 1 and not feed.data.feeds_steps
         if not feed.value or (was_evaluated_on and feed.began[0] < self._step and not torch.is_grad_enabled()):
             feed.began, feed.first_place = (self._step, self._backward_passes), feed.value
         if feed.began[0] < self._step and feed.began[1] < self._backward_passes:
