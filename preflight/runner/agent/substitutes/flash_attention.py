@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from .. import frames
 from ..imports import after_import
 from . import stand_ins
 
@@ -130,12 +131,16 @@ def _is_needed(frame: FrameType) -> bool:
     import ast
     import linecache
 
-    while frame.f_back and frame.f_code.co_filename.startswith("<frozen importlib"):
+    while frame.f_back and _is_import_machinery(frame.f_code.co_filename):
         frame = frame.f_back
     tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
     around = [node for node in ast.walk(tree) if _spans(node, frame.f_lineno)]
     is_import = any(isinstance(node, (ast.Import, ast.ImportFrom)) for node in around)
     return is_import and not any(isinstance(node, (ast.Try, ast.With)) for node in around)
+
+
+def _is_import_machinery(path: str) -> bool:
+    return path.startswith("<frozen importlib") or frames.is_ours(path)
 
 
 def _spans(node: Any, line: int) -> bool:
