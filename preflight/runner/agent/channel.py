@@ -71,12 +71,17 @@ def answer_name(pid: int) -> str:
 def ask(event: object) -> Any:
     """Send an event, and hold still until the supervisor has answered it."""
     send(event)
-    path = in_folder(answer_name(os.getpid()))
-    while not os.access(path, os.F_OK):
+    while not is_answered():
         time.sleep(NAP_SECONDS)
+    path = in_folder(answer_name(os.getpid()))
     with open(path, encoding="utf-8") as file:
         os.unlink(path)
         return json.load(file)
+
+
+def is_answered() -> bool:
+    """Say whether the supervisor has answered this process."""
+    return os.access(in_folder(answer_name(os.getpid())), os.F_OK)
 
 
 def send(event: object) -> None:

@@ -128,3 +128,40 @@ def test_numbered_files_that_are_no_checkpoints_are_shown_to_the_supervisor(tmp_
     first = Rehearsed(tmp_path, body).all(SaveEnded)[0]
 
     assert (first.step, first.is_checkpoint) == (250, False) and 35 < first.saves_ahead < 41
+
+
+@pytest.mark.parametrize("dataset", ["documents", "Stream()"])
+def test_a_batch_that_no_fork_can_make_is_made_by_the_script(tmp_path, dataset):
+    body = f"""
+    own_pid = os.getpid()
+    def pad_on_the_gpu(samples):
+        assert os.getpid() == own_pid, "Cannot re-initialize CUDA in forked subprocess"
+        return pad(samples)
+    for batch in DataLoader({dataset}, batch_size=8, collate_fn=pad_on_the_gpu):
+        train_step()
+        seen(*batch.shape)
+    """
+    run = Rehearsed(tmp_path, DOCUMENTS + body)
+
+    assert "8 900" in run.seen and run.seen[-1].startswith("1 ")
+
+
+def test_a_plain_step_comes_between_a_jump_and_the_largest_batch(tmp_path):
+    body = """
+    for index, batch in enumerate(DataLoader(documents, batch_size=8, collate_fn=pad)):
+        seen(index)
+        train_step()
+    """
+    assert {"292", "293"} <= set(Rehearsed(tmp_path, DOCUMENTS + body).seen)
+
+
+def test_another_ranks_largest_sample_is_not_mixed_into_a_bucket(tmp_path):
+    body = """
+        dist = torch.distributed
+        dist.is_initialized, dist.get_world_size, dist.get_rank = lambda: True, lambda: 2, lambda: 0
+        images = [torch.zeros(size) for size in [10] * 200 + [20] * 200 + [90] * 400]
+        for batch in DataLoader(images, batch_size=4, sampler=range(400)):
+            train_step()
+            seen(*batch.shape)
+    """
+    assert "4 90" in Rehearsed(tmp_path, body).seen

@@ -12,7 +12,7 @@ import torch
 
 from ...events import Evaluated, Finished, FirstStepsEnded, Jumped, Progressed, Saved, SaveEnded, ScriptEnded
 from .. import barrier, frames, hooks, ranks
-from ..channel import ask, send, settings, slot
+from ..channel import ask, is_answered, send, settings, slot
 from ..observers import journal
 from . import conditions, counters, feeds, files, stack
 from .agreement import Agreement
@@ -139,7 +139,7 @@ class _Director:
             self._finish(is_endless=False)
         running = frames.own_frames()
         if self._listener is None:
-            ask(FirstStepsEnded())
+            _hold_after_first_steps()
             journal.forgive_waits()
             self._listener = _listener_beside_the_compiler(self._repeats.on_call)
             self._listener.start(running)
@@ -266,6 +266,15 @@ class _Director:
         journal.note(journal.END)
         send(ScriptEnded())
         barrier.leave()
+
+
+def _hold_after_first_steps() -> None:
+    """The answer comes once rank 0 is as far. If that skipped a step, it needs this rank in a collective first."""
+    if slot():
+        send(FirstStepsEnded())
+        barrier.wait_unless_awaited(is_answered)
+    else:
+        ask(FirstStepsEnded())
 
 
 def _listener_beside_the_compiler(on_module_call: Callable[[FrameType], None]) -> Listener:

@@ -66,9 +66,10 @@ class Evaluation:
         is_new = self._real_batches < WATCHED_BATCHES
         if self._memories and (is_new or self._memories.needs_more_ticks(self._timeline.horizon())):
             limit = limit._replace(rounds=0)
-        collectives, self._collectives = self._collectives, journal.count()
-        if collectives != self._collectives:  # the other rank must evaluate too
+        if journal.count() > self._collectives:  # the other rank must evaluate too
             limit = self._agreement.limits((self._step, self._timeline.tick), [limit])[0]
+        if self._real_batches <= 2:  # DDP broadcasts only for the first; any later collective may come again
+            self._collectives = journal.count()
         if limit.rounds is None and self.feed:
             self.feed.end_soon()
         elif limit.rounds:

@@ -49,11 +49,11 @@ class Feed(Counter):
 
     @property
     def room(self) -> int | None:  # type: ignore[override]
-        """How many batches may be skipped. A whole one is left before the last, which tells their errors apart."""
+        """How many batches may be skipped. A plain step comes before a picked one, which tells their errors apart."""
         places = [place for place in self.data.pending if place >= self.value]
         if self.data.length is not None:
-            places.append(self.data.length - (2 if self.data.feeds_steps else 1))
-        return max(min(places) - self.value, 0) if places else None
+            places.append(self.data.length - 1)
+        return max(min(places) - self.data.feeds_steps - self.value, 0) if places else None
 
     def advance(self, amount: int) -> None:
         self.value += amount
@@ -107,6 +107,8 @@ def _unpickled(pickled: bytes, iterator: Any) -> Any:
     batch = pickle.loads(pickled)
     if isinstance(batch, ExceptionWrapper):
         batch.reraise()  # type: ignore[no-untyped-call]
+    if isinstance(batch, scan.Unmade):
+        batch = scan.make_batch(iterator, batch.parts)
     if iterator._num_workers:
         send(BatchFetched(tensor_bytes(batch)))
     return pin_memory(batch) if iterator._pin_memory and torch.cuda.is_available() else batch  # type: ignore[no-untyped-call]

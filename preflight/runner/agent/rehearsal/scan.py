@@ -40,6 +40,23 @@ class Found(NamedTuple):
     last: bytes | None  # the epoch's last batch
 
 
+class Unmade(NamedTuple):
+    """A batch that the scan could not make, and that the script's own process may: a fork cannot use CUDA."""
+
+    parts: Any
+
+
+def make_batch(iterator: Any, parts: Any) -> Any:
+    """Make a batch of a stream's samples, or of another dataset's indices."""
+    if isinstance(iterator._dataset, IterableDataset):
+        return iterator._collate_fn(parts)
+    return _fetcher(iterator, iterator._collate_fn).fetch(parts)
+
+
+def _fetcher(it: Any, collate: Any) -> Any:
+    return _DatasetKind.create_fetcher(it._dataset_kind, it._dataset, it._auto_collation, collate, it._drop_last)  # type: ignore[no-untyped-call]
+
+
 class _Sizes:
     """Ranks the batches as they pass: by their padded size, by their sum, and by their highest and lowest labels."""
 
@@ -136,10 +153,6 @@ class _Scanner:
             if initialize := self._iterator._worker_init_fn:
                 initialize(number)
 
-    def _fetcher(self, collate: Any) -> Any:
-        it = self._iterator
-        return _DatasetKind.create_fetcher(it._dataset_kind, self._dataset, it._auto_collation, collate, it._drop_last)  # type: ignore[no-untyped-call]
-
     def _must_stop(self, total: int | None) -> bool:
         """Stop early where the samples are alike, or where the end is out of reach anyway."""
         seconds, ram = time.process_time() - self._started, anonymous_bytes()
@@ -167,7 +180,7 @@ class _Scanner:
         total = len(self._dataset) if hasattr(self._dataset, "__len__") else None
         for number in range(it._num_workers or 1):
             self._become_worker(number)
-            fetcher = self._fetcher(lambda samples: samples)
+            fetcher = _fetcher(self._iterator, lambda samples: samples)
             for indices in it._index_sampler:
                 try:
                     samples = fetcher.fetch(indices)
@@ -176,9 +189,9 @@ class _Scanner:
                 self._add(place, samples, samples)
                 place, last = place + 1, samples
                 if self._must_stop(total):
-                    return Found(DataScan(total), None, self._collated(self._sizes.chosen(), it._collate_fn), None)
-        batches = self._collated(self._sizes.chosen(), it._collate_fn)
-        last_batch = self._collated({0: last}, it._collate_fn).get(0) if place else None
+                    return Found(DataScan(total), None, self._collated(self._sizes.chosen()), None)
+        batches = self._collated(self._sizes.chosen())
+        last_batch = self._collated({0: last}).get(0) if place else None
         return Found(DataScan(self._sizes.samples, is_whole=True), place, batches, last_batch)
 
     def _add(self, place: int, batch: Any, samples: Any) -> None:
@@ -197,12 +210,11 @@ class _Scanner:
         chosen = {**self._sizes.chosen(), **self._failing}
         if is_whole and self._sizes.vary and self._world_size > 1 and len(order) > 2:
             is_whole = self._add_other_ranks_largest(order, chosen, total)
-        fetch = self._fetcher(it._collate_fn).fetch
-        last = self._collated({0: order[-1]}, fetch).get(0) if order and self._has_end else None
-        return Found(DataScan(total, is_whole=is_whole), None, self._collated(chosen, fetch), last)
+        last = self._collated({0: order[-1]}).get(0) if order and self._has_end else None
+        return Found(DataScan(total, is_whole=is_whole), None, self._collated(chosen), last)
 
     def _scan_samples(self, order: list[Any], total: int) -> bool:
-        fetcher = self._fetcher(lambda samples: samples)
+        fetcher = _fetcher(self._iterator, lambda samples: samples)
         share = total // self._world_size
         for place, indices in enumerate(order):
             try:
@@ -242,15 +254,21 @@ class _Scanner:
         if largest is not None and others[largest] > self._sizes.largest:
             place = next((at for at in range(len(order) - 2, 0, -1) if at not in chosen), 0)
             chosen[place] = [largest, *order[place][1:]]
+            try:
+                make_batch(self._iterator, chosen[place])
+            except Exception:  # the sampler puts only samples of one shape together
+                chosen[place] = [largest] * len(order[place])
         return True
 
-    def _collated(self, batches: Mapping[int, Any], make: Any) -> dict[int, bytes]:
+    def _collated(self, batches: Mapping[int, Any]) -> dict[int, bytes]:
         pickled = {}
         for place, parts in batches.items():
             try:
-                batch = make(parts)
-            except Exception:
-                batch = ExceptionWrapper(where="in DataLoader worker process 0")  # type: ignore[no-untyped-call]
+                batch = make_batch(self._iterator, parts)
+            except Exception as error:
+                batch = Unmade(parts)
+                if self._iterator._num_workers and "CUDA" not in str(error):
+                    batch = ExceptionWrapper(where="in DataLoader worker process 0")  # type: ignore[no-untyped-call]
             with contextlib.suppress(Exception):  # a batch that cannot be pickled is left to come by itself
                 pickled[place] = pickle.dumps(batch)
         return pickled

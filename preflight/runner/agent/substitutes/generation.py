@@ -72,10 +72,10 @@ class _Jump:
     def update(self, outputs: Any, inputs: dict[str, Any], **options: Any) -> dict[str, Any]:
         """Take note of the model's inputs for the next token, and of those that grow with each."""
         before = _lengths(inputs)
-        self._inputs = self._update(outputs, inputs, **options)
-        inputs = self._inputs
-        self._grown = [name for name, length in _lengths(inputs).items() if length > before.get(name, length)]
-        return inputs
+        after: dict[str, Any] = self._update(outputs, inputs, **options)
+        self._inputs = after
+        self._grown = [name for name, length in _lengths(after).items() if length > before.get(name, length)]
+        return after
 
     def __call__(self, ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
         layers = _cache_layers(self._inputs)
