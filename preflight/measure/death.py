@@ -80,7 +80,7 @@ def death_of(run: RunResult) -> Death | None:
     if blame := run.interference.blame(error, "\n".join(_last_lines(run)), was_raised=raised is not None):
         return replace(death, cause=blame.cause, fixes=(blame.fix,), is_ours=True)
     if may_come_of_a_jump(run):
-        cause_text = "the rehearsal had skipped ahead, which may have caused this; there was no time to confirm it"
+        cause_text = "skipped steps or made-up values may have caused this, and there was no time to confirm it"
         return replace(death, cause=cause_text, fixes=("see whether the real job can meet that error",), is_ours=True)
     cause = _cause(_since_the_error_before(script_output(run), shown, raised))
     is_fatal = has_failed and (bool(own_errors) or error in "\n".join(_last_lines(run)))
@@ -130,7 +130,8 @@ def _is_own_fault(raised: ErrorRaised, run: RunResult) -> bool:
     if raised.is_in_model:
         return not (device.invented_shape_at or (raised.follows_invented_value and not stats.first.has_picked_batch))
     # Before the first step, data that is not on this machine shows as any error at all.
-    return stats.first.steps > 0 and not raised.follows_invented_value and not (group and group.world_size > 1)
+    has_invented = raised.follows_invented_value or bool(device.invented_reads)
+    return stats.first.steps > 0 and not has_invented and not (group and group.world_size > 1)
 
 
 def script_output(run: RunResult) -> str:

@@ -86,6 +86,8 @@ def _missed(run: RunResult, is_whole: bool) -> Iterator[tuple[str, bool]]:
         yield f"the condition at {line}", True
     for line in progress.clock_lines:  # mostly for the log, unless it is what saves
         yield f"what the clock starts at {line}", not progress.saves
+    if any(scan.feeds_steps and not scan.scanned for scan in scans_of(run.stats)):
+        yield "the largest batch", True
     if progress.has_cut_a_stream:
         yield "the end of the data stream", False
     if run.looks_for_checkpoint and (not run.restart or run.restart.reason not in ("finished", "ended")):
