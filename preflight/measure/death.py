@@ -41,6 +41,7 @@ _BAD_CODE_OR_FLAG = re.compile(
 )
 _BAD_NAME = re.compile(  # in the installed libraries
     r"""^AttributeError:\ module\ '[\w.]+'\ has\ no\ attribute | ^AttributeError:\ `[\w.]+`\ was\ removed
+    | ^UnpicklingError:\ Weights\ only\ load\ failed\.\ This\ file\ can\ still
     | ^TypeError:\ .*\(\)\ (got\ an\ unexpected\ keyword|missing\ \d+\ required|takes\ .*\ positional)
     """,
     re.VERBOSE,
