@@ -121,6 +121,8 @@ def _doubt_about_rule(name: str | None, check_id: str, ctx: Context) -> str | No
 
 def may_be_fatal(verdict: Verdict) -> bool:
     """Say whether a check fails, or would if the rule that it copies were sure. No fix should lead to either."""
+    if verdict.id == "python.packages":  # one that may be missing can be installed
+        return verdict.status == "fail"
     was_lowered = any(finding.rests_on for finding in verdict.problems)
     return verdict.status == "fail" or (was_lowered and verdict.id in COPYING_CHECKS)
 

@@ -23,7 +23,8 @@ def test_each_bound_is_that_of_its_own_largest_phase():
 
 
 def test_at_least_comes_before_low_and_never_before_expected():
-    assert Estimate.peak({"": [term(2, 7, 9)]}, [LENGTH]).need_text == "at least 2 GiB"
+    assert Estimate.peak({"": [term(4, 7, 9)]}, [LENGTH]).need_text == "at least 4 GiB"
+    assert Estimate.peak({"": [term(2, 7, 9)]}, [LENGTH]).need_text == "perhaps 7 GiB or more"
     assert "at least" not in Estimate.peak({"": [term(0, 7, 9)]}, [LENGTH]).need_text
     assert Estimate.peak({"": [term(2, 7, 9)]}).need_text == "7 GiB"
 

@@ -54,7 +54,9 @@ def test_bad_variables_are_named(environ, message):
 
 def test_a_job_without_a_shape_takes_the_fleets():
     def shape(settings, environ):
-        spec = with_fleet_shape(JobSpec(read_settings(settings, JOB_FILE), (JOB_FILE,)), read_rank_info(environ))
+        spec = with_fleet_shape(
+            JobSpec(settings=read_settings(settings, JOB_FILE), sources=(JOB_FILE,)), read_rank_info(environ)
+        )
         return spec.value("launch.nnodes"), spec.value("launch.nproc")
 
     assert shape({}, TORCHRUN) == (2, 4)

@@ -109,7 +109,7 @@ def test_ranks_meet_at_barriers_and_hear_each_others_objects(tmp_path):
         name, part = ["run-7" if rank == 0 else None], [None]
         dist.broadcast_object_list(name)
         dist.scatter_object_list(part, list("abcdefgh") if rank == 0 else None)
-        assert (name, part) == (["run-7"], ["ab"[rank]])
+        assert (name, part) == (["run-7"], ["abcdefgh"[rank]])
         train(range(9))
     """
     write_script(tmp_path, body)

@@ -38,7 +38,7 @@ def test_two_ranks_stand_for_all_and_are_kept_for_later(tmp_path):
     )
     run = Run(tmp_path, "--keep-writes", "-o", "measured.yaml", command=torchrun(6))
 
-    assert sorted(path.name for path in tmp_path.glob("rank *")) == ["rank 0 6 6", "rank 1 6 6"]
+    assert sorted(path.name for path in tmp_path.glob("rank *")) == ["rank 0 6 6", "rank 5 6 6"]
     assert not (tmp_path / "checkpoint").exists()
     assert "step" in run.done.stderr or "queues" in run.done.stderr
     assert 200 * MiB < run.measured("host.rank_bytes") - run.measured("host.import_bytes") < 350 * MiB
@@ -139,5 +139,11 @@ def test_what_the_script_read_is_recorded_in_any_language(tmp_path):
     write_script(tmp_path, body)
     run = Run(tmp_path, env={"UNREAD": "1"})
 
-    assert set(run.measured("fingerprint.digests")) == {"train.py", "labels.txt", "native.bin", "images/*"}
+    assert set(run.measured("fingerprint.digests")) == {
+        "train.py",
+        "labels.txt",
+        "native.bin",
+        "images/*",
+        "images/0.jpg",
+    }
     assert set(run.measured("fingerprint.variables")) == {"BATCH"}

@@ -86,7 +86,8 @@ class Interference(NamedTuple):
             return Blame("the sandbox keeps the script from servers other than its own", ALLOW_NETWORK)
         if re.search(_LIMITS_OF_THE_FILTER, text, re.MULTILINE) or re.search(_NEEDS_NATIVE_CLIENT, error):
             return Blame("the script may have needed something that cannot work in the sandbox", ALLOW_BOTH)
-        if self.diverts_writes and re.search(_LIMITS_OF_SCRATCH_SPACE, text):
+        is_about_shm = "shared memory" in error  # which is as large in the sandbox as outside
+        if self.diverts_writes and re.search(_LIMITS_OF_SCRATCH_SPACE, text) and not is_about_shm:
             return Blame("the sandbox's scratch space may have caused this", KEEP_WRITES)
         return None
 

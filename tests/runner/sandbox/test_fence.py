@@ -14,7 +14,7 @@ from tests.runner.sandbox.support import compiled, needs_compiler, output_of, py
 ADDRESSES = [
     (socket.AF_INET, ("127.0.0.1", 0)),
     (socket.AF_UNIX, "db.sock"),
-    pytest.param(socket.AF_UNIX, f"\0db-{os.getpid()}", id="abstract"),
+    (socket.AF_UNIX, f"\0db-{os.getpid()}"),
 ]
 
 
@@ -32,7 +32,7 @@ def assert_is_unreached(server):
 
 
 @pytest.mark.parametrize("keep_writes", [False, True])
-@pytest.mark.parametrize(("family", "address"), ADDRESSES)
+@pytest.mark.parametrize(("family", "address"), ADDRESSES, ids=["loopback", "path", "abstract"])
 def test_a_connection_to_an_outsider_is_refused(family, address, keep_writes):
     with socket.create_server(address, family=family) as server:
         connect = python(f"import socket; socket.socket({family}).connect({server.getsockname()!r})")
@@ -43,7 +43,7 @@ def test_a_connection_to_an_outsider_is_refused(family, address, keep_writes):
         assert succeeded(connect, keep_writes=keep_writes, allow_network=True).held is None
 
 
-@pytest.mark.parametrize(("family", "address"), ADDRESSES)
+@pytest.mark.parametrize(("family", "address"), ADDRESSES, ids=["loopback", "path", "abstract"])
 def test_a_datagram_to_an_outsider_is_lost(family, address):
     with socket.socket(family, socket.SOCK_DGRAM) as server:
         server.bind(address)
