@@ -27,6 +27,6 @@ def test_checkpoints_pile_up_unless_they_are_replaced_or_deleted(name, keep, exp
 
 def test_each_kind_of_file_has_its_own_period():
     def files_at(step):
-        return {f"{step}.png": 1} | ({f"{step}.pt": 500} if step % 1000 == 0 else {})
+        return {f"out/{step}.png": 1} | ({f"out/{step}.pt": 500} if step % 1000 == 0 else {})
 
     assert kept_bytes([10, 20, 30, 1000, 2000], files_at) == 1000 + 10 * 500

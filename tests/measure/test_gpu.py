@@ -126,10 +126,10 @@ def test_bf16_on_a_card_without_it_fails(tmp_path):
 
 @cuda_torch
 def test_where_shapes_vary_the_batch_that_is_tried_is_one_that_passes(tmp_path):
-    write_script(tmp_path, WIDE.replace("optimizer.zero_grad()", "model[0].weight[0].nonzero()"))
-    run = Run(tmp_path, "--gpu=T4", "--steps=2", command=python("--batch-size", "150"))
+    write_script(tmp_path, WIDE.replace("batch, 512,", "batch, 512 - 100 * (step % 2),"))
+    run = Run(tmp_path, "--gpu=T4", command=python("--batch-size", "150"))
 
-    assert run.status("memory.gpu") == "warn" and "made up (train.py:" in run.text("memory.gpu")
+    assert run.status("memory.gpu") == "warn" and "longer batches" in run.text("memory.gpu")
     assert "second run" in run.checks["memory.gpu"]["fixes"][0]["text"]
 
 

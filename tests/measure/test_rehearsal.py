@@ -157,10 +157,14 @@ def test_ranks_that_agree_on_when_to_stop_do_not_hang(tmp_path):
 
 
 @cuda_torch
-def test_objects_of_unlike_sizes_are_gathered(tmp_path):
+def test_small_values_are_reduced_and_objects_of_unlike_sizes_are_gathered(tmp_path):
     body = """
     dist.init_process_group("nccl")
     torch.cuda.set_device(dist.get_rank())
+    total, largest = (torch.tensor([dist.get_rank(), 4], device="cuda") for _ in range(2))
+    dist.all_reduce(total)
+    dist.all_reduce(largest, dist.ReduceOp.MAX)
+    assert (total.tolist(), largest.tolist()) == ([1, 8], [1, 4])
     own, everyone = "word " * 50 * dist.get_rank(), [None, None]
     dist.all_gather_object(everyone, own)
     dist.gather_object(own, None if dist.get_rank() else everyone)

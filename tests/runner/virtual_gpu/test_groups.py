@@ -30,13 +30,10 @@ def test_collectives_answer_as_if_every_rank_were_this_one():
     side = dist.new_group(backend="gloo")
     assert dist.get_backend(side) == "gloo"
     dist.monitored_barrier(side)
-    count, largest = torch.tensor([3, 4], device="cuda"), torch.tensor(5, device="cuda")
-    dist.all_reduce(count)
-    dist.all_reduce(largest, dist.ReduceOp.MAX)
-    assert (count.tolist(), largest.item()) == ([24, 32], 5)
+    count = torch.tensor([3, 4], device="cuda")
     gathered = torch.empty(1, 2 * RANKS, dtype=torch.long, device="cuda")
     dist.all_gather_into_tensor(gathered, count)
-    assert gathered.tolist() == [[24, 32] * RANKS]
+    assert gathered.tolist() == [[3, 4] * RANKS]
     objects = [None] * RANKS
     dist.all_gather_object(objects, {"loss": 1})
     assert objects == [{"loss": 1}] * RANKS
