@@ -1,5 +1,6 @@
 """One `preflight measure`: the run, any further runs that it calls for, and the job with what they showed."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -85,7 +86,9 @@ class _Session:
                 break
             until = progress.step + 2
             batches = sum(jump.skipped for jump in jumps if jump.is_evaluation) / EVALUATED_BATCHES_A_STEP
-            changes = {"may_restart": True, "whole_evaluations_until": until}
+            # What a shortened evaluation has caused once, it would cause in each later one.
+            whole_until = sys.maxsize if jumps[-1].is_evaluation else until
+            changes = {"may_restart": True, "whole_evaluations_until": whole_until}
             if (progress.step + batches) * progress.step_seconds <= MOST_WALK_SECONDS:
                 changes["walks_until"] = until
             elif not jumps[-1].is_evaluation or batches * progress.step_seconds > MOST_WALK_SECONDS:

@@ -165,3 +165,16 @@ def test_another_ranks_largest_sample_is_not_mixed_into_a_bucket(tmp_path):
             seen(*batch.shape)
     """
     assert "4 90" in Rehearsed(tmp_path, body).seen
+
+
+def test_a_comprehension_gets_a_result_for_each_batch_of_an_evaluation(tmp_path):
+    body = """
+        for step in range(10): train_step()
+        model.eval()
+        with torch.no_grad():
+            scores = torch.cat([seen("batch") or rows for (rows,) in loader(10_007, 100)])
+        seen(len(scores))
+    """
+    run = Rehearsed(tmp_path, body)
+
+    assert run.seen[-1] == "10007" and len(run.seen) < 20

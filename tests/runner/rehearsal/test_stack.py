@@ -39,6 +39,7 @@ def loops(shared):
     return plain, (lambda: shared)(), index
 
 assert loops(2) == (10**6, 10**7, 6)
+assert [[len(one) for one in stack.lists_being_built(sys._getframe())] for _ in "abc"] == [[0], [1], [2]]
 """
 
 

@@ -126,6 +126,8 @@ class _Search:
             self.pending.append((f"{path}.for{number}", iterator, depth))
             if drives_loops:
                 self._drivers.add(id(iterator))
+        for number, items in enumerate(stack.lists_being_built(frame)):
+            self.pending.append((f"{path}.list{number}", items, depth))
         if frame.f_code.co_name != "<module>":
             self._add_items(path, frame, stack.variables(frame).items(), depth)
 

@@ -103,10 +103,20 @@ def assign(frame: FrameType, name: str, number: int) -> None:
 
 def loop_iterators(frame: FrameType) -> list[Any]:
     """Return the iterators of the `for` loops that a frame is in, outermost first."""
+    return [_object_in(_slot(frame, index)) for index in _iterator_slots(frame)]
+
+
+def lists_being_built(frame: FrameType) -> list[list[Any]]:
+    """Return the lists of the comprehensions that a frame is in. Each lies just below its first iterator."""
+    first = len(_slot_names(frame.f_code))
+    below = [_object_in(_slot(frame, index - 1)) for index in _iterator_slots(frame) if index > first]
+    return [one for one in below if type(one) is list]
+
+
+def _iterator_slots(frame: FrameType) -> list[int]:
     offsets, loops = _loops_by_instruction(frame.f_code)
     places = loops.get(offsets[bisect_right(offsets, frame.f_lasti) - 1], ())
-    first = len(_slot_names(frame.f_code))
-    return [_object_in(_slot(frame, first + place)) for place in places]
+    return [len(_slot_names(frame.f_code)) + place for place in places]
 
 
 @lru_cache(maxsize=None)
