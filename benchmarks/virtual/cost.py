@@ -51,7 +51,7 @@ def cost_of(command, cache):
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        command = measure_command("A100-80GB", finetune_command(folder, "Mistral-7B-v0.1", JOB))
+        command = measure_command("A100-80GB", finetune_command(folder, "Mistral-7B-v0.1", JOB), "--no-cycle")
         imports, _, _ = cost_of([sys.executable, "-c", IMPORTS], folder)
         seconds, ram, output = cost_of(command, folder)
     print(f"GPU peak {peak_in(output) / GiB:.2f} GiB, in {ram / GiB:.2f} GiB of RAM")
