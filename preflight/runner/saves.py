@@ -60,10 +60,10 @@ class SaveLog:
         first, second = (
             {one.path for one in rank.all(events.PathWritten)} for rank in (self._stats, self._stats.second)
         )
-        group = self._stats.last(events.GroupCreated)
+        shards, group = second - first, self._stats.last(events.GroupCreated)
         others = max(group.world_size - 1, 1) if group else 1
         return {
-            path: size * (others if path in second - first else 1)
+            path: size * (others if path in shards else 1)
             for path, size in self._sandbox.files_written(since).items()
             if not _CACHES.search(path)
         }
