@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -69,19 +70,26 @@ def matching_paths(pattern: str) -> list[str] | None:
 
 
 def _patterns(folders: set[str], modules: set[str], data: set[str], written: set[str]) -> set[str]:
-    """Beside code and outputs, logs and checkpoints come and go, so only names like those that were read count."""
+    """Beside code and outputs, and in a folder that all share, files come and go: only names like those read count."""
     mixed = {os.curdir}
     for path in written:
         while path not in mixed:
             mixed.add(path)
             path = os.path.dirname(path)
-    mixed.update(map(os.path.dirname, modules))
+    mixed.update(map(os.path.dirname, modules), filter(_is_shared, folders))
     patterns = {os.path.join(folder, "*") for folder in folders - mixed}
     like_the_data = {_pattern_of(path) for path in data if not path.endswith(SOURCE_SUFFIXES)}
     for pattern in like_the_data - set(map(_pattern_of, written)):
         if os.path.dirname(pattern) in folders and os.path.dirname(pattern) in mixed:
             patterns.add(pattern)
     return patterns
+
+
+def _is_shared(folder: str) -> bool:
+    """Say whether any program may keep its files here, as in /tmp and /dev/shm."""
+    with suppress(OSError):
+        return bool(os.stat(folder).st_mode & stat.S_ISVTX)
+    return False
 
 
 def _pattern_of(path: str) -> str:

@@ -243,6 +243,19 @@ def test_a_cache_beside_the_data_and_a_named_output_change_nothing():
     assert check(command=command).measurement.changes.edits == ("images/*.jpg",)
 
 
+def test_other_programs_files_in_a_shared_folder_change_nothing():
+    os.mkdir("shm")
+    os.chmod("shm", 0o1777)
+    Path("shm/0.bin").touch()
+    Path("shm/torch_1").touch()
+    measure(files=["shm/0.bin"], read={"folders": [os.path.abspath("shm")]})
+
+    os.rename("shm/torch_1", "shm/torch_2")
+    assert check().measurement.changes == Changes()
+    Path("shm/1.bin").touch()
+    assert check().measurement.changes.edits == ("shm/*.bin",)
+
+
 def test_a_job_file_notices_an_edit_from_outside_its_project(monkeypatch):
     measure()
     Path("elsewhere").mkdir()
