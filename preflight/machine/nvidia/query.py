@@ -10,6 +10,7 @@ import ctypes
 import gc
 import os
 import sys
+from types import ModuleType
 
 TYPE_CHECKING = False  # importing `typing` would cost a third of this process's life
 if TYPE_CHECKING:
@@ -168,13 +169,25 @@ def has_library() -> bool:
         return False
 
 
+def import_pynvml() -> ModuleType:
+    """Import it without `ctypes.util`, whose imports take as long as its own, for a function that it never calls."""
+
+    def find_library(name: str) -> str | None:
+        sys.modules.pop("ctypes.util")
+        import ctypes.util
+
+        return ctypes.util.find_library(name)
+
+    stand_in = sys.modules["ctypes.util"] = ModuleType("ctypes.util")
+    vars(stand_in)["find_library"] = find_library
+    return __import__("pynvml")
+
+
 if __name__ == "__main__":
     gc.disable()  # this process is too short to gain from it
     sys.path += sys.argv[1:]
     if has_library():
-        import pynvml
-
-        Session(pynvml).survey()
+        Session(import_pynvml()).survey()
     else:
         tell((None, "error", NO_LIBRARY))
     tell((None, "done", True))
