@@ -110,4 +110,5 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'preflight' has no attribute {name!r}")
-        return getattr(import_module(f"preflight.{_HOMES[name]}"), name)
+        value = globals()[name] = getattr(import_module(f"preflight.{_HOMES[name]}"), name)
+        return value

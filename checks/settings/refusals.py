@@ -1,8 +1,9 @@
 """Combinations of settings that a library refuses, as a table."""
 
 from collections.abc import Callable, Container, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from preflight import TRAINERS, Context, Fix, Result, satisfies
 
@@ -14,16 +15,15 @@ _SPREAD = ("auto", "balanced", "balanced_low_0")  # device maps that put parts o
 _AS_GIVEN = ("transformers", "trl")  # these hand the settings on unchanged; the others repair some
 
 
-@dataclass(frozen=True, kw_only=True)
-class Refusal:
+class Refusal(NamedTuple):
     """One combination. It applies where all of its conditions hold, and a failure rests on each key in `keys`."""
 
     name: str  # the finding's subject, and its rule
     summary: str  # `{gpu}`, `{map}` and `{pickled}` are filled in
     error: str  # what the library says
     fixes: tuple[Fix, ...] = ()
-    keys: Mapping[str, Container[Any]] = field(default_factory=dict)  # the values that each job key must have
-    versions: Mapping[str, str] = field(default_factory=dict)  # by distribution; an unknown version is in no range
+    keys: Mapping[str, Container[Any]] = MappingProxyType({})  # the values that each job key must have
+    versions: Mapping[str, str] = MappingProxyType({})  # by distribution; an unknown version is in no range
     below_capability: float | None = None
     also: Callable[[Context], object] = lambda ctx: True
     fix_for: Callable[[Context], Fix] | None = None  # where the fix depends on the job

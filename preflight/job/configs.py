@@ -7,7 +7,6 @@ from typing import Any
 
 from preflight.inputs.documents import Document, parse_document
 from preflight.inputs.files import read_text
-from preflight.job.builder import in_doubt
 from preflight.job.invocation import Invocation
 from preflight.job.merge import merge
 from preflight.job.native import is_native, read_settings, refuse_missing_space, without_measurement
@@ -94,6 +93,8 @@ def _read_named(document: Document, call: Invocation, scope: Scope) -> JobSpec:
 
 def read_invocation(call: Invocation, scope: Scope) -> JobSpec:
     """Return what a program's configs, flags and overrides, and its script's defaults, say about the job."""
+    from preflight.job.builder import in_doubt
+
     spec = JobSpec()
     for number, path in enumerate(call.configs):
         document, notes = load_named(path, scope)

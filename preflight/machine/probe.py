@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import TypeVar
 
 from preflight.inputs.deadline import Stalled, Task
-from preflight.machine.amd import probe_amd
 from preflight.machine.cpus import probe_cpus
 from preflight.machine.disks import probe_disks, probe_shm
 from preflight.machine.environment import job_variables, read_nccl_files
@@ -18,10 +17,9 @@ from preflight.machine.mounts import read_mounts
 from preflight.machine.network import probe_network
 from preflight.machine.nvidia import probe_nvidia
 from preflight.machine.nvidia.child import ANSWER_SECONDS, Survey
-from preflight.machine.runtime import hostname, is_login_node, probe_runtime
+from preflight.machine.runtime import hostname, is_login_node, probe_runtime, wsl_version
 from preflight.machine.software import probe_software
 from preflight.machine.target import Target
-from preflight.machine.wsl import probe_wsl, wsl_version
 from preflight.records.errors import InputError
 from preflight.records.gpu import Driver
 from preflight.records.host import Limits, Memory, Network, Shm, Wsl
@@ -71,6 +69,8 @@ def probe(target: Target, survey: Survey | None = None, say: Callable[[str], Non
     say("waiting for the GPU driver; `sudo nvidia-smi -pm 1` keeps it awake")
     gpus, driver, accelerator = nvidia()
     if accelerator == "amd":
+        from preflight.machine.amd import probe_amd
+
         gpus = probes.start("gpus", lambda: probe_amd(target), None)()
     has_gpus = gpus != () or bool(accelerator or driver.version)
     login_node = probes.start("slurm", lambda: is_login_node(target, has_gpus), False)()
@@ -114,6 +114,8 @@ def _probe_host(target: Target, probes: Probes) -> Machine:
     nccl_files = probes.start("nccl.conf", lambda: read_nccl_files(target), ())
     wsl = Wsl(version=1) if version == 1 else None
     if version == 2:
+        from preflight.machine.wsl import probe_wsl
+
         unseen = Wsl(version=2, config_unknown="the Windows drive did not answer")
         wsl = probes.start("wsl", lambda: probe_wsl(target, mounts), unseen)()
     nccl_lines = nccl_files()

@@ -8,6 +8,7 @@ from preflight.machine.target import Target
 
 _CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv")
 _CONTAINER_GROUPS = ("/docker/", "/docker-", "/libpod-")
+_WSL_MARKS = ("/proc/sys/fs/binfmt_misc/WSLInterop", "/proc/sys/fs/binfmt_misc/WSLInterop-late", "/run/WSL")
 
 
 def hostname(target: Target) -> str | None:
@@ -19,6 +20,17 @@ def hostname(target: Target) -> str | None:
     import socket
 
     return socket.gethostname()
+
+
+def wsl_version(target: Target) -> int | None:
+    """Return 1 or 2 under WSL, and None elsewhere."""
+    kernel = read(target.path("/proc/sys/kernel/osrelease")) or read(target.path("/proc/version"))
+    if "microsoft-standard" in kernel or "WSL2" in kernel:
+        return 2
+    if "-Microsoft" in kernel:  # in lower case, it is also in the names of cloud kernels
+        return 1
+    named = target.is_linux and ("WSL_DISTRO_NAME" in target.environ or "WSL_INTEROP" in target.environ)
+    return 2 if named or any(os.path.exists(target.path(mark)) for mark in _WSL_MARKS) else None  # a custom kernel
 
 
 def probe_runtime(target: Target, is_wsl: bool) -> str:

@@ -1,4 +1,4 @@
-"""WSL: whether we are in it, the Windows profile's .wslconfig, and how much RAM Windows has."""
+"""WSL: the Windows profile's .wslconfig, and how much RAM Windows has."""
 
 import codecs
 import os
@@ -17,18 +17,6 @@ from preflight.records.units import KiB
 MAX_CONFIG_BYTES = 256 * KiB
 
 _NOT_PEOPLE = ("all users", "default", "default user", "defaultuser0", "public", "wsiaccount")
-_SIGNS = ("/proc/sys/fs/binfmt_misc/WSLInterop", "/proc/sys/fs/binfmt_misc/WSLInterop-late", "/run/WSL")
-
-
-def wsl_version(target: Target) -> int | None:
-    """Return 1 or 2 under WSL, and None elsewhere."""
-    kernel = read(target.path("/proc/sys/kernel/osrelease")) or read(target.path("/proc/version"))
-    if "microsoft-standard" in kernel or "WSL2" in kernel:
-        return 2
-    if "-Microsoft" in kernel:  # in lower case, it is also in the names of cloud kernels
-        return 1
-    named = target.is_linux and ("WSL_DISTRO_NAME" in target.environ or "WSL_INTEROP" in target.environ)
-    return 2 if named or any(os.path.exists(target.path(sign)) for sign in _SIGNS) else None  # a custom kernel
 
 
 def probe_wsl(target: Target, mounts: Sequence[Mount]) -> Wsl:

@@ -1,7 +1,5 @@
 """A job with every key settled."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, field, replace
 from typing import Any, NamedTuple
@@ -158,7 +156,7 @@ class Job(Description):
             raise InputError(f"{key!r} is not a job key; the nearest is {nearest(key, keys.KEYS, cutoff=0)}")
         return setting
 
-    def with_values(self, changes: Mapping[str, Any]) -> Job:
+    def with_values(self, changes: Mapping[str, Any]) -> "Job":
         """Return a variant for bounding an estimate: origins stay, and nothing is settled again."""
         settings = dict(self.settings)
         sections: dict[str, Any] = {}
@@ -170,6 +168,6 @@ class Job(Description):
         uses_cuda = changes["launch.device"] == "cuda" if "launch.device" in changes else self.uses_cuda
         return replace(self, settings=settings, uses_cuda=uses_cuda, **changed)
 
-    def on_gpu(self) -> Job:
+    def on_gpu(self) -> "Job":
         """Return the job as it would run if it found a GPU."""
-        return replace(self, uses_cuda=True)
+        return self if self.uses_cuda else replace(self, uses_cuda=True)

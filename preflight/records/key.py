@@ -40,7 +40,9 @@ class Key:
 def key(default: Any, kind: str | tuple[Any, ...], meaning: str, **declared: Any) -> Any:
     """Declare a field of a section as a job key."""
     entry = Key(default=default, kind=kind, meaning=meaning, **declared)
-    return field(default_factory=lambda: default, metadata={"key": entry})
+    if isinstance(default, Mapping):  # dataclasses refuse it as a plain default
+        return field(default_factory=lambda: default, metadata={"key": entry})
+    return field(default=default, metadata={"key": entry})
 
 
 def everywhere(value: Any) -> dict[Resource, Any]:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from preflight.records.estimate import Term
+from preflight.records.record import record
 
 Status = Literal["skip", "pass", "warn", "fail"]
 Point = Literal["start", "gpu step"]
@@ -18,7 +18,7 @@ def worst(statuses: Iterable[Status]) -> Status:
     return max(statuses, key=SEVERITY.__getitem__, default="skip")
 
 
-@dataclass(frozen=True)
+@record
 class Fix:
     """One way to clear a finding."""
 
@@ -41,7 +41,7 @@ class Gauge(NamedTuple):
 Fixes = Fix | str | Iterable[Fix | str] | None
 
 
-@dataclass(frozen=True)
+@record
 class Result:
     """One finding of a check."""
 

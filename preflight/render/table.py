@@ -23,14 +23,13 @@ def print_table(report: Report, stream: TextIO, verbose: bool = False, quiet: bo
         if not quiet:
             _header(page, report, verbose)
             _rows(page, report, verbose)
-        others = [
-            verdict for verdict in report.checks if verdict not in report.findings and verdict.left_out != NOT_SELECTED
-        ]
+        findings = report.findings
+        others = [verdict for verdict in report.checks if verdict not in findings and verdict.left_out != NOT_SELECTED]
         if verbose:
             explained = [verdict for verdict in others if verdict.details or verdict.fixes]
         else:
             explained = [verdict for verdict in others if _is_measured(verdict) and not (quiet or verdict.problems)]
-        for verdict in report.findings + explained:
+        for verdict in findings + explained:
             if verdict.status == "pass" and not verbose:
                 _largest_terms(page, verdict)
             else:

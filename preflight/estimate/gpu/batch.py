@@ -1,7 +1,5 @@
 """What one rank computes at a time."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from preflight.estimate.gpu.plan import GUESSED, Plan
@@ -25,7 +23,7 @@ class Batch(NamedTuple):
     unknown: Gap | None = None  # why `rows.low` is 0
 
     @classmethod
-    def of(cls, plan: Plan, samples: Range, is_text: bool) -> Batch:
+    def of(cls, plan: Plan, samples: Range, is_text: bool) -> "Batch":
         """Return a batch of these samples, with the doubt that the job leaves about each."""
         train = plan.job.train
         rows = samples * PAIR if train.objective in PAIRED_OBJECTIVES else samples

@@ -1,7 +1,5 @@
 """How a job runs its layers: the usual way, and the leanest and greediest that its settings allow."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -53,7 +51,7 @@ class Variants(NamedTuple):
     high: Kernels
 
     @classmethod
-    def of(cls, plan: Plan, model: Architecture, trains_base: bool) -> Variants:
+    def of(cls, plan: Plan, model: Architecture, trains_base: bool) -> "Variants":
         """Return the ways in which this job may run a model."""
         job, usual = plan.job, _usual(plan, model, trains_base)
         # Megatron and Liger fuse their layers without torch.compile, and say so in no key.

@@ -18,6 +18,13 @@ def entries(folder: str, limit: int = MAX_ENTRIES) -> dict[str, bool]:
     return {}
 
 
+def name_set(folder: str) -> set[str]:
+    """Return only the names in a folder. `entries` also follows each link, of which libraries have many."""
+    with suppress(OSError, ValueError), os.scandir(folder) as listing:
+        return {entry.name for entry in islice(listing, MAX_ENTRIES)}
+    return set()
+
+
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()

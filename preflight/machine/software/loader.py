@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from preflight.machine.software.elf import Dynamic, Unreadable, open_elf
 from preflight.machine.software.environment import Environment
-from preflight.machine.software.files import entries
+from preflight.machine.software.files import entries, name_set
 from preflight.machine.system_files import read_bytes
 from preflight.records.versions import release
 
@@ -34,7 +34,7 @@ class DynamicLoader:
         self._environment = environment
         self._library_path = [folder or "." for folder in _split(environ.get("LD_LIBRARY_PATH"), "[:;]")]
         self._preloaded = _split(environ.get("LD_PRELOAD"), "[: ]")
-        self._listings: dict[str, Mapping[str, bool]] = {}
+        self._listings: dict[str, set[str]] = {}
         self._loaded: set[str] = set()
 
     @property
@@ -82,14 +82,14 @@ class DynamicLoader:
         if not name.startswith("libcudnn.so."):
             return []
         ending = name.removeprefix("libcudnn")
-        return [part for part in self._listing(folder) if part.startswith("libcudnn_") and part.endswith(ending)]
+        return sorted(part for part in self._listing(folder) if part.startswith("libcudnn_") and part.endswith(ending))
 
     def _in_folders(self, name: str, folders: Iterable[str]) -> str | None:
         return next((os.path.join(folder, name) for folder in folders if name in self._listing(folder)), None)
 
-    def _listing(self, folder: str) -> Mapping[str, bool]:
+    def _listing(self, folder: str) -> set[str]:
         if folder not in self._listings:
-            self._listings[folder] = entries(folder)
+            self._listings[folder] = name_set(folder)
         return self._listings[folder]
 
     def _is_in_the_system(self, name: str) -> bool:

@@ -101,10 +101,12 @@ def _layers(values: ConfigValues, stack: Mapping[str, Any]) -> Counter[_Layer]:
     if count > MAX_LAYERS:
         raise Unsized(f"{stack['layers']} is more than {MAX_LAYERS:,}", CORRECT_IT)
     alike: dict[str | int, int] = {}
+    varying: set[str | int] = set()  # the formulas that depend on a layer's place
     uses = values.number(*keys.ACTIVE_EXPERTS) or 1
 
     def size(formula: str | int, layer: int) -> int:
         if INDEX in names_in(formula):
+            varying.add(formula)
             return values.size(formula, layer)
         if formula not in alike:
             alike[formula] = values.size(formula)
@@ -120,7 +122,13 @@ def _layers(values: ConfigValues, stack: Mapping[str, Any]) -> Counter[_Layer]:
             tuple(one for one in linears if one.weights), *(size(stack.get(name, 0), layer) for name in _SUMS)
         )
 
-    return Counter(worked_out(layer) for layer in range(count))
+    layers: Counter[_Layer] = Counter()
+    for layer in range(count):
+        described = worked_out(layer)
+        if not varying:
+            return Counter({described: count})
+        layers[described] += 1
+    return layers
 
 
 def _architecture(tower: _Tower) -> Architecture | None:
