@@ -98,7 +98,7 @@ def gather(request: Request, say: Say = lambda step: None) -> Facts:
     if request.trace:
         from preflight.trace import trace_step
 
-        facts = facts._replace(sizes=trace_step(context_of(facts), request.python, say))
+        facts = facts._replace(sizes=trace_step(context_of(facts), request, say))
     if request.live:
         from preflight.live.smoke import run_tests
 

@@ -1,14 +1,17 @@
 """The interpreter that runs the user's code on this machine, whichever machine is being judged."""
 
-import shutil
-import sys
-from importlib.util import find_spec
+import os
 
+from preflight.machine.software.choice import choose_environment
+from preflight.machine.target import Target
 from preflight.records.context import Context
+from preflight.records.request import Request
+from preflight.records.spec import JobSpec
 
 
-def local_python(ctx: Context, chosen: str | None) -> str:
-    """`chosen` is `--python`. A machine file's interpreter is not ours to run."""
-    if ctx.is_local and ctx.machine.python.path:
+def local_python(ctx: Context, request: Request) -> str:
+    """Return the one whose environment was read. A machine file's is not ours to run, so one is then chosen here."""
+    if not request.machine and ctx.machine.python.path:
         return ctx.machine.python.path
-    return chosen or (sys.executable if find_spec("torch") else shutil.which("python") or sys.executable)
+    environment, _ = choose_environment(Target(JobSpec(), os.environ, request.python), os.environ)
+    return environment.python

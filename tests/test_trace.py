@@ -7,6 +7,7 @@ import pytest
 
 from preflight.estimate.gpu import estimate_step
 from preflight.records.errors import InputError
+from preflight.records.request import Request
 from preflight.records.units import GiB, MiB
 from preflight.trace import trace_step
 from tests.runner.virtual_gpu.harness import cuda_torch, has_cuda_torch
@@ -41,7 +42,7 @@ class Masked(Attention):
 
 def traced(job):
     ctx = context_for(job)
-    return ctx.job, trace_step(ctx, sys.executable, lambda step: None)
+    return ctx.job, trace_step(ctx, Request(machine="machine.yaml", python=sys.executable), lambda step: None)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import takewhile
 
 from preflight.interpreter import local_python
+from preflight.job.commands.kinds import SHELL_SUFFIXES
 from preflight.job.commands.launchers import split_command
 from preflight.job.commands.launchers.options import assignment
 from preflight.job.commands.launchers.python import is_interpreter
@@ -33,7 +34,7 @@ def run_spec(ctx: Context, request: Request, hardware: Hardware, options: RunOpt
         _refuse_containers(request.command)
     has_real_gpus = hardware.gpu == "real"
     job = ctx.job
-    python = local_python(ctx, request.python)
+    python = local_python(ctx, request)
     hidden = (*_NOT_INHERITED, *job.launch.unset, *(() if has_real_gpus else ("CUDA_VISIBLE_DEVICES",)))
     env = {name: value for name, value in os.environ.items() if name not in hidden}
     env |= _slurm_variables(job) | dict(job.launch.env)
@@ -53,7 +54,7 @@ def run_spec(ctx: Context, request: Request, hardware: Hardware, options: RunOpt
 
 
 def _start_of_job_script(word: str) -> str:
-    if not (word.endswith((".sh", ".bash", ".sbatch", ".slurm")) and os.path.isfile(word)):
+    if not (word.endswith(SHELL_SUFFIXES) and os.path.isfile(word)):
         return ""
     with suppress(OSError), open(word, encoding="utf-8", errors="replace") as file:
         return file.read(MOST_SCRIPT_LETTERS)

@@ -14,6 +14,7 @@ from preflight.records.errors import InputError
 from preflight.records.gpu import Gpu
 from preflight.records.job import Job
 from preflight.records.keys import KEYS
+from preflight.records.request import Request
 from preflight.records.settings import Note
 from preflight.records.sizes import Sizes
 from preflight.records.trace import Trace
@@ -32,7 +33,7 @@ _WITHOUT = "check without --trace, or run `preflight measure`"
 _CORRECT = "correct that if it is the model's fault, or run `preflight measure`"
 
 
-def trace_step(ctx: Context, python: str | None, say: Callable[[str], None]) -> Sizes:
+def trace_step(ctx: Context, request: Request, say: Callable[[str], None]) -> Sizes:
     """Return the context's sizes with the trace added, or with a note on why there is none."""
     job = ctx.job.on_gpu()
     if job.model.factory and not re.fullmatch(r"\w[\w.]*:\w[\w.]*", job.model.factory):
@@ -41,7 +42,7 @@ def trace_step(ctx: Context, python: str | None, say: Callable[[str], None]) -> 
         return _without_trace(ctx.sizes, *obstacle)
     say("tracing a training step")
     step = _step(job, ctx.sizes)
-    answer = _run(ctx, local_python(ctx, python), step)
+    answer = _run(ctx, local_python(ctx, request), step)
     if "error" in answer:
         return _without_trace(ctx.sizes, answer["error"], answer["cure"])
     return ctx.sizes._replace(trace=_trace(job, step["batch_sizes"], answer))

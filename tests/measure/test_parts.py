@@ -1,13 +1,18 @@
 import ast
 import os
 import pathlib
+import sys
 
 import pytest
 
+from preflight import engine
+from preflight.interpreter import local_python
 from preflight.live.trials import AGENT
 from preflight.measure.batch import with_batch, with_run
 from preflight.records import observations
+from preflight.records.cards import parse_choice
 from preflight.records.observations import GpuPeak
+from preflight.records.request import Request
 from preflight.records.settings import Setting
 from preflight.records.source import Source
 from preflight.records.spec import JobSpec
@@ -64,3 +69,13 @@ def test_agents_need_only_python_3_8(path):
     modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
     modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     assert not [module for module in modules if module.partition(".")[0] in ("preflight", "psutil", "yaml", "rich")]
+
+
+@pytest.mark.parametrize("node", [{"gpu": parse_choice("H100")}, {"machine": "node.json"}])
+def test_python_may_name_an_environment_s_folder_whichever_node_is_judged(node, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "node.json").write_text('{"python": {"path": "/elsewhere/python"}}')
+    (tmp_path / "env/bin").mkdir(parents=True)
+    (tmp_path / "env/bin/python").symlink_to(sys.executable)
+    request = Request(python="env", **node)
+    assert local_python(engine.context_of(engine.gather(request)), request) == str(tmp_path / "env/bin/python")

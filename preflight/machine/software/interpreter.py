@@ -48,7 +48,8 @@ def _locate(command: str, environ: Mapping[str, str]) -> str | None:
     path = os.path.expanduser(command)
     found = None if "\0" in path else shutil.which(path, path=environ.get("PATH", os.defpath))
     inside = (os.path.join(path, name) for name in _IN_AN_ENVIRONMENT)
-    found = found or next(filter(os.path.isfile, inside), None)
+    if not (found and _is_python(found)):  # a folder named `env` is not meant to be the program of that name
+        found = next(filter(os.path.isfile, inside), found)
     return os.path.abspath(found) if found else None
 
 
