@@ -24,10 +24,9 @@ def _what_ran(run: Measurement) -> str:
     rehearsal, steps = run.rehearsal, run.outcome.steps
     text = f"ran {plural(steps, 'step')}"
     if rehearsal and run.is_whole:
-        text = (
-            f"rehearsed {plural(rehearsal.steps, 'step')}" if rehearsal.steps else "rehearsed a run with no known end"
-        )
-        text += f" in {steps:,}" if steps != rehearsal.steps else ""
+        text = f"rehearsed {plural(rehearsal.steps, 'step') if rehearsal.steps else 'a run with no known end'}"
+        if steps != rehearsal.steps:
+            text += f" in {steps:,}"
     if run.gpu.virtual:
         text += " on a virtual GPU"
     reached = (
@@ -80,7 +79,11 @@ def _death(ctx: Context, run: Measurement, death: Death) -> Result:
     if death.is_ours:
         details.append("this is a gap in preflight, and says nothing about the job")
         return Result.undecided(summary, next(iter(death.fixes), "measure on a real GPU"), details=details)
-    fixes = [_fix(text) for text in death.fixes] or [Fix("see its output above, then measure again")]
+    fixes = [_fix(text) for text in death.fixes]
+    if not run.is_fresh:
+        fixes.append(Fix("if that has been put right, measure it again", paste=ctx.measure_command))
+    elif not fixes:
+        fixes.append(Fix("see its output above, then measure again"))
     if _is_certain(ctx, run, death):
         return Result.fail(summary, fixes, details=details)
     return Result.warn(summary, fixes, details=details)

@@ -19,7 +19,7 @@ CACHE_SECONDS = 2.0  # a home folder may lie on a stalled mount
 def remember(request: Request, spec: JobSpec, measurement: Measurement) -> bool:
     """Keep a measurement of this job in the cache, and say whether it was kept.
 
-    A run that did not finish is kept only if it showed that the job cannot fit. Any other end may not happen again.
+    A run that did not get through its first steps is kept only if it showed that the job cannot fit.
     """
     from preflight.measurements.cache import CacheEntry
 

@@ -33,7 +33,6 @@ class CacheEntry(NamedTuple):
         """Describe the job that has just been measured."""
         configs = [path for path in measurement.fingerprint.digests if not path.endswith(".py")]
         files = _files_of(request, spec) | set(map(os.path.realpath, configs))
-        measurement = replace(measurement, outcome=replace(measurement.outcome, death=None))
         return cls(measurement, os.getcwd(), _script_of(spec), sorted(files))
 
     @classmethod

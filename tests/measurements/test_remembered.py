@@ -16,7 +16,7 @@ from preflight.job import read_job
 from preflight.measurements import fingerprint, paths, remember, store
 from preflight.measurements.file import job_file_text
 from preflight.measurements.settings import given_settings
-from preflight.records.measurement import Changes, Fingerprint, HostUse, Measurement, RunOutcome
+from preflight.records.measurement import Changes, Death, Fingerprint, HostUse, Measurement, RunOutcome
 from preflight.records.request import Request
 from preflight.records.units import GiB
 from tests.support import HEALTHY, overlay, run_preflight
@@ -45,14 +45,22 @@ def write_machine(**changes):
 
 
 def measure(
-    command=COMMAND, finished=True, stopped_early=False, rank_bytes=20 * GiB, files=(), read=None, seen=None, **values
+    command=COMMAND,
+    finished=True,
+    stopped_early=False,
+    death=None,
+    rank_bytes=20 * GiB,
+    files=(),
+    read=None,
+    seen=None,
+    **values,
 ):
     """Keep what a run would have found, in the cache and as kept.yaml: six ranks that need more than 64 GiB."""
     request = Request(command=tuple(shlex.split(command)))
     spec = read_job(request)
     observed = {"launch.nproc": spec.value("launch.nproc"), "launch.device": "cuda", **(seen or {})}
     measurement = Measurement(
-        outcome=RunOutcome(finished=finished, stopped_early=stopped_early),
+        outcome=RunOutcome(finished=finished, stopped_early=stopped_early, death=death),
         host=HostUse(rank_bytes=rank_bytes),
         observed_settings=observed,
         fingerprint=Fingerprint(given_settings=given_settings(spec.settings, observed), card=A100),
@@ -323,6 +331,13 @@ def test_the_best_of_several_is_used():
 def test_a_run_that_ended_for_a_passing_reason_is_not_kept():
     assert not measure(finished=False)
     assert check().measurement is None
+
+
+@pytest.mark.parametrize("kept", [{}, {"config": "kept.yaml"}])
+def test_a_late_death_is_still_reported_from_the_cache_as_from_the_file(kept):
+    measure(death=Death(error="KeyError: 'accuracy'", step=2000, is_certain=True))
+    (script,) = [verdict for verdict in check(command=COMMAND, **kept).checks if verdict.id == "job.script"]
+    assert (script.status, script.summary) == ("warn", "the script died after 2,000 steps: KeyError: 'accuracy'")
 
 
 def test_what_it_saw_of_its_surroundings_fails_no_other_launch():
