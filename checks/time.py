@@ -2,7 +2,7 @@
 
 from math import ceil
 
-from preflight import Context, Duration, Fix, Result, Timing, check, duration_text, plural, time_to_ask
+from preflight import Context, Duration, Fix, Rehearsal, Result, Timing, check, duration_text, plural, time_to_ask
 
 MOST_IDLE_SECONDS = 3600
 MOST_WORKERS = 32  # more than this are no cure: the samples have to be prepared beforehand
@@ -44,9 +44,11 @@ def _against_limit(ctx: Context, timing: Timing) -> Result:
     if not limit:
         return Result.ok(summary, details=details)
     summary += f", and has {duration_text(limit)}"
+    if _is_outdated(ctx, timing):
+        return Result.skip(f"{summary}, but that was measured before the job was edited", details=details)
     if total.high <= limit:
         return Result.ok(summary, details=details)
-    if _resumes_in_time(ctx, timing, total, limit):
+    if _resumes_in_time(ctx, total, limit):
         runs = plural(ceil(total.expected / limit), "submission")
         return Result.ok(f"{summary}; it saves and resumes, so expect {runs}", details=details)
     if timing.doubts and timing.basis == "formulas" and total.low <= limit:
@@ -54,25 +56,34 @@ def _against_limit(ctx: Context, timing: Timing) -> Result:
     return _too_long(ctx, timing, total, limit, summary)
 
 
+def _is_outdated(ctx: Context, timing: Timing) -> bool:
+    """Say whether the step or the number of steps comes from a measurement of the job before an edit."""
+    if not (ctx.measurement and ctx.measurement.changes.edits):
+        return False
+    return timing.basis != "formulas" or ctx.job.settings["train.steps"].source == ctx.measurement.source
+
+
+def _rehearsal(ctx: Context) -> Rehearsal:
+    """Return what was seen of saving and resuming. An edit may have changed both."""
+    run = ctx.measurement
+    return run.rehearsal if run and run.rehearsal and not run.changes.edits else Rehearsal()
+
+
 def _steps_to_first_save(ctx: Context) -> float | None:
     """None where it is not known when the job saves."""
-    train, rehearsal = ctx.job.train, ctx.measurement and ctx.measurement.rehearsal
+    train, rehearsal = ctx.job.train, _rehearsal(ctx)
     if train.save_every:
         return train.save_every
-    if rehearsal and rehearsal.saves is not None and not rehearsal.missed and train.steps:
+    if rehearsal.saves is not None and not rehearsal.missed and train.steps:
         return train.steps // max(rehearsal.saves, 1)
     if train.saves_per_epoch and train.epochs and train.steps:
         return train.steps / (train.saves_per_epoch * train.epochs)
     return None
 
 
-def _resumes(ctx: Context) -> bool | None:
-    return ctx.measurement.rehearsal.resumes if ctx.measurement and ctx.measurement.rehearsal else None
-
-
-def _resumes_in_time(ctx: Context, timing: Timing, total: Duration, limit: float) -> bool:
+def _resumes_in_time(ctx: Context, total: Duration, limit: float) -> bool:
     steps = _steps_to_first_save(ctx)
-    return bool(_resumes(ctx) and steps and total.high * steps / (ctx.job.train.steps or 1) <= limit)
+    return bool(_rehearsal(ctx).resumes and steps and total.high * steps / (ctx.job.train.steps or 1) <= limit)
 
 
 def _too_long(ctx: Context, timing: Timing, total: Duration, limit: float, summary: str) -> Result:
@@ -82,7 +93,7 @@ def _too_long(ctx: Context, timing: Timing, total: Duration, limit: float, summa
     if steps is None:
         return Result.warn(summary, [*fixes, Fix("see that it saves in time, and resumes")], details=details)
     if steps * timing.step.high <= limit:
-        seen = "started again, it did not resume" if _resumes(ctx) is False else "it was not seen to resume"
+        seen = "started again, it did not resume" if _rehearsal(ctx).resumes is False else "it was not seen to resume"
         return Result.warn(f"{summary}; it saves in time, but {seen}", fixes, details=details)
     if every := int(limit / timing.step.high / 2):
         fixes.append(Fix(f"save every {plural(every, 'step')}, and resume from there"))

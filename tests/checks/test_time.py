@@ -8,7 +8,7 @@ from preflight import InputError, engine, run_checks
 from preflight.job.native import read_settings
 from preflight.measurements.file import measurement_data, read_measurement
 from preflight.records.cards import find_card
-from preflight.records.measurement import GpuUse, Measurement, Rehearsal, RunOutcome, TimeUse
+from preflight.records.measurement import Changes, GpuUse, Measurement, Rehearsal, RunOutcome, TimeUse
 from preflight.records.observations import GpuModel, GpuPeak, Kernels, Work
 from preflight.records.units import GiB
 from tests.support import JOB_FILE, facts_for, text_of
@@ -119,6 +119,15 @@ def test_no_failure_rests_on_work_that_is_in_doubt_or_on_saves_that_may_be_unsee
     job |= LLAMA | {"train.save_every": 10 * HOUR}
     assert verdict(job).status == "fail"
     assert verdict(job | {"train.padded": False}).status == "skip"
+
+
+def test_after_an_edit_the_measured_run_neither_passes_nor_fails_the_limit():
+    run = measured(rehearsal=Rehearsal(saves=0), observed={"train.steps": 100, "train.batch_size": 4})
+    edited = replace(run, changes=Changes(edits=("train.py",)))
+    assert verdict({"resources.time": "1h"}, run).status == "pass"
+    assert verdict({"resources.time": "1h"}, edited).status == "skip"
+    by_formulas = LLAMA | {"train.steps": 10 * HOUR, "resources.time": "1h"}
+    assert verdict(by_formulas, edited).status == "warn"  # the edit may have added the saves
 
 
 def test_a_slow_loader_warns_only_where_it_wastes_an_hour_and_its_fix_clears_it():
