@@ -34,8 +34,8 @@ def room_on_disk(ctx: Context) -> Iterator[Result]:
 
 
 def _room_for_checkpoints(ctx: Context) -> Result:
-    job, checkpoint = ctx.job, ctx.estimates.checkpoint
-    rehearsal = ctx.measurement.rehearsal if ctx.measurement and not ctx.measurement.changes.to_the_job else None
+    job, checkpoint, run = ctx.job, ctx.estimates.checkpoint, ctx.measurement
+    rehearsal = run.rehearsal if run and not run.changes.to_the_job else None
     folder = job.train.output_dir or (rehearsal and rehearsal.save_folder) or "."
     where = "the working directory" if folder == "." else folder
     disk = None if "://" in folder else _disk_of(folder, ctx.machine.disks or ())
@@ -45,8 +45,9 @@ def _room_for_checkpoints(ctx: Context) -> Result:
         size = f"; a checkpoint takes {size_text(checkpoint.expected)}" if checkpoint else ""
         return Result.skip(f"the room in {where} is unknown{size}")
     free = f"{size_text(disk.free)} free in {where}"
-    if rehearsal and rehearsal.kept_bytes:
-        compared: Result | None = _compare_rehearsed(ctx, rehearsal, disk, disk.free, free)
+    # A rehearsal that did not come to the run's end has seen only a part of its files.
+    if rehearsal and rehearsal.kept_bytes and (rehearsal.steps or rehearsal.kept_bytes > disk.free):
+        compared: Result | None = _compare_rehearsed(rehearsal, disk, disk.free, free)
     elif rehearsal and rehearsal.saves == 0:
         compared = Result.ok(f"the run saves no checkpoint; {free}")
     else:
@@ -103,7 +104,7 @@ def _compare(ctx: Context, saves: Saves, disk: Disk, room: int, free: str) -> Re
     return Result.warn(summary, fixes, details=details)
 
 
-def _compare_rehearsed(ctx: Context, rehearsal: Rehearsal, disk: Disk, room: int, free: str) -> Result:
+def _compare_rehearsed(rehearsal: Rehearsal, disk: Disk, room: int, free: str) -> Result:
     """Only a warning: the saves that were skipped are taken to be like those that were seen."""
     summary = f"the run's files take {size_text(rehearsal.kept_bytes)}; {free}"
     saves = plural(rehearsal.saves, "save") if rehearsal.saves else "saves"

@@ -1,6 +1,8 @@
 import pytest
 
-from tests.support import text_of, verdicts
+from preflight import engine
+from preflight.records.measurement import Measurement, Rehearsal, RunOutcome
+from tests.support import facts_for, text_of, verdicts
 
 LOADER = {"launch.nproc": 8, "loader.num_workers": 8}
 MODEL = {"model.params": "1B", "train.output_dir": "/scratch/run"}
@@ -75,3 +77,10 @@ def test_fewer_checkpoints_are_offered_and_fit():
     job = MODEL | {"train.keep_checkpoints": 20}
     fewer = verdicts(job, disks("100GiB"))["system.disk"].fixes[0].set
     assert verdicts(job | fewer, disks("100GiB"))["system.disk"].status == "pass"
+
+
+@pytest.mark.parametrize(("steps", "gib", "status"), [(1000, 20, "pass"), (None, 20, "warn"), (None, 200, "warn")])
+def test_a_rehearsal_that_stopped_halfway_does_not_pass_the_disk(steps, gib, status):
+    run = Measurement(outcome=RunOutcome(finished=True), rehearsal=Rehearsal(steps=steps, kept_bytes=gib * 2**30))
+    facts = facts_for(MODEL | {"train.steps": 1000, "train.save_every": 10}, disks("100GiB")).with_measurement(run)
+    assert next(one for one in engine.report_on(facts).checks if one.id == "system.disk").status == status
