@@ -24,3 +24,9 @@ def test_offload_is_offered_only_where_the_ram_holds_it(step, is_enough_alone):
     (changes,) = offloads(JOB | step, "1TiB")
     assert (len(changes) == 1) == is_enough_alone
     assert not offloads(JOB | step, "64GiB")
+
+
+def test_the_search_goes_on_past_a_change_that_would_fill_the_ram():
+    machine = {"memory": {"total": "64GiB"}, "gpus": [{"memory": "40GiB", "capability": "8.0", "count": 2}]}
+    fixes = fixes_that_fit(context_for(JOB | {"train.batch_size": 16}, machine), "gpu")
+    assert any(fix.set for fix in fixes)
