@@ -4,7 +4,6 @@ import posixpath
 import shlex
 from collections.abc import Iterator, Sequence
 from math import ceil
-from typing import NamedTuple
 
 from preflight import Context, Disk, Estimate, Fix, GiB, ModelSize, Rehearsal, Result, check, plural, size_text
 
@@ -15,15 +14,6 @@ DEFAULT_CACHE = "~/.cache/huggingface"
 
 _HOMES = ("/home", "/root", "/Users", "C:")
 _ANOTHER_DISK = Fix("write checkpoints to another disk")
-
-
-class Saves(NamedTuple):
-    """The checkpoints that a run writes."""
-
-    number: int | None  # over the whole run, whether they are kept or not
-    size: int  # of each
-    least: int  # of each, if it holds only 16-bit weights
-    details: list[str]  # where these figures come from
 
 
 @check("system.disk")
@@ -51,7 +41,7 @@ def _room_for_checkpoints(ctx: Context) -> Result:
     elif rehearsal and rehearsal.saves == 0:
         compared = Result.ok(f"the run saves no checkpoint; {free}")
     else:
-        compared = _compare(ctx, _saves(ctx, checkpoint), disk, disk.free, free) if checkpoint else None
+        compared = _compare(ctx, checkpoint, disk, disk.free, free) if checkpoint else None
     if compared and compared.status != "pass":
         return compared
     if disk.free < NEARLY_FULL:  # a small checkpoint may fit, but a job also writes logs and samples
@@ -70,35 +60,24 @@ def _unusable(disk: Disk, folder: str) -> Result | None:
     return None
 
 
-def _saves(ctx: Context, checkpoint: Estimate) -> Saves:
-    """Work out how many checkpoints the run writes, and how large each is."""
-    train = ctx.job.train
-    details = [term.arithmetic for term in checkpoint.terms]
-    if train.steps and train.save_every:
-        count = ceil(train.steps / train.save_every)
-        details.append(f"{train.steps:,} steps, with a save every {train.save_every:,}")
-    elif train.epochs and train.saves_per_epoch:
-        count = ceil(round(train.epochs * train.saves_per_epoch, 6))
-        details.append(f"{plural(count, 'save')} in {plural(train.epochs, 'epoch')}")
-    else:
-        count = None
-    return Saves(count, checkpoint.expected, checkpoint.low, details)
-
-
-def _compare(ctx: Context, saves: Saves, disk: Disk, room: int, free: str) -> Result:
+def _compare(ctx: Context, checkpoint: Estimate, disk: Disk, room: int, free: str) -> Result:
     """Only a first checkpoint that cannot fit fails: a run may stop early, or delete old ones in its own way."""
-    job, kept = ctx.job, ctx.job.train.keep_checkpoints
-    count, details = saves.number or 1, saves.details
-    if kept and (saves.number is None or saves.number > kept):
+    job, kept, count = ctx.job, ctx.job.train.keep_checkpoints, ctx.job.saves or 1
+    details = [term.arithmetic for term in checkpoint.terms]
+    if job.train.steps and job.train.save_every:
+        details.append(f"{job.train.steps:,} steps, with a save every {job.train.save_every:,}")
+    elif job.saves and job.train.epochs:
+        details.append(f"{plural(job.saves, 'save')} in {plural(job.train.epochs, 'epoch')}")
+    if kept and (job.saves is None or job.saves > kept):
         count = kept + 1  # the oldest goes only when the new one is whole
-        details = [*details, f"{kept} kept, and one more while it is written"]
-    need = count * saves.size
-    summary = f"{plural(count, 'checkpoint')} of {size_text(saves.size)}; {free}"
+        details.append(f"{kept} kept, and one more while it is written")
+    need = count * checkpoint.expected
+    summary = f"{plural(count, 'checkpoint')} of {size_text(checkpoint.expected)}; {free}"
     if need <= room:
         return Result.ok(summary, details=details)
-    fixes = _fewer_checkpoints(ctx, room // max(saves.size, 1))
+    fixes = _fewer_checkpoints(ctx, room // max(checkpoint.expected, 1))
     fixes += [Fix(f"free {size_text(need - room)} on {disk.path or 'that disk'}"), _ANOTHER_DISK]
-    share = saves.least // job.launch.nnodes  # each node may write only its own shards
+    share = checkpoint.low // job.launch.nnodes  # each node may write only its own shards
     if share > room and job.train.output_dir and not ctx.machine.is_snapshot:
         return Result.fail(summary, fixes, details=details, rests_on=["train.output_dir"])
     return Result.warn(summary, fixes, details=details)

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from preflight import Context, Fix, Result, check, count_text, plural
 
 from .measured import unseen_parts
-
-MOST_NAMED = 3
+from .words import listed
 
 
 @check("job.config")
@@ -39,16 +38,11 @@ def job_is_understood(ctx: Context) -> Iterator[Result]:
             yield Result.warn(note.text, note.fix)
     yield from unseen_parts(ctx)
     if run and run.changes.to_the_job:
-        summary = f"the measurement is only a guess: {_listed(run.changes.to_the_job)} changed"
+        summary = f"the measurement is only a guess: {listed(run.changes.to_the_job)} changed"
         yield Result.undecided(summary, Fix("measure it again", paste=ctx.measure_command))
     remarks = [note.text for note in notes if not note.fix and not note.is_undecided]
     remarks += [f"not modelled, so the range is wider: {what}" for what in _unmodelled(ctx)]
     yield Result.ok(_summary(ctx), details=[*remarks, *_assumptions(ctx)])
-
-
-def _listed(names: tuple[str, ...]) -> str:
-    shown = ", ".join(names[:MOST_NAMED])
-    return f"{shown} and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else shown
 
 
 def _summary(ctx: Context) -> str:
@@ -71,7 +65,7 @@ def _summary(ctx: Context) -> str:
     if unmodelled := _unmodelled(ctx):
         parts.append(f"not modelled: {'; '.join(unmodelled)}")
     if ctx.measurement and (surroundings := ctx.measurement.changes.surroundings):
-        parts.append(f"the range is wider for {_listed(surroundings)}")
+        parts.append(f"the range is wider for {listed(surroundings)}")
     return ", ".join(parts)
 
 

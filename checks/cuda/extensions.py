@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from preflight import Context, Extension, Fix, Result, check, release, satisfies
 
+from ..words import listed
 from . import tinycudann
 from .code import Code, Reasons, fatal_if
-from .gpus import capabilities, in_use, listed, model, why_no_gpus
+from .gpus import capabilities, in_use, model, why_no_gpus
 from .installs import COMPANIONS, install_companion, name_the_interpreter, pip, update_driver
 from .support import FLOORS, required_extensions, unsupported_gpus
 from .targets import Support, shown, targets_of

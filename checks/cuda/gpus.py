@@ -120,12 +120,6 @@ def capabilities(gpus: Numbered) -> list[str]:
     return sorted({gpu.capability for _, gpu in gpus if gpu.capability}, key=float)
 
 
-def listed(words: Iterable[str], most: int = 3) -> str:
-    """Join the first few words, and count the rest."""
-    words = list(dict.fromkeys(words))
-    return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
-
-
 def variable(ctx: Context, name: str) -> str | None:
     """Return a variable as the job will find it."""
     return (ctx.machine.env or {}).get(name)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 
 from preflight import Context, Fix, GiB, Gpu, Health, Link, MiB, Result, check, plural, size_text
 
-from .gpus import Numbered, hit_by, in_use, leave_out, listed, named, visible, why_no_gpus, without_cuda
+from ..words import listed
+from .gpus import Numbered, hit_by, in_use, leave_out, named, visible, why_no_gpus, without_cuda
 
 LANES_BY_DESIGN = 8  # many healthy machines, and the clouds' T4, A10G and L4, give a card 8 of its 16
 NOTABLE_PROCESSES = 512 * MiB  # about one CUDA context

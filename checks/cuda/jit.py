@@ -8,9 +8,10 @@ from dataclasses import replace
 
 from preflight import Context, Fix, Jit, Lock, Result, check, plural, satisfies
 
+from ..words import listed
 from .builds import LaunchBuild, builds_of, missing_tools, other_major_version, unfit_nvcc, unsupported_by_nvcc
 from .code import fatal_if
-from .gpus import capabilities, in_use, listed, variable
+from .gpus import capabilities, in_use, variable
 from .support import required_extensions
 from .targets import Support, support, targets_of
 

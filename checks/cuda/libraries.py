@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from preflight import Context, Fix, Result, check
 
-from .gpus import listed, variable, why_no_gpus, without_cuda
+from ..words import listed
+from .gpus import variable, why_no_gpus, without_cuda
 
 LIBCUDA = "libcuda.so.1"
 CAPABILITIES = "NVIDIA_DRIVER_CAPABILITIES"

@@ -2,8 +2,9 @@
 
 from preflight import Context, Extension, Fix, Result
 
+from ..words import listed
 from .code import Code, Reasons, fatal_if
-from .gpus import capabilities, listed, visible
+from .gpus import capabilities, visible
 from .installs import pip
 from .targets import Arch, number_of
 

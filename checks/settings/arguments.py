@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from preflight import Arguments, Context, Fix, LibraryUse, Result, arguments_of, nearest, shortened
 
+from ..words import listed
+
 MOST_SHOWN = 4
 
 _RULES = {"name": "installed-names", "keyword": "installed-keywords", "flag": "installed-flags"}
@@ -47,13 +49,10 @@ def _missing_name(ctx: Context, use: LibraryUse) -> Result:
 
 def _refused_words(ctx: Context, use: LibraryUse, refused: list[str], known: Arguments) -> Result:
     library, installed = _library(ctx, use)
-    shown = refused[:MOST_SHOWN]
     lead = "--" if use.kind == "flag" else ""
     taker = f"{use.owners[0].rpartition('.')[2]} of {installed}" if use.kind == "keyword" else installed
-    summary = f"{taker} takes no {', '.join(lead + shortened(word, 40) for word in shown)}"
-    if len(refused) > len(shown):
-        summary += f" and {len(refused) - len(shown)} more"
-    changes = "; ".join(_instead_of(ctx, use, word, known, lead) for word in shown)
+    summary = f"{taker} takes no {listed((lead + shortened(word, 40) for word in refused), MOST_SHOWN)}"
+    changes = "; ".join(_instead_of(ctx, use, word, known, lead) for word in refused[:MOST_SHOWN])
     fixes = [Fix(changes), Fix(f"install the {library} that the job was written for")]
     return _finding(ctx, use, summary, fixes, [f"in {use.place}"], refused[0])
 

@@ -6,7 +6,7 @@ from typing import BinaryIO
 from preflight.explain.blocks import read_blocks
 from preflight.explain.reader import read_log
 from preflight.explain.weigh import weigh
-from preflight.records import secrets
+from preflight.inputs import secrets
 from preflight.records.explanation import Explanation
 
 SEARCHED_BLOCKS = 2  # for secrets that an error may repeat: a job prints its variables and flags at its start

@@ -4,11 +4,11 @@ import re
 import shlex
 from collections.abc import Iterable, Sequence
 
+from preflight.inputs.secrets import is_secret_flag
 from preflight.inputs.yaml_reader import yaml_value
 from preflight.job.commands.kinds import SHELL_SUFFIXES
 from preflight.records.job import Job
 from preflight.records.request import Request
-from preflight.records.secrets import is_secret_flag
 from preflight.records.units import size_text
 
 UNKNOWN_COMMAND = "YOUR LAUNCH COMMAND"

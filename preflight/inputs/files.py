@@ -128,6 +128,14 @@ def write_text(path: str, text: str) -> None:
             os.unlink(draft)
 
 
+def file_stamp(path: str) -> str:
+    """Return what changes when a file is written, or a folder gains or loses a name. Empty if it is missing."""
+    with suppress(OSError, ValueError):
+        status = os.stat(path)
+        return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return ""
+
+
 def reason(error: Exception) -> str:
     """Return `permission denied`, without the number and path that OSError adds."""
     text = getattr(error, "strerror", None) or str(error)

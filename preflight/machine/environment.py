@@ -4,10 +4,10 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
+from preflight.inputs.secrets import HIDDEN, is_secret
 from preflight.machine.system_files import read_bytes
 from preflight.machine.target import Target
 from preflight.records.host import NcclLine
-from preflight.records.secrets import HIDDEN, is_secret
 from preflight.records.units import KiB
 
 MAX_NCCL_FILE_BYTES = 256 * KiB

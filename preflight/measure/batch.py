@@ -76,12 +76,12 @@ class OtherBatch(NamedTuple):
     flag: str  # the words that set it
 
 
-def with_batch(command: Sequence[str], spec: JobSpec, then: int, now: int) -> OtherBatch | None:
-    """Change the command's batch from `then` to `now`. None if no flag of it is known to set that."""
+def with_batch(command: Sequence[str], spec: JobSpec, own_size: int, other_size: int) -> OtherBatch | None:
+    """Change the command's batch to another size. None if no flag of it is known to set that."""
     setting = batch_setting(spec)
-    if setting is None or setting.value % then:
+    if setting is None or setting.value % own_size:
         return None
-    value, flag = setting.value // then * now, setting.source.name
+    value, flag = setting.value // own_size * other_size, setting.source.name
     if place := find_flag(command, setting):
         name = command[place.start].partition("=")[0]
         words = (f"{name}={value}",) if len(place) == 1 else (name, str(value))

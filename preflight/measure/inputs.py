@@ -2,8 +2,8 @@
 
 from typing import TypeVar
 
+from preflight.inputs import secrets
 from preflight.measurements.fingerprint import Inputs
-from preflight.records import secrets
 from preflight.runner import events
 from preflight.runner.supervisor import RunResult
 

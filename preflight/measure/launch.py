@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import takewhile
 
+from preflight.inputs import secrets
 from preflight.interpreter import local_python
 from preflight.job.commands.kinds import SHELL_SUFFIXES
 from preflight.job.commands.launchers import split_command
 from preflight.job.commands.launchers.options import assignment
 from preflight.job.commands.launchers.python import is_interpreter
-from preflight.records import secrets
 from preflight.records.context import Context
 from preflight.records.errors import InputError
 from preflight.records.job import Job

@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from preflight.inputs.files import locate
+from preflight.inputs.secrets import redacted_data
 from preflight.measurements.file import measurement_data, read_measurement
 from preflight.measurements.fingerprint import command_digest, digest, directory_digest
 from preflight.records.errors import InputError
 from preflight.records.measurement import Measurement
 from preflight.records.request import Request
-from preflight.records.secrets import redacted_data
 from preflight.records.source import Source
 from preflight.records.spec import JobSpec
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from preflight.inputs import scalars
 from preflight.inputs.records import RecordReader, field_names, lowered, plain
+from preflight.inputs.secrets import redacted_data
 from preflight.job.values import parse_value
 from preflight.records.errors import InputError
 from preflight.records.keys import KEYS
 from preflight.records.measurement import Fingerprint, GpuUse, HostUse, Measurement, RunOutcome
-from preflight.records.secrets import redacted_data
 from preflight.records.source import Source
 
 SCHEMA = 2

@@ -12,7 +12,8 @@ from dataclasses import replace
 from datetime import datetime, timezone
 from typing import NamedTuple
 
-from preflight.inputs.files import locate, read_text
+from preflight.inputs.files import file_stamp, locate, read_text
+from preflight.inputs.secrets import is_secret
 from preflight.job.commands.kinds import is_shell_script
 from preflight.measurements.paths import (
     SOURCE_SUFFIXES,
@@ -26,7 +27,6 @@ from preflight.measurements.settings import batch_setting, find_flag
 from preflight.records.errors import InputError
 from preflight.records.measurement import Fingerprint, Measurement
 from preflight.records.request import Request
-from preflight.records.secrets import is_secret
 from preflight.records.settings import Setting
 from preflight.records.spec import JobSpec
 from preflight.records.units import MiB
@@ -126,11 +126,8 @@ def _states(paths: Iterable[str]) -> tuple[dict[str, str], dict[str, str]]:
 
 
 def stamp(path: str) -> str:
-    """Return what changes when a file is written, or a pattern's folder gains or loses a name. Empty if missing."""
-    with suppress(OSError, ValueError):
-        status = os.stat(os.path.dirname(path) if is_pattern(path) else path)
-        return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    return ""
+    """Return the stamp of a file, or of a pattern's folder."""
+    return file_stamp(os.path.dirname(path) if is_pattern(path) else path)
 
 
 def content_digest(path: str) -> str | None:

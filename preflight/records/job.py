@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, field, replace
+from math import ceil
 from typing import Any, NamedTuple
 
 from preflight.records import keys
@@ -124,6 +125,16 @@ class Job(Description):
     def uses_nccl(self) -> bool:
         """Whether several ranks talk through NCCL."""
         return self.uses_cuda and self.launch.backend == "nccl" and self.world_size > 1
+
+    @property
+    def saves(self) -> int | None:
+        """How many checkpoints the whole run writes, where its keys tell."""
+        train = self.train
+        if train.steps and train.save_every:
+            return ceil(train.steps / train.save_every)
+        if train.epochs and train.saves_per_epoch:
+            return ceil(round(train.epochs * train.saves_per_epoch, 6))  # the product may be a hair too large
+        return None
 
     @property
     def describing_keys(self) -> frozenset[str]:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Sequence
 
 from preflight import __version__
+from preflight.inputs.secrets import redacted
 from preflight.records.report import NOT_SELECTED, Report, Verdict
 from preflight.records.result import Fix
-from preflight.records.secrets import redacted
 from preflight.render import words
 from preflight.render.inventory import inventory
 

@@ -4,7 +4,7 @@ import os
 import re
 from typing import TextIO
 
-from preflight.records.secrets import redacted
+from preflight.inputs.secrets import redacted
 
 _TO_ASCII = str.maketrans(
     {"×": "x", "÷": "/", "–": "-", "—": "-", "−": "-", "…": "...", "≤": "<=", "≥": ">=", "≈": "~", "→": "->", "·": "|"}

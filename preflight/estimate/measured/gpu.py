@@ -113,7 +113,7 @@ def _tensors(peak: GpuPeak, measured: MeasuredJob, factor: float) -> list[Term]:
         return measured_term(name, kind, Range(max(scaled - doubt, 0), scaled, scaled + doubt))
 
     def share(kind: Kind) -> float:
-        return _shards(measured_job, kind) / _shards(measured.job, kind)
+        return shards(measured_job, kind) / shards(measured.job, kind)
 
     gradients = peak.gradients
     if measured.ratio("train.grad_accum") > 1 and peak.phase != "setup":  # they then outlast the next forward pass
@@ -132,7 +132,8 @@ def _tensors(peak: GpuPeak, measured: MeasuredJob, factor: float) -> list[Term]:
     ]
 
 
-def _shards(job: Job, kind: Kind) -> int:
+def shards(job: Job, kind: Kind) -> int:
+    """Return over how many ranks the job spreads its weights, gradients or optimizer state."""
     return job.parallelism.shard if kind in _SHARDED_KINDS.get(job.train.strategy, ()) else 1
 
 

@@ -49,17 +49,17 @@ class _Step(NamedTuple):
 def estimate_time(ctx: Context) -> Timing | None:
     """Return the job's time on its card. None where its work or the card's speed is unknown."""
     job, run, cards = ctx.job, ctx.measurement, _cards(ctx)
-    then = _measured_job(ctx, run) if run else None
+    measured = _measured_job(ctx, run) if run else None
     candidates: Sequence[Card | None] = cards if cards else (None,)  # a timed step needs no table
-    found = [one for card in candidates if (one := _step_on(card, ctx, then))]
+    found = [one for card in candidates if (one := _step_on(card, ctx, measured))]
     if not found or not job.uses_cuda:
         return None
     usual, least = found[0], min(step.least for step in found)
     lows, highs = [step.seconds.low for step in found], [step.seconds.high for step in found]
     busy = Range(min(lows), usual.seconds.expected, max(highs))
-    loader = run.time.loader_seconds * _samples_ratio(then) if run and run.time and then else 0
+    loader = run.time.loader_seconds * _samples_ratio(measured) if run and run.time and measured else 0
     fed = _fed(ctx, loader)
-    step, steps, total = _with_loader(ctx, busy, fed), _steps(ctx, then), None
+    step, steps, total = _with_loader(ctx, busy, fed), _steps(ctx, measured), None
     evaluation = _evaluation(ctx, step, cards)
     if steps:
         least_total = least * steps if steps == job.train.steps else 0
@@ -89,9 +89,9 @@ def _measured_job(ctx: Context, run: Measurement) -> "MeasuredJob":
     return MeasuredJob.of(run, ctx.job, ctx.sizes, ctx.machine)
 
 
-def _samples_ratio(then: "MeasuredJob") -> float:
+def _samples_ratio(measured: "MeasuredJob") -> float:
     """Return a rank's samples in a step, over those of the measured step."""
-    return then.ratio("train.batch_size") * then.ratio("train.grad_accum")
+    return measured.ratio("train.batch_size") * measured.ratio("train.grad_accum")
 
 
 def _parts(step: _Step, fed: Range) -> dict[str, float]:
@@ -106,22 +106,18 @@ def _parts(step: _Step, fed: Range) -> dict[str, float]:
 
 def count_saves(ctx: Context) -> int | None:
     """Return how many times the whole run saves, where that is known."""
-    train, rehearsal = ctx.job.train, ctx.measurement and ctx.measurement.rehearsal
-    if train.steps and train.save_every:
-        return ceil(train.steps / train.save_every)
-    if rehearsal and rehearsal.saves is not None:
+    rehearsal = ctx.measurement and ctx.measurement.rehearsal
+    if rehearsal and rehearsal.saves is not None and not ctx.job.train.save_every:
         return rehearsal.saves
-    if train.epochs and train.saves_per_epoch:
-        return ceil(train.epochs * train.saves_per_epoch)
-    return None
+    return ctx.job.saves
 
 
-def _steps(ctx: Context, then: "MeasuredJob | None") -> int | None:
+def _steps(ctx: Context, measured: "MeasuredJob | None") -> int | None:
     """A run whose length was observed is taken to go through as many samples with another batch, or more ranks."""
     job = ctx.job
-    if not (then and job.train.steps and job.origin("train.steps") == "measured"):
+    if not (measured and job.train.steps and job.origin("train.steps") == "measured"):
         return job.train.steps
-    ratio = _samples_ratio(then) * job.parallelism.data / then.as_measured().parallelism.data
+    ratio = _samples_ratio(measured) * job.parallelism.data / measured.as_measured().parallelism.data
     return max(round(job.train.steps / ratio), 1)
 
 
@@ -142,23 +138,23 @@ def _cards(ctx: Context) -> list[Card]:
     return [card] if card else []
 
 
-def _step_on(card: Card | None, ctx: Context, then: "MeasuredJob | None") -> _Step | None:
+def _step_on(card: Card | None, ctx: Context, measured: "MeasuredJob | None") -> _Step | None:
     """A measured step comes before the formulas, unless the job has changed in a way that only they can follow."""
     by_formulas = _by_formulas(card, ctx) if card else None
-    if not (then and then.run.time):
+    if not (measured and measured.run.time):
         return by_formulas
-    from preflight.estimate.time import measured
+    from preflight.estimate.time.measured import follows_changes, recorded_workload, timed_price, with_doubts
 
-    seen = then.run.time
-    if by_formulas and not measured.follows_changes(then):
+    seen = measured.run.time
+    if by_formulas and not follows_changes(measured):
         return by_formulas
     if seen.seconds:
-        in_line = 0 if then.as_measured().loader.num_workers else seen.loader_seconds
-        timed = measured.timed_price(then, max(seen.seconds - in_line, seen.seconds / 100), card)
-        return _Step("timed", measured.with_doubts(then, seen, Workload()), timed)
+        in_line = 0 if measured.as_measured().loader.num_workers else seen.loader_seconds
+        timed = timed_price(measured, max(seen.seconds - in_line, seen.seconds / 100), card)
+        return _Step("timed", with_doubts(measured, seen, Workload()), timed)
     if not (seen.step and card):
         return by_formulas
-    workload = measured.recorded_workload(then, seen, seen.step)
+    workload = recorded_workload(measured, seen, seen.step)
     return _Step("recorded", workload, price(workload.work, card, ctx.job.launch.nproc))
 
 

@@ -1,12 +1,12 @@
 """A measured step, scaled to the batch and the ranks of the job that is being judged."""
 
 from preflight.estimate.measured.baseline import MeasuredJob
+from preflight.estimate.measured.gpu import shards
 from preflight.estimate.time import kernels
 from preflight.estimate.time.collectives import implied_collectives
 from preflight.estimate.time.step import Price, Workload, network_seconds, scaled
 from preflight.records.cards import Card, find_card
 from preflight.records.estimate import Range
-from preflight.records.job import Job
 from preflight.records.measurement import TimeUse
 from preflight.records.observations import Collectives, Kernels, Work
 
@@ -66,7 +66,7 @@ def timed_price(measured: MeasuredJob, seconds: float, card: Card | None) -> Pri
 def _kernels(measured: MeasuredJob, step: Work) -> tuple[Kernels, ...]:
     job, before = measured.job, measured.as_measured()
     batch, passes = measured.ratio("train.batch_size"), measured.ratio("train.grad_accum")
-    state = _shards(before) / _shards(job)
+    state = shards(before, "optimizer") / shards(job, "optimizer")
     recomputed = bool(job.train.activation_checkpointing) - bool(before.train.activation_checkpointing)
     found = []
     for group in step.kernels:
@@ -84,10 +84,6 @@ def _kernels(measured: MeasuredJob, step: Work) -> tuple[Kernels, ...]:
     return tuple(found)
 
 
-def _shards(job: Job) -> int:
-    return 1 if job.train.strategy == "ddp" else job.parallelism.shard
-
-
 def _collectives(measured: MeasuredJob, step: Work) -> tuple[Collectives, ...]:
     job, before = measured.job, measured.as_measured()
     if "train.strategy" in measured.changes or before.world_size == 1 < job.world_size:
@@ -103,10 +99,6 @@ def _collectives(measured: MeasuredJob, step: Work) -> tuple[Collectives, ...]:
 
 def _implied(measured: MeasuredJob) -> tuple[Collectives, ...]:
     before, peaks = measured.as_measured(), measured.run.gpu.peaks
-    weights = max((peak.weights for peak in peaks), default=0)
-    gradients = max((peak.gradients for peak in peaks), default=0)
-    if before.train.strategy in ("fsdp", "zero3"):
-        weights *= _shards(before)
-    if before.train.strategy != "zero1":
-        gradients *= _shards(before)
+    weights = max((peak.weights for peak in peaks), default=0) * shards(before, "weights")
+    gradients = max((peak.gradients for peak in peaks), default=0) * shards(before, "gradients")
     return implied_collectives(measured.job, weights, gradients)

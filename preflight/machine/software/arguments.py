@@ -1,13 +1,13 @@
 """The arguments of the installed transformers, TRL and PEFT. Parsing them is slow, so the answers are cached."""
 
 import json
-import os
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
 from preflight.inputs import user_cache
 from preflight.inputs.deadline import Stalled, within
+from preflight.inputs.files import file_stamp
 from preflight.machine.software.environment import Environment
 from preflight.records.arguments import LIBRARIES, LibraryUse
 
@@ -55,7 +55,7 @@ def _answers(questions: list[str], environment: Environment) -> dict[str, Any]:
         source = LibrarySource(environment)
         for question in unanswered:
             answers[question] = source.lacks(question[1:]) if question.startswith("?") else source.arguments(question)
-        stamps |= {path: _stamp(path) for path in source.files}
+        stamps |= {path: file_stamp(path) for path in source.files}
         text = json.dumps({"folders": folders, "stamps": stamps, "answers": answers})
         with suppress(OSError, Stalled):
             within(CACHE_SECONDS, lambda: user_cache.write("arguments", name, text))
@@ -66,13 +66,6 @@ def _cached(name: str, folders: list[Any]) -> tuple[dict[str, str], dict[str, An
     """Return the stamps of the files that were read and the answers from them, unless one has changed since."""
     with suppress(OSError, Stalled, ValueError):
         kept = json.loads(within(CACHE_SECONDS, lambda: user_cache.read("arguments", name)))
-        if kept["folders"] == folders and all(_stamp(path) == stamp for path, stamp in kept["stamps"].items()):
+        if kept["folders"] == folders and all(file_stamp(path) == stamp for path, stamp in kept["stamps"].items()):
             return kept["stamps"], kept["answers"]
     return {}, {}
-
-
-def _stamp(path: str) -> str:
-    with suppress(OSError):
-        status = os.stat(path)
-        return f"{status.st_size} {status.st_mtime_ns} {status.st_ino}"
-    return ""

@@ -21,13 +21,13 @@ def step_count(written: Any) -> int | None:
     return int(scalars.number(written)) or None
 
 
-def read_steps(reader: ConfigReader, steps: str, save_every: str = "", default_every: int | None = None) -> None:
+def read_steps(reader: ConfigReader, steps: str, save_every: str = "") -> None:
     """Read the run's length and the steps between saves, each from the first of its names that is given."""
     reader = reader.quietly()
     reader.read("train.steps", *steps.split(), convert=step_count)
     if save_every:
         names = save_every.split()
-        reader.read("train.save_every", *names, default=default_every, convert=step_count)
+        reader.read("train.save_every", *names, convert=step_count)
         reader.spell_as("train.save_every", reader.tree.first(*names) or names[0])
 
 

@@ -4,10 +4,10 @@ import json
 import pytest
 
 from preflight.explain import explain_log
+from preflight.inputs import secrets
+from preflight.inputs.secrets import redacted
 from preflight.measurements.file import job_file_text
-from preflight.records import secrets
 from preflight.records.measurement import Death, Measurement, RunOutcome
-from preflight.records.secrets import redacted
 
 KEY = "0123456789abcdef0123456789abcdef0badc0de"
 
