@@ -7,6 +7,7 @@ from preflight import Collective, Context, Fix, Mismatch, Result, check, duratio
 _EVEN_BATCHES = Fix("give every rank the same number of batches, or train inside `with Join([model]):`")
 _ON_EVERY_RANK = Fix("call the collective on every rank, outside any `if rank == 0`")
 _MORE_TIME = Fix("give init_process_group more time", paste="timeout=datetime.timedelta(hours=2)")
+_SHORT_TRIAL = Fix("run the job through one evaluation and one save with TORCH_DISTRIBUTED_DEBUG=DETAIL")
 _UNWRAPPED = Fix("where one rank evaluates alone, have it call `model.module`")
 
 
@@ -32,7 +33,11 @@ def ranks_agree(ctx: Context) -> Iterator[Result]:
             f"and the others wait only {duration_text(timeout)} before they time out",
             [_MORE_TIME, Fix("evaluate on all ranks")],
         )
-    yield Result.ok(f"the first and the last rank agreed on {plural(run.ranks.agreed, 'collective')}")
+    agreement = f"the first and the last rank agreed on {plural(run.ranks.agreed, 'collective')}"
+    if run.ranks.is_partial and not run.ranks.mismatch:
+        yield Result.undecided(f"{agreement}, and then could not be kept in step", _SHORT_TRIAL)
+    else:
+        yield Result.ok(agreement)
 
 
 def _hang(mismatch: Mismatch, doubt: str | None) -> Result:

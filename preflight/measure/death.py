@@ -46,11 +46,14 @@ _BAD_NAME = re.compile(  # in the installed libraries
     """,
     re.VERBOSE,
 )
+_WRONG_TYPE = re.compile(  # or device: neither depends on the step
+    r"No available kernel|expected scalar type|have the same dtype|Input type \(|to be on the same device"
+)
 _SHORT_SCHEDULE = re.compile(r"^ValueError: Tried to step \d+ times")
 _MAY_BE_THE_MACHINES = re.compile(
     r"out of memory|CUDA error|CUBLAS|CUDNN|NCCL|driver|timed? ?out|no such|not found|not exist|not find|could not"
     r"|unable to|not available|not installed|not implemented|not support|empty|killed|shared memory|download"
-    r"|Triton|Inductor|dynamo|compil|\bfake\b",
+    r"|Triton|Inductor|dynamo|compil|\bfake\b|available kernel",
     re.IGNORECASE,
 )
 _OUR_ERROR = "preflight's virtual GPU"  # in its text for the error codes that a real card would not give
@@ -106,6 +109,8 @@ def may_come_of_a_jump(run: RunResult) -> bool:
         has_seen_its_end = any(batch.is_last and batch.feeds_steps for batch in rank.all(BatchServed))
         return not has_seen_its_end or any(progress.has_cut_a_stream for progress in rank.all(Progressed))
     is_about_the_batch = raised.is_in_model and rank.has_picked_batch
+    if raised.is_in_model and _WRONG_TYPE.search(raised.text):  # unless a cast lay behind a condition that was lost
+        return any(progress.lost_lines or progress.clock_lines for progress in rank.all(Progressed)[-1:])
     return not (is_about_the_batch or _is_wrong_code(raised) or _OUT_OF_MEMORY.search(raised.text))
 
 

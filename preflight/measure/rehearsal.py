@@ -123,8 +123,14 @@ def _ranks(run: RunResult) -> RankComparison | None:
     )
     timeout = group.timeout if group and evaluates_alone else None
     doubt = why_ranks_may_differ(run.stats) if mismatch else None
+    is_partial = any(map(journals.went_on_apart, run.collectives))
     return RankComparison(
-        agreed=agreed, mismatch=mismatch, doubt=doubt, long_wait=long_wait, evaluation_timeout=timeout
+        agreed=agreed,
+        is_partial=is_partial,
+        mismatch=mismatch,
+        doubt=doubt,
+        long_wait=long_wait,
+        evaluation_timeout=timeout,
     )
 
 

@@ -154,6 +154,7 @@ class RankComparison:
 
     _: KW_ONLY
     agreed: int = 0  # collectives that both entered
+    is_partial: bool = False  # they went on where they could no longer be compared
     mismatch: Mismatch | None = None
     doubt: str | None = None  # why the real ranks may agree where these did not
     long_wait: LongWait | None = None

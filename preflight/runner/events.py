@@ -319,8 +319,8 @@ class Progressed(NamedTuple):
     step_seconds: float  # of the quickest real step
 
 
-class PathMissed(NamedTuple):
-    """The script has looked for a path that is not there."""
+class PathSought(NamedTuple):
+    """The script has looked for a file, or into a folder, as it would for a checkpoint."""
 
     path: str
 

@@ -39,6 +39,12 @@ def compare(first: list[Entry], second: list[Entry], have_ended_well: bool) -> t
     return agreed, None
 
 
+def went_on_apart(entries: list[Entry]) -> bool:
+    """Say whether a rank entered further collectives once it could no longer be compared with the other."""
+    kinds = [kind for kind, _, _ in entries if kind != END]
+    return STOP in kinds[:-1]
+
+
 def _by_group(entries: list[Entry]) -> tuple[defaultdict[str, list[Collective]], bool]:
     """Return each group's collectives, and whether the script then ended."""
     groups: defaultdict[str, list[Collective]] = defaultdict(list)

@@ -69,4 +69,4 @@ class SaveLog:
         }
 
     def _has_looked_for(self, save: Save) -> bool:
-        return any(is_inside(path, tried) for path in save.written for tried in self._stats.tried_paths)
+        return any(is_inside(path, sought) for path in save.written for sought in self._stats.sought_paths)

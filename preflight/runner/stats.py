@@ -189,7 +189,7 @@ class RunStats(EventLog):
         super().__init__()
         self.first, self.second = RankStats(), RankStats()
         self.shm_files = self.outside = 0
-        self.tried_paths: set[str] = set()  # before the first step, whether they were there or not
+        self.sought_paths: set[str] = set()  # before the first step, whether they were there or not
         self._expected_nproc, self._highest_rank = nproc, 0
         self._setup = (0, 0)  # what each rank held, and rank 0 beyond that, when the node held the most
         self._setup_alone = 0  # rank 0's peak before its first step, while no second rank ran
@@ -220,8 +220,8 @@ class RunStats(EventLog):
             (self.second if rank else self.first).on_event(event)
         if not rank:
             self.add(event)
-        if isinstance(event, events.PathMissed | events.PathRead) and not self.first.is_training:
-            self.tried_paths.add(event.path)
+        if isinstance(event, events.PathSought) and not self.first.is_training:
+            self.sought_paths.add(event.path)
         if isinstance(event, events.RamCounted):
             self._on_counted(rank, event)
 

@@ -4,12 +4,14 @@ from dataclasses import replace
 
 import pytest
 
+from preflight import engine
 from preflight.job import read_job
 from preflight.job.native import read_settings
+from preflight.records.measurement import Measurement, RankComparison, RunOutcome
 from preflight.records.request import Request
 from preflight.records.script import ScriptFacts
 from preflight.records.spec import JobSpec
-from tests.support import JOB_FILE, run_preflight, text_of, verdicts
+from tests.support import JOB_FILE, facts_for, run_preflight, text_of, verdicts
 
 TWO = {"launch.nproc": 2}
 NODES = {"launch.nproc": 8, "launch.nnodes": 2}
@@ -211,3 +213,10 @@ def test_nccl_cannot_join_ranks_on_the_cpu():
     verdict = verdicts(job)["dist.nccl"]
     assert verdict.status == "fail" and verdict.fixes[0].set == {"launch.backend": "gloo"}
     assert verdicts(job | {"launch.device": "auto"}, {"gpus": []})["dist.nccl"].status == "skip"
+
+
+@pytest.mark.parametrize(("is_partial", "status"), [(False, "pass"), (True, "warn")])
+def test_ranks_that_could_not_be_compared_to_the_end_do_not_pass(is_partial, status):
+    run = Measurement(outcome=RunOutcome(finished=True), ranks=RankComparison(agreed=9, is_partial=is_partial))
+    report = engine.report_on(facts_for({"launch.nproc": 4}, {}).with_measurement(run))
+    assert next(one for one in report.checks if one.id == "dist.ranks").status == status

@@ -86,6 +86,7 @@ def test_a_leak_of_ram_is_named_with_its_line_and_its_step(tmp_path):
     ("late", "steps", "status", "code"),
     [
         ("undefined_name", 10**6, "fail", 1),
+        ("torch.nn.Linear(2, 2)(torch.ones(2, dtype=torch.float64)[None])", 10**6, "fail", 1),
         ("assert False", 300, "fail", 1),  # confirmed by a run without jumps
         ("assert len(set(taken)) == step + 1", 300, "pass", 0),  # only the jumps were to blame
         ("assert len(set(taken)) == step + 1", 10**8, "warn", 4),
@@ -221,6 +222,7 @@ def test_lightning(tmp_path):
     assert counts(run) == (12_500, 50, 50) and run.measured("rehearsal.evaluation_batches") == 300
     assert run.gpu["allocated"] > 4 * GiB and run.measured("outcome.steps") < 80
     assert run.report["rehearsed"]["missed"] == []
+    assert "resumes" not in run.report["measurement"]["rehearsal"]  # only its logger looked into the folder
 
 
 @cuda_torch

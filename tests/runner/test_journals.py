@@ -2,7 +2,7 @@
 
 import pytest
 
-from preflight.runner.journals import compare
+from preflight.runner.journals import compare, went_on_apart
 
 
 def journal(text):
@@ -36,3 +36,11 @@ def test_a_collective_after_the_other_ranks_end_is_a_mismatch_unless_that_rank_d
 
     assert compare(*journals, have_ended_well=True)[1].last is None
     assert compare(*journals, have_ended_well=False)[1] is None
+
+
+@pytest.mark.parametrize(
+    ("entries", "is_apart"),
+    [("barrier end", False), ("barrier stop", False), ("barrier stop end", False), ("barrier stop gather end", True)],
+)
+def test_collectives_after_the_comparison_has_stopped(entries, is_apart):
+    assert went_on_apart(journal(entries)) == is_apart

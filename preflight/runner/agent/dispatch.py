@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .hooks import Hook
 from .tensors import tensors_in
+from .tracing import untraced
 
 _C: Any = torch._C
 _NEVER_TAKEN_APART = ("wait_tensor", "is_pinned", "_has_compatible_shallow_copy_type")
@@ -50,7 +51,9 @@ class _Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        return untraced(self._dispatch, func, types, args, kwargs or {})
+
+    def _dispatch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if _C._len_torch_dispatch_stack() or not isinstance(func, torch._ops.OpOverload):
             return func(*args, **kwargs)  # the compiler is tracing, or it is a higher-order operator
         if any(kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl for kind in types):

@@ -53,6 +53,11 @@ def is_machinery(path: str) -> bool:
     return _owner(path) == MACHINERY
 
 
+def is_importing(path: str) -> bool:
+    """Say whether this file is one of those that search the folders of `sys.path`."""
+    return any(name in path for name in ("importlib", "pkgutil", "pkg_resources"))
+
+
 def is_dispatch(path: str) -> bool:
     """Say whether this file only stands between an operator's caller and its kernel."""
     return is_ours(path) or (path.startswith(_torch_folder) and path.endswith(_DISPATCH_FILES))

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import atexit
-import sys
 from typing import Any
 
 from ..events import ProcessStarted, TorchImported, TorchTooOld
-from . import frames, launchers, ranks
+from . import audit, frames, launchers, ranks
 from .channel import in_folder, send, settings
 from .imports import after_import
 from .memory import anonymous_bytes
@@ -38,11 +37,11 @@ def _attach_to_torch() -> None:
     interpreter = anonymous_bytes()
     before = [interpreter]
 
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "import" and arguments[0] == "torch":
+    def on_import(name: str, *others: object) -> None:
+        if name == "torch":
             before[0] = anonymous_bytes()
 
-    sys.addaudithook(audit)
+    audit.listen(on_import, "import")
     after_import("torch", lambda torch: _attach(torch, interpreter + anonymous_bytes() - before[0]))
 
 

@@ -190,4 +190,12 @@ def test_downloaded_weights_show_numpy_nothing_of_what_lay_in_their_place():
     for _ in range(8):
         torch.full((512, 1024), float("nan"))
         copy = weight.detach().cpu()
-        assert blanks.is_blank(copy) and not copy.numpy().any()
+        assert blanks.is_blank(copy) and 0 <= copy.numpy().min() <= copy.numpy().max() < 1
+
+
+@on_virtual_gpu()
+def test_a_downloaded_picture_shows_numpy_values_that_vary():
+    for side in (256, 1024):
+        picture = nn.Conv2d(3, 3, 1).cuda()(torch.ones(1, 3, side, side, device="cuda")).detach().cpu().clamp_(0, 1)
+        assert (picture / 2).numpy().std() > 0.05
+    assert blanks.is_blank(picture)

@@ -8,7 +8,7 @@ import re
 import sys
 
 from ...events import ErrorRaised
-from .. import barrier, blame, frames
+from .. import audit, barrier, blame, frames
 from ..channel import local_rank, send
 
 # What a mistake of ours raises. torch's own errors pass through our wrappers too, and are other ones.
@@ -24,12 +24,7 @@ class CutShort(StopIteration):
 
 def install() -> None:
     """Hear of uncaught exceptions through the audit event, which outlasts a script's own `sys.excepthook`."""
-
-    def audit(event: str, arguments: tuple[BaseException, ...]) -> None:
-        if event == "sys.excepthook":
-            report(arguments[2])
-
-    sys.addaudithook(audit)
+    audit.listen(lambda hook, kind, error, traceback: report(error), "sys.excepthook")
 
 
 def report(error: BaseException) -> None:

@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from ...events import LibrariesImported, PathRead, PathWritten, ShmFileCreated, VariableRead
-from .. import frames
+from .. import audit, frames
 from ..channel import send
 from ..imports import after_import
 
@@ -18,14 +18,17 @@ MOST_PATHS = 2000  # of each kind, in one process
 
 _LOOKUPS = ("get", "getenv", "__contains__", "setdefault", "expandvars")  # the standard library's ways to a variable
 _PATH_TYPES = (str, bytes, os.PathLike)
-_SEARCHERS = ("importlib", "pkgutil", "pkg_resources")  # they list the folders of `sys.path`
 
 _sent_paths: dict[str, set[str]] = {"file": set(), "module": set(), "folder": set(), "written": set()}
 
 
 def install() -> None:
     """Watch this process from now on."""
-    sys.addaudithook(_audit)
+    audit.listen(lambda code: _note("module", getattr(code, "co_filename", None)), "exec")
+    audit.listen(_note_listed, "os.listdir", "os.scandir")
+    audit.listen(_note_opened, "open")
+    audit.listen(_note_made, "os.mkdir")
+    audit.listen(lambda source, target, *folders: _note_made(target), "os.rename")
     _watch_variables()
     after_import("datasets.data_files", _watch_datasets)
 
@@ -35,22 +38,18 @@ def note_written(path: object) -> None:
     _note("written", path)
 
 
-def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "exec":
-        _note("module", getattr(arguments[0], "co_filename", None))
-    elif event in ("os.listdir", "os.scandir"):
-        caller = sys._getframe(1).f_code.co_filename
-        if not any(name in caller for name in _SEARCHERS):
-            _note("folder", arguments[0] or os.curdir)
-    elif event == "open":
-        _note_opened(arguments[0], arguments[2])
-    elif event in ("os.mkdir", "os.rename"):
-        path = arguments[1 if event == "os.rename" else 0]
-        _note_new_path(path)
-        note_written(path)
+def _note_listed(path: object) -> None:
+    caller = sys._getframe(2).f_code.co_filename  # beyond the audit hook
+    if not frames.is_importing(caller):
+        _note("folder", path or os.curdir)
 
 
-def _note_opened(path: object, flags: int) -> None:
+def _note_made(path: object, *options: object) -> None:
+    _note_new_path(path)
+    note_written(path)
+
+
+def _note_opened(path: object, mode: str | None, flags: int) -> None:
     if not isinstance(path, _PATH_TYPES):
         return
     if flags & os.O_CREAT:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import sys
 from collections.abc import Iterator
 from typing import Any, Callable
+
+import torch
 
 from ...events import BufferSearchBegan, BufferSearchEnded
 from ..channel import send
@@ -13,6 +16,7 @@ from ..memory import absent_bytes, machine_bytes
 from ..tensors import is_plain
 
 LARGE_BYTES = 64 * 2**20
+HOLDERS_AT_ONCE = 1000
 
 counted_elsewhere: list[Callable[[Any], object]] = []  # tests for a tensor whose RAM is counted, written or not
 
@@ -58,18 +62,21 @@ def _mappings_with_holes() -> list[range]:
 def _large_buffers() -> Iterator[tuple[int, int]]:
     """Yield the address and size of each. The collector tracks neither arrays nor containers that hold only arrays."""
     array_class = getattr(sys.modules.get("numpy"), "ndarray", None)
-    pending: list[Any] = [_frame_values(), *gc.get_objects()]
-    while pending:
-        holder = pending.pop()
-        if is_plain(holder) and holder.untyped_storage().nbytes() >= LARGE_BYTES and not _is_counted(holder):
-            yield holder.untyped_storage().data_ptr(), holder.untyped_storage().nbytes()
-        for part in gc.get_referents(holder):
-            if type(part) is array_class:
+    holders: list[Any] = [_frame_values(), *gc.get_objects()]
+    for tensor in [holder for holder in holders if type(holder) in (torch.Tensor, torch.nn.Parameter)]:
+        if is_plain(tensor) and tensor.untyped_storage().nbytes() >= LARGE_BYTES and not _is_counted(tensor):
+            yield tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
+    while holders:
+        parts = gc.get_referents(*holders[-HOLDERS_AT_ONCE:])
+        del holders[-HOLDERS_AT_ONCE:]
+        for part in itertools.filterfalse(gc.is_tracked, parts):
+            kind = type(part)
+            if kind is dict or kind is tuple:
+                holders.append(part)
+            elif kind is array_class:
                 owner = part.base if type(part.base) is array_class else part
                 if owner.nbytes >= LARGE_BYTES and not (is_plain(owner.base) and _is_counted(owner.base)):
                     yield owner.ctypes.data, owner.nbytes
-            elif type(part) in (dict, tuple) and not gc.is_tracked(part):
-                pending.append(part)
 
 
 def _is_counted(tensor: Any) -> bool:

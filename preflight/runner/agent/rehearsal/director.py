@@ -69,6 +69,7 @@ class _Director:
         return self._listener is not None
 
     def on_backward(self) -> None:
+        files.end_the_search()
         self._backward_passes += 1
         self._repeats.forget()
 
@@ -236,7 +237,7 @@ class _Director:
             evaluation_batches=sum(feed.value - feed.first_place for feed in self._evaluated_feeds.values())
             + sum(self._repeats.batches.values()),
             saves=self._saves.count(self._step, periods),
-            save_every=self._saves.period(periods),
+            save_every=self._saves.known_period(periods),
             lost_lines=tuple(sorted(lost)),
             clock_lines=tuple(sorted(listener.clock_lines)),
             has_cut_a_stream=self._has_cut_a_stream,

@@ -44,6 +44,7 @@ class Listener:
         self.watchers: dict[CodeType, Callable[[FrameType], None]] = {}  # told of each call of their code
         self._heard = Heard({}, {})
         self._packages: set[str] = set()
+        self._unheard_files: set[str] = set()
         self._wanted: dict[CodeType, bool] = {}
         self._calls: Counter[_Site] = Counter()
         self._decide = outside_compiler(self._decide_on)
@@ -65,6 +66,8 @@ class Listener:
 
     def on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         """Ask to be told when this frame returns, if its conditions are wanted."""
+        if frame.f_globals.get("__file__") in self._unheard_files:  # far quicker than hashing the code
+            return None
         wanted = self._wanted.get(frame.f_code)
         if wanted is None:
             wanted = self._decide(frame)
@@ -88,6 +91,8 @@ class Listener:
         path = frame.f_code.co_filename
         is_framework = _package(frame) in self._packages and not frames.is_machinery(path)
         is_heard = frames.is_users(path) or is_framework or path.endswith("optim/lr_scheduler.py")
+        if not is_heard and all(path != code.co_filename for code in self.watchers):
+            self._unheard_files.add(path)
         is_heard = is_heard and frame.f_code.co_name != "<module>"  # an import
         self._wanted[frame.f_code] = is_heard and any(conditions.source_of(frame.f_code))
         self._wanted[frame.f_code] |= frame.f_code in self.watchers

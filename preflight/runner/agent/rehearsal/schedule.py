@@ -26,12 +26,18 @@ class Schedule:
 
     def count(self, steps: int, periods: Iterable[int]) -> int:
         """Return how often it happens in a run of this length."""
-        period = self.period(periods)
+        period = self.known_period(periods)
         count = len(self.happened)
         if period:
             first = next(step for step in self.happened if step > 1 or (self.happened[-1] - step) % period == 0)
             count = max(len(range(first, steps, period)), count)
         return count + self._happened_at_end
+
+    def known_period(self, periods: Iterable[int]) -> int | None:
+        """Return the period, unless it only happens to fit a single occasion, such as the save of a best score."""
+        period = self.period(periods)
+        is_by_chance = period and len(self.happened) == 1 and _oddness(period, self.happened[0]) == 2
+        return None if is_by_chance else period
 
     def period(self, periods: Iterable[int]) -> int | None:
         """Return the shortest period, of these and its own gaps, that began at the start and fits each real step."""

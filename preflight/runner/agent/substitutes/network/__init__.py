@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import sys
-from typing import Any
-
+from ... import audit
 from ...fence import HELD, Fence
 from . import clients, services
 
@@ -14,11 +12,7 @@ def install() -> None:
     fence = Fence.around_this_process()
     if not fence:
         return
-
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "sys.excepthook":  # what is held back from now on did not cause this
-            fence.append(HELD, "death ")
-
-    sys.addaudithook(audit)
+    # What is held back after an uncaught exception did not cause it.
+    audit.listen(lambda *arguments: fence.append(HELD, "death "), "sys.excepthook")
     clients.install(fence)
     services.install(fence)

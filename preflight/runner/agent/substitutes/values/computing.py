@@ -15,7 +15,7 @@ import torch
 from ... import dispatch, frames
 from ...tensors import tensors_in
 from .. import library
-from ..blanks import is_blank
+from ..blanks import is_blank, is_large
 from . import assertions, shadows
 from .doubt import Doubt
 from .indices import RANGES, IndexChecker
@@ -188,7 +188,7 @@ class Values:
         if not source.is_cuda or not _are_dense([source]):
             return
         trust = self._recipes.compute(source)
-        is_left_zero = trust == UNKNOWN and source.numel() * source.element_size() > shadows.NUMBERS.each
+        is_left_zero = trust == UNKNOWN and is_large(source)
         if not is_left_zero:
             target.copy_(shadows.read(source))
         if trust >= ASSUMED:

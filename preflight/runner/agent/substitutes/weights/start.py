@@ -12,9 +12,14 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from ... import dispatch, frames, memory
 from ...observers import unfilled
 from .. import blanks
+from ..values import shadows
 from ..values.doubt import Doubt
 from . import missing, safetensors_files, torch_files
 from .counting import Counting
+
+MOST_INVENTED_BYTES = 512 * blanks.MiB
+
+_invented_bytes = 0
 
 
 def install(doubt: Doubt) -> None:
@@ -65,8 +70,20 @@ def _exposing(real: Callable[..., Any], doubt: Doubt) -> Callable[..., Any]:
         if not frames.is_compiling() and not torch._C._functorch.is_functorch_wrapped_tensor(tensor):
             if blanks.is_blank(tensor):
                 doubt.note_read(tensor, None)
+                _give_invented_values(tensor)
             elif blanks.is_in_ram(tensor):
                 blanks.hold_zeros(tensor)
         return real(tensor, *args, **kwargs)
 
     return expose
+
+
+def _give_invented_values(tensor: torch.Tensor) -> None:
+    """A metric may die of a picture that is all zeros. A model's weights would fill the RAM, hence the budget."""
+    global _invented_bytes
+    block = blanks.block_of(tensor)
+    is_plain_floats = tensor.is_floating_point() and not tensor.requires_grad and blanks.is_whole(tensor)
+    if block and block.is_untouched and is_plain_floats and _invented_bytes + tensor.nbytes <= MOST_INVENTED_BYTES:
+        _invented_bytes += tensor.nbytes
+        tensor.copy_(shadows.invent(tensor))
+        blanks.taint(tensor).note_write(0, tensor.nbytes, is_real=True)
