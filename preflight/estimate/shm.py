@@ -60,6 +60,8 @@ def _queued_batches(job: Job, sizes: Sizes) -> list[Term]:
     # A loader that is slower than the step never fills its queue, so only the batch in use is certain. A worker may
     # start its next batch before the last one is freed: 3 of 6 runs died without room for it.
     size = batch.size * Range(1, queue, queue + 1) * ranks
+    if job.train.eval_batch_size:  # an evaluation within an epoch fills its own queue while this one stays full
+        size += Range.up_to(batch.high * queue * ranks * job.train.eval_batch_size / (job.train.batch_size or 1))
     if samples := data.sample_count(job, sizes):  # the dataset may be smaller than a batch
         whole = samples // job.launch.nnodes * batch.low // (job.train.batch_size or 1)
         size = Range(min(size.low, whole), size.expected, size.high)

@@ -104,3 +104,9 @@ def test_a_real_loader_that_fills_its_queue_runs_only_where_we_pass(workers, bat
     else:
         assert loader.returncode
         assert "shared memory" in loader.stderr
+
+
+def test_a_job_that_evaluates_passes_only_with_room_for_both_queues():
+    machine = {"shm": {"size": "24MiB", "free": "24MiB"}}
+    assert verdicts(BATCHES, machine)["memory.shm"].status == "pass"
+    assert verdicts(BATCHES | {"train.eval_batch_size": 2}, machine)["memory.shm"].status == "warn"
