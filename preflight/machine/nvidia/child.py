@@ -4,11 +4,11 @@ A thread would not do: a call that hangs in the kernel cannot be killed and keep
 crash in the driver would be ours. It also leaves NVML untouched in a training script that calls us.
 """
 
+import marshal
 import os
 import subprocess
 import sys
 import time
-from ast import literal_eval
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 ANSWER_SECONDS = 60.0  # a healthy driver needs under a second, but 25 for eight cards without persistence mode
 SLOW_SECONDS = 3.0
 KILL_SECONDS = 0.5
+ANSWER = "answer: "  # starts such a line of `query.py`; the driver may print lines too
 
 
 class Answers(NamedTuple):
@@ -65,7 +66,7 @@ class Survey:
         answers = _parsed(lines)
         if "done" in answers.system:
             return answers._replace(is_slow=time.monotonic() - started > SLOW_SECONDS)
-        last = lines[-1].strip("'")[:200] if lines else "loading NVML"
+        last = lines[-1][:200] if lines else "loading NVML"
         if hung:
             return answers._replace(problem="hung", detail=f"{last} gave no answer in {seconds:g} s")
         ending = f"signal {-child.returncode}" if child.returncode < 0 else f"exit code {child.returncode}"
@@ -75,8 +76,8 @@ class Survey:
 def _parsed(lines: list[str]) -> Answers:
     found: defaultdict[Any, dict[str, Any]] = defaultdict(dict)
     for line in lines:
-        if line.startswith("("):
-            with suppress(ValueError, SyntaxError, TypeError):  # the driver may print too
-                gpu, key, value = literal_eval(line)
+        if line.startswith(ANSWER):
+            with suppress(ValueError, EOFError, TypeError):  # a crash may have cut it short
+                gpu, key, value = marshal.loads(bytes.fromhex(line.removeprefix(ANSWER)))
                 found[gpu][key] = value
     return Answers(found.pop(None, {}), found)

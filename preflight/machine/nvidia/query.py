@@ -1,6 +1,6 @@
 """Asks NVML about every GPU. `child.py` runs this file as a script, so it imports nothing of ours and starts fast.
 
-Each line of output is a Python literal: the name of the call about to be made, or (GPU number or None, key, value).
+Each line of output is the name of the call about to be made, or an answer: (GPU number or None, key, value).
 What a hang or a crash leaves behind is therefore still usable, and its last line names the culprit.
 """
 
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import marshal
 import os
 import sys
 from types import ModuleType
@@ -44,9 +45,14 @@ class FabricInfo(ctypes.Structure):
     )
 
 
-def tell(message: object) -> None:
-    """Send one answer to the parent process."""
-    sys.stdout.write(f"\n{message!a}\n")  # the driver may have printed half a line of its own
+def tell(line: str) -> None:
+    """Send one line to the parent process."""
+    sys.stdout.write(f"\n{line}\n")  # the driver may have printed half a line of its own
+
+
+def answer(gpu: int | None, key: str, value: Any) -> None:
+    """Send one answer. marshal needs no import, unlike JSON, and is read far faster than a Python literal."""
+    tell(f"answer: {marshal.dumps((gpu, key, value)).hex()}")
 
 
 class Session:
@@ -75,7 +81,7 @@ class Session:
     def report(self, **answers: Any) -> None:
         for key, value in answers.items():
             if value is not None:
-                tell((self.gpu, key, value))
+                answer(self.gpu, key, value)
 
     def survey(self) -> None:
         self.ask("nvmlInit")
@@ -189,7 +195,7 @@ if __name__ == "__main__":
     if has_library():
         Session(import_pynvml()).survey()
     else:
-        tell((None, "error", NO_LIBRARY))
-    tell((None, "done", True))
+        answer(None, "error", NO_LIBRARY)
+    answer(None, "done", True)
     sys.stdout.flush()
     os._exit(0)  # NVML's own clean-up is slow, and the kernel does the same
