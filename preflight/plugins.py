@@ -1,5 +1,7 @@
 """Declaring checks, and finding them by entry point and in `--plugin` files."""
 
+import atexit
+import gc
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -59,10 +61,18 @@ def load_checks(files: Iterable[str] = ()) -> list[Check]:
 
 def _installed() -> Iterator[Check]:
     for name, module in sorted(entry_points(GROUP), key=lambda entry: (entry[0] != "builtin", entry)):
+        if name != "builtin":
+            _clean_up_at_exit()
         try:
             yield from _checks_in(import_module(module))
         except (Exception, SystemExit) as error:
             yield _broken(name, error)
+
+
+def _clean_up_at_exit() -> None:
+    """Have the command exit as any Python program does, so that a file that a plugin left open is written out."""
+    atexit.unregister(gc.unfreeze)
+    atexit.register(gc.unfreeze)
 
 
 def _broken(name: str, error: BaseException) -> Check:
@@ -78,6 +88,7 @@ def _broken(name: str, error: BaseException) -> Check:
 
 def _from_file(path: str) -> list[Check]:
     source = read_text(path)
+    _clean_up_at_exit()
     module = ModuleType(f"preflight_plugin_{re.sub(r'[^A-Za-z0-9]', '_', path)}")
     module.__file__ = path
     sys.modules[module.__name__] = module  # dataclasses look their module up

@@ -32,10 +32,11 @@ def record(cls: type[_Class]) -> type[_Class]:
 
 
 def _initializer(cls: Any) -> Callable[..., None]:
-    names = dict.fromkeys(one.name for one in fields(cls))
-    positional = [one.name for one in fields(cls) if not one.kw_only]
-    defaults = {one.name: one.default for one in fields(cls) if one.default is not MISSING}
-    factories = {one.name: one.default_factory for one in fields(cls) if one.default_factory is not MISSING}
+    members = fields(cls)
+    names = dict.fromkeys(one.name for one in members)
+    positional = [one.name for one in members if not one.kw_only]
+    defaults = {one.name: one.default for one in members if one.default is not MISSING}
+    factories = {one.name: one.default_factory for one in members if one.default_factory is not MISSING}
     post_init = getattr(cls, "__post_init__", None)
 
     def __init__(self: Any, /, *ordered: Any, **named: Any) -> None:

@@ -157,6 +157,23 @@ def test_a_plain_check_imports_no_torch():
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
 
+def test_a_plain_check_leaves_slow_imports_alone(tmp_path):
+    (tmp_path / "job.yaml").write_text("launch.nproc: 4\nmodel.path: gpt2\ntrain: {batch_size: 1, seq_len: 512}")
+    code = "import sys; from preflight import cli; cli.main(['--config', 'job.yaml']); print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path)
+    imported = set(done.stdout.splitlines()[-1].split())
+    assert "preflight.render.table" in imported
+    libraries = "importlib.metadata logging psutil pynvml rich.console socket tempfile traceback urllib.request"
+    ours = "explain fleet job.builder job.dialects job.script live measure process runner sizing.dataset trace"
+    assert not imported & {*libraries.split(), *(f"preflight.{name}" for name in ours.split())}
+
+
+def test_a_file_that_a_plugin_leaves_open_is_written_out(check, tmp_path):
+    (tmp_path / "logs.py").write_text(f"{PLUGIN}\nlog = open('plugin.log', 'w')\nlog.write('loaded')\n")
+    check("--plugin", "logs.py")
+    assert (tmp_path / "plugin.log").read_text() == "loaded"
+
+
 def test_the_python_api(tmp_path, capsys):
     (tmp_path / "node.yaml").write_text(yaml.safe_dump(HEALTHY))
     (tmp_path / "job.yaml").write_text("model.params: 100M")
