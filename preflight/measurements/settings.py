@@ -38,6 +38,8 @@ def _measurement_overrides(key: str, read: Setting | None, observed: Any, given:
         return True
     if read.origin == "guessed" and (key in _SURROUNDINGS or read.value == observed):
         return True
+    if key == "train.steps" and read.source.kind in ("command", "config"):  # a new value there would show as an edit
+        return bool(read.value != observed)
     is_unedited = read.value == given[key] if key in given else read.source.kind == "script"
     return is_unedited and read.value not in (observed, "auto")
 

@@ -340,6 +340,13 @@ def test_a_late_death_is_still_reported_from_the_cache_as_from_the_file(kept):
     assert (script.status, script.summary) == ("warn", "the script died after 2,000 steps: KeyError: 'accuracy'")
 
 
+def test_the_steps_that_ran_outrank_a_flag_that_seems_to_give_them_but_not_our_own_option():
+    command = f"{COMMAND} --max_steps 100"
+    measure(command, seen={"train.steps": 40_000})
+    assert check(command=command).job.train.steps == 40_000
+    assert check(command=command, set={"train.steps": 7}).job.train.steps == 7
+
+
 def test_what_it_saw_of_its_surroundings_fails_no_other_launch():
     measure(rank_bytes=GiB)
     write_machine(gpus=[])
