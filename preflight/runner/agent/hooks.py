@@ -76,7 +76,7 @@ def substitute_batches(next_batch: Callable[[Any, Callable[[Any], Any]], Any]) -
     _next_batch[0] = next_batch
 
 
-def _patch(
+def patch(
     owner: Any, name: str, before: Callable[..., None] | None = None, after: Callable[..., None] | None = None
 ) -> Any:
     """Wrap a function. `before` gets its arguments; `after` gets its result, and the positional ones."""
@@ -104,8 +104,8 @@ def _watch_saves() -> None:
     def after(*_: object) -> None:
         saved.fire()
 
-    vars(torch)["save"] = _patch(torch.serialization, "save", before, after)
-    after_import("safetensors.torch", lambda module: _patch(module, "save_file", before, after))
+    vars(torch)["save"] = patch(torch.serialization, "save", before, after)
+    after_import("safetensors.torch", lambda module: patch(module, "save_file", before, after))
 
 
 def _watch_modules() -> None:
@@ -119,8 +119,8 @@ def _watch_modules() -> None:
 
     module_hooks.register_module_parameter_registration_hook(on_registration)
     module_hooks.register_module_module_registration_hook(on_registration)
-    _patch(Module, "__setstate__", after=lambda result, module, *_: module_made.fire(module))
-    _patch(Module, "train", before=before_train)
+    patch(Module, "__setstate__", after=lambda result, module, *_: module_made.fire(module))
+    patch(Module, "train", before=before_train)
 
 
 def _watch_backward() -> None:
@@ -181,7 +181,7 @@ class _StepCounter:
             for optimizer in stepped.values():
                 self.count(optimizer)
 
-        _patch(module.DeepSpeedEngine, "_take_model_step", before, after)
+        patch(module.DeepSpeedEngine, "_take_model_step", before, after)
 
 
 def _watch_optimizers() -> None:
@@ -200,7 +200,7 @@ def _watch_optimizers() -> None:
     optimizer_hooks.register_optimizer_step_pre_hook(before_step)
     optimizer_hooks.register_optimizer_step_post_hook(after_step)
     for owner in (torch.optim.Optimizer, Module):
-        _patch(owner, "zero_grad", after=lambda *_: gradients_cleared.fire())
+        patch(owner, "zero_grad", after=lambda *_: gradients_cleared.fire())
 
 
 def _bracketed(real_fetch: Any) -> Any:
@@ -221,9 +221,9 @@ def _watch_loaders() -> None:
 
     real_next = _BaseDataLoaderIter.__next__
     _BaseDataLoaderIter.__next__ = lambda iterator: _next_batch[0](iterator, real_next)  # type: ignore[method-assign, assignment]
-    _patch(_BaseDataLoaderIter, "__init__", before=loader_starts.fire, after=after_start)
-    _patch(_BaseDataLoaderIter, "_reset", after=after_start)
-    _patch(_BaseDataLoaderIter, "__next__", before=batch_wanted.fire)
+    patch(_BaseDataLoaderIter, "__init__", before=loader_starts.fire, after=after_start)
+    patch(_BaseDataLoaderIter, "_reset", after=after_start)
+    patch(_BaseDataLoaderIter, "__next__", before=batch_wanted.fire)
     for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
         fetcher.fetch = _bracketed(fetcher.fetch)  # type: ignore[method-assign]
-        _patch(fetcher, "fetch", after=lambda batch, *_: batch_fetched.fire(batch))
+        patch(fetcher, "fetch", after=lambda batch, *_: batch_fetched.fire(batch))

@@ -53,7 +53,7 @@ def _use_at(code: CodeType, line: int, callee: str | None, is_integer: bool) -> 
     if scope is None:
         return Use(branches=True)
     nodes = list(_own_nodes(scope))
-    here = [node for node in nodes if isinstance(node, ast.expr) and _spans(node, line)]
+    here = [node for node in nodes if isinstance(node, ast.expr) and spans(node, line)]
     names = (callee,) if callee else _READS
     reads: list[ast.AST] = [node for node in here if isinstance(node, ast.Call) and _called(node) in names]
     number = _Number(reads, nodes)
@@ -137,7 +137,7 @@ def _may_go_on(frame: FrameType) -> bool:
     if scope is None:
         return True
     for node in _own_nodes(scope):
-        if not isinstance(node, (ast.With, ast.Try)) or not any(_spans(statement, line) for statement in node.body):
+        if not isinstance(node, (ast.With, ast.Try)) or not any(spans(statement, line) for statement in node.body):
             continue
         if isinstance(node, ast.With) and any(_OUT_OF_MEMORY.search(ast.dump(item)) for item in node.items):
             return True
@@ -176,7 +176,7 @@ def _scope_at(path: str, line: int) -> ast.AST | None:
     scope = _parsed(path)
     if scope is None:
         return None
-    while inner := [node for node in _own_nodes(scope) if _is_function(node) and _spans(node, line)]:
+    while inner := [node for node in _own_nodes(scope) if _is_function(node) and spans(node, line)]:
         scope = inner[0]
     return scope
 
@@ -193,5 +193,6 @@ def _is_function(node: ast.AST) -> bool:
     return isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef))
 
 
-def _spans(node: ast.AST, line: int) -> bool:
+def spans(node: ast.AST, line: int) -> bool:
+    """Say whether this line is one of the node's."""
     return bool(getattr(node, "lineno", 0) <= line <= getattr(node, "end_lineno", 0))

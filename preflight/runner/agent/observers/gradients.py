@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from ....records.observations import Gradients
 from .. import frames, hooks
 from ..channel import send
+from ..tensors import weights_of
 from .gpu import roles
 
 MOST_NAMES = 3
@@ -66,13 +67,13 @@ class GradientObserver:
 
     def _on_optimizer(self, optimizer: Any) -> None:
         self._optimizers.add(optimizer)
-        for weight in _weights_of(optimizer):
+        for weight in weights_of(optimizer):
             if id(weight) not in self._fed and _has_gradient(weight):
                 self._fed.add(id(weight))
 
     def report(self) -> Gradients:
         """Return the account of all steps so far."""
-        held = [_weights_of(optimizer) for optimizer in self._optimizers]
+        held = [weights_of(optimizer) for optimizer in self._optimizers]
         starved = [[weight for weight in weights if self._is_starved(weight)] for weights in held]
         state = (list(map(len, starved)), bool(self._fed), self._ran_backward)
         if not self._known or self._known[0] != state:
@@ -113,10 +114,6 @@ class GradientObserver:
             if 2 * _elements(detached) > _elements(weights):  # less is usually a head whose output is not needed
                 return "detached", detached
         return "unused", every
-
-
-def _weights_of(optimizer: Any) -> list[Any]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 def _own_weights(module: torch.nn.Module) -> list[int]:

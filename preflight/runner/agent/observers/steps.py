@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 import time
 from typing import Any, Callable
 
 import torch
 
 from ...events import RamWithoutTensors, StepEnded, StrategySeen, TrainingBegan
-from .. import hooks, ranks
+from .. import frames, hooks, ranks
 from ..channel import send, settings
 from ..memory import anonymous_bytes, file_mappings, trimmed_bytes
-from ..tensors import is_plain, tensor_bytes, tensors_in
+from ..tensors import is_plain, tensor_bytes, tensors_in, weights_of
 from . import inputs
 from .gpu import peak
 from .unfilled import report_unfilled
@@ -83,7 +82,7 @@ class _Steps:
         if self._moved is None:
             return 0
         moved, optimizers = self._moved, self._optimizers
-        trained = [weight for one in optimizers for group in one.param_groups for weight in group["params"]]
+        trained = weights_of(*optimizers)
         held = [
             trained,
             [weight.grad for weight in trained],
@@ -102,15 +101,12 @@ class _Steps:
 
 def _strategy(optimizer: Any) -> str:
     """Return the `train.strategy` under which this optimizer is stepping."""
-    frame: Any = sys._getframe()
-    while frame:
+    for frame in frames.running_frames():
         caller = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
         if type(caller).__name__ == "ZeroRedundancyOptimizer":
             return "zero1"
         if hasattr(type(caller), "zero_optimization_stage"):  # DeepSpeed's engine
             stage = int(caller.zero_optimization_stage())  # type: ignore[union-attr]
             return f"zero{stage}" if stage else "ddp"
-        frame = frame.f_back
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     marks = ("_local_tensor", "_is_flat_param", "_fsdp_flattened")
-    return "fsdp" if any(hasattr(weight, mark) for weight in weights for mark in marks) else "ddp"
+    return "fsdp" if any(hasattr(weight, mark) for weight in weights_of(optimizer) for mark in marks) else "ddp"

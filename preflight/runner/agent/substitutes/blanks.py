@@ -20,6 +20,7 @@ import torch
 from ...events import RamCounted
 from .. import barrier, memory
 from ..channel import FOLDER, local_rank, send
+from ..tensors import is_dense, is_whole
 from . import library
 
 MiB = 2**20
@@ -124,18 +125,13 @@ def is_in_ram(tensor: torch.Tensor) -> bool:
     """Whether it is a dense tensor with a storage on the CPU."""
     if torch.nn.parameter.is_lazy(tensor):  # it has no shape yet
         return False
-    is_dense = tensor.is_cpu and tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    return is_dense and type(tensor).__torch_dispatch__ is torch._C._disabled_torch_dispatch_impl
+    has_storage = tensor.is_cpu and is_dense(tensor) and not tensor.is_quantized
+    return has_storage and type(tensor).__torch_dispatch__ is torch._C._disabled_torch_dispatch_impl
 
 
 def is_large(tensor: torch.Tensor) -> bool:
     """Whether its own elements, and not its whole storage, are worth counting."""
     return tensor.numel() * tensor.element_size() >= LARGE_BYTES
-
-
-def is_whole(tensor: torch.Tensor) -> bool:
-    """Whether it covers all of its storage."""
-    return tensor.numel() * tensor.element_size() >= tensor.untyped_storage().nbytes()
 
 
 def is_pinned(tensor: torch.Tensor) -> bool:

@@ -82,7 +82,7 @@ def install() -> None:
     torch.set_num_threads(1)  # values are small, and on a busy machine OpenMP's threads take longer than the work
     library.set_built_for([int(number) for number in re.findall(r"_(\d+)", _C._cuda_getArchFlags() or "")])
     _events.overflows = library.overflows()
-    dispatch.substitute(lambda runner: Values(runner, _recipes, _doubt, _indices))
+    dispatch.substitute(lambda _: Values(_recipes, _doubt, _indices))
     weights.install(_doubt)
     generation.install(_doubt)
     kernels.install()

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from .. import frames
+from .. import frames, source
 from ..imports import after_import
 from . import stand_ins
 
@@ -134,14 +134,10 @@ def _is_needed(frame: FrameType) -> bool:
     while frame.f_back and _is_import_machinery(frame.f_code.co_filename):
         frame = frame.f_back
     tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
-    around = [node for node in ast.walk(tree) if _spans(node, frame.f_lineno)]
+    around = [node for node in ast.walk(tree) if source.spans(node, frame.f_lineno)]
     is_import = any(isinstance(node, (ast.Import, ast.ImportFrom)) for node in around)
     return is_import and not any(isinstance(node, (ast.Try, ast.With)) for node in around)
 
 
 def _is_import_machinery(path: str) -> bool:
     return path.startswith("<frozen importlib") or frames.is_ours(path)
-
-
-def _spans(node: Any, line: int) -> bool:
-    return hasattr(node, "lineno") and node.lineno <= line <= node.end_lineno

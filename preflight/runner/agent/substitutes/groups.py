@@ -21,9 +21,8 @@ _timeouts: dict[Any, float] = {}  # by group; None is the default one
 
 def install(on_init: Callable[[str, int, int], None]) -> None:
     """Make each process group a fake one. `on_init` hears the backend, world size and rank that were asked for."""
-    if dist.is_available():
-        _fake_groups(on_init)
-        _flatten_gathers()
+    _fake_groups(on_init)
+    _flatten_gathers()
 
 
 def timeout_of(group: Any) -> float:

@@ -7,6 +7,8 @@ from typing import Any, Iterator, NamedTuple
 
 import torch
 
+from ...tensors import weights_of
+
 # The attributes under which DDP, FSDP, DeepSpeed and torch.compile keep the model that they wrap.
 _WRAPPED = ("module", "_fsdp_wrapped_module", "_orig_mod")
 
@@ -98,7 +100,7 @@ def current() -> dict[int, Role]:
     roles: dict[int, Role] = {}
     for optimizer in list(_optimizers.values()):
         # Weights that no model claims below are the optimizer's own master copies.
-        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        weights = weights_of(optimizer)
         roles.update(dict.fromkeys(_addresses([weights, list(optimizer.state.values())]), Role("optimizer")))
         for weight in weights:
             roles.update(dict.fromkeys(_gradient_addresses(weight), Role("gradients")))
@@ -119,14 +121,13 @@ def current() -> dict[int, Role]:
 
 def gradients() -> dict[int, Role]:
     """Return the addresses of the gradients alone. In a steady step, nothing else that has a role is freed."""
-    weights = (weight for one in list(_optimizers.values()) for group in one.param_groups for weight in group["params"])
+    weights = weights_of(*_optimizers.values())
     return dict.fromkeys((address for weight in weights for address in _gradient_addresses(weight)), Role("gradients"))
 
 
 def _never_stepped(models: list[torch.nn.Module]) -> set[int]:
     """Identify the models that are in no optimizer, such as a teacher. None if all optimizers work on copies."""
-    groups = (group for optimizer in list(_optimizers.values()) for group in optimizer.param_groups)
-    stepped = {id(weight) for group in groups for weight in group["params"]}
+    stepped = set(map(id, weights_of(*_optimizers.values())))
     for model in models:
         if any(id(weight) in stepped for weight in model.parameters()):
             _stepped_models[id(model)] = model  # kept, since FSDP swaps the weights while it computes

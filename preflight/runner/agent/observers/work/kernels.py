@@ -10,7 +10,7 @@ from typing import Any, Callable, List, NamedTuple, Sequence
 import torch
 
 from ...dispatch import Call
-from ...tensors import tensors_in
+from ...tensors import is_dense, tensors_in, written_by
 
 ALIGNMENT = 16  # bytes in a row of a matrix, without which cuBLAS takes a slower kernel
 ATTENTION_BACKWARD = 2.5  # five products, against the forward pass's two
@@ -36,13 +36,13 @@ def launches_of(call: Call, result: Any) -> Sequence[Launch]:
         return ()
     outputs = list(tensors_in(result))
     if not outputs or _is_out_variant(call.func):
-        outputs = _written(call)
+        outputs = written_by(call)
     return rule(call, outputs)
 
 
 def elements(tensor: torch.Tensor) -> int:
     """Count the numbers that it really holds: a broadcast one holds fewer than it shows."""
-    if tensor.layout != torch.strided or tensor.is_nested:
+    if not is_dense(tensor):
         return 0
     if tensor.is_contiguous():
         return tensor.numel()
@@ -61,12 +61,6 @@ def _names(func: Any) -> tuple[str, ...]:
 
 def _named(call: Call) -> dict[str, Any]:
     return {**dict(zip(_names(call.func), call.args)), **call.kwargs}
-
-
-def _written(call: Call) -> list[torch.Tensor]:
-    named = _named(call)
-    arguments = call.func._schema.arguments
-    return list(tensors_in([named.get(one.name) for one in arguments if one.alias_info and one.alias_info.is_write]))
 
 
 def inputs_of(call: Call) -> list[torch.Tensor]:
@@ -178,19 +172,19 @@ def _elementwise(call: Call, outputs: list[torch.Tensor]) -> Sequence[Launch]:
     largest = max(tensors, key=torch.Tensor.numel)
     numbers = [tensor for tensor in tensors if tensor.dtype != torch.bool]
     is_alike = all(_layout(tensor) == _layout(largest) for tensor in tensors)
-    if is_alike and len({tensor.dtype for tensor in numbers}) < 2 and _is_dense(largest):
+    if is_alike and len({tensor.dtype for tensor in numbers}) < 2 and _has_no_gaps(largest):
         return [Launch("stream", tensors)]
     return [Launch("strided", tensors, largest.numel())]
 
 
 def _layout(tensor: torch.Tensor) -> Any:
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_contiguous():
+    if not is_dense(tensor) or tensor.is_contiguous():
         return tensor.numel()
     return [(size, stride) for size, stride in zip(tensor.shape, tensor.stride()) if size > 1]
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_contiguous():
+def _has_no_gaps(tensor: torch.Tensor) -> bool:
+    if not is_dense(tensor) or tensor.is_contiguous():
         return True
     return 1 + sum((size - 1) * stride for size, stride in _layout(tensor)) == tensor.numel()
 

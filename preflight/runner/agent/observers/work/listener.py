@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from typing import Any
 
 import torch
 
-from ... import dispatch, frames, hooks
+from ... import dispatch, hooks
 from ...imports import after_import
 from ...tensors import tensor_bytes, tensors_in
 from ..gpu import roles
@@ -42,14 +41,14 @@ class Listener:
         """Patch what launches kernels past torch's dispatcher."""
         dispatch.collective_starts.connect(self._on_collective)
         dispatch.collective_ends.connect(self._after_collective)
-        after_import("triton.runtime.jit", lambda module: _before(module.JITFunction, "run", self._on_triton))
+        after_import("triton.runtime.jit", lambda module: hooks.patch(module.JITFunction, "run", self._on_triton))
         after_import(
             "torch._inductor.runtime.triton_heuristics",
-            lambda module: _before(module.CachingAutotuner, "run", self._on_inductor),
+            lambda module: hooks.patch(module.CachingAutotuner, "run", self._on_inductor),
         )
-        _before(torch.cuda.CUDAGraph, "capture_begin", self._on_capture)
-        _before(torch.cuda.CUDAGraph, "capture_end", self._on_captured)
-        _before(torch.cuda.CUDAGraph, "replay", self._on_replay)
+        hooks.patch(torch.cuda.CUDAGraph, "capture_begin", self._on_capture)
+        hooks.patch(torch.cuda.CUDAGraph, "capture_end", self._on_captured)
+        hooks.patch(torch.cuda.CUDAGraph, "replay", self._on_replay)
         hooks.token_starts.connect(self._before_token)
         hooks.token_ends.connect(self._after_token)
 
@@ -159,18 +158,6 @@ class Listener:
         if self.is_on:
             self.tally.add_call()
             self.tally.merge(graph.preflight_tally, has_calls=False)
-
-
-def _before(owner: Any, name: str, listener: Any) -> None:
-    real = getattr(owner, name)
-
-    @functools.wraps(real)
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        if not frames.is_compiling():
-            listener(*args, **kwargs)
-        return real(*args, **kwargs)
-
-    setattr(owner, name, patched)
 
 
 def _address(tensor: torch.Tensor) -> int:

@@ -14,7 +14,7 @@ import torch
 from ....events import EvaluationRecorded, StepRecorded
 from ... import hooks
 from ...channel import send
-from ...tensors import tensor_bytes
+from ...tensors import tensor_bytes, weights_of
 from ..gpu import roles
 from .kernels import Launch
 from .listener import Listener
@@ -153,9 +153,8 @@ class _Recorder:
         if self._step is None:
             return
         if self._listener.tally.size == self._size_before_optimizer:
-            for group in optimizer.param_groups:
-                stepped = [weight for weight in group["params"] if weight.grad is not None]
-                self._listener.add(Launch("stream", stepped * ADAM_PASSES))
+            stepped = [weight for weight in weights_of(optimizer) if weight.grad is not None]
+            self._listener.add(Launch("stream", stepped * ADAM_PASSES))
         self._keep("optimizer")
 
     def _on_mode(self, module: torch.nn.Module, is_training: bool) -> None:

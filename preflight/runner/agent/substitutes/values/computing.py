@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ... import dispatch, frames
-from ...tensors import tensors_in
+from ...tensors import is_dense, is_whole, tensors_in, written_by
 from .. import library
 from ..blanks import is_blank, is_large
 from . import assertions, shadows
@@ -33,10 +33,10 @@ _C: Any = torch._C
 
 
 class Values:
-    """Gives the virtual GPU values. Each public method is one way of handling an operator; see `describe`."""
+    """The innermost substitute, which runs each operator. Each public method is a way of doing so; see `describe`."""
 
-    def __init__(self, runner: dispatch.Runner, recipes: Recipes, doubt: Doubt, indices: IndexChecker) -> None:
-        self._runner, self._recipes, self._doubt, self._indices = runner, recipes, doubt, indices
+    def __init__(self, recipes: Recipes, doubt: Doubt, indices: IndexChecker) -> None:
+        self._recipes, self._doubt, self._indices = recipes, doubt, indices
         self._launches, self._seen_launches = library.launches(), 0
         self._fills: deque[weakref.ref[Any]] = deque(maxlen=RECENT_FILLS)
 
@@ -45,30 +45,30 @@ class Values:
         if self._fills and self._launches.value != self._seen_launches:
             self._distrust_fills()
         if operator.handling == "run" and not self._doubt.sizes:  # nearly half of all calls
-            return self._runner(asked)
+            return asked.run()
         call = Call(asked, operator)
         if operator.name in RANGES:
             self._indices.check(call)
-        result = getattr(self, operator.handling)(asked, call)
+        result = getattr(self, operator.handling)(call)
         self._seen_launches = self._launches.value
         if self._doubt.sizes:
             self._doubt.follow(call, result)
         return result
 
-    def run(self, asked: dispatch.Call, call: Call) -> Any:
+    def run(self, call: Call) -> Any:
         """It has no bearing on values."""
-        return self._runner(asked)
+        return call.run()
 
-    def adopt(self, asked: dispatch.Call, call: Call) -> Any:
+    def adopt(self, call: Call) -> Any:
         """Take the values of a `torch.tensor(...)`, which were uploaded out of our sight."""
-        tensor = self._runner(asked)
+        tensor = call.run()
         if tensor.is_cuda and shadows.is_small(tensor):
             uploaded = torch.empty_like(tensor, device="cpu")
             if library.take_upload(uploaded.data_ptr(), tensor.data_ptr(), tensor.numel() * tensor.element_size()):
                 shadows.write(tensor, uploaded, TRUE)
         return tensor
 
-    def answer(self, asked: dispatch.Call, call: Call) -> Any:
+    def answer(self, call: Call) -> Any:
         """Give Python a number. Invented tensors pass assertions and are equal, so that a self-test passes."""
         inputs = [tensor for tensor in call.inputs() if tensor.is_cuda]
         if self._compute(inputs) >= ASSUMED:
@@ -83,11 +83,11 @@ class Values:
         self._doubt.note_read(inputs[0], answer)
         return answer
 
-    def shape(self, asked: dispatch.Call, call: Call) -> Any:
+    def shape(self, call: Call) -> Any:
         """Find the size of the result on the CPU, and allocate that."""
         inputs = [tensor for tensor in call.inputs() if tensor.is_cuda]
-        if not inputs or not _are_dense(inputs):
-            return self._runner(asked)
+        if not inputs or not all(map(is_dense, inputs)):
+            return call.run()
         trust = max(self._compute(inputs), INVENTED)
         first = inputs[0]
         if call.operator.name == "nonzero" and (rows := _too_many_positions(first, trust)):
@@ -98,30 +98,30 @@ class Values:
             self._doubt.note_shape(call, list(tensors_in(result)))
         return result
 
-    def select(self, asked: dispatch.Call, call: Call) -> Any:
+    def select(self, call: Call) -> Any:
         """Do `masked_select` by indexing, as its kernel does."""
         if not call.args[0].is_cuda:
-            return self._runner(asked)
+            return call.run()
         with dispatch.following():
             tensor, mask = torch.broadcast_tensors(*torch.atleast_1d(call.args))  # type: ignore[no-untyped-call]
             return torch.ops.aten.index.Tensor(tensor, [mask])
 
-    def index(self, asked: dispatch.Call, call: Call) -> Any:
+    def index(self, call: Call) -> Any:
         """Turn masks into positions, as the kernel would without values."""
         tensor, indices, *rest = call.args
         is_fill = bool(rest) and rest[0].numel() == 1 and len(indices) == 1 and not any(rest[1:2])
         if tensor.is_cuda and not is_fill:
             with dispatch.following():
                 call.args = (tensor, [part for index in indices for part in _positions(index)], *rest)
-        return self.follow(asked._replace(args=call.args), call)
+        return self.follow(call)
 
-    def follow(self, asked: dispatch.Call, call: Call) -> Any:
+    def follow(self, call: Call) -> Any:
         """Run it, and then keep its values or their recipe, or else mark them as unknown."""
-        result = self._runner(asked)
+        result = call.run()
         operator = call.operator
-        written = call.written() if operator.written else []
+        written = written_by(call) if operator.written else []
         outputs = written or ([result] if isinstance(result, torch.Tensor) else list(tensors_in(result)))
-        if not outputs or not _are_dense(outputs):
+        if not outputs or not all(map(is_dense, outputs)):
             return result
         if not outputs[0].is_cuda:
             self._download(call, outputs[0])
@@ -155,9 +155,9 @@ class Values:
         if are_floats and _C._current_graph_task_id() != -1 and not torch.is_grad_enabled():
             return False  # nobody makes a shape of a gradient
         inputs = call.inputs()
-        if not _are_dense(inputs) or not all(tensor.is_cuda for tensor in outputs):
+        if not all(map(is_dense, inputs)) or not all(tensor.is_cuda for tensor in outputs):
             return False
-        kept = [tensor for tensor in outputs if call.operator.written and not shadows.is_whole(tensor)]
+        kept = [tensor for tensor in outputs if call.operator.written and not is_whole(tensor)]
         trust = min(map(_trust_in, inputs + kept), default=TRUE)
         is_recordable = trust >= ASSUMED and _is_worth_recording(inputs, outputs)
         if is_recordable and self._recipes.record(call, inputs, outputs, trust):
@@ -185,7 +185,7 @@ class Values:
         if call.operator.name not in ("copy_", "_to_copy") or not target.is_cpu:
             return
         source = call.inputs()[0]
-        if not source.is_cuda or not _are_dense([source]):
+        if not source.is_cuda or not is_dense(source):
             return
         trust = self._recipes.compute(source)
         is_left_zero = trust == UNKNOWN and is_large(source)
@@ -214,10 +214,6 @@ def _run_on_cpu(call: Call) -> Any:
         return plain_on_cpu(value)
 
     return call.func(*map(on_cpu, call.args), **{name: on_cpu(value) for name, value in call.kwargs.items()})
-
-
-def _are_dense(tensors: list[torch.Tensor]) -> bool:
-    return all(tensor.layout == torch.strided and not tensor.is_nested for tensor in tensors)
 
 
 def _trust_in(tensor: torch.Tensor) -> int:

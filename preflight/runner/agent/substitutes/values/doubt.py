@@ -9,7 +9,7 @@ import torch
 
 from ... import blame, frames, source
 from ...observers.gpu import peak
-from ...tensors import tensors_in
+from ...tensors import is_dense, is_whole, tensors_in
 from .operators import Call
 from .recipes import Recipes
 
@@ -187,19 +187,17 @@ class Doubt:
 
 
 def _has_storage(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda and tensor.layout == torch.strided and not tensor.is_nested
+    return tensor.is_cuda and is_dense(tensor)
 
 
 def _size_of(tensor: torch.Tensor) -> Size | None:
     """Return the invented length that this tensor has. In a reshaped one, it is taken to be in the first dimension."""
-    storage = tensor.untyped_storage()
-    size: Size | None = vars(storage).get(_ATTRIBUTE)
+    size: Size | None = vars(tensor.untyped_storage()).get(_ATTRIBUTE)
     if size is None or size.length in tensor.shape:
         return size
     if not tensor.dim() or len(tensor) < 2:
         return None
-    is_whole = tensor.numel() * tensor.element_size() >= storage.nbytes()
-    return Size(len(tensor), len(tensor) * (size.most / max(size.length, 1) if is_whole else 1))
+    return Size(len(tensor), len(tensor) * (size.most / max(size.length, 1) if is_whole(tensor) else 1))
 
 
 def _line() -> str:

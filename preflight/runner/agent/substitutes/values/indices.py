@@ -8,6 +8,7 @@ import torch
 
 from .....records.observations import BadIndex
 from ... import frames
+from ...tensors import is_dense
 from ..blanks import is_blank
 from . import shadows
 from .doubt import Doubt
@@ -91,7 +92,7 @@ class IndexChecker:
 
     def _outlier(self, allowed: Range) -> float | None:
         values = allowed.tensor
-        if values.layout != torch.strided or values.is_nested or not values.numel():
+        if not is_dense(values) or not values.numel():
             return None
         if is_blank(values):
             return None

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ... import dispatch
-from ...tensors import tensors_in
+from ...tensors import tensors_in, written_arguments
 
 # Their kernels read the card to learn the size of their result, and would find zeros.
 _SHAPED_BY_VALUES = frozenset(
@@ -96,21 +96,19 @@ class Call:
             found += tensors_in([value for name, value in self.kwargs.items() if name not in outs])
         return found
 
-    def written(self) -> list[torch.Tensor]:
-        """Return the arguments that it changes."""
-        found = [self.args[at] if at < len(self.args) else self.kwargs.get(name) for at, name in self.operator.written]
-        return list(tensors_in(found))
+    def run(self) -> Any:
+        """Run it on the virtual GPU."""
+        return self.func(*self.args, **self.kwargs)
 
 
 @lru_cache(maxsize=None)
 def describe(func: Any) -> Operator:
     """Work out how this overload is to be handled."""
     namespace, _, name = func._schema.name.partition("::")
-    arguments = enumerate(func._schema.arguments)
     return Operator(
         name=name,
         handling=_handling(func, name),
-        written=tuple((at, one.name) for at, one in arguments if one.alias_info and one.alias_info.is_write),
+        written=written_arguments(func),
         is_blind=name in _BLIND,
         is_heavy=any(part in name for part in _HEAVY_PARTS),
         is_fill=name in _FILLS,
@@ -122,9 +120,7 @@ def describe(func: Any) -> Operator:
 def _handling(func: Any, name: str) -> str:
     if name == "lift_fresh":
         return "adopt"
-    if name in _WITHOUT_VALUES:
-        return "run"
-    if func.is_view or torch.Tag.inplace_view in func.tags:
+    if name in _WITHOUT_VALUES or func.is_view or torch.Tag.inplace_view in func.tags:
         return "run"
     if name in ("_local_scalar_dense", "equal", "allclose"):
         return "answer"

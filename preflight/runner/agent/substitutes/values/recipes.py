@@ -13,7 +13,7 @@ from typing import Any, Iterator
 
 import torch
 
-from ...tensors import tensors_in
+from ...tensors import is_whole, tensors_in
 from . import shadows
 from .operators import Call
 from .shadows import ASSUMED, Layout, Shadow
@@ -46,7 +46,7 @@ class _Target:
 
     def __init__(self, tensor: torch.Tensor, is_read: bool) -> None:
         self.layout, self.size = Layout.of(tensor), tensor.untyped_storage().nbytes()
-        shadow = shadows.shadow_of(tensor) if is_read or not shadows.is_whole(tensor) else None
+        shadow = shadows.shadow_of(tensor) if is_read or not is_whole(tensor) else None
         self.before = _Operand(shadow, self.layout) if shadow else None
         self.invented = shadows.invent(tensor) if is_read and not shadow else None
         self.storage: Any = None
@@ -189,7 +189,7 @@ class Recipes:
 
     def record(self, call: Call, inputs: list[torch.Tensor], outputs: list[torch.Tensor], trust: int) -> bool:
         """Give the outputs the values that follow from these true inputs. Returns False if that is too much work."""
-        read = [*inputs, *(tensor for tensor in outputs if call.operator.written and not shadows.is_whole(tensor))]
+        read = [*inputs, *(tensor for tensor in outputs if call.operator.written and not is_whole(tensor))]
         waiting = [shadow for shadow in map(shadows.shadow_of, read) if shadow and shadow.storage is None]
         if not all(shadow.recipe for shadow in waiting):
             return False

@@ -115,11 +115,6 @@ def is_small(tensor: torch.Tensor) -> bool:
     return _budget(tensor.dtype).allows(tensor.untyped_storage().nbytes())
 
 
-def is_whole(tensor: torch.Tensor) -> bool:
-    """Whether it covers all of its storage."""
-    return tensor.numel() * tensor.element_size() >= tensor.untyped_storage().nbytes()
-
-
 def shadow_of(tensor: torch.Tensor) -> Shadow | None:
     """Return its storage's shadow."""
     return shadow_in(tensor.untyped_storage())

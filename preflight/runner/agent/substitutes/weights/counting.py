@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ...dispatch import Call, Runner
-from ...tensors import tensors_in
+from ...tensors import is_dense, is_whole, tensors_in, written_by
 from .. import blanks, library
 from ..values import operators, shadows
 from ..values.doubt import Doubt
@@ -63,7 +63,7 @@ class Counting:
 
     def adopt(self, weight: torch.Tensor) -> None:
         """Make a new weight blank if it has yet to be initialised."""
-        if not blanks.is_in_ram(weight) or not blanks.is_whole(weight) or blanks.is_blank(weight):
+        if not blanks.is_in_ram(weight) or not is_whole(weight) or blanks.is_blank(weight):
             return
         if (blanks.is_zeroed(weight) or blanks.is_unwritten(weight)) and not self._may_hold(weight.nbytes):
             library.drop_pages(weight.data_ptr(), weight.nbytes, is_for_good=True)
@@ -101,9 +101,8 @@ class Counting:
         """Allocate, and then clear."""
         template = next(tensors_in(call.args), None)
         device = call.kwargs.get("device") or ("cpu" if template is None else template.device)
-        is_dense = template is None or (template.layout == torch.strided and not template.is_nested)
-        is_dense &= call.kwargs.get("layout") in (None, torch.strided)
-        if str(device) != "cpu" or not is_dense or call.func._overloadname != "default":
+        is_strided = (template is None or is_dense(template)) and call.kwargs.get("layout") in (None, torch.strided)
+        if str(device) != "cpu" or not is_strided or call.func._overloadname != "default":
             return self._runner(call)
         packet, overload = _ALLOCATORS[_name(call.func)].split(".")
         tensor = self.allocate(call._replace(func=getattr(getattr(_ATEN, packet), overload)))
@@ -167,7 +166,7 @@ class Counting:
             return self.compute(call)
         if blanks.is_in_ram(source) and blanks.is_zeroed(source) and blanks.is_large(target):
             return self.clear(Call(_ATEN.zero_.default, (target,), {}))
-        if blanks.is_whole(target):
+        if is_whole(target):
             blanks.forget(target.untyped_storage())
         return self._run_for_real(call)
 
@@ -189,7 +188,7 @@ class Counting:
         if name in ("equal", "allclose"):
             self._doubt.note_read(blank[0], True)
             return call.args[0].shape == call.args[1].shape
-        if name != "_local_scalar_dense" and all(map(_may_be_blanked, shapes.written_by(call))):
+        if name != "_local_scalar_dense" and all(map(_may_be_blanked, written_by(call))):
             with contextlib.suppress(RuntimeError, TypeError, ValueError, IndexError):  # it may need values
                 return shapes.skip(call, shapes.value_of(blank[-1] if name == "copy_" else blank[0]))
         return self._run_on_blanks(call, blank[0])
@@ -197,7 +196,7 @@ class Counting:
     def _run_on_blanks(self, call: Call, first: torch.Tensor) -> Any:
         """Let invented values out: into Python, into a shape, or among data."""
         result = self._run_for_real(call)
-        outputs = [] if shapes.written_by(call) else list(filter(blanks.is_in_ram, tensors_in(result)))
+        outputs = [] if written_by(call) else list(filter(blanks.is_in_ram, tensors_in(result)))
         for tensor in outputs:
             blanks.taint(tensor)
         if outputs and torch.Tag.dynamic_output_shape in call.func.tags:
@@ -208,7 +207,7 @@ class Counting:
 
     def _run_for_real(self, call: Call) -> Any:
         """Run it, and stop counting the pages that it gives to a counted storage."""
-        for tensor in shapes.written_by(call):
+        for tensor in written_by(call):
             block = blanks.block_of(tensor)
             if block and any(part in _name(call.func) for part in _SCATTERING):
                 block.note_scattered_write(sum(one.nbytes for one in tensors_in(call.args[1:])))
@@ -238,19 +237,18 @@ def _may_be_blanked(tensor: torch.Tensor) -> bool:
         return True
     if not blanks.is_own(tensor.untyped_storage()):
         return False
-    return blanks.is_whole(tensor) or blanks.is_large(tensor) or blanks.is_zeroed(tensor)
+    return is_whole(tensor) or blanks.is_large(tensor) or blanks.is_zeroed(tensor)
 
 
 def _may_be_zeroed(tensor: torch.Tensor) -> bool:
-    if tensor.nbytes < LEAST_ZEROED_BYTES or not blanks.is_whole(tensor) or blanks.block_of(tensor):
+    if tensor.nbytes < LEAST_ZEROED_BYTES or not is_whole(tensor) or blanks.block_of(tensor):
         return False
     return blanks.is_unwritten(tensor) and torch.utils.data.get_worker_info() is None
 
 
 def is_weights_on_card(tensor: torch.Tensor) -> bool:
     """Whether it is large, and nobody knows its values. Masks and indices are left to become shapes and branches."""
-    is_dense = tensor.layout == torch.strided and not tensor.is_nested
-    if not is_dense or not (tensor.is_floating_point() or tensor.dtype in _WEIGHT_INTEGERS):
+    if not is_dense(tensor) or not (tensor.is_floating_point() or tensor.dtype in _WEIGHT_INTEGERS):
         return False
     return blanks.is_large(tensor) and not shadows.is_true(tensor)
 

@@ -6,26 +6,13 @@ that weights are finite and equal to themselves, and no step is skipped as an ov
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import Any, Callable
 
 import torch
 
 from ...dispatch import Call
-from ...tensors import tensors_in
+from ...tensors import tensors_in, written_by
 from .. import blanks
-
-
-@lru_cache(maxsize=None)
-def _written_arguments(func: Any) -> tuple[tuple[int, str], ...]:
-    arguments = enumerate(func._schema.arguments)
-    return tuple((at, one.name) for at, one in arguments if one.alias_info and one.alias_info.is_write)
-
-
-def written_by(call: Call) -> list[torch.Tensor]:
-    """Return the arguments that it changes."""
-    places = _written_arguments(call.func)
-    return list(tensors_in([call.args[at] if at < len(call.args) else call.kwargs.get(name) for at, name in places]))
 
 
 def skip(call: Call, value: float = 0.5) -> Any:

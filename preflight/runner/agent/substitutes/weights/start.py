@@ -11,6 +11,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ... import dispatch, frames, memory
 from ...observers import unfilled
+from ...tensors import is_whole
 from .. import blanks
 from ..values import shadows
 from ..values.doubt import Doubt
@@ -82,7 +83,7 @@ def _give_invented_values(tensor: torch.Tensor) -> None:
     """A metric may die of a picture that is all zeros. A model's weights would fill the RAM, hence the budget."""
     global _invented_bytes
     block = blanks.block_of(tensor)
-    is_plain_floats = tensor.is_floating_point() and not tensor.requires_grad and blanks.is_whole(tensor)
+    is_plain_floats = tensor.is_floating_point() and not tensor.requires_grad and is_whole(tensor)
     if block and block.is_untouched and is_plain_floats and _invented_bytes + tensor.nbytes <= MOST_INVENTED_BYTES:
         _invented_bytes += tensor.nbytes
         tensor.copy_(shadows.invent(tensor))
