@@ -10,7 +10,7 @@ from preflight.estimate.time import count_saves
 from preflight.fixes.largest import BATCH, largest_value
 from preflight.fixes.remedies import Remedy
 from preflight.fixes.search import changes_of, ordinary_changes
-from preflight.fixes.writing import can_apply, measure_command, spell
+from preflight.fixes.writing import can_apply, has_setting, measure_command, spell
 from preflight.judge import judge
 from preflight.measurements.changes import find_changes
 from preflight.needs import TRAINERS
@@ -27,6 +27,7 @@ CARDS_PER_NODE = 8
 COUNTS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 HEADROOM = 1.1  # for the page cache, and for what else runs on a node
 WORKERS = (2, 4, 8, 16)  # a rented card seldom comes with more CPUs
+USUAL_CARDS = ("A100-80GB", "H100")  # what is wrong on these too is not the fault of the card that was asked for
 ACCUMULATION = "train.grad_accum"
 
 
@@ -37,7 +38,7 @@ def plan(request: Request, say: Say, prices: Mapping[Card, float]) -> RentalPlan
     facts = gather(replace(request, gpu=chosen or CardChoice(CARDS[-1], None)), say)
     say("trying the cards")
     cards = [chosen.card] if chosen else [card for card in CARDS if card.is_rented or card in prices]
-    contexts = {card: _on(card, facts) for card in cards}
+    contexts = {card: _on(card, facts) for card in CARDS if card in cards or card.name in USUAL_CARDS}
     largest = contexts[cards[-1]]
     estimate = largest.what_if(_batch_if_missing(largest)).estimates.gpu
     if estimate is None or estimate.high is None:
@@ -47,10 +48,10 @@ def plan(request: Request, say: Say, prices: Mapping[Card, float]) -> RentalPlan
             unknowns=estimate.gaps if estimate else (),
             measure_command=measure_command(request, largest.job),
         )
-    offers, too_small, unfit = [], [], {}
+    offers, too_small, unconfirmed, unfit = [], [], [], {}
     # What is wrong on every card, such as a missing package, is for a plain check to say.
     problems = {card: _problems(ctx, facts) for card, ctx in contexts.items()}
-    everywhere = set.intersection(*(set(found) for found in problems.values())) if len(cards) > 1 else set()
+    everywhere = set.intersection(*(set(found) for found in problems.values()))
     fewest = asked = (chosen and chosen.count_per_node) or 1
     measured_on = facts.measurement and find_card(facts.measurement.fingerprint.card or "")
     for card in reversed(cards):
@@ -58,14 +59,33 @@ def plan(request: Request, say: Say, prices: Mapping[Card, float]) -> RentalPlan
         at_least = asked if card == measured_on else fewest
         if own := [summary for id, summary in problems[card].items() if id not in everywhere]:
             unfit[card] = own[0]
-        elif offer := _fewest(card, contexts[card], at_least, prices.get(card)):
+            continue
+        if _is_unconfirmed(contexts[card]):
+            unconfirmed.append(card)
+        if offer := _fewest(card, contexts[card], at_least, prices.get(card)):
             offers.append(offer)
             fewest = max(fewest, offer.count)
         else:
             too_small.append(card)
             fewest = COUNTS[-1] + 1
     offers.sort(key=_order)
-    return RentalPlan(largest.job, largest.measurement, tuple(offers), tuple(reversed(too_small)), unfit, is_sized=True)
+    return RentalPlan(
+        largest.job,
+        largest.measurement,
+        offers=tuple(offers),
+        too_small=tuple(card for card in reversed(too_small) if card not in unconfirmed),
+        unconfirmed=tuple(reversed(unconfirmed)),
+        unfit=unfit,
+        is_sized=True,
+    )
+
+
+def _is_unconfirmed(ctx: Context) -> bool:
+    """Whether the measured peak fits this card, and only the margin for another card or library does not."""
+    run, estimate, capacity = ctx.measurement, ctx.estimates.gpu, ctx.capacity("gpu")
+    if not (run and run.changes.surroundings and estimate and capacity):
+        return False
+    return estimate.expected <= capacity.free < estimate.sized_high
 
 
 def _order(offer: Offer) -> tuple[float, ...]:
@@ -106,14 +126,25 @@ def _problems(ctx: Context, facts: Facts) -> dict[str, str]:
 def _fewest(card: Card, ctx: Context, at_least: int, price: float | None) -> Offer | None:
     layout = ctx.job.parallelism
     group = max(layout.tensor * layout.pipeline * layout.context, layout.expert)
+    with_smaller_batch = None  # more ranks are preferred, as they keep the global batch
     for count in sorted({*COUNTS, min(at_least, CARDS_PER_NODE)}):
         if count < at_least or count % group:
             continue
         remedies = [_spread_over(count, ctx)]
         further = ordinary_changes(ctx.sketch(changes_of(remedies), "gpu"), "gpu")
-        if further is not None:
+        if further is None:
+            continue
+        if _is_one_process(ctx.job) or not any(remedy.note for remedy in further):
             return _offer(card, count, ctx, [*remedies, *further], price)
-    return None
+        with_smaller_batch = with_smaller_batch or _offer(card, count, ctx, [*remedies, *further], price)
+    return with_smaller_batch
+
+
+def _is_one_process(job: Job) -> bool:
+    """Whether the job is a script of which nothing shows that it can run on several ranks."""
+    if job.script is None or job.train.framework or "launch.nproc" in job.spellings:
+        return False
+    return job.launch.launcher == "none" and job.world_size == 1
 
 
 def _spread_over(count: int, ctx: Context) -> Remedy:
@@ -122,15 +153,18 @@ def _spread_over(count: int, ctx: Context) -> Remedy:
     ranks = {"launch.nproc": min(count, CARDS_PER_NODE), "launch.nnodes": max(1, count // CARDS_PER_NODE)}
     if job.resources.gpus is not None:
         ranks["resources.gpus"] = ranks["launch.nproc"]
+    text = "a launch with torchrun and DDP" if count > 1 and _is_one_process(job) else ""
     if ctx.measurement and not job.train.batch_size:  # the script keeps whatever batch it ran with
-        return Remedy("", ranks)
+        return Remedy(text, ranks)
     batch, steps = job.train.batch_size or 1, job.train.grad_accum
     per_rank = max(round(batch * steps * job.world_size / count), 1)
     chose_ranks = "launch.nproc" in job.given and job.given["launch.nproc"].value != "auto"
     if not job.train.batch_size or not (chose_ranks or job.train.global_batch_size):
         per_rank = batch * steps
+    if steps == 1 and not has_setting(job, ACCUMULATION):
+        return Remedy(text, ranks | {BATCH: per_rank})
     new_batch = math.gcd(batch, per_rank)
-    return Remedy("", ranks | {BATCH: new_batch, ACCUMULATION: per_rank // new_batch})
+    return Remedy(text, ranks | {BATCH: new_batch, ACCUMULATION: per_rank // new_batch})
 
 
 def _offer(card: Card, count: int, ctx: Context, remedies: list[Remedy], price: float | None) -> Offer:
@@ -150,12 +184,14 @@ def _offer(card: Card, count: int, ctx: Context, remedies: list[Remedy], price: 
         asked["resources.time"] = time_to_ask(time.total.high)
     own = [key for key in changes if job.value(key) != ctx.job.value(key) and key not in (*asked, "model.load")]
     said = [remedy for remedy in remedies if remedy.text and not set(remedy.changes) <= {BATCH, ACCUMULATION}]
+    has_shrunk = _global_batch(job) < _global_batch(ctx.job)
+    notes = [remedy.note for remedy in remedies if remedy.note and has_shrunk]
     return Offer(
         card=card,
         count=count,
         batch_size=largest_value(ctx, BATCH, changes) or changes.get(BATCH, 1),
         set=changes,
-        changes=tuple(remedy.label or remedy.text for remedy in said),
+        changes=(*(remedy.label or remedy.text for remedy in said), *notes),
         job=job,
         gpu=estimates.gpu,
         memory=asked["resources.memory"],
@@ -167,6 +203,10 @@ def _offer(card: Card, count: int, ctx: Context, remedies: list[Remedy], price: 
         price=price,
         paste="\n".join(filter(None, (_request_lines(job, asked), spell(own, ctx.job, job)))),
     )
+
+
+def _global_batch(job: Job) -> int:
+    return (job.train.batch_size or 1) * job.train.grad_accum * job.parallelism.data
 
 
 def _what_follows(ctx: Context, remedies: list[Remedy]) -> Iterator[Remedy]:

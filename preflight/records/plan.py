@@ -70,6 +70,7 @@ class RentalPlan:
     measurement: Measurement | None
     offers: tuple[Offer, ...] = ()
     too_small: tuple[Card, ...] = ()  # no number of them holds it
+    unconfirmed: tuple[Card, ...] = ()  # the job probably fits these as it is, but was measured on another
     unfit: Mapping[Card, str] = field(default_factory=dict)  # the job cannot run on these, and why
     is_sized: bool = False
     unknowns: tuple[Gap, ...] = ()

@@ -70,6 +70,8 @@ class Page:
         """Aligned columns, in which long text wraps. `right` numbers those that align to the right."""
         cells = [[self._split(cell) for cell in row] for row in rows]
         widths = _column_widths([[text for text, _ in row] for row in cells], self._width - indent)
+        if len(widths) - 1 in right:  # it would otherwise stand at the page's edge, far from the rest
+            widths[-1] = min(widths[-1], max(cell_len(row[-1][0]) for row in cells))
         for row in cells:
             wrapped = [_wrapped(text, width) for (text, _), width in zip(row, widths, strict=True)]
             if len(row) > 2 and cell_len(wrapped[-1][0]) > widths[-1]:  # a long path needs a line of its own

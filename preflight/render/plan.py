@@ -113,6 +113,8 @@ def _without_empty_columns(table: Table) -> Table:
 
 
 def _notes(plan: RentalPlan) -> list[str]:
+    if _runs_on_the_cpu(plan):
+        return ["the job runs on the CPU, so it needs no GPU"]
     if not plan.is_sized:
         unknown = " and ".join(dict.fromkeys(gap.what for gap in plan.unknowns)) or "the model"
         return [f"could not size {unknown}, so there is nothing to plan with"]
@@ -124,9 +126,16 @@ def _notes(plan: RentalPlan) -> list[str]:
     if plan.too_small:
         names = ", ".join(card.name for card in plan.too_small)
         notes.append(f"too small, short of offloading, adapters or shorter sequences: {names}")
+    if plan.unconfirmed:
+        names = ", ".join(card.name for card in plan.unconfirmed)
+        notes.append(f"likely to hold the job as it is, which `measure --gpu NAME` would confirm: {names}")
     if plan.offers and plan.offers[0].left_out:
         notes.append(f"not counted in the RAM: {' and '.join(plan.offers[0].left_out)}")
     return _notes_on_time(plan) + notes
+
+
+def _runs_on_the_cpu(plan: RentalPlan) -> bool:
+    return not plan.is_sized and plan.job.launch.device == "cpu"
 
 
 def _notes_on_time(plan: RentalPlan) -> list[str]:
@@ -151,6 +160,8 @@ def _to_paste(plan: RentalPlan) -> Fix:
 def _fixes(plan: RentalPlan) -> list[Fix]:
     if plan.is_sized:
         return []
+    if _runs_on_the_cpu(plan):
+        return [Fix("have it train on a GPU, and plan again")]
     cures = dict.fromkeys(gap.cure for gap in plan.unknowns if gap.key) or ["set model.path or model.params"]
     return [Fix("measure it once, and plan again", paste=plan.measure_command), *map(Fix, cures)]
 

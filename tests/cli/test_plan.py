@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -103,7 +104,7 @@ def test_a_measurement_is_exact_on_its_own_card_and_wider_on_others(tmp_path):
         "outcome": {"finished": True, "steps": 5},
         "gpu": {"allocated": "70GiB", "reserved": "70GiB", "virtual": True, "peaks": [peak]},
         "time": {"step": {"kernels": [kernels]}},
-        "observed_settings": {"train.batch_size": 8, "launch.nproc": 1, "train.steps": 100},
+        "observed_settings": {"train.batch_size": 8, "train.grad_accum": 2, "launch.nproc": 1, "train.steps": 100},
         "fingerprint": {"card": "NVIDIA H100 80GB HBM3"},
     }
     (tmp_path / "job.json").write_text(json.dumps({"measured": measured}))
@@ -118,3 +119,61 @@ def test_a_measurement_is_exact_on_its_own_card_and_wider_on_others(tmp_path):
     (tmp_path / "job.json").write_text(json.dumps({"measured": measured}))
     assert "1 × A100-80GB" in planned({}, "--config", str(tmp_path / "job.json"))
     assert 2 * own["seconds"] < other["seconds"] < 4 * own["seconds"]
+
+
+def measured_file(folder, gibibytes, **observed):
+    size = f"{gibibytes}GiB"
+    measured = {
+        "schema": 2,
+        "outcome": {"finished": True, "steps": 5},
+        "gpu": {"allocated": size, "reserved": size, "virtual": True, "peaks": [{"phase": "backward", "other": size}]},
+        "observed_settings": {"launch.nproc": 1, **observed},
+        "fingerprint": {"card": "NVIDIA GeForce RTX 4090"},
+    }
+    (folder / "job.json").write_text(json.dumps({"measured": measured}))
+    return str(folder / "job.json")
+
+
+@pytest.mark.parametrize(("gibibytes", "verdict"), [(11.7, "likely to hold"), (14.5, "too small")])
+def test_a_card_that_only_the_margin_rules_out_is_not_called_too_small(tmp_path, gibibytes, verdict):
+    notes = json.loads(planned({}, "--format=json", "--config", measured_file(tmp_path, gibibytes)))["notes"]
+    (note,) = [note for note in notes if "T4" in note]
+    assert note.startswith(verdict)
+
+
+def test_a_job_on_the_cpu_is_not_told_to_measure_again():
+    text = planned({"launch.device": "cpu", "model.path": "resnet50"})
+    assert "runs on the CPU" in text and "measure" not in text
+
+
+CLASSIFIER = """
+import argparse, torch, torchvision
+parser = argparse.ArgumentParser()
+parser.add_argument("--batch-size", type=int, default=512)
+args = parser.parse_args()
+model = torchvision.models.resnet50().cuda()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+loader = torch.utils.data.DataLoader(data, batch_size=args.batch_size)
+"""
+
+
+@pytest.mark.parametrize(
+    ("launcher", "gpu", "count", "batch", "change"),
+    [
+        (sys.executable, "T4", 1, 128, "a smaller global batch"),
+        (sys.executable, "T4:8", 8, 96, "a launch with torchrun and DDP"),
+        ("torchrun --nproc_per_node 2", "T4", 16, 64, "batch 64 × 1 step"),
+    ],
+)
+def test_a_script_that_cannot_accumulate_is_not_planned_as_if_it_could(tmp_path, launcher, gpu, count, batch, change):
+    (tmp_path / "train.py").write_text(CLASSIFIER)
+    command = [*launcher.split(), str(tmp_path / "train.py")]
+    text = planned({"model.input_shape": "[3, 224, 224]"}, "--format=json", "--gpu", gpu, "--", *command)
+    (option,) = json.loads(text)["options"]
+    assert option["count"] == count and change in option["changes"]
+    assert "train.grad_accum" not in option["set"]
+    assert f"--batch-size {batch}" in option["paste"]
+
+
+def test_the_last_column_stands_beside_the_others():
+    assert "time  GPU-hours\n" in planned(JOB, "--gpu", "H100")
