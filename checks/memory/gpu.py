@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import preflight
-from preflight import CARDS, Capacity, Context, Estimate, Fix, Result, check, size_text
+from preflight import CARDS, Capacity, Context, Driver, Estimate, Fix, Result, check, release, size_text
 
 from ..measured import with_gpu_run
 from .comparison import compare, is_tight, measure_it, not_compared, others_to_end, overflows, with_fixes
@@ -59,7 +59,7 @@ def _not_sized(ctx: Context) -> Result:
 
 
 def _without_a_card(ctx: Context, estimate: Estimate) -> Result:
-    card = _smallest_card(estimate)
+    card = _smallest_card(ctx, estimate)
     if card is None:
         advice = "no single card is sure to hold it"
     elif estimate.gaps:
@@ -139,7 +139,7 @@ def _fixes(ctx: Context, estimate: Estimate, capacity: Capacity) -> list[Fix]:
     gpu = (ctx.machine.visible_gpus or ())[capacity.gpu_number]
     fixes += others_to_end(ctx, estimate, capacity, gpu.processes)
     fixes += preflight.fixes_that_fit(ctx, "gpu")
-    if estimate.expected > capacity.idle and (card := _smallest_card(estimate)):
+    if estimate.expected > capacity.idle and (card := _smallest_card(ctx, estimate)):
         fixes.append(Fix(f"use a larger GPU: {card} or more" if estimate.gaps else f"use a larger GPU: {card}"))
     if fixes:
         return fixes
@@ -148,7 +148,21 @@ def _fixes(ctx: Context, estimate: Estimate, capacity: Capacity) -> list[Fix]:
     return [measure_it(ctx)]
 
 
-def _smallest_card(estimate: Estimate) -> str | None:
+def _smallest_card(ctx: Context, estimate: Estimate) -> str | None:
     """The smallest that holds the upper bound. With gaps, the least that could do."""
     need = estimate.expected if estimate.gaps else estimate.sized_high
-    return next((card.description for card in CARDS if card.is_rented and need <= card.usable), None)
+    for card in CARDS:
+        if card.is_rented and need <= card.usable and _can_run_on(ctx, card.capability):
+            return card.description
+    return None
+
+
+def _can_run_on(ctx: Context, capability: str) -> bool:
+    """Whether such a card has the job's number type, and the job's torch has code for it."""
+    from ..cuda.targets import Support, support, targets_of  # at the top, it would register those checks before these
+
+    if ctx.job.train.precision.startswith("bf16") and release(capability) < (8,):
+        return False
+    torch = ctx.machine.torch
+    targets = targets_of(torch.archs or ())
+    return not targets or support(targets, capability, torch.cuda, Driver()) != Support.NONE

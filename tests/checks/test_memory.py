@@ -231,3 +231,13 @@ def test_a_paged_optimizer_that_overflows_is_said_to_run():
     job = {"model.params": "3B", "train.precision": "bf16-true", "optimizer.name": "paged_adamw"}
     verdict = verdicts(job, {"gpus": [{"memory": "24GiB"}]})["memory.gpu"]
     assert verdict.status == "warn" and verdict.summary.endswith("fits by paging")
+
+
+@pytest.mark.parametrize(
+    ("precision", "archs", "card"),
+    [("fp32", ["sm_70", "sm_80"], "a T4"), ("fp32", ["sm_80"], "an L4"), ("bf16-mixed", ["sm_70", "sm_80"], "an L4")],
+)
+def test_the_larger_card_that_is_offered_can_run_the_job(precision, archs, card):
+    job = {"model.path": "gpt2", "train.batch_size": 2, "train.seq_len": 512, "train.precision": precision}
+    machine = {"gpus": [{"name": "Small", "memory": "2GiB", "capability": "8.6"}], "torch": {"archs": archs}}
+    assert f"use a larger GPU: {card}" in text_of(verdicts(job, machine)["memory.gpu"])
