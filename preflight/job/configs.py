@@ -16,6 +16,8 @@ from preflight.records.settings import Note
 from preflight.records.source import Source
 from preflight.records.spec import JobSpec
 
+MOST_SUBFOLDERS = 100
+
 
 def read_config(
     path: str, overrides: Sequence[str] = (), scope: Scope | None = None, text: str | None = None
@@ -75,8 +77,20 @@ def load_named(path: str, scope: Scope) -> tuple[Document | None, tuple[Note, ..
     if scope.find(path):  # Python, or a format of the script's own, may be right although we cannot parse it
         is_standard = path.lower().endswith((".yaml", ".yml", ".json", ".toml"))
         return None, (Note(text, "correct the file") if is_standard else Note(text),)
+    if below := _in_a_subfolder(path, scope):
+        return None, (Note(text, f"if {below} is meant, write that path", is_undecided=True),)
     lead = "" if scope.in_container else "check the path, or "
     return None, (Note(text, f"{lead}pass a copy of it with --config", is_undecided=True),)
+
+
+def _in_a_subfolder(path: str, scope: Scope) -> str | None:
+    """Some scripts search their project for a config, and others would die for want of it."""
+    try:
+        folders = sorted(os.listdir(scope.folders[0] or "."))[:MOST_SUBFOLDERS]
+    except OSError:
+        return None
+    found = scope.find(*(os.path.join(folder, path) for folder in folders))
+    return found and os.path.relpath(found, scope.folders[0] or ".")
 
 
 def read_named(document: Document, overrides: Sequence[str], scope: Scope) -> JobSpec:

@@ -8,9 +8,12 @@ from preflight.records.model import Arithmetic, NamedNetwork, Pass
 SPREAD = Range(0.85, 1, 1.08)  # between libraries' versions of one architecture
 COMPILED_SPREAD = Range(0.4, 0.9, 1.08)
 UNFUSED_ATTENTION = Range(1, 1, 1.5)  # a margin for the scores, as networks are measured with fused attention
+# A network that is rewritten for CIFAR keeps its name, and drops the two strides of 2 that the stock one begins with.
+REWRITTEN_STEM, SMALL_SIDE = Range(1, 1, 16), 64
 
 IMAGE_SIZE = Gap("the size of a sample", "set model.input_shape", "model.input_shape")
 UNMEASURED = Gap("this network's activations with these settings")
+OWN_VERSION = Gap("the script's own version of this network for small images")
 
 
 def network_activations(plan: Plan, network: NamedNetwork) -> Term | None:
@@ -29,6 +32,8 @@ def network_activations(plan: Plan, network: NamedNetwork) -> Term | None:
     spread = COMPILED_SPREAD if job.train.compile else SPREAD
     if network.attention_widths and (job.train.attention == "eager" or plan.is_before("torch", 2)):
         spread, batch = spread * UNFUSED_ATTENTION, batch._replace(unknown=UNMEASURED)
+    if shape and max(shape) <= SMALL_SIDE and job.origin("model.path") == "guessed":
+        spread, batch = spread * REWRITTEN_STEM, batch._replace(unknown=batch.unknown or OWN_VERSION)
     return batch.term("activations", "activations", spread * size)
 
 

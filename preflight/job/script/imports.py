@@ -59,6 +59,12 @@ class _ImportWalk:
             if change and change <= statement.line:
                 self._path_is_known = False
             name = statement.parts[0]
+            if statement.parts[:3] == (
+                "torch",
+                "utils",
+                "tensorboard",
+            ):  # it imports a package that torch does not bring
+                name = "tensorboard"
             if not statement.level and name in _ALWAYS_THERE:
                 continue
             modules = self._files_of(statement, file)

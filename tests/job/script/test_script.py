@@ -164,3 +164,31 @@ def test_a_missing_script_or_a_pipe_is_a_warning():
 )
 def test_without_a_gpu_a_bare_command_fails_only_if_its_script_asks_for_cuda(text, status):
     assert verdicts(read(text, ("torchrun", "--nproc_per_node=2")), {"gpus": []})["cuda.devices"].status == status
+
+
+@pytest.mark.parametrize(
+    "line", ["from torch.utils.tensorboard import SummaryWriter", "import torch.utils.tensorboard"]
+)
+def test_torchs_summary_writer_needs_tensorboard(line):
+    assert "tensorboard" in read(line).script.imports
+
+
+def test_a_script_that_is_run_by_itself_is_named_once():
+    write("train.py", "import torch")
+    spec = read_job(Request(command=("./train.py",), machine="machine.yaml"))
+    assert [str(source) for source in spec.sources] == ["train.py"]
+
+
+@pytest.mark.parametrize(("side", "is_decided"), [(32, False), (128, True)])
+def test_a_network_for_small_images_may_be_the_scripts_own_version(side, is_decided):
+    write("train.py", "import torch")
+    flags = f"--arch resnet152 --image_size {side} --batch_size {4096 * 32**2 // side**2}".split()
+    found = verdicts(read_job(Request(command=("python", "train.py", *flags), machine="machine.yaml")))["memory.gpu"]
+    assert (found.status == "pass") == is_decided, found.summary
+
+
+def test_a_config_that_lies_in_a_subfolder_is_pointed_out():
+    write("train.py", "import torch")
+    write("models/small.yaml", "depth: 3")
+    spec = read_job(Request(command=("python", "train.py", "--cfg", "small.yaml"), machine="machine.yaml"))
+    assert [note.fix for note in spec.notes if note.is_undecided] == ["if models/small.yaml is meant, write that path"]

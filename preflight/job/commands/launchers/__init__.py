@@ -73,7 +73,7 @@ def _label(command: Command, launch: LauncherReading) -> str:
         return f"{launch.subcommand.program} {launch.subcommand.name}".strip()
     name = command.name if launcher in (None, "none") else launcher
     script = next((word for word in launch.program[:2] if word != "-m"), name)
-    if launch.uses_python and script != name and script in command.words and "\n" not in script:
+    if launch.uses_python and script != name and script in command.words[1:] and "\n" not in script:
         return f"{name} {script}"
     return name or "the launch command"
 
