@@ -28,13 +28,10 @@ def read_imports(
     spec: JobSpec, environment: Environment, environ: Mapping[str, str], torch: Torch, on_path: list[str]
 ) -> Imports:
     """Read what the job uses, and nothing of the rest of the environment. `on_path` is what its launch adds."""
-    needed = [need.name for need in needs_of(spec, spec.value)]
+    needs = needs_of(spec, spec.value)
+    needed = [need.name for need in needs]
     local = {name.partition(".")[0] for folder in on_path if needed for name in entries(folder)}
-    used = [
-        name
-        for name in packages_used(needs_of(spec, spec.value), spec.value("train.framework"))
-        if environment.locate(name)
-    ]
+    used = [name for name in packages_used(needs, spec.value("train.framework")) if environment.locate(name)]
     asked = dict.fromkeys([*needed, *_ALWAYS_ASKED])
     found = [name for name in asked if name in local or environment.may_import(name)]
     is_whole = not re.search(r"[$`]", environ.get("PYTHONPATH", "")) and environment.is_whole
