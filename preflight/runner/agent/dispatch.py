@@ -56,6 +56,9 @@ class _Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     def _dispatch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if _C._len_torch_dispatch_stack() or not isinstance(func, torch._ops.OpOverload):
             return func(*args, **kwargs)  # the compiler is tracing, or it is a higher-order operator
+        if _C._is_tracing():  # torch.jit.trace records a convolution by its inner call, and must not record ours
+            with _C._SetExcludeDispatchKeyGuard(_C._dispatch_key_parse("Tracer"), False):
+                return func(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl for kind in types):
             return NotImplemented  # the subclass comes back with the plain tensors that it wraps
         if key := _inner_key(func):

@@ -113,3 +113,10 @@ def test_quantized_weights_and_a_paged_optimizer():
     assert report.highest.weights - LAYER_BYTES == pytest.approx(LAYER_BYTES / 8, rel=0.15)
     assert device.report().host_bytes == 2 * WIDTH * WIDTH
     assert report.highest.optimizer < WIDTH * WIDTH / 8
+
+
+@on_virtual_gpu()
+def test_a_network_can_be_traced_as_tensorboards_add_graph_does():
+    blocks = [nn.Conv2d(3, 64, 3, padding=1), nn.BatchNorm2d(64), nn.Conv2d(64, 64, 3, padding=1), nn.BatchNorm2d(64)]
+    traced = torch.jit.trace(nn.Sequential(*blocks).cuda().eval(), torch.zeros(1, 3, 32, 32).cuda())
+    assert str(traced.inlined_graph).count("aten::_convolution") == 2
