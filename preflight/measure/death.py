@@ -70,7 +70,7 @@ def death_of(run: RunResult) -> Death | None:
     # A job script may end well although its training died, or get over the error of an earlier program.
     if run.reason != "ended" or not (has_failed or (errors and not stats.first.steps)):
         return None
-    shown = [error for error in errors if _first_line(error.text) in ending.output]
+    shown = [error for error in errors if _is_shown(error, ending.output)]
     raised = next(iter(own_errors or [error for error in reversed(shown) if error.line]), None)
     error = _first_line(raised.text) if raised else _error_in_output(run)
     progress = stats.first.last(Progressed)
@@ -95,6 +95,11 @@ def death_of(run: RunResult) -> Death | None:
         is_import=bool(_BAD_IMPORT.search(error) or _BAD_NAME.search(error)),
         is_certain=is_fatal and (_is_never_ours(error, cause, run) or bool(raised and _is_own_fault(raised, run))),
     )
+
+
+def _is_shown(error: ErrorRaised, output: str) -> bool:
+    """Only the end of the output is kept, so of a long message only its last line may be there."""
+    return _first_line(error.text) in output or error.text.strip().rpartition("\n")[2] in output
 
 
 def may_come_of_a_jump(run: RunResult) -> bool:

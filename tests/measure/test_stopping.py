@@ -92,6 +92,12 @@ def test_a_script_that_dies_gives_its_error_and_a_lower_bound(tmp_path, death, w
     assert run.host["expected"] > 1024 * MiB and run.host["high"] is None
 
 
+def test_an_error_with_a_long_message_is_named_by_its_first_line(tmp_path):
+    write_script(tmp_path, "raise RuntimeError('bad tensor' + '\\n0.5 0.5' * 20_000)", with_torch=False)
+
+    assert Run(tmp_path).checks["job.script"]["summary"].endswith("RuntimeError: bad tensor")
+
+
 @pytest.mark.parametrize(
     ("body", "words"),
     [
