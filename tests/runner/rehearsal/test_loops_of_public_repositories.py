@@ -58,8 +58,10 @@ def test_an_agent_that_acts_between_its_steps_does_not_evaluate(tmp_path):
     assert Rehearsed(tmp_path, script).counts == (1000, 0, 0)
 
 
-@pytest.mark.parametrize("limit", [None, 30_000])
-def test_a_loop_whose_limit_is_none_is_endless(tmp_path, limit):
+@pytest.mark.parametrize(
+    ("limit", "is_set"), [(None, "limit is not None"), (-1, "limit >= 0"), (0, "limit"), (30_000, "limit >= 0")]
+)
+def test_a_loop_whose_limit_is_switched_off_is_endless(tmp_path, limit, is_set):
     script = f"""
         data, step, limit = loader(2000), 0, {limit}
         batches = iter(data)
@@ -73,10 +75,10 @@ def test_a_loop_whose_limit_is_none_is_endless(tmp_path, limit):
             if step % 10 == 0: print(step)
             if step % 500 == 0: save()
             step += 1
-            if limit is not None and step >= limit: break
+            if {is_set} and step >= limit: break
         """
     run = Rehearsed(tmp_path, script)
-    assert run.progress.is_endless == (limit is None)
+    assert run.progress.is_endless == (limit != 30_000)
     assert run.progress.save_every == 500
     assert run.real_steps < 40
 

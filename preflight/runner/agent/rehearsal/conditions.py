@@ -156,14 +156,15 @@ def _may_leave(node: ast.AST, names: Mapping[str, Any]) -> bool:
 
 
 def _has_no_limit(test: ast.expr, names: Mapping[str, Any]) -> bool:
-    """Say whether a test such as `limit is not None and step >= limit` compares with None, and so never holds."""
+    """Say whether a test such as `limit is not None and step >= limit` is switched off by None, 0 or -1."""
     if not (isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And)):
         return False
     for part in test.values:
         if isinstance(part, ast.Compare) and isinstance(part.ops[0], (ast.Gt, ast.GtE)):
             limit = part.comparators[0]
-            with contextlib.suppress(Exception):
-                return isinstance(limit, (ast.Name, ast.Attribute)) and _evaluate(limit, names) is None
+            if isinstance(limit, (ast.Name, ast.Attribute)):
+                with contextlib.suppress(Exception):
+                    return _evaluate(limit, names) in (None, 0, -1)
     return False
 
 
