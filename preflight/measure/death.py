@@ -31,7 +31,8 @@ OTHERS_SHARE = 0.05  # of a card: a desktop takes less, and is there in the real
 _EXCEPTION = re.compile(r"^(?:\[rank\d+\]: )?((?:\w+\.)*\w*(?:Error|Exception)\b.*)", re.MULTILINE)
 _OUT_OF_MEMORY = re.compile(r"CUDA out of memory|HIP out of memory|CUDA error: out of memory")
 _COLOUR = r"\x1b\[[\d;]*m"
-_BAD_IMPORT = re.compile(r"^ModuleNotFoundError|^ImportError: cannot import name|: No module named")
+_BAD_MODULE = re.compile(r"^\S*python[\d.]*: .*No module named")  # from `python -m`
+_BAD_IMPORT = re.compile(rf"^ModuleNotFoundError|^ImportError: (cannot import name|No module)|{_BAD_MODULE.pattern}")
 _BAD_CODE_OR_FLAG = re.compile(
     r"""^(SyntaxError|IndentationError|TabError)\b
     | :\ error:\ (unrecognized\ arguments|argument\ |ambiguous\ option|the\ following\ arguments)  # argparse
@@ -87,7 +88,7 @@ def death_of(run: RunResult) -> Death | None:
         cause_text = "skipped steps or made-up values may have caused this, and there was no time to confirm it"
         return replace(death, cause=cause_text, fixes=("see whether the real job can meet that error",), is_ours=True)
     cause = _cause(_since_the_error_before(script_output(run), shown, raised))
-    is_fatal = has_failed and (bool(own_errors) or error in "\n".join(_last_lines(run)))
+    is_fatal = has_failed and (bool(own_errors) or _was_printed_last(error, run))
     return replace(
         death,
         cause=cause.summary if cause and error[:REPEATED_LETTERS] not in cause.summary else None,
@@ -172,6 +173,14 @@ def _is_never_ours(error: str, cause: Cause | None, run: RunResult) -> bool:
     return bool(_BAD_CODE_OR_FLAG.search(error))
 
 
+def _was_printed_last(error: str, run: RunResult) -> bool:
+    """A script may print the error of an optional import, go on, and exit for another reason."""
+    lines = [line for line in _last_lines(run) if line and "HYDRA_FULL_ERROR" not in line]
+    if _BAD_IMPORT.search(error) and not _BAD_MODULE.search(error) and not run.stats.has(ErrorRaised):
+        lines = lines[-1:]
+    return error in "\n".join(lines)
+
+
 def _last_lines(run: RunResult) -> list[str]:
     return [line.strip() for line in script_output(run).splitlines()[-LAST_LINES:]]
 
@@ -184,7 +193,7 @@ def _error_in_output(run: RunResult) -> str:
     ending = run.ending
     if killed := run.stats.last(RankKilled):
         return f"killed by {signal_name(killed.signal)}"
-    if known := [line for line in _last_lines(run) if _BAD_IMPORT.search(line) or _BAD_CODE_OR_FLAG.search(line)]:
+    if known := [line for line in _last_lines(run) if _BAD_MODULE.search(line) or _BAD_CODE_OR_FLAG.search(line)]:
         return known[-1]
     raised = [found for found in _EXCEPTION.findall(ending.output) if "CalledProcessError" not in found]
     if raised and not ending.signal:

@@ -115,6 +115,15 @@ def test_a_death_that_no_stand_in_can_have_caused_fails(tmp_path, body, words):
     assert later.returncode == 0 and "the script died" in later.stdout  # it may have been put right since
 
 
+@pytest.mark.parametrize("report", ["print(f'apex is off: {error}')", "__import__('traceback').print_exc()"])
+def test_an_optional_import_is_not_blamed_for_a_later_exit(tmp_path, report):
+    body = f"try: import apex\nexcept ImportError as error: {report}\nraise SystemExit('no data here')"
+    write_script(tmp_path, body, with_torch=False)
+    run = Run(tmp_path)
+
+    assert (run.status("job.script"), run.done.returncode) == ("warn", 4)
+
+
 def test_an_error_that_a_job_script_gets_over_fails_nothing(tmp_path):
     (tmp_path / "go.sh").write_text(f"{sys.executable} -c 'import timmx' || true\n{sys.executable} train.py\n")
     write_script(

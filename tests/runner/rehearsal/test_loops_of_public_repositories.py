@@ -28,6 +28,17 @@ def test_an_evaluation_that_draws_its_own_batches_is_skipped_through(tmp_path):
     assert len(run.seen) < 60
 
 
+@pytest.mark.parametrize(("ending", "evaluations"), [("", 0), ("model(torch.ones(8))", 1)])
+def test_a_last_switch_to_evaluation_counts_only_if_the_model_is_then_called(tmp_path, ending, evaluations):
+    script = f"""
+        for step in range(5000):
+            train_step()
+        torch.nn.Sequential(model).eval()
+        {ending}
+        """
+    assert Rehearsed(tmp_path, script).counts == (5000, evaluations, 0)
+
+
 def test_sampling_from_a_frozen_copy_is_an_evaluation(tmp_path):
     script = """
         average = torch.nn.Linear(8, 8).requires_grad_(False).eval()

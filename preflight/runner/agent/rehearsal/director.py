@@ -53,6 +53,7 @@ class _Director:
         self._step = self._backward_passes = 0  # the step of the whole run, with those that were skipped
         self._evaluations, self._saves, self._writes = Schedule(), Schedule(), Schedule()
         self._has_evaluated = self._has_saved = self._has_written = False  # since the last step
+        self._is_about_to_evaluate = False
         self._evaluation: Evaluation | None = None
         self._evaluated_feeds: dict[Data, Feed] = {}
         self._repeats = Repeats(self._begin_without_loader)
@@ -70,11 +71,24 @@ class _Director:
 
     def on_backward(self) -> None:
         files.end_the_search()
+        self._note_awaited_evaluation()
         self._backward_passes += 1
         self._repeats.forget()
 
     def on_mode(self, module: torch.nn.Module, is_training: bool) -> None:
-        if not is_training and module._modules and any(weight.requires_grad for weight in module.parameters()):
+        if is_training:
+            self._note_awaited_evaluation()
+        elif module._modules and any(weight.requires_grad for weight in module.parameters()):
+            self._is_about_to_evaluate = True
+
+    def _on_module_call(self, frame: FrameType) -> None:
+        self._note_awaited_evaluation()
+        self._repeats.on_call(frame)
+
+    def _note_awaited_evaluation(self) -> None:
+        """A `model.eval()` counts once anything follows it. Some scripts end with one."""
+        if self._is_about_to_evaluate:
+            self._is_about_to_evaluate = False
             self._note_evaluation()
 
     def _note_evaluation(self) -> None:
@@ -142,7 +156,7 @@ class _Director:
         if self._listener is None:
             _hold_after_first_steps()
             journal.forgive_waits()
-            self._listener = _listener_beside_the_compiler(self._repeats.on_call)
+            self._listener = _listener_beside_the_compiler(self._on_module_call)
             self._listener.start(running)
             self._began_at = self._jumped_at = time.process_time()
         self._listener.stop()
