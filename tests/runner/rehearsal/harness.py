@@ -30,7 +30,7 @@ def train_step(batch=None):
     model.train()(torch.ones(2, 8)).sum().backward()
     optimizer.step()
 
-def evaluate(batches=()):
+def evaluate(batches=(None,)):
     model.eval()
     with torch.no_grad():
         for batch in batches:
