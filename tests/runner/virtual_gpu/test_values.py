@@ -167,3 +167,12 @@ def test_an_invented_value_may_be_to_blame_until_a_step_has_ended():
     assert blame.follows_invented_value()
     train(layers(1), steps=1)
     assert not blame.follows_invented_value()
+
+
+@pytest.mark.parametrize("place", ["cpu", "cuda"])
+@on_virtual_gpu()
+def test_drawing_initial_weights_decides_nothing(place):
+    model = nn.Sequential(*(nn.Linear(4096, 4096, device=place) for _ in range(3)))
+    for layer in model:
+        nn.init.trunc_normal_(layer.weight, std=0.02)
+    assert device.report().invented_reads == ()

@@ -63,6 +63,8 @@ class Doubt:
 
     def note_read(self, tensor: torch.Tensor, answer: Any) -> None:
         """Take note that Python has read this tensor: as `answer`, or if that is None, as a copy on the CPU."""
+        if _is_drawing_weights():
+            return
         blame.note_invention()
         is_test, has_gradients = isinstance(answer, bool), torch.is_grad_enabled()
         use = source.Use() if is_test else source.use_of_number(is_integer=not tensor.is_floating_point())
@@ -207,6 +209,11 @@ def _line() -> str:
 def _is_trial_run() -> bool:
     """The tensors of an evaluation before training are gone by the first step."""
     return peak.is_setting_up() and not torch.is_grad_enabled()
+
+
+def _is_drawing_weights() -> bool:
+    """`trunc_normal_` asks whether to draw again, and the answer changes nothing but the weights' values."""
+    return any(frame.f_globals.get("__name__") == "torch.nn.init" for frame in frames.running_frames())
 
 
 def _is_for_a_metric() -> bool:
