@@ -24,9 +24,12 @@ def _what_ran(run: Measurement) -> str:
     rehearsal, steps = run.rehearsal, run.outcome.steps
     text = f"ran {plural(steps, 'step')}"
     if rehearsal and run.is_whole:
-        text = f"rehearsed {plural(rehearsal.steps, 'step') if rehearsal.steps else 'a run with no known end'}"
-        if steps != rehearsal.steps:
-            text += f" in {steps:,}"
+        if not rehearsal.steps:
+            text = f"rehearsed a run with no known end in {plural(steps, 'step')}"
+        elif steps == rehearsal.steps:
+            text = f"rehearsed {plural(steps, 'step')}"
+        else:
+            text = f"rehearsed {plural(rehearsal.steps, 'step')} in {steps:,}"
     if run.gpu.virtual:
         text += " on a virtual GPU"
     reached = (
