@@ -169,6 +169,8 @@ class _Director:
         self._evaluations.note(self._step, self._has_evaluated)
         self._saves.note(self._step, self._has_saved)
         self._writes.note(self._step, self._has_written and not self._has_saved)
+        if self._has_evaluated and len(self._evaluations.happened) <= 2:  # its time is no sign of being stuck
+            self._walked_steps, self._jumped_at = 0, time.process_time()
         self._show_the_disk()
         self._has_evaluated = self._has_saved = self._has_written = False
         self._evaluation = None

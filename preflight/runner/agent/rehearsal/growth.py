@@ -8,6 +8,7 @@ from typing import Mapping, NamedTuple
 from .listening import Kept
 
 WINDOW = 4  # gains in a row that show growth
+MOST_FALSE_STARTS = 2  # rises that came to nothing, after which a memory is taken to vary with its batches
 EVEN = 0.1  # by which gains may differ and still count as the same
 
 
@@ -38,6 +39,7 @@ class Gauge:
         self.ticks = 0  # real ones for which it has grown
         self.is_plain = False  # it grows evenly or in number, which unlike batches do not do by chance
         self._rises = 0  # in a row
+        self._false_starts = 0
         self._noise = noise
         self._levels: deque[Level] = deque(maxlen=WINDOW + 1)
         self._kept: deque[Mapping[str, Kept]] = deque(maxlen=3)
@@ -50,7 +52,10 @@ class Gauge:
     @property
     def is_unsure(self) -> bool:
         """Whether it has begun to rise, and more ticks must show if that goes on."""
-        return not self.rate and 0 < self._rises < 2 * WINDOW
+        if self.rate or not 0 < self._rises < 2 * WINDOW:
+            return False
+        held = [level.held for level in self._levels]
+        return self._false_starts <= MOST_FALSE_STARTS or held[-1:] == [max(held, default=None)]
 
     @property
     def last_gain(self) -> int:
@@ -72,6 +77,7 @@ class Gauge:
         self._levels.append(level)
         self._kept.append(kept)
         gain = level.held - before.held
+        self._false_starts += self._rises > 0 and gain < -self._noise
         self._rises = self._rises + 1 if gain > self._noise else 0
         if self._skipped and gain > 2 * self.rate:  # it follows a counter, so the jump has made it real
             self.hidden = max(self.hidden - gain, 0)
