@@ -45,7 +45,8 @@ def main(arguments: Sequence[str]) -> int:
 
     # A checkpoint or an upload for a step that was never trained would otherwise be real.
     cycle = not (options.keep_writes or options.allow_network) if options.cycle is None else options.cycle
-    run = RunOptions(options.steps, options.timeout, cycle, options.keep_writes, options.allow_network)
+    run = RunOptions(options.steps or STEPS, options.timeout, cycle, options.keep_writes, options.allow_network)
+    run = run._replace(may_shorten=options.steps is None)
     signal.signal(signal.SIGTSTP, signal.SIG_IGN)  # Ctrl-Z would stop the guard and leave the script running
     with Progress() as progress, redirect_stdout(sys.stderr):
         facts = engine.gather(replace(request_from(options), fresh=True), progress.say)
@@ -67,7 +68,7 @@ def main(arguments: Sequence[str]) -> int:
 def _options(arguments: Sequence[str]) -> argparse.Namespace:
     parser = Parser("measure", "[OPTIONS] [--steps N] [-o FILE] -- LAUNCH COMMAND", DESCRIPTION)
     add = parser.add_argument
-    add("--steps", type=int, default=STEPS, metavar="N", help=f"steps to run before any is skipped [{STEPS}]")
+    add("--steps", type=int, metavar="N", help=f"steps to run before any is skipped [{STEPS}]")
     add("--timeout", type=float, default=TIME_LIMIT_SECONDS, metavar="SECONDS", help="the time limit [%(default).0f]")
     add("--virtual", action="store_true", help="use a virtual GPU although a real one is here")
     add(
@@ -80,7 +81,7 @@ def _options(arguments: Sequence[str]) -> argparse.Namespace:
     options = parse(parser, arguments)
     if not options.command:
         parser.error("the launch command goes after --")
-    if options.steps < 1 or not options.timeout > 0:
+    if (options.steps is not None and options.steps < 1) or not options.timeout > 0:
         parser.error("--steps and --timeout must be more than 0")
     if sys.platform != "linux":
         raise InputError("measure reads /proc, so it runs only on Linux and WSL")

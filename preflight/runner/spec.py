@@ -14,6 +14,7 @@ class RunOptions(NamedTuple):
     cycle: bool = False  # rehearse the whole run
     keep_writes: bool = False
     allow_network: bool = False
+    may_shorten: bool = False  # `steps` is only the default
     free_ram: Callable[[], int] | None = None  # reads what the guard keeps a reserve of; by default, this machine's
 
 

@@ -111,6 +111,7 @@ def _settings(spec: RunSpec) -> Settings:
         steps=spec.options.steps,
         gpu=spec.hardware.gpu,
         watched_ranks=spec.watched_ranks,
+        may_shorten=spec.options.may_shorten and not spec.options.cycle,
         nnodes=spec.layout.nnodes,
         cards=len(spec.hardware.gpus),
         rehearses=spec.options.cycle,

@@ -158,6 +158,24 @@ def test_ranks_that_agree_on_when_to_stop_do_not_hang(tmp_path):
 
 
 @cuda_torch
+@pytest.mark.parametrize(("options", "steps"), [((), 2), (("--steps=3",), 3)])
+def test_a_quick_look_takes_fewer_steps_where_they_are_heavy(tmp_path, options, steps):
+    body = """
+    model = torch.nn.Linear(8, 8).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(100):
+        model(torch.ones(8, device="cuda")).sum().backward()
+        for _ in range(25_000):
+            model.bias.view(2, 4)
+        optimizer.step()
+    """
+    write_script(tmp_path, body)
+    run = Run(tmp_path, "--no-cycle", "--gpu=T4", *options)
+
+    assert run.measured("outcome.steps") == steps and run.report["time"]["step"]
+
+
+@cuda_torch
 def test_small_values_are_reduced_and_objects_of_unlike_sizes_are_gathered(tmp_path):
     body = """
     dist.init_process_group("nccl")

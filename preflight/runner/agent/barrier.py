@@ -19,7 +19,7 @@ LONGEST_NAP_SECONDS = 0.05
 ARRIVAL_SECONDS = 3.0
 IDLE_SECONDS = 30.0  # a rank that does nothing for so long is waiting for one that is not running
 
-_has_given_up = False
+_has_given_up = _was_alone = False
 
 
 @lru_cache(maxsize=None)
@@ -120,15 +120,17 @@ def wait_unless_awaited(is_done: Callable[[], bool]) -> None:
 
 
 def _wait_for(is_done: Callable[[], bool]) -> None:
-    global _has_given_up
+    global _has_given_up, _was_alone
     nap, busy_at = LONGEST_NAP_SECONDS / 500, time.monotonic()
     ticks: int | None = None
     while not is_done():
-        before, ticks = ticks, _partners_ticks()
-        if ticks is None:
-            return
-        if ticks != before:
-            busy_at = time.monotonic()
+        if _was_alone or nap > LONGEST_NAP_SECONDS / 4:  # most waits are shorter than a look at the other is worth
+            before, ticks = ticks, _partners_ticks()
+            _was_alone = ticks is None
+            if _was_alone:
+                return
+            if ticks != before:
+                busy_at = time.monotonic()
         if time.monotonic() > busy_at + IDLE_SECONDS:
             _has_given_up = True
         time.sleep(nap)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import time
@@ -23,6 +24,7 @@ class Settings(NamedTuple):
     steps: int
     gpu: str  # `virtual`, `real` or `none`
     watched_ranks: int  # so many ranks run; any further one ends as it starts
+    may_shorten: bool = False  # `steps` is only the default, and heavy steps need fewer
     nnodes: int = 1
     cards: int = 0  # of this node, where that is known
     rehearses: bool = False  # it goes on after `steps`, through the whole run
@@ -61,6 +63,23 @@ def mute() -> None:
     """Send nothing more from this process, which is ours and not the job's."""
     global _is_muted
     _is_muted = True
+
+
+def publish(name: str, value: object) -> None:
+    """Leave a value for the other rank. The file appears whole, and never replaces one of its name."""
+    draft = in_folder(f"draft-{slot()}")
+    with open(draft, "w", encoding="utf-8") as file:
+        json.dump(value, file)
+    with contextlib.suppress(FileExistsError):
+        os.link(draft, in_folder(name))
+    os.unlink(draft)
+
+
+def published(name: str) -> Any:
+    """Return the first value that either rank has left under this name, or None."""
+    with contextlib.suppress(FileNotFoundError), open(in_folder(name), encoding="utf-8") as file:
+        return json.load(file)
+    return None
 
 
 def answer_name(pid: int) -> str:

@@ -44,6 +44,8 @@ collective_ends: Hook[Callable[[], None]] = Hook()
 class _Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]
     supports_higher_order_operators = True
     run: Runner = staticmethod(Call.run)
+    carries_values: Callable[[Call], bool] = bool
+    calls = 0
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -68,6 +70,7 @@ class _Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]
                 return _run_collective(Call(func, args, kwargs), key)
             with following():
                 return func._op_dk(key, *args, **kwargs)
+        self.calls += 1
         call = Call(func, args, kwargs)
         result = self.run(call)
         operator_ran.fire(call, result)
@@ -80,7 +83,7 @@ _mode = _Mode()  # type: ignore[no-untyped-call]
 def _run_collective(call: Call, key: Any) -> Any:
     collective_starts.fire(call)
     try:
-        with following():
+        with following() if _mode.carries_values(call) else contextlib.nullcontext():
             return call.func._op_dk(key, *call.args, **call.kwargs)
     finally:
         collective_ends.fire()
@@ -89,6 +92,16 @@ def _run_collective(call: Call, key: Any) -> Any:
 def substitute(wrap: Callable[[Runner], Runner]) -> None:
     """Put a substitute in front of the earlier ones. `wrap` gets what has run the operators so far."""
     _mode.run = wrap(_mode.run)
+
+
+def follow_collectives_if(carries_values: Callable[[Call], bool]) -> None:
+    """Spare the substitutes the other collectives' copies, of which a stand-in group makes one for each rank."""
+    _mode.carries_values = carries_values
+
+
+def count() -> int:
+    """Return how many operators have run."""
+    return _mode.calls
 
 
 @contextlib.contextmanager

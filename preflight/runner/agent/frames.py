@@ -114,4 +114,8 @@ def own_frames() -> list[FrameType]:
 
 def running_line() -> str | None:
     """Return the line of the user's code that is running."""
-    return user_line((frame.f_code.co_filename, frame.f_lineno) for frame in running_frames())
+    for frame in running_frames():  # a line's number is slow to work out, and the user's own frame needs no other
+        path = frame.f_code.co_filename
+        if _owner(path) == USER and path.endswith(".py"):
+            return user_line([(path, frame.f_lineno)])
+    return user_line((frame.f_code.co_filename, frame.f_lineno) for frame in own_frames())

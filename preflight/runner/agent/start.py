@@ -56,7 +56,7 @@ def _refuse_old(torch: Any) -> None:
 def _attach(torch: Any, import_bytes: int) -> None:
     _refuse_old(torch)
     frames.learn_torch(torch)
-    from . import hooks
+    from . import first_steps, hooks
     from .observers import gradients, loaders, steps
     from .observers.gpu import peak
     from .observers.work import loading, step
@@ -64,6 +64,7 @@ def _attach(torch: Any, import_bytes: int) -> None:
     from .substitutes import collectives, cpu, device
 
     hooks.install()
+    first_steps.install()
     hooks.save_starts.connect(inputs.note_written)
     has_cuda = bool(torch.backends.cuda.is_built())
     is_virtual = settings().gpu == "virtual" and device.is_present()
@@ -81,7 +82,7 @@ def _attach(torch: Any, import_bytes: int) -> None:
     steps.install(moved, device.report if is_virtual else None)
     if has_gpu:
         loading.install()
-        step.install(settings().steps, is_virtual)
+        step.install(first_steps.count, is_virtual)
     director.install()
 
 

@@ -17,7 +17,7 @@ from tests.runner.virtual_gpu.harness import on_virtual_gpu
 
 def listen(steps=3):
     events = []
-    step.install(steps, is_virtual=True, report=events.append)
+    step.install(lambda: steps, is_virtual=True, report=events.append)
     return events
 
 
@@ -207,7 +207,7 @@ def test_on_a_real_card_the_steady_steps_are_timed():
     events, model = [], nn.Linear(8, 8).cuda()
     clock = iter((10, 13, 20, 24, 30, 39))  # the start and the end of steps 3, 4 and 5
     step.time = SimpleNamespace(perf_counter=clock.__next__)
-    step.install(5, is_virtual=False, report=events.append)
+    step.install(lambda: 5, is_virtual=False, report=events.append)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for _ in range(7):
         optimizer.step()

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...events import LibrariesImported, PathRead, PathWritten, ShmFileCreated, VariableRead
 from .. import audit, frames
-from ..channel import send
+from ..channel import RANK, send
 from ..imports import after_import
 
 MOST_PATHS = 2000  # of each kind, in one process
@@ -115,7 +115,7 @@ def _watch_variables() -> None:
             send(VariableRead(name, os.environ.get(name), by_user))
 
     def get(environ: Any, name: Any) -> Any:
-        if not frames.is_compiling() and isinstance(name, str):
+        if isinstance(name, str) and name != RANK and not frames.is_compiling():
             note(name)
         return real_get(environ, name)
 

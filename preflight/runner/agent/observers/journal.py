@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import os
 import time
 from typing import Any, Iterator
 
@@ -30,8 +31,12 @@ def note(kind: str, group: str = "") -> None:
     _count += 1
     if barrier.has_given_up():  # it no longer hears the other's values, nor jumps with it
         kind = STOP
-    with open(in_folder(file_name(slot())), "a", encoding="utf-8") as file:
-        file.write(json.dumps([kind, group, frames.running_line()]) + "\n")
+    os.write(_descriptor(slot()), f"{json.dumps([kind, group, frames.running_line()])}\n".encode())
+
+
+@functools.lru_cache(maxsize=None)
+def _descriptor(rank_slot: int) -> int:
+    return os.open(in_folder(file_name(rank_slot)), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
 
 
 def count() -> int:

@@ -8,8 +8,8 @@ from typing import Any, Callable
 import torch
 
 from ...events import RamWithoutTensors, StepEnded, StrategySeen, TrainingBegan
-from .. import frames, hooks, ranks
-from ..channel import send, settings
+from .. import first_steps, frames, hooks, ranks
+from ..channel import send
 from ..memory import anonymous_bytes, file_mappings, trimmed_bytes
 from ..tensors import is_plain, tensor_bytes, tensors_in, weights_of
 from . import inputs
@@ -59,13 +59,13 @@ class _Steps:
     def on_step(self, step: int, optimizer: Any) -> None:
         self.report_gpu()
         send(StepEnded(step, anonymous_bytes()))
-        if step in (1, settings().steps) and (held := peak.on_first_card()):
+        if step in (1, first_steps.count()) and (held := peak.on_first_card()):
             send(held)
         if step == 1:
             send(StrategySeen(_strategy(optimizer)))
-        if step in (1, settings().steps):
+        if step in (1, first_steps.count()):
             inputs.report_libraries()
-        if step == settings().steps:
+        if step == first_steps.count():
             send(RamWithoutTensors(max(trimmed_bytes() - self._device_bytes(), 0)))
             report_unfilled()
 

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import os
-from typing import Any
 
 from .. import barrier
-from ..channel import in_folder, slot
+from ..channel import in_folder, publish, published, slot
 from ..observers import journal
 from .timeline import Limit
 
@@ -26,13 +23,13 @@ class Agreement:
         if not barrier.has_partner() or self._failures > MOST_FAILURES:
             return own
         self._number += 1
-        _write(f"proposal-{self._number}-{slot()}", [place, own])
+        publish(f"proposal-{self._number}-{slot()}", [place, own])
         theirs_name, decision_name = f"proposal-{self._number}-{1 - slot()}", f"decision-{self._number}"
         barrier.wait_unless_awaited(lambda: os.path.exists(in_folder(theirs_name)))
-        theirs = _read(theirs_name)
+        theirs = published(theirs_name)
         is_aligned = theirs and theirs[0] == list(place) and [one[0] for one in theirs[1]] == [one.ticks for one in own]
-        _write(decision_name, [_least(a, Limit(*b)) for a, b in zip(own, theirs[1])] if is_aligned else None)
-        if decided := _read(decision_name):
+        publish(decision_name, [_least(a, Limit(*b)) for a, b in zip(own, theirs[1])] if is_aligned else None)
+        if decided := published(decision_name):
             self._failures = 0
             return [Limit(*limit) for limit in decided]
         self._failures += 1
@@ -44,19 +41,3 @@ class Agreement:
 def _least(one: Limit, other: Limit) -> Limit:
     known = [rounds for rounds in (one.rounds, other.rounds) if rounds is not None]
     return Limit(one.ticks, min(known, default=None))
-
-
-def _write(name: str, value: object) -> None:
-    """The file appears whole, and never replaces one of its name."""
-    draft = in_folder(f"draft-{slot()}")
-    with open(draft, "w", encoding="utf-8") as file:
-        json.dump(value, file)
-    with contextlib.suppress(FileExistsError):
-        os.link(draft, in_folder(name))
-    os.unlink(draft)
-
-
-def _read(name: str) -> Any:
-    with contextlib.suppress(FileNotFoundError), open(in_folder(name), encoding="utf-8") as file:
-        return json.load(file)
-    return None

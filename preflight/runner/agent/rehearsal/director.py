@@ -11,7 +11,7 @@ from typing import Any, Callable, NoReturn
 import torch
 
 from ...events import Evaluated, Finished, FirstStepsEnded, Jumped, Progressed, Saved, SaveEnded, ScriptEnded
-from .. import barrier, frames, hooks, ranks
+from .. import barrier, first_steps, frames, hooks, ranks
 from ..channel import ask, is_answered, send, settings, slot
 from ..observers import journal
 from . import conditions, counters, feeds, files, stack
@@ -148,7 +148,7 @@ class _Director:
         self._step_began_at = time.monotonic()
 
     def _direct(self, number: int) -> None:
-        if number < settings().steps:
+        if number < first_steps.count():
             return
         if not (settings().rehearses and stack.is_supported()) or (slot() and barrier.has_left(0)):
             self._finish(is_endless=False)

@@ -21,6 +21,8 @@ from .values.indices import IndexChecker
 from .values.recipes import Recipes
 from .weights import start as weights
 
+MOST_METRICS = 1024  # elements
+
 _C: Any = torch._C
 
 
@@ -45,6 +47,17 @@ class Events:
         if local_rank() or "broadcast" not in call.func._schema.name:
             self._received = [tensor for tensor in tensors_in(call.args[0]) if tensor.layout == torch.strided]
 
+    def carries_values(self, call: dispatch.Call) -> bool:
+        """Say whether a collective moves anything but weights or gradients, whose values it then leaves unknown."""
+        tensors = list(tensors_in(call.args))
+        if call.func.namespace != "c10d" or all(tensor.numel() <= MOST_METRICS for tensor in tensors):
+            return True
+        if not all(map(_is_unknown_floats, tensors)):
+            return True
+        for tensor in self._received:
+            shadows.forget(tensor)
+        return False
+
     def after_collective(self) -> None:
         """They now hold this rank's values in place of theirs."""
         while self._received:
@@ -63,6 +76,11 @@ class Events:
         """Look at the weights for the last time."""
         self.before_training()
         self._has_trained = True
+
+
+def _is_unknown_floats(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.is_cuda and tensor.layout == torch.strided
+    return is_dense and tensor.is_floating_point() and not shadows.is_true(tensor)
 
 
 _events = Events()
@@ -88,6 +106,7 @@ def install() -> None:
     kernels.install()
     dispatch.operator_ran.connect(_events.after_operator)
     dispatch.collective_starts.connect(_events.before_collective)
+    dispatch.follow_collectives_if(_events.carries_values)
     dispatch.collective_ends.connect(_events.after_collective)
     hooks.loader_starts.connect(_events.before_training)
     hooks.backward_starts.connect(_events.before_backward)

@@ -27,10 +27,13 @@ ALIKE = 1.01  # steps whose allocations are within this factor did the same work
 ADAM_PASSES = 7  # it reads weights, gradients and two moments, and writes three of them
 
 
-def install(last_step: int, is_virtual: bool, report: Callable[[object], None] = send) -> None:
-    """Record the steady steps among the first `last_step`."""
-    first = max(min(FIRST_STEADY_STEP, last_step), 2)
-    steps = range(first, min(last_step + 1, first + MOST_STEPS))
+def install(last_step: Callable[[], int], is_virtual: bool, report: Callable[[object], None] = send) -> None:
+    """Record the steady steps among the first `last_step()`."""
+
+    def steps() -> range:
+        first = max(min(FIRST_STEADY_STEP, last_step()), 2)
+        return range(first, min(last_step() + 1, first + MOST_STEPS))
+
     if is_virtual:
         _Recorder(steps, report).install()
     else:
@@ -38,7 +41,7 @@ def install(last_step: int, is_virtual: bool, report: Callable[[object], None] =
 
 
 class _Stopwatch:
-    def __init__(self, steps: range, report: Callable[[object], None]) -> None:
+    def __init__(self, steps: Callable[[], range], report: Callable[[object], None]) -> None:
         self._steps, self._report = steps, report
         self._began = 0.0
         self._seconds: list[float] = []
@@ -55,7 +58,7 @@ class _Stopwatch:
             self._batches[dataset_name(iterator._dataset)] += 1
 
     def _start(self, step: int, optimizer: Any) -> None:
-        if step + 1 in self._steps and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        if step + 1 in self._steps() and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             self._began = time.perf_counter()
 
     def _stop(self, step: int, optimizer: Any) -> None:
@@ -74,7 +77,7 @@ class _Recorder:
     The first batch of an evaluation is recorded apart.
     """
 
-    def __init__(self, steps: range, report: Callable[[object], None]) -> None:
+    def __init__(self, steps: Callable[[], range], report: Callable[[object], None]) -> None:
         self._steps, self._report = steps, report
         self._listener = Listener()
         self._step: Tally | None = None  # while a step is being recorded
@@ -98,12 +101,12 @@ class _Recorder:
         hooks.batch_wanted.connect(self._on_batch)
 
     def _before_step(self, step: int, optimizer: Any) -> None:
-        if step + 1 >= self._steps.stop or not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        if step + 1 >= self._steps().stop or not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             return
         self._allocated.append(torch.cuda.memory_stats().get("requested_bytes.all.allocated", 0))
         by_step = [after - before for before, after in zip(self._allocated, self._allocated[1:])]
         is_settled = self._sizes and by_step and max(by_step) <= ALIKE * min(by_step)
-        if step + 1 in self._steps and not is_settled:
+        if step + 1 in self._steps() and not is_settled:
             self._step = Tally()
             self._listener.turn(True)
 

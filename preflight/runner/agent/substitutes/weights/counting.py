@@ -188,6 +188,8 @@ class Counting:
         if name in ("equal", "allclose"):
             self._doubt.note_read(blank[0], True)
             return call.args[0].shape == call.args[1].shape
+        if name == "_local_scalar_dense" and _is_a_byte_of_a_file(blank[0]):
+            return 0  # Linux would read megabytes ahead of it
         if name != "_local_scalar_dense" and all(map(_may_be_blanked, written_by(call))):
             with contextlib.suppress(RuntimeError, TypeError, ValueError, IndexError):  # it may need values
                 return shapes.skip(call, shapes.value_of(blank[-1] if name == "copy_" else blank[0]))
@@ -201,7 +203,7 @@ class Counting:
             blanks.taint(tensor)
         if outputs and torch.Tag.dynamic_output_shape in call.func.tags:
             self._doubt.note_shape(operators.Call(call, operators.describe(call.func)), outputs)
-        elif not outputs and not _is_a_byte_of_a_file(first):
+        elif not outputs:
             self._doubt.note_read(first, result if isinstance(result, (int, float)) else None)
         return result
 
