@@ -61,10 +61,12 @@ def unseen_parts(ctx: Context) -> Iterator[Result]:
     run = ctx.measurement
     if not (run and run.rehearsal and run.rehearsal.may_hide_death) or run.outcome.death or run.outcome.stopped_early:
         return
-    if run.rehearsal.was_tried:
-        cure = Fix("watch the real job until it has come that far")
-    else:
+    if not run.rehearsal.was_tried:
         cure = Fix("rehearse all of it: measure with --cycle")
+    elif run.outcome.timed_out:
+        cure = Fix("measure with a longer --timeout")
+    else:
+        cure = Fix("watch the real job until it has come that far")
     yield Result.undecided(f"the measurement did not see {_listed(run.rehearsal.missed)}", cure)
 
 

@@ -106,6 +106,7 @@ class _Session:
             measurement.outcome,
             finished=ended_well or (steps >= self._options.steps and not stopped_early),
             stopped_early=stopped_early,
+            timed_out=run.reason == "time",
             death=death,
             discarded=run.discarded,
             held_back=run.held_back,

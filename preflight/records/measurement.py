@@ -42,6 +42,7 @@ class RunOutcome:
     _: KW_ONLY
     finished: bool = False  # the script did its steps; otherwise all sizes are lower bounds
     stopped_early: bool = False  # it was still growing when the job had failed for certain
+    timed_out: bool = False
     steps: int = 0  # of the optimizer, that really ran
     evaluated: bool = False
     saved: bool = False

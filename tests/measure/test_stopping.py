@@ -155,6 +155,7 @@ def test_the_time_limit(tmp_path):
     run = Run(tmp_path, "--timeout=3", *ranks(2))
 
     assert "--timeout" in run.text("job.config") and "waiting for rank 1" in run.done.stderr
+    assert run.measured("outcome.timed_out")
     assert not processes_in(tmp_path)
 
 

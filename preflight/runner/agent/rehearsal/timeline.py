@@ -165,7 +165,7 @@ class Timeline:
         elif _has_turned(before, mark):
             is_forwards = any(level.rates.get(name, 0) * (mark.value - before) > 0 for level in self._levels)
             self._visits[name] += is_forwards
-            if is_forwards and mark.period is None:
+            if is_forwards and mark.period is None and self._visits[name] == 1:
                 self._forget_visits_beside(name)
         for level in self._levels:
             if mark.period and level.rates.get(name, 0) > 0:
