@@ -21,13 +21,16 @@ def smaller_batch(ctx: Context) -> int | None:
     if not batch or not tightest or not ctx.estimates.gpu or tightest.status(ctx.estimates.gpu) == "pass":
         return None
     room = tightest.free * (1 - CLOSE)
+    is_open = ctx.estimates.gpu.high is None  # it would stay so at any batch
+    if is_open and ctx.estimates.gpu.expected <= room:
+        return None
     shapes_vary = bool(ctx.measurement and (ctx.measurement.gpu.shapes_vary or ctx.measurement.gpu.may_grow))
 
     def is_too_large(size: int) -> bool:
         estimate = ctx.sketch({KEY: size}, "gpu").estimates.gpu
         if estimate is None or estimate.expected > room:
             return True
-        return shapes_vary and tightest.status(estimate) != "pass"  # no further run would narrow that range
+        return shapes_vary and not is_open and tightest.status(estimate) != "pass"  # no run would narrow that range
 
     if size := bisect_left(range(1, batch), True, key=is_too_large):
         return _rounded_down(size)

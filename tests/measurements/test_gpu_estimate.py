@@ -11,8 +11,8 @@ from preflight.measurements.changes import find_changes
 from preflight.measurements.fingerprint import fingerprint_before
 from preflight.records.cards import find_card
 from preflight.records.machine import Machine
-from preflight.records.measurement import Changes, GpuUse, HostUse, Measurement, RunOutcome
-from preflight.records.observations import GpuModel, GpuPeak
+from preflight.records.measurement import Changes, GpuUse, HostUse, Measurement, Rehearsal, RunOutcome
+from preflight.records.observations import DataScan, GpuModel, GpuPeak
 from preflight.records.request import Request
 from preflight.records.settings import Note, Setting, Unmodelled
 from preflight.records.source import Source
@@ -188,6 +188,13 @@ def test_a_large_batch_is_tried_at_a_round_size():
     gpu = replace(run.gpu, peaks=tuple(peak._replace(batch_size=100_000) for peak in run.gpu.peaks))
     run = replace(run, gpu=gpu, observed_settings={"train.batch_size": 100_000})
     assert smaller_batch(engine.context_of(facts_with(run))) == 27_000
+
+
+@pytest.mark.parametrize(("gib", "is_tried"), [(4, False), (200, True)])
+def test_a_smaller_batch_is_not_tried_only_because_some_samples_were_not_scanned(gib, is_tried):
+    scan = DataScan(samples=1000, scanned=10, sizes_vary=True)
+    run = replace(measurement(gib * GiB), rehearsal=Rehearsal(scans=(scan,)))
+    assert (smaller_batch(engine.context_of(facts_with(run))) is not None) == is_tried
 
 
 def test_a_batch_behind_a_short_flag_is_changed_there():
