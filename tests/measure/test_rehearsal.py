@@ -36,7 +36,7 @@ def test_a_run_is_rehearsed_to_its_end_and_its_checkpoints_are_counted(tmp_path)
     for epoch in range(400):
         for batch in batches:
             train_step()
-        model.eval()
+        model.eval()(torch.ones(2, 8))
         scores = torch.ones(300, 2**18)
         time.sleep(0.2)
         del scores
