@@ -39,6 +39,24 @@ def test_a_last_switch_to_evaluation_counts_only_if_the_model_is_then_called(tmp
     assert Rehearsed(tmp_path, script).counts == (5000, evaluations, 0)
 
 
+def test_conditions_on_random_values_hold_no_jump_up(tmp_path):
+    script = """
+        import random
+        random.seed(0)
+        def erase():
+            width, height = random.randrange(200), random.randrange(200)
+            return width < 224 and height < 224
+        for epoch in range(150):
+            for batch in range(12):
+                for image in range(8): erase()
+                train_step()
+            evaluate()
+        """
+    run = Rehearsed(tmp_path, script)
+    assert run.counts == (1800, 150, 0) and not run.progress.lost_lines
+    assert len(run.all(events.StepEnded)) < 30
+
+
 def test_sampling_from_a_frozen_copy_is_an_evaluation(tmp_path):
     script = """
         average = torch.nn.Linear(8, 8).requires_grad_(False).eval()

@@ -12,6 +12,7 @@ from typing import Mapping, NamedTuple
 
 from .conditions import Mark
 from .counters import Counter
+from .noise import Noise
 
 TICKS_TO_LEARN = 3  # changes, of which the last two must be equal
 MOST_VISITS = 3  # of a condition that is set again, as in `next_save += 1000`
@@ -63,6 +64,7 @@ class Timeline:
         self._previous: dict[str, float] = {}  # each condition's latest value
         self._expected: dict[str, float] = {}  # how far the last jump should have moved each condition
         self._lost: set[str] = set()  # conditions that jumps do not move, and that were given up
+        self._noise = Noise()
         self._stairs: dict[str, _Stair] = {}
         self._has_moved: set[str] = set()
         self._visits: Tally[str] = Tally()
@@ -134,10 +136,12 @@ class Timeline:
         self.periods.add(level.ticks)
         for name, change in changes.items():
             is_counter = name in self._counters
-            if is_counter and change > 0:
+            if not is_counter:
+                self._noise.observe(name, self._marks[name], change)
+            elif change > 0:
                 self._level_of.setdefault(name, number)
             is_repeated = math.isclose(change, level.changes.get(name, math.nan), rel_tol=1e-6)
-            if not change and (is_repeated or number):
+            if name in self._noise.names or (not change and (is_repeated or number)):
                 level.rates.pop(name, None)
             elif change and (change > 0 or not is_counter) and (is_repeated or self._is_plain(number, name, change)):
                 level.rates[name] = change
@@ -203,7 +207,7 @@ class Timeline:
     @property
     def unreached(self) -> set[str]:
         """The conditions that were given up before they had ever turned."""
-        return {name for name in self._lost if not self._visits[name]}
+        return {name for name in self._lost - self._noise.names if not self._visits[name]}
 
     @property
     def is_outermost(self) -> bool:
