@@ -240,7 +240,7 @@ def test_lightning(tmp_path):
     assert counts(run) == (12_500, 50, 50) and run.measured("rehearsal.evaluation_batches") == 300
     assert run.gpu["allocated"] > 4 * GiB and run.measured("outcome.steps") < 80
     assert run.report["rehearsed"]["missed"] == []
-    assert "resumes" not in run.report["measurement"]["rehearsal"]  # only its logger looked into the folder
+    assert run.report["measurement"]["rehearsal"].get("resumes") is None  # only its logger looked into the folder
 
 
 @cuda_torch
