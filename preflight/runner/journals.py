@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import zip_longest
 
 from preflight.records.measurement import Collective, Mismatch
-from preflight.runner.agent.observers.journal import END, STOP, file_name
+from preflight.runner.agent.observers.journal import END, JOINED, STOP, file_name
 
 Entry = tuple[str, str, str | None]  # the kind, the group and the user's line
 
@@ -42,14 +42,14 @@ def compare(first: list[Entry], second: list[Entry], have_ended_well: bool) -> t
 def went_on_apart(entries: list[Entry]) -> bool:
     """Say whether a rank entered further collectives once it could no longer be compared with the other."""
     kinds = [kind for kind, _, _ in entries if kind != END]
-    return STOP in kinds[:-1]
+    return STOP in kinds[:-1] and JOINED not in kinds
 
 
 def _by_group(entries: list[Entry]) -> tuple[defaultdict[str, list[Collective]], bool]:
     """Return each group's collectives, and whether the script then ended."""
     groups: defaultdict[str, list[Collective]] = defaultdict(list)
     for kind, group, line in entries:
-        if kind in (END, STOP):
+        if kind in (END, STOP, JOINED):
             return groups, kind == END
         groups[group].append(Collective(kind, line))
     return groups, False

@@ -40,7 +40,13 @@ def test_a_collective_after_the_other_ranks_end_is_a_mismatch_unless_that_rank_d
 
 @pytest.mark.parametrize(
     ("entries", "is_apart"),
-    [("barrier end", False), ("barrier stop", False), ("barrier stop end", False), ("barrier stop gather end", True)],
+    [
+        ("barrier end", False),
+        ("barrier stop", False),
+        ("barrier stop end", False),
+        ("barrier stop gather end", True),
+        ("barrier joined gather end", False),
+    ],
 )
 def test_collectives_after_the_comparison_has_stopped(entries, is_apart):
     assert went_on_apart(journal(entries)) == is_apart

@@ -57,6 +57,33 @@ def test_conditions_on_random_values_hold_no_jump_up(tmp_path):
     assert len(run.all(events.StepEnded)) < 30
 
 
+def test_a_limit_on_the_epochs_since_the_best_one_does_not_end_the_run(tmp_path):
+    script = """
+        class Stopper:
+            def __init__(self): self.best_epoch, self.patience = 0, 100
+            def __call__(self, epoch): return epoch - self.best_epoch >= self.patience
+        stopper = Stopper()
+        for epoch in range(300):
+            for batch in range(13): train_step()
+            if stopper(epoch): break
+        """
+    assert Rehearsed(tmp_path, script).progress.step == 3900
+
+
+def test_a_sampler_that_starts_again_by_itself_is_scanned_once(tmp_path):
+    script = """
+        def again():
+            while True: yield from ([at, at + 1] for at in range(0, 100, 2))
+        class Again:
+            __iter__ = staticmethod(again)
+        rows = [[0] * (5 + at) for at in range(100)]
+        batches = iter(torch.utils.data.DataLoader(rows, batch_sampler=Again(), collate_fn=list))
+        for step in range(1000): train_step(next(batches))
+        """
+    scan = Rehearsed(tmp_path, script).last(events.ScanEnded).scan
+    assert (scan.is_whole, scan.scanned) == (True, 100)
+
+
 def test_sampling_from_a_frozen_copy_is_an_evaluation(tmp_path):
     script = """
         average = torch.nn.Linear(8, 8).requires_grad_(False).eval()

@@ -14,6 +14,7 @@ from .. import barrier, frames
 from ..channel import in_folder, send, slot
 
 END, STOP = "end", "stop"  # the script has ended; or what follows cannot be compared
+JOINED = "joined"  # nor can it after this, but the script has torch make up for ranks that differ
 OWN_WORK_SECONDS = 20.0  # by which the rehearsal's own work, such as a scan, may hold a rank up
 
 _count = _suspensions = 0

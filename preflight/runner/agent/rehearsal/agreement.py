@@ -34,7 +34,7 @@ class Agreement:
             return [Limit(*limit) for limit in decided]
         self._failures += 1
         if self._failures > MOST_FAILURES:
-            journal.note(journal.STOP)
+            journal.note(journal.JOINED if journal.is_suspended() else journal.STOP)
         return [limit._replace(rounds=0) for limit in own]
 
 

@@ -31,6 +31,9 @@ MOST_SECONDS = 240.0
 # A loss that is made up never improves, so these would end the run long before its last step.
 _PATIENCE = re.compile(r"patien|no_?improv|bad_epoch|since_(best|improv)|wait_count|early_?stop|trigger_times", re.I)
 
+_BEST_STEP = re.compile(r"best_(epoch|step|iter)", re.I)
+ENDLESS_PATIENCE = 10**6
+
 
 def install() -> None:
     """Direct this process from now on."""
@@ -203,11 +206,16 @@ class _Director:
         self._report()
 
     def _without_patience(self, found: dict[str, Counter]) -> dict[str, Counter]:
+        """Hold each count of evaluations without progress. In `epoch - best_epoch > patience`, lift the limit."""
         for name in [name for name in found if _PATIENCE.search(name.partition(".")[2])]:
             counter = found[name]
-            if counter.is_number:
-                counter.advance(self._patience.setdefault(name, counter.value) - counter.value)
-                del found[name]
+            if not counter.is_number:
+                continue
+            if name not in self._patience:
+                is_limit = name.endswith("patience") and counter.value > 1 and any(map(_BEST_STEP.search, found))
+                self._patience[name] = ENDLESS_PATIENCE if is_limit else counter.value
+            counter.advance(self._patience[name] - counter.value)
+            del found[name]
         return found
 
     def _stop_at_next(self, schedule: Schedule, is_wanted: bool) -> None:

@@ -139,7 +139,7 @@ class _Scanner:
         found = self._scan_stream() if is_stream else self._scan_indices()
         sizes = self._sizes
         summary = found.summary._replace(
-            scanned=sizes.samples,
+            scanned=min(sizes.samples, found.summary.samples or sizes.samples),
             sizes_vary=sizes.vary,
             is_capped=sizes.ties >= TIES_OF_A_CAP,
             kept_bytes=self._kept_by_each_sample(),
@@ -216,12 +216,17 @@ class _Scanner:
     def _scan_samples(self, order: list[Any], total: int) -> bool:
         fetcher = _fetcher(self._iterator, lambda samples: samples)
         share = total // self._world_size
+        drawn: set[object] = set()
         for place, indices in enumerate(order):
             try:
                 self._add(place, indices, fetcher.fetch(indices))
             except Exception:  # the script is to meet this error itself
                 self._failing[place] = indices
                 return False
+            if not self._has_end and self._iterator._auto_collation:  # a sampler that starts again by itself
+                drawn.update(index for index in indices if isinstance(index, int))
+                if len(drawn) >= share:
+                    return True
             if place < len(order) - 1 and self._must_stop(share):
                 return False
         return self._has_end
