@@ -17,7 +17,7 @@ def with_saves(rehearsal: Rehearsal, saves: Sequence[Save], steps: int) -> Rehea
     if not sizes:
         return rehearsal
     checkpoints = [sum(save.written.values()) for save in saves if save.is_checkpoint]
-    skipped = sum(_skipped_bytes(series, steps) for series in _series(saves).values())
+    skipped = sum(_skipped_bytes(series, saves, steps) for series in _series(saves).values())
     kept = max(sum(save.kept.values()) for save in saves) + skipped
     if len(checkpoints) > 1 and not skipped:  # the old one goes only when the new one is whole
         kept += max(checkpoints)
@@ -48,10 +48,13 @@ def _series(saves: Sequence[Save]) -> dict[str, list[tuple[int, int]]]:
     return series
 
 
-def _skipped_bytes(series: list[tuple[int, int]], steps: int) -> int:
-    """A family that has stopped growing once is bounded. Any other goes on as it did."""
+def _skipped_bytes(series: list[tuple[int, int]], saves: Sequence[Save], steps: int) -> int:
+    """A family is bounded if it once stopped growing, or was left out of a save when due. Others go on as they did."""
     gains = [after[1] - before[1] for before, after in pairwise(series)]
     period = min((after[0] - before[0] for before, after in pairwise(series)), default=0)
     if not gains or not period:
+        return 0
+    last = series[-1][0]
+    if any(save.step > last and (save.step - last) % period == 0 for save in saves[:-1]):  # the run's last is its own
         return 0
     return max(min(gains), 0) * max((steps - series[0][0]) // period + 1 - len(series), 0)
