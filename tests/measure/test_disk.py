@@ -34,10 +34,10 @@ def test_each_kind_of_file_has_its_own_period():
 
 @pytest.mark.parametrize(("later", "is_bounded"), [((400, 10_000), True), ((450, 10_000), False), ((10_000,), False)])
 def test_the_best_few_checkpoints_stop_coming(later, is_bounded):
-    kept, saves = {"last.pt": 1}, []
+    kept, saves = {"out/last.pt": 1}, []
     for step in (100, 200, 300):
-        kept = kept | {f"best-{step}.pt": 10}
-        saves.append(Save(step, True, {"last.pt": 1, f"best-{step}.pt": 10}, kept))
-    saves += [Save(step, True, {"last.pt": 1}, kept) for step in later]
+        kept = kept | {f"out/best-{step}.pt": 10}
+        saves.append(Save(step, True, {"out/last.pt": 1, f"out/best-{step}.pt": 10}, kept))
+    saves += [Save(step, True, {"out/last.pt": 1}, kept) for step in later]
 
     assert (with_saves(Rehearsal(), saves, 10_000).kept_bytes < 100) == is_bounded
