@@ -5,8 +5,6 @@ import gc
 import os
 import sys
 from contextlib import suppress
-from importlib import import_module
-from types import ModuleType
 
 from preflight import cli
 
@@ -15,22 +13,11 @@ def main() -> int:
     """Run the command line, and return its exit code."""
     # Collecting garbage during the imports and again at exit finds nothing, and takes a tenth of a check.
     gc.set_threshold(100_000)
-    _import_dataclasses()
     code = cli.main()
     gc.freeze()
     if not atexit._ncallbacks():  # no plugin ran, and nothing has asked to clean up
         _exit_at_once(code)
     return code
-
-
-def _import_dataclasses() -> None:
-    """Import it, but leave `inspect` until it is used. Before Python 3.12, only a class without a docstring uses it."""
-    if "inspect" in sys.modules:
-        return
-    on_demand = sys.modules["inspect"] = ModuleType("inspect")
-    vars(on_demand)["__getattr__"] = lambda name: getattr(import_module("inspect"), name)
-    import_module("dataclasses")
-    del sys.modules["inspect"]  # everything else imports the real one
 
 
 def _exit_at_once(code: int) -> None:
