@@ -8,6 +8,10 @@ from preflight.inputs import scalars
 from preflight.job.dialects.toolkit import data_paths, schedule, words
 
 _WEIGHTS_FILE = r".*\.(pt|pth|ckpt|bin|safetensors|pth\.tar)"
+LENGTH_NAMES = (
+    "seq_len seq_length sequence_length sequence_len block_size max_seq_len max_seq_length max_sequence_length "
+    "context_length model_max_length data_max_length cutoff_len max_length max_len"
+)
 
 
 def _same(written: Any) -> Any:
@@ -110,11 +114,7 @@ CONVENTIONS = (
         "gradient_accumulate_every update_freq grad_accumulation_factor",
         lambda written: scalars.integer(written) or 1,
     ),
-    Convention(
-        "train.seq_len",
-        "seq_len seq_length sequence_length sequence_len block_size max_seq_len max_seq_length max_sequence_length "
-        "context_length model_max_length cutoff_len max_length max_len",
-    ),
+    Convention("train.seq_len", LENGTH_NAMES),
     Convention("train.epochs", "epochs num_epochs max_epochs n_epochs num_train_epochs"),
     Convention(
         "train.steps",

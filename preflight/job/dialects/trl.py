@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 
 from preflight.job.dialects import guessing, loading, trainer
+from preflight.job.dialects.conventions import LENGTH_NAMES
 from preflight.job.dialects.installed import COMPLETION_LENGTH, TrainerReader, follow_installed
 from preflight.job.dialects.recognise import imports
 from preflight.job.dialects.toolkit import data_paths, objectives, unmodelled, words
@@ -202,7 +203,10 @@ def _read_length(reader: ConfigReader, origin: Origin) -> None:
     tree = reader.tree
     completion = "max_completion_length max_new_tokens response_length"
     generates = reader.value("train.objective") in objectives.GENERATING
-    if tree.first("max_length", "max_seq_length"):
+    name = tree.first("max_length", "max_seq_length")
+    if name and not tree.has(name) and tree.has(*LENGTH_NAMES.split()):
+        guessing.guess(reader, ("train.seq_len",))  # the script's default may be the length of what it generates
+    elif name:
         reader.read_table({"train.seq_len": ("max_length max_seq_length", None)})
     elif generates or tree.has("max_completion_length"):
         prompt = reader.count("max_prompt_length") or PROMPT_LENGTH

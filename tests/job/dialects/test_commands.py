@@ -202,3 +202,28 @@ def test_a_reference_to_a_variable_reads_the_jobs_environment(monkeypatch):
 @pytest.mark.parametrize(("version", "loss"), [("1.6.0", "plain"), ("1.7.0", "fused")])
 def test_trls_loss_follows_its_installed_release(version, loss):
     assert launched(f"trl sft {TRL}", {"packages": {"trl": version}}).job.train.loss == loss
+
+
+GENERATES_TOO = """
+from dataclasses import dataclass
+from transformers import HfArgumentParser, TrainingArguments
+
+@dataclass
+class Own:
+    model_name_or_path: str = ""
+    max_length: int = 20
+    cutoff_len: int = 256
+    data_max_length: int = 512
+
+own, arguments = HfArgumentParser((Own, TrainingArguments)).parse_args_into_dataclasses()
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "length"),
+    [("", 20), ("--cutoff_len 2048", 2048), ("--data_max_length 1024", 1024), ("--max_length 64 --cutoff_len 9", 64)],
+)
+def test_a_length_that_is_written_outranks_the_scripts_default_of_another_name(flags, length):
+    write("tune.py", GENERATES_TOO)
+    job = launched(f"python tune.py --model_name_or_path {QWEN} --per_device_train_batch_size 2 {flags}").job
+    assert job.train.seq_len == length
