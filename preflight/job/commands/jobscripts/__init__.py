@@ -20,6 +20,7 @@ MAX_LAUNCHES = 8
 
 _PATHS = ("train.output_dir", "dataset.path")  # launches that differ only in these need the same
 _GIVE_THE_COMMAND = "add the line that starts the training: preflight ... -- torchrun ..."
+_CHECK_THE_PATH = "check the path and the working directory"
 
 
 def read_shell_script(path: str, text: str, scope: Scope) -> JobSpec:
@@ -49,6 +50,8 @@ def _read(start: Callable[[LaunchSearch], None], outer: Command) -> tuple[JobSpe
         missing = Note(
             f"{name}: no launch command was found in it", _GIVE_THE_COMMAND, "launch.launcher", is_undecided=True
         )
+        if hopeful.unread:
+            missing, notes = missing._replace(text=hopeful.unread.text, fix=_CHECK_THE_PATH), ()
         surroundings = read_surroundings(_without_a_launch(hopeful) or outer)
         return merge(JobSpec(sources=(Source("command", name),), notes=(*notes, missing)), surroundings), False
     strict = hopeful

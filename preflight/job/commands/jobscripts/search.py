@@ -59,6 +59,7 @@ class LaunchSearch:
         self.notes: list[Note] = []
         self.submission: Command | None = None  # the first request seen, for a script whose launch we cannot find
         self.last: Command | None = None  # the end of the outermost script, with all that it exports
+        self.unread: Note | None = None  # why the outermost script could not be read
         self._reading: list[str] = []
         self._turns: Counter[Route] = Counter()
 
@@ -99,6 +100,8 @@ class LaunchSearch:
                 self.script(script, place, is_certain)
         except InputError as error:
             self.notes.append(Note(command.scope.located(f"a script was not read: {error}")))
+            if not self._reading:
+                self.unread = self.notes[-1]
         except ShellError:
             return
 

@@ -212,6 +212,12 @@ def test_a_batch_script_without_a_launch_still_gives_its_request():
     assert "no launch command" in warnings(spec)[0]
 
 
+@pytest.mark.parametrize("line", ["bash absent.sh", "./absent.sh 8", "sbatch absent.sh"])
+def test_a_script_that_is_not_there_is_not_said_to_lack_a_launch(line):
+    (warning,) = warnings(command(line))
+    assert "absent.sh: no such file here" in warning and "no launch command" not in warning
+
+
 @pytest.mark.parametrize(
     ("text", "why"),
     [("apt-get install -y git", "no line"), ("echo x\n" * 300_000, "too long"), ("if (", "only in part")],
