@@ -70,6 +70,23 @@ def test_torchrun_waits_for_no_other_node(tmp_path):
     assert Run(tmp_path, command=[*launcher, "train.py"]).checks["job.script"]["summary"].endswith("12 4")
 
 
+def test_torchruns_ram_is_counted_and_not_held(tmp_path):
+    pytest.importorskip("torch")
+    body = """
+        import os, time
+        time.sleep(1)
+        exit(f"holds torch: {'libtorch' in open(f'/proc/{os.getppid()}/maps').read()}")
+    """
+    write_script(tmp_path, body, with_torch=False)
+    (tmp_path / "launch.py").write_text("from torch.distributed import run\nrun.main()")
+    by_command = Run(tmp_path, command=[*torchrun(2)[:-1], "train.py"])
+    by_script = Run(tmp_path, command=[sys.executable, "launch.py", "--nproc-per-node=2", "train.py"])
+
+    assert by_command.checks["job.script"]["summary"].endswith("holds torch: False")
+    assert by_script.checks["job.script"]["summary"].endswith("holds torch: True")
+    assert by_command.measured("host.launcher_bytes") == pytest.approx(by_script.measured("host.launcher_bytes"), 0.1)
+
+
 def test_accelerate_gives_the_rank_its_variables(tmp_path):
     pytest.importorskip("accelerate")
     tell(tmp_path, "ACCELERATE_MIXED_PRECISION", "WORLD_SIZE")

@@ -91,7 +91,12 @@ def short(path: str) -> str:
     """Return a file's name as a report gives it."""
     if _owner(path) == LIBRARY:
         return path.rpartition("-packages" + os.sep)[2]
-    relative = os.path.relpath(path)
+    return _seen_from(os.getcwd(), path)
+
+
+@lru_cache(maxsize=256)  # sharded training names a line at each of its thousands of collectives
+def _seen_from(folder: str, path: str) -> str:
+    relative = os.path.relpath(path, folder)
     return path if relative.startswith("..") else relative
 
 

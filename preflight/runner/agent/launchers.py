@@ -6,15 +6,20 @@ as DeepSpeed's and Lightning's do, needs nothing here: each rank finds its numbe
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from functools import partial
-from typing import Any, Callable
+from typing import Any, Callable, NoReturn
 
-from . import ranks
+from ..events import RamCounted
+from . import frames, ranks
+from .channel import send
 from .imports import after_import
 from .memory import anonymous_bytes
 from .observers import errors
+
+COMMANDS = ("torchrun", "accelerate", "accelerate-launch")
 
 
 def install() -> None:
@@ -35,11 +40,35 @@ def _follow_torchrun(api: Any) -> None:
             )
             return {0: None}
         command = [entrypoint, *(str(word) for word in args)]
+        if _only_waits():
+            _start_without_torch(command, nproc, nnodes)
         if code := ranks.run(command, "torchrun", nproc, nnodes):
             raise SystemExit(code)
         return {0: None}
 
     api.launch_agent = launch_agent
+
+
+def _only_waits() -> bool:
+    """Whether this is torch's or accelerate's own command, which has nothing left to do once its ranks have ended."""
+    callers = [frames.short(frame.f_code.co_filename) for frame in frames.own_frames()]
+    return all(path.startswith("accelerate/") or os.path.basename(path) in COMMANDS for path in callers)
+
+
+def _start_without_torch(command: list[str], nproc: int, nnodes: int) -> NoReturn:
+    """Replace this process with a bare Python, so that the RAM of its imports is counted and not held."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    code = f"import sys; sys.modules[{__name__!r}].start_ranks(*sys.argv[1:])"
+    os.execv(sys.executable, [sys.executable, "-c", code, json.dumps([nproc, nnodes, anonymous_bytes()]), *command])
+
+
+def start_ranks(numbers: str, *command: str) -> NoReturn:
+    """Carry on where `_start_without_torch` left off."""
+    nproc, nnodes, ram_bytes = json.loads(numbers)
+    sys.path[:] = filter(None, sys.path)  # the user's files must not hide the standard library's
+    send(RamCounted(max(ram_bytes - anonymous_bytes(), 0), ram_bytes, None))
+    sys.exit(ranks.run(command, "torchrun", nproc, nnodes))
 
 
 def _call_as_rank(entrypoint: Callable[..., Any], nproc: int, nnodes: int, rank: int, *args: Any) -> None:
