@@ -1,4 +1,4 @@
-"""The packages that a script imports, itself and through the modules beside it."""
+"""The packages that a script imports, itself and through the modules of its project."""
 
 import ast
 import os
@@ -15,6 +15,7 @@ from preflight.records.units import KiB
 MAX_MODULES = 64
 MAX_MODULE_BYTES = 128 * KiB
 MAX_HEADER_CHARACTERS = 16 * KiB
+PROJECT_FOLDERS = ("", "src")  # of the working directory
 
 # Code after which a name may import although the environment lacks it. Omniverse's launchers add their own packages.
 _CHANGES_IMPORTS = re.compile(
@@ -39,6 +40,7 @@ def read_imports(tree: ast.Module, text: str, path: str, unseen_line: int | None
     """
     walk = _ImportWalk(path)
     walk.follow(path, text, _statements(tree.body, is_main=True), unseen_line)
+    walk.follow_project()
     return tuple(walk.packages.values())
 
 
@@ -52,6 +54,7 @@ class _ImportWalk:
         self._listings: dict[str, frozenset[str]] = {}
         self._read = {script}
         self._path_is_known = True
+        self._not_beside: list[_Statement] = []
 
     def follow(self, file: str, text: str, statements: Iterator[_Statement], unseen_line: int | None = None) -> None:
         change = min(filter(None, (_line_of_first_change(text), unseen_line)), default=None)
@@ -68,12 +71,22 @@ class _ImportWalk:
             if not statement.level and name in _ALWAYS_THERE:
                 continue
             modules = self._files_of(statement, file)
-            if not modules and not statement.level and name not in self.packages:
-                self.packages[name] = Import(name, f"{self._shown(file)}:{statement.line}", self._path_is_known)
+            if not modules and not statement.level:
+                self._not_beside.append(statement)
+                if name not in self.packages:
+                    self.packages[name] = Import(name, f"{self._shown(file)}:{statement.line}", self._path_is_known)
             for module in modules:
                 self._enter(module)
         if change:
             self._path_is_known = False
+
+    def follow_project(self) -> None:
+        """Follow the packages that the project holds elsewhere. Python may find another copy, so this is never sure."""
+        self._path_is_known = False
+        self._roots += PROJECT_FOLDERS
+        for statement in list(self._not_beside):
+            for module in self._files_of(statement, ""):
+                self._enter(module)
 
     def _shown(self, file: str) -> str:
         """Name a file from the script's folder, unless it lies outside that."""

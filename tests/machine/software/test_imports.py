@@ -97,6 +97,15 @@ def test_a_package_is_missing_exactly_when_python_says_so(venv, tmp_path, script
     assert verdict.status != "warn"
 
 
+@pytest.mark.parametrize("folder", [".", "src"])
+def test_what_the_projects_own_package_imports_is_looked_for(venv, folder):
+    write("tools/run.py", "import project.data\n")
+    write(f"{folder}/project/data.py", "from project import images\n")
+    write(f"{folder}/project/images.py", "import cv2\n")
+    verdict = venv.judge("", command="python tools/run.py", PYTHONPATH=folder)
+    assert (verdict.status, verdict.summary) == ("warn", "cv2 is not installed")
+
+
 @pytest.mark.parametrize(("command", "status"), [("python tools/run.py", "warn"), ("python -m tools.run", "pass")])
 def test_the_working_directory_is_on_the_path_only_of_a_module(venv, command, status):
     write("tools/run.py", "import project.model\n")
