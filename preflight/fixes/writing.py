@@ -91,10 +91,11 @@ def _without_secrets(command: Sequence[str]) -> list[str]:
 
 
 def _may_be_secret(word: str) -> bool:
-    """Any variable may, but for those that set up CUDA, NCCL and torch."""
+    """Any variable may, but for search paths and those that set up CUDA, NCCL and torch."""
     return (
         is_secret_flag(word)
-        or re.match(r"(?!CUDA_|NCCL_|(PY)?TORCH_|OMP_)[A-Z][A-Z0-9_]*=(?!\d{1,6}$)", word) is not None
+        or re.match(r"(?!CUDA_|NCCL_|(PY)?TORCH_|OMP_|(PYTHON|LD_LIBRARY_)?PATH=)[A-Z][A-Z0-9_]*=(?!\d{1,6}$)", word)
+        is not None
     )
 
 

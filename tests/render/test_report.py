@@ -109,6 +109,10 @@ def test_a_known_command_is_repeated_without_its_secrets():
     assert "--ram 64GiB" in text and "-- KEY=... python train.py --hub_token ... api_key=... --flag-0" in text
 
 
+def test_a_known_command_keeps_its_search_path():
+    assert "-- PYTHONPATH=. python train.py" in shown({}, command=("PYTHONPATH=.", "python", "train.py"))
+
+
 def test_a_bound_far_below_the_table_is_no_headline():
     gaps = (Gap("activations"),)
     assert Estimate(GiB, 60 * GiB, None, "", (), gaps).need_text == "perhaps 60 GiB or more"
