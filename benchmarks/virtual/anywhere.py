@@ -5,13 +5,15 @@ whole     The same through its saves, in at most 2 GiB of RAM
 counted   Qwen2.5 0.5B needs within 5% of the RAM of a run that holds its weights, and has the same GPU peak
 grpo      One step of 64 × 1,024 new tokens on SmolLM2 135M, in at most 2 × the CPU time of that job
 
-Exits 1 if any part misses its target.
+CPU times move by a fifth from run to run, so a ratio is of the medians of runs in turn. Exits 1 if any part misses its
+target.
 """
 
-import functools
 import json
+import statistics
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +21,7 @@ from benchmarks.virtual.cost import JOB, cost_of
 from benchmarks.virtual.runs import PUBLISHED, finetune_command, measure_command, peak_in, write_config
 from preflight.records.units import GiB
 
+ROUNDS = 5
 SHARDED = ("fsdp2", "zero3")
 NODE = ["torchrun", "--nproc_per_node=8"]
 FOUR_NODES = [*NODE, "--nnodes=4", "--node_rank=0", "--master_addr=127.0.0.1"]
@@ -60,18 +63,26 @@ def trained(scratch, name, launcher, arguments, *options):
     return measured(scratch, gpu, [*launcher, "trainers.py", str(folder), *arguments], *options)
 
 
-@functools.cache
-def lora_seconds(scratch):
-    run = measured(scratch, "A100-80GB", finetune_command(scratch, "Mistral-7B-v0.1", JOB), "--no-cycle")
-    print(f"7B LoRA: {run}")
-    return run.seconds
+def against_lora(scratch, jobs):
+    """Run each job in turn with the LoRA job, and return their CPU times as multiples of its."""
+    lora = finetune_command(scratch, "Mistral-7B-v0.1", JOB)
+    jobs = {"7B LoRA": partial(measured, scratch, "A100-80GB", lora), **jobs}
+    seconds = {name: [] for name in jobs}
+    for _ in range(ROUNDS):
+        for name, job in jobs.items():
+            run = job("--no-cycle")
+            seconds[name].append(run.seconds)
+            print(f"{name}, --no-cycle: {run}", flush=True)
+    base = statistics.median(seconds.pop("7B LoRA"))
+    ratios = {name: statistics.median(times) / base for name, times in seconds.items()}
+    for name, ratio in ratios.items():
+        print(f"{name}: {ratio:.2f} × the {base:.1f} CPU seconds of the LoRA job")
+    return ratios.values()
 
 
 def quick(scratch):
-    for kind in SHARDED:
-        run = trained(scratch, "Llama-3.1-70B", FOUR_NODES, [kind], "--no-cycle")
-        print(f"70B {kind}, --no-cycle: {run}, {run.seconds / lora_seconds(scratch):.2f} × the LoRA job")
-        yield run.seconds <= 4 * lora_seconds(scratch)
+    jobs = {f"70B {kind}": partial(trained, scratch, "Llama-3.1-70B", FOUR_NODES, [kind]) for kind in SHARDED}
+    return [ratio <= 4 for ratio in against_lora(scratch, jobs)]
 
 
 def whole(scratch):
@@ -93,9 +104,8 @@ def counted(scratch):
 
 
 def grpo(scratch):
-    run = trained(scratch, "SmolLM2-135M", ["python"], ["grpo"], "--no-cycle", "--steps=1")
-    print(f"GRPO: {run}, {run.seconds / lora_seconds(scratch):.2f} × the LoRA job")
-    yield run.seconds <= 2 * lora_seconds(scratch)
+    step = partial(trained, scratch, "SmolLM2-135M", ["python"], ["grpo"], "--steps=1")
+    return [ratio <= 2 for ratio in against_lora(scratch, {"GRPO": step})]
 
 
 def main(names):
