@@ -78,15 +78,29 @@ class _Mode(TorchDispatchMode):  # type: ignore[no-untyped-call]
 
 
 _mode = _Mode()  # type: ignore[no-untyped-call]
+_finished_gathers: dict[object, Any] = {}  # the handle of the first gather of these sizes
 
 
 def _run_collective(call: Call, key: Any) -> Any:
     collective_starts.fire(call)
     try:
-        with following() if _mode.carries_values(call) else contextlib.nullcontext():
+        if not _mode.carries_values(call):
+            return _run_without_values(call, key)
+        with following():
             return call.func._op_dk(key, *call.args, **call.kwargs)
     finally:
         collective_ends.fire()
+
+
+def _run_without_values(call: Call, key: Any) -> Any:
+    """A stand-in group gathers with one copy for each rank. Once it has accepted these sizes, that shows nothing."""
+    if call.func._schema.name != "c10d::_allgather_base_":
+        return call.func._op_dk(key, *call.args, **call.kwargs)
+    output, own = call.args[:2]
+    sizes = (output.shape, output.dtype, own.shape, own.dtype)
+    if sizes not in _finished_gathers:
+        _, _finished_gathers[sizes] = call.func._op_dk(key, *call.args, **call.kwargs)
+    return output, _finished_gathers[sizes]
 
 
 def substitute(wrap: Callable[[Runner], Runner]) -> None:

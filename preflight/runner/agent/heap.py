@@ -1,9 +1,12 @@
-"""The bytes that this process has allocated and not freed. Unlike its resident pages, they show a small leak."""
+"""What this process has allocated and not freed. Unlike its resident pages, that shows a small leak."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import gc
 import sys
+from typing import Iterator
 
 SMALL_OBJECT_BYTES = 48  # Python's own allocator only counts its blocks
 _MAPPED, _IN_USE = 4, 7  # `hblkhd` and `uordblks`
@@ -22,3 +25,15 @@ def heap_bytes() -> int:
     mallinfo.restype = _MallocInfo
     fields = mallinfo().fields
     return int(fields[_MAPPED] + fields[_IN_USE] + SMALL_OBJECT_BYTES * sys.getallocatedblocks())
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """Keep our own many objects from starting the garbage collector, which the real job would not run here."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

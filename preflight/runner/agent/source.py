@@ -9,7 +9,7 @@ from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Iterator, NamedTuple
 
-from . import frames
+from . import frames, heap
 
 _READS = ("item", "tolist", "numpy", "cpu", "int", "float")
 _KEEP_A_NUMBER = (*_READS, "max", "min", "sum", "abs", "round", "ceil", "floor")
@@ -165,7 +165,8 @@ def _always_ends(statements: list[ast.stmt]) -> bool:
 @lru_cache(maxsize=1)
 def _parsed(path: str) -> ast.AST | None:
     try:
-        tree = ast.parse("".join(linecache.getlines(path)))
+        with heap.without_collections():
+            tree = ast.parse("".join(linecache.getlines(path)))
     except (SyntaxError, ValueError):
         return None
     return tree if tree.body else None

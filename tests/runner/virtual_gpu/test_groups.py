@@ -40,6 +40,17 @@ def test_collectives_answer_as_if_every_rank_were_this_one():
     dist.destroy_process_group()
 
 
+@as_rank()
+def test_repeated_gathers_of_weights_keep_nothing_and_still_check_their_sizes():
+    dist.init_process_group("nccl")
+    shard = torch.empty(WIDTH * WIDTH, device="cuda")
+    for _ in range(3):
+        dist.all_gather_into_tensor(shard.new_empty(RANKS * len(shard)), shard, async_op=True).wait()
+        assert torch.cuda.memory_allocated() == shard.nbytes
+    with pytest.raises(RuntimeError):
+        dist.all_gather_into_tensor(shard.new_empty(2 * len(shard)), shard)
+
+
 @pytest.mark.parametrize("find_unused", [False, True])
 @as_rank()
 def test_ddp_adds_its_buckets(find_unused):

@@ -86,7 +86,11 @@ def _flatten_gathers() -> None:
         """NCCL minds only the sizes, but the fake group splits the output along its first dimension."""
 
         def gather_flat(self: Any, output: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
-            return gather(self, output.detach().view(-1), own.detach().reshape(-1), *args, **kwargs)
+            if output.dim() != 1 or output.requires_grad:
+                output = output.detach().view(-1)
+            if own.dim() != 1 or own.requires_grad:
+                own = own.detach().reshape(-1)
+            return gather(self, output, own, *args, **kwargs)
 
         return gather_flat
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ... import frames
+from ... import frames, heap
 
 MOST_EVENTS = 100_000  # the allocator then drops the oldest
 
@@ -38,6 +38,7 @@ def restart() -> None:
     torch.cuda.memory._record_memory_history("all", context="all", stacks="python", max_entries=MOST_EVENTS)
 
 
+@heap.without_collections()
 def at_peak(device: int, otherwise: str | None) -> tuple[list[Block], str | None]:
     """Return the blocks that were alive at the record's peak, and the user's line that reached it, or `otherwise`."""
     if not _is_kept():

@@ -13,7 +13,7 @@ import torch
 
 from ....events import EvaluationRecorded, StepRecorded
 from ... import hooks
-from ...channel import send
+from ...channel import send, slot
 from ...tensors import tensor_bytes, weights_of
 from ..gpu import roles
 from .kernels import Launch
@@ -28,9 +28,11 @@ ADAM_PASSES = 7  # it reads weights, gradients and two moments, and writes three
 
 
 def install(last_step: Callable[[], int], is_virtual: bool, report: Callable[[object], None] = send) -> None:
-    """Record the steady steps among the first `last_step()`."""
+    """Record the steady steps among the first `last_step()`, on the first rank."""
 
     def steps() -> range:
+        if slot():
+            return range(0)
         first = max(min(FIRST_STEADY_STEP, last_step()), 2)
         return range(first, min(last_step() + 1, first + MOST_STEPS))
 
