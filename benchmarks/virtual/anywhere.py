@@ -5,7 +5,7 @@ whole     The same through its saves, in at most 2 GiB of RAM
 counted   Qwen2.5 0.5B needs within 5% of the RAM of a run that holds its weights, and has the same GPU peak
 grpo      One step of 64 × 1,024 new tokens on SmolLM2 135M, in at most 2 × the CPU time of that job
 
-CPU times move by a fifth from run to run, so a ratio is of the medians of runs in turn. Exits 1 if any part misses its
+CPU times move by a tenth from run to run, so a ratio is of the medians of runs in turn. Exits 1 if any part misses its
 target.
 """
 
