@@ -13,6 +13,7 @@ from preflight.records.units import size_text
 
 UNKNOWN_COMMAND = "YOUR LAUNCH COMMAND"
 LEFT_OUT = "..."  # in place of what may be a secret
+_PLAIN_VARIABLES = ("CUDA_", "NCCL_", "TORCH_", "PYTORCH_", "OMP_", "PATH=", "PYTHONPATH=", "LD_LIBRARY_PATH=")
 
 # The frameworks whose whole launch follows from one config.
 _TRAINING_COMMANDS = {"axolotl": "axolotl train", "llamafactory": "llamafactory-cli train"}
@@ -92,11 +93,8 @@ def _without_secrets(command: Sequence[str]) -> list[str]:
 
 def _may_be_secret(word: str) -> bool:
     """Any variable may, but for search paths and those that set up CUDA, NCCL and torch."""
-    return (
-        is_secret_flag(word)
-        or re.match(r"(?!CUDA_|NCCL_|(PY)?TORCH_|OMP_|(PYTHON|LD_LIBRARY_)?PATH=)[A-Z][A-Z0-9_]*=(?!\d{1,6}$)", word)
-        is not None
-    )
+    is_variable = re.match(r"[A-Z][A-Z0-9_]*=(?!\d{1,6}$)", word) is not None
+    return is_secret_flag(word) or (is_variable and not word.startswith(_PLAIN_VARIABLES))
 
 
 def _line(key: str, job: Job, changed: Job) -> str | None:
