@@ -10,6 +10,8 @@ from preflight.records.script import POSIX_ONLY
 from preflight.records.spec import JobSpec
 from preflight.records.spelling import normalized
 
+PROJECT_FOLDERS = ("", "src")  # where a project keeps its own packages
+
 TRAINERS = ("transformers", "trl", "axolotl", "llamafactory", "swift")  # built on transformers' Trainer
 
 

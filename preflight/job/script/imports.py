@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from preflight.job.script.source import is_main_guard, parse, read_start
-from preflight.needs import NOT_IN_EVERY_PYTHON
+from preflight.needs import NOT_IN_EVERY_PYTHON, PROJECT_FOLDERS
 from preflight.records.script import POSIX_ONLY, Import
 from preflight.records.units import KiB
 
 MAX_MODULES = 64
 MAX_MODULE_BYTES = 128 * KiB
 MAX_HEADER_CHARACTERS = 16 * KiB
-PROJECT_FOLDERS = ("", "src")  # of the working directory
 
 # Code after which a name may import although the environment lacks it. Omniverse's launchers add their own packages.
 _CHANGES_IMPORTS = re.compile(

@@ -12,7 +12,7 @@ from preflight.machine.software.loader import Dependency, DynamicLoader, newer_g
 from preflight.machine.software.packages import is_for_python
 from preflight.machine.software.requirements import read_requirements
 from preflight.machine.software.shadowing import find_shadowed
-from preflight.needs import IMPLICATIONS, needs_of, packages_used
+from preflight.needs import IMPLICATIONS, PROJECT_FOLDERS, needs_of, packages_used
 from preflight.records.arguments import LIBRARIES
 from preflight.records.software import BINDINGS, Imports, MissingLibrary, ShadowedLibrary, Torch
 from preflight.records.spec import JobSpec
@@ -75,7 +75,7 @@ def _hides(folder: str, name: str, environment: Environment) -> bool:
 def _off_path(missing: list[str], spec: JobSpec) -> dict[str, str]:
     """Look where a project keeps its own packages. A folder without code, such as `wandb/`, is none."""
     roots = dict.fromkeys([os.getcwd(), *map(os.path.abspath, spec.folders)])
-    folders = [os.path.join(root, inner).rstrip(os.sep) for inner in ("", "src") for root in roots]
+    folders = [os.path.join(root, inner).rstrip(os.sep) for inner in PROJECT_FOLDERS for root in roots]
     found: dict[str, str] = {}
     for name in missing:
         for folder in folders:
