@@ -96,8 +96,8 @@ def _run_without_values(call: Call, key: Any) -> Any:
     """A stand-in group gathers with one copy for each rank. Once it has accepted these sizes, that shows nothing."""
     if call.func._schema.name != "c10d::_allgather_base_":
         return call.func._op_dk(key, *call.args, **call.kwargs)
-    output, own = call.args[:2]
-    sizes = (output.shape, output.dtype, own.shape, own.dtype)
+    output, own, group = call.args[:3]
+    sizes = (torch.distributed.ProcessGroup.unbox(group).size(), output.shape, output.dtype, own.shape, own.dtype)
     if sizes not in _finished_gathers:
         _, _finished_gathers[sizes] = call.func._op_dk(key, *call.args, **call.kwargs)
     return output, _finished_gathers[sizes]

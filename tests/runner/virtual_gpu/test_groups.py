@@ -49,6 +49,9 @@ def test_repeated_gathers_of_weights_keep_nothing_and_still_check_their_sizes():
         assert torch.cuda.memory_allocated() == shard.nbytes
     with pytest.raises(RuntimeError):
         dist.all_gather_into_tensor(shard.new_empty(2 * len(shard)), shard)
+    pair = dist.new_group([0, 1])
+    with pytest.raises(RuntimeError):
+        dist.all_gather_into_tensor(shard.new_empty(RANKS * len(shard)), shard, pair)
 
 
 @pytest.mark.parametrize("find_unused", [False, True])
