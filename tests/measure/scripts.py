@@ -86,5 +86,5 @@ class Run:
 
 def processes_in(folder):
     """The living processes that work in this folder."""
-    found = psutil.process_iter(["cwd", "status", "cmdline"])
+    found = psutil.process_iter(["cwd", "status", "cmdline"], ad_value="")  # one may end while it is read
     return [one for one in found if one.info["cwd"] == os.path.realpath(folder) and one.info["status"] != "zombie"]
